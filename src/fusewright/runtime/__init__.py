@@ -1,0 +1,1 @@
+"""What every op stands on: backend choice, argument checks, dispatch and the launcher."""

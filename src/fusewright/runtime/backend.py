@@ -1,0 +1,66 @@
+"""Which code path runs: our Triton kernels or plain PyTorch."""
+
+import contextlib
+import functools
+import importlib.util
+import os
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+import torch
+
+BACKENDS = ("auto", "triton", "reference")
+FUSED_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+_chosen: ContextVar[str | None] = ContextVar("fusewright_backend", default=None)
+
+
+@contextlib.contextmanager
+def backend(name: str) -> Iterator[None]:
+    """Choose the code path inside a `with` block, for the current thread.
+
+    `auto` takes the fastest right path, `triton` runs our kernel or raises, and `reference` is plain
+    PyTorch. Outside any block, the environment variable `FUSEWRIGHT_BACKEND` decides.
+    """
+    token = _chosen.set(_validated(name, "backend"))
+    try:
+        yield
+    finally:
+        _chosen.reset(token)
+
+
+def requested_backend() -> str:
+    return _chosen.get() or _validated(os.environ.get("FUSEWRIGHT_BACKEND") or "auto", "FUSEWRIGHT_BACKEND")
+
+
+def _validated(name: str, source: str) -> str:
+    if name not in BACKENDS:
+        raise ValueError(f"{source} must be one of {', '.join(BACKENDS)}, got {name!r}")
+    return name
+
+
+def uses_kernels(user: str, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether `user`, an op or a model, runs fused. Raises if `triton` was asked for and cannot run."""
+    requested = requested_backend()
+    if requested == "reference":
+        return False
+    if requested == "auto":
+        return device.type == "cuda" and dtype in FUSED_DTYPES and triton_obstacle(device) is None
+    if dtype not in FUSED_DTYPES:
+        raise TypeError(f"{user}: the triton backend takes float32, float16 or bfloat16, got {dtype}")
+    if obstacle := triton_obstacle(device):
+        raise ValueError(f"{user}: the triton backend cannot run on {device}: {obstacle}")
+    return True
+
+
+@functools.cache
+def triton_obstacle(device: torch.device) -> str | None:
+    """Why Triton kernels cannot run on `device`, or None if they can."""
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed (it exists for Linux only)"
+    try:
+        from fusewright.runtime import launch
+
+        return launch.obstacle(device)
+    except Exception as error:  # a broken install fails in many ways, and the reference path still works
+        return f"Triton failed to start (it needs a C compiler and Python's headers): {error}"

@@ -1,0 +1,58 @@
+"""Argument checks. Every message names the op, the argument, what was expected and what came."""
+
+import math
+import numbers
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+
+
+class Checks:
+    """The checks of one op, or of anything else with a name to put in its errors."""
+
+    def __init__(self, owner: str) -> None:
+        self.owner = owner
+
+    def fail(self, name: str, expected: str, got: object, error: type[Exception] = ValueError) -> NoReturn:
+        raise error(f"{self.owner}: {name} must {expected}, got {got}")
+
+    def floats(self, name: str, value: Any) -> None:
+        """A dense floating-point tensor with at least one dimension."""
+        if not isinstance(value, Tensor):
+            self.fail(name, "be a tensor", type(value).__name__, TypeError)
+        if value.layout != torch.strided:
+            self.fail(name, "be a dense tensor", value.layout, TypeError)
+        if value.dtype not in FLOAT_DTYPES:
+            self.fail(name, "be float32, float16, bfloat16 or float64", value.dtype, TypeError)
+        if value.ndim == 0:
+            self.fail(name, "have at least one dimension", "a scalar")
+
+    def beside(
+        self, name: str, value: Any, first: Tensor, shape: tuple[int | str, ...], *, or_float32: bool = False
+    ) -> None:
+        """A tensor with the device and dtype of `first`. Strings in `shape` stand for free sizes."""
+        self.floats(name, value)
+        if value.device != first.device:
+            self.fail(name, f"be on the input's device, {first.device}", value.device)
+        if value.dtype != first.dtype and not (or_float32 and value.dtype == torch.float32):
+            self.fail(name, f"have the input's dtype, {first.dtype}", value.dtype, TypeError)
+        sizes = zip(shape, value.shape, strict=False)
+        if value.ndim != len(shape) or any(not isinstance(want, str) and want != got for want, got in sizes):
+            self.fail(name, f"have shape [{', '.join(map(str, shape))}]", list(value.shape))
+
+    def integer(self, name: str, value: Any, low: int, high: int | None = None) -> None:
+        if isinstance(value, bool) or not isinstance(value, (numbers.Integral, torch.SymInt)):
+            self.fail(name, "be an integer", repr(value), TypeError)
+        if value < low or (high is not None and value > high):
+            self.fail(name, f"be at least {low}" if high is None else f"be from {low} to {high}", value)
+
+    def number(self, name: str, value: Any, low: float, high: float = math.inf) -> None:
+        """A finite real number from `low` to `high`."""
+        if isinstance(value, bool) or not isinstance(value, (numbers.Real, torch.SymFloat)):
+            self.fail(name, "be a number", repr(value), TypeError)
+        if not low <= value <= high or value == math.inf:
+            bounds = f"finite and at least {low}" if high == math.inf else f"from {low} to {high}"
+            self.fail(name, f"be {bounds}", value)

@@ -1,0 +1,62 @@
+"""Triton helpers that kernels of every kind share."""
+
+from typing import TypeAlias
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from fusewright.runtime import launch
+
+# Inside a kernel every run-time value is a `tl.tensor`. These names say which kind.
+Pointer: TypeAlias = tl.tensor  # one address or a block of them; an optional one may be None
+Scalar: TypeAlias = tl.tensor
+Block: TypeAlias = tl.tensor
+Strides: TypeAlias = tl.tuple
+
+_INTERPRETED = tl.constexpr(launch.INTERPRETED)
+
+
+@triton.jit
+def let_next_start(CHAINED: tl.constexpr) -> None:
+    """Let the next kernel of a dependent-launch chain start, and run up to its `wait_for_previous`."""
+    if CHAINED:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def wait_for_previous(CHAINED: tl.constexpr) -> None:
+    """Wait until all earlier kernels of the chain have ended.
+
+    Before this call a kernel must write nothing, and read nothing that the chain writes earlier. At
+    least one block of every chained kernel must call it, or the kernels behind would overtake.
+    """
+    if CHAINED:
+        gdc_wait()
+
+
+@triton.jit
+def prefetch(addresses: Pointer) -> None:
+    """Ask for the cache lines at `addresses` to be brought into L2. NVIDIA only."""
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; // $0", "=r,l", [addresses.to(tl.int64)], tl.int32, is_pure=False, pack=1
+    )
+
+
+@triton.jit
+def dot(a: Block, b: Block, total: Block) -> Block:
+    """`total + a @ b`, summed in float32. Float32 operands are never cut to TF32."""
+    if _INTERPRETED:  # its bfloat16 product is wrong
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, total, input_precision="ieee")
+
+
+@triton.jit
+def silu(x: Block) -> Block:
+    return x * tl.sigmoid(x)
+
+
+@triton.jit
+def span(block: Scalar, SIZE: tl.constexpr) -> Block:
+    """The indices that block number `block` covers, in int64 so that offsets cannot wrap."""
+    return tl.cast(block, tl.int64) * SIZE + tl.arange(0, SIZE)

@@ -1,0 +1,33 @@
+"""What launch settings need to know about a GPU."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    processors: int
+    shared_memory: int  # bytes that one block may use
+    dependent_launch: bool = False  # a kernel may start before the one ahead of it has ended
+
+
+# The interpreter runs blocks one after another, so it poses as a very small card.
+INTERPRETER = Target("interpreter", processors=4, shared_memory=100 * 1024)
+
+
+@functools.cache
+def target_of(device: torch.device) -> Target:
+    if device.type != "cuda":
+        return INTERPRETER
+    card = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return Target(card.gcnArchName.split(":")[0], card.multi_processor_count, 64 * 1024)
+    return Target(
+        f"sm_{card.major}{card.minor}",
+        card.multi_processor_count,
+        card.shared_memory_per_block_optin,
+        dependent_launch=card.major >= 9,
+    )
