@@ -1,0 +1,1 @@
+"""Code that several ops, and the generator, build on."""

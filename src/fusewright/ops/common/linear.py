@@ -1,0 +1,25 @@
+"""Gradients of linear layers that share an input. They are plain matrix products, left to PyTorch."""
+
+import math
+from collections.abc import Sequence
+
+from torch import Tensor
+
+
+def as_matrix(x: Tensor) -> Tensor:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def linear_gradients(
+    needs: Sequence[bool], grads: Sequence[Tensor], x: Tensor, weights: Sequence[Tensor]
+) -> list[Tensor | None]:
+    """Gradients for `x` and then each weight, where `grads[i]` belongs to `x @ weights[i].T`."""
+    matrices = [as_matrix(grad) for grad in grads]
+    grad_x = None
+    if needs[0]:
+        grad_x = matrices[0] @ weights[0]
+        for grad, weight in zip(matrices[1:], weights[1:], strict=True):
+            grad_x = grad_x.addmm(grad, weight)
+        grad_x = grad_x.view(x.shape)
+    wanted = zip(needs[1:], matrices, strict=False)
+    return [grad_x, *[grad.T @ as_matrix(x) if need else None for need, grad in wanted]]

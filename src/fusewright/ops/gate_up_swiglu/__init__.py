@@ -1,0 +1,45 @@
+"""The first half of a SwiGLU feed-forward block, in one launch."""
+
+import math
+from collections.abc import Sequence
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusewright.ops.common.linear import linear_gradients
+from fusewright.ops.gate_up_swiglu import reference
+from fusewright.runtime.checks import Checks
+from fusewright.runtime.layout import widened
+from fusewright.runtime.op import Op, autocast_like_linear
+
+
+def gate_up_swiglu(x: Tensor, w_gate: Tensor, w_up: Tensor) -> Tensor:
+    """Return `silu(x @ w_gate.T) * (x @ w_up.T)` for `x[..., width]` and weights `[hidden, width]`."""
+    return _op(*autocast_like_linear(x, w_gate, w_up))
+
+
+def _check(x: Tensor, w_gate: Tensor, w_up: Tensor) -> None:
+    check = Checks("gate_up_swiglu")
+    check.floats("x", x)
+    check.beside("w_gate", w_gate, x, ("hidden", x.shape[-1]))
+    check.beside("w_up", w_up, x, tuple(w_gate.shape))
+
+
+def _backward(
+    needs: Sequence[bool], grads: Sequence[Tensor], x: Tensor, w_gate: Tensor, w_up: Tensor
+) -> tuple[Tensor | None, ...]:
+    # The kernel never wrote the two products out, so they are computed again.
+    gate, up = widened(F.linear(x, w_gate)), F.linear(x, w_up)
+    sigmoid = gate.sigmoid()
+    grad_up = grads[0] * (gate * sigmoid)
+    grad_gate = grads[0] * (sigmoid * (1 + gate * (1 - sigmoid)) * up)
+    return tuple(linear_gradients(needs, (grad_gate.to(x.dtype), grad_up.to(x.dtype)), x, (w_gate, w_up)))
+
+
+_op = Op(
+    "gate_up_swiglu(Tensor x, Tensor w_gate, Tensor w_up) -> Tensor",
+    check=_check,
+    reference=reference.gate_up_swiglu,
+    backward=_backward,
+    wins=lambda x, *_: math.prod(x.shape[:-1]) <= 16,
+)

@@ -1,0 +1,53 @@
+"""The query, key and value projections of an attention layer, in one launch."""
+
+import math
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from fusewright.ops.common.linear import as_matrix, linear_gradients
+from fusewright.ops.qkv_projection import reference
+from fusewright.runtime.checks import Checks
+from fusewright.runtime.op import Op, autocast_like_linear
+
+
+def qkv_projection(
+    x: Tensor,
+    wq: Tensor,
+    wk: Tensor,
+    wv: Tensor,
+    bq: Tensor | None = None,
+    bk: Tensor | None = None,
+    bv: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return `(x @ wq.T + bq, x @ wk.T + bk, x @ wv.T + bv)` for `x[..., width]`.
+
+    Weights are `[outputs, width]`, each with its own number of outputs. Any bias may be None.
+    """
+    return _op(*autocast_like_linear(x, wq, wk, wv, bq, bk, bv))
+
+
+def _check(x: Tensor, wq: Tensor, wk: Tensor, wv: Tensor, *biases: Tensor | None) -> None:
+    check = Checks("qkv_projection")
+    check.floats("x", x)
+    for letter, weight, bias in zip("qkv", (wq, wk, wv), biases, strict=True):
+        check.beside(f"w{letter}", weight, x, ("outputs", x.shape[-1]))
+        if bias is not None:
+            check.beside(f"b{letter}", bias, x, (weight.shape[0],))
+
+
+def _backward(
+    needs: Sequence[bool], grads: Sequence[Tensor], x: Tensor, wq: Tensor, wk: Tensor, wv: Tensor, *_: Tensor
+) -> tuple[Tensor | None, ...]:
+    biases = [as_matrix(grad).sum(0) if need else None for need, grad in zip(needs[4:], grads, strict=True)]
+    return *linear_gradients(needs, grads, x, (wq, wk, wv)), *biases
+
+
+_op = Op(
+    "qkv_projection(Tensor x, Tensor wq, Tensor wk, Tensor wv, Tensor? bq, Tensor? bk, Tensor? bv)"
+    " -> (Tensor, Tensor, Tensor)",
+    check=_check,
+    reference=reference.qkv_projection,
+    backward=_backward,
+    wins=lambda x, *_: math.prod(x.shape[:-1]) <= 16,
+)

@@ -1,0 +1,69 @@
+"""q, k, v = x @ wq.T + bq, x @ wk.T + bk, x @ wv.T + bv, with an optional RMS norm of x first.
+
+One grid covers all three matrices, which stay where they are: nothing is concatenated, and the small
+key and value products run beside the large one. Sums are float32, rounded once at the store.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusewright.ops.common import projection
+from fusewright.ops.common.projection import linear_tile
+from fusewright.runtime.language import Pointer, Scalar, Strides
+from fusewright.runtime.launch import Launch
+from fusewright.runtime.layout import Rows
+from fusewright.runtime.op import Function
+from fusewright.runtime.target import target_of
+
+
+@triton.jit(do_not_specialize=["rows"])
+def qkv_projection_kernel(
+    x: Pointer, norm: Pointer, wq: Pointer, wk: Pointer, wv: Pointer, bq: Pointer, bk: Pointer, bv: Pointer,
+    q: Pointer, k: Pointer, v: Pointer,
+    rows: Scalar, outputs: tl.tuple, x_strides: Strides, w_strides: tl.tuple, eps: Scalar,
+    WIDTH: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    k_start = tl.cdiv(outputs[0], TILE.outputs)
+    v_start = k_start + tl.cdiv(outputs[1], TILE.outputs)
+    across = v_start + tl.cdiv(outputs[2], TILE.outputs)
+    m, n = tl.program_id(0) // across, tl.program_id(0) % across
+    if n < k_start:
+        linear_tile(x, norm, wq, bq, None, q, m, n, rows, outputs[0], x_strides, w_strides[0], eps, WIDTH, TILE)
+    elif n < v_start:
+        n -= k_start
+        linear_tile(x, norm, wk, bk, None, k, m, n, rows, outputs[1], x_strides, w_strides[1], eps, WIDTH, TILE)
+    else:
+        n -= v_start
+        linear_tile(x, norm, wv, bv, None, v, m, n, rows, outputs[2], x_strides, w_strides[2], eps, WIDTH, TILE)
+
+
+def launcher(x: Tensor, weights: tuple[Tensor, ...], *, eps: float = 0.0, chained: bool = False) -> Launch:
+    rows = Rows(x)
+    outputs = tuple(len(weight) for weight in weights)
+    tile = projection.config(rows.count, sum(outputs), rows.width, x.dtype, target_of(x.device), chained)
+    return Launch(
+        qkv_projection_kernel,
+        (tile.blocks(rows.count, *outputs),),
+        x.device,
+        rows=rows.count,
+        outputs=outputs,
+        x_strides=rows.strides,
+        w_strides=tuple(weight.stride() for weight in weights),
+        eps=eps,
+        WIDTH=rows.width,
+        **tile.options(),
+    )
+
+
+def plan(x: Tensor, wq: Tensor, wk: Tensor, wv: Tensor, *_: Tensor | None) -> Function:
+    rows, launch = Rows(x), launcher(x, (wq, wk, wv))
+    q_shape, k_shape, v_shape = ((*rows.leading, len(weight)) for weight in (wq, wk, wv))
+
+    def run(x: Tensor, wq: Tensor, wk: Tensor, wv: Tensor, *biases: Tensor | None) -> tuple[Tensor, ...]:
+        q, k, v = x.new_empty(q_shape), x.new_empty(k_shape), x.new_empty(v_shape)
+        bq, bk, bv = [None if bias is None else bias.contiguous() for bias in biases]
+        launch(rows(x), None, wq, wk, wv, bq, bk, bv, q, k, v)
+        return q, k, v
+
+    return run

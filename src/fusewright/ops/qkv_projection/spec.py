@@ -1,0 +1,25 @@
+from torch import Tensor
+
+from fusewright.ops.qkv_projection import qkv_projection, reference
+from fusewright.runtime.spec import Random, Spec
+
+
+def inputs(random: Random, rows: int, width: int, q: int, kv: int) -> tuple[Tensor, ...]:
+    sizes = (q, kv, kv)
+    return random(rows, width), *[random.weight(n, width) for n in sizes], *[random(n) for n in sizes]
+
+
+def cost(size: int, rows: int, width: int, q: int, kv: int) -> tuple[int, int]:
+    outputs = q + 2 * kv
+    return size * (rows * width + outputs * (width + 1 + rows)), 2 * rows * width * outputs
+
+
+SPEC = Spec(
+    qkv_projection,
+    dims=("rows", "width", "q", "kv"),
+    inputs=inputs,
+    cases=((1, 600, 70, 21), (2, 600, 70, 21), (16, 600, 70, 21), (17, 100, 150, 21), (131, 100, 150, 21)),
+    workloads=((1, 1536, 1536, 256), (8, 1536, 1536, 256)),
+    cost=cost,
+    eager=reference.qkv_projection,
+)
