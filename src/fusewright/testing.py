@@ -29,6 +29,9 @@ class Difference:
     def ok(self) -> bool:
         return self.error <= self.allowed
 
+    def __str__(self) -> str:
+        return f"{self.name}: error {self.error:.3g}, allowed {self.allowed:.3g}"
+
     @staticmethod
     def between(name: str, ours: Tensor, plain: Tensor, exact: Tensor) -> "Difference":
         """Judge `ours`, given what plain PyTorch gives in the same dtype and in float64.
@@ -69,10 +72,7 @@ class Comparison:
         return self.ok
 
     def __str__(self) -> str:
-        return "\n".join(
-            f"{d.name}: error {d.error:.3g}, allowed {d.allowed:.3g}: {'ok' if d.ok else 'MISMATCH'}"
-            for d in self.differences
-        )
+        return "\n".join(f"{d}: {'ok' if d.ok else 'MISMATCH'}" for d in self.differences)
 
 
 def compare(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Comparison:

@@ -13,6 +13,7 @@ Pointer: TypeAlias = tl.tensor  # one address or a block of them; an optional on
 Scalar: TypeAlias = tl.tensor
 Block: TypeAlias = tl.tensor
 Strides: TypeAlias = tl.tuple
+Constants: TypeAlias = tl.tuple  # a NamedTuple of launch settings, each field known at compile time
 
 _INTERPRETED = tl.constexpr(launch.INTERPRETED)
 

@@ -55,11 +55,11 @@ class Launch:
     def __init__(self, kernel: Any, grid: tuple[int, ...], device: torch.device, **fixed: Any) -> None:
         self.kernel = kernel
         self.grid = (*grid, 1, 1)[:3]
-        self.fixed = fixed
+        self.fixed = {name: _constants(v) if hasattr(v, "_fields") else v for name, v in fixed.items()}
         if not fixed.get("launch_pdl", True):
-            del fixed["launch_pdl"]  # only NVIDIA's back end knows the option
+            del self.fixed["launch_pdl"]  # only NVIDIA's back end knows the option
         self._index = device.index if device.type == "cuda" else -1
-        self._trailing = tuple(fixed[name] for name in kernel.arg_names if name in fixed)
+        self._trailing = tuple(self.fixed[name] for name in kernel.arg_names if name in fixed)
         self._compiled: dict[tuple[Any, ...], tuple[Any, Any, Any]] = {}
 
     def __call__(self, *tensors: Tensor | None) -> None:
@@ -85,3 +85,25 @@ class Launch:
         """The public launch, which compiles if need be and returns the compiled kernel."""
         with torch.cuda.device(self._index):
             return self.kernel[self.grid](*tensors, **self.fixed)
+
+
+def _mend_interpreter() -> None:
+    """Triton 3.6 turns a loop's run-time bound into an integer in a way that NumPy 2.4 refuses."""
+    from triton.runtime import interpreter
+
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patched(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patched
+
+
+if INTERPRETED and _VERSION == (3, 6):
+    _mend_interpreter()
+
+
+def _constants(settings: Any) -> Any:
+    """A NamedTuple whose fields a kernel sees as compile-time constants."""
+    return settings._make(map(triton.language.constexpr, settings))

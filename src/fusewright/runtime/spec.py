@@ -1,5 +1,6 @@
 """An op's spec: the one description that its tests, `fusewright check` and `fusewright bench` read."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -37,7 +38,19 @@ class Spec:
     cost: Callable[..., tuple[int, int]]  # (bytes per element, *shape) to the least bytes and FLOPs
     eager: Callable[..., Any]  # what a PyTorch user would write; also timed under torch.compile
     options: Mapping[str, Any] = field(default_factory=dict)  # keyword arguments for `op` and `eager`
+    differentiable: bool = False
 
     @property
     def name(self) -> str:
         return self.op.__name__
+
+    def label(self, shape: Shape) -> str:
+        return f"{self.name} {'×'.join(map(str, shape))}"
+
+
+def parse_sizes(name: str, text: str, dims: tuple[str, ...]) -> Shape:
+    """A shape as people type it: `1,1536,8960` or `1x1536x8960`."""
+    parts = re.split(r"\s*[,x×]\s*", text.strip().lower())
+    if len(parts) != len(dims) or not all(part.isdecimal() and 0 < int(part) < 2**31 for part in parts):
+        raise ValueError(f"{text!r} is no shape for {name}, which takes the positive integers {','.join(dims)}")
+    return tuple(map(int, parts))

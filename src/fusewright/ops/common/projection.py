@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 
 from fusewright.runtime.language import (
-    Block,
+    Constants, Block,
     Pointer,
     Scalar,
     Strides,
@@ -53,15 +53,20 @@ class Tile(NamedTuple):
         return cdiv(rows, self.rows) * sum(cdiv(count, self.outputs) for count in outputs)
 
 
+def normalises(rows: int, width: int, dtype: torch.dtype) -> bool:
+    """Whether these sizes take the one-row form."""
+    return rows == 1 and width * dtype.itemsize <= MAX_HELD_BYTES
+
+
 def config(rows: int, outputs: int, width: int, dtype: torch.dtype, target: Target, chained: bool) -> Tile:
     size = dtype.itemsize
-    if rows == 1 and width * size <= MAX_HELD_BYTES:
+    if normalises(rows, width, dtype):
         warps = clamp(next_power_of_2(cdiv(width * size, 4096)), 1, 16)
         depth = min(warps * 32 * 16 // size, next_power_of_2(width))  # 16 bytes a thread
         held = 64 if target == INTERPRETER else 2
         return Tile(1, held, depth, warps, chained=chained)
     if rows <= 16:
-        return Tile(16, 16, 512 // size, warps=4, stages=4, slices=4, chained=chained, early=1024)
+        return Tile(16, 64 if target == INTERPRETER else 16, 512 // size, warps=4, stages=4, slices=4, chained=chained, early=1024)
     if size == 4:
         return Tile(64, 64, 16, warps=4, stages=2)
     return Tile(128, 128, 64, warps=8, stages=3 if target.shared_memory >= 128 * 1024 else 2)
@@ -71,7 +76,7 @@ def config(rows: int, outputs: int, width: int, dtype: torch.dtype, target: Targ
 def linear_tile(
     x: Pointer, norm: Pointer, w: Pointer, bias: Pointer, residual: Pointer, out: Pointer,
     row_block: Scalar, output_block: Scalar, rows: Scalar, outputs: Scalar,
-    x_strides: Strides, w_strides: Strides, eps: Scalar, WIDTH: tl.constexpr, TILE: tl.constexpr,
+    x_strides: Strides, w_strides: Strides, eps: Scalar, WIDTH: tl.constexpr, TILE: Constants,
 ) -> None:  # fmt: skip
     """Compute and store one tile of `out[rows, outputs]`. It is contiguous, and may be `residual`."""
     m, n = span(row_block, TILE.rows), span(output_block, TILE.outputs)
@@ -90,7 +95,7 @@ def linear_tile(
 def project(
     x_rows: Pointer, live: Block, x_step: Scalar, norm: Pointer, eps: Scalar,
     w_rows: Pointer, w_step: Scalar, bias: Pointer, residual: Pointer,
-    WIDTH: tl.constexpr, TILE: tl.constexpr,
+    WIDTH: tl.constexpr, TILE: Constants,
 ) -> Block:  # fmt: skip
     """The float32 tile `[TILE.rows, TILE.outputs]`, given the address of each row of `x` and `w`."""
     let_next_start(TILE.chained)
@@ -148,7 +153,7 @@ def _hold(rows: Pointer, step: Scalar, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
 @triton.jit
 def _sliced_product(
     x_rows: Pointer, live: Block, x_step: Scalar, w_rows: Pointer, w_step: Scalar,
-    WIDTH: tl.constexpr, TILE: tl.constexpr,
+    WIDTH: tl.constexpr, TILE: Constants,
 ) -> Block:  # fmt: skip
     PART: tl.constexpr = TILE.depth // TILE.slices
     columns = tl.arange(0, TILE.slices)[:, None, None] * PART + tl.arange(0, PART)[None, None, :]
@@ -164,7 +169,7 @@ def _sliced_product(
 @triton.jit
 def _tiled_product(
     x_rows: Pointer, live: Block, x_step: Scalar, w_rows: Pointer, w_step: Scalar,
-    WIDTH: tl.constexpr, TILE: tl.constexpr,
+    WIDTH: tl.constexpr, TILE: Constants,
 ) -> Block:  # fmt: skip
     total = tl.zeros((TILE.rows, TILE.outputs), tl.float32)
     for start in range(0, WIDTH, TILE.depth):

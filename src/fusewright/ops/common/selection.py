@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusewright.runtime.language import Block, Pointer, Scalar, Strides, span
+from fusewright.runtime.language import Constants, Block, Pointer, Scalar, Strides, span
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import Rows, cdiv, clamp, next_power_of_2
 
@@ -68,14 +68,14 @@ def load_keys(row: tl.tuple, index: Block, wanted: Block, NAN_FIRST: tl.constexp
 
 
 @triton.jit
-def entries(chunks: Block, CHUNKS: tl.constexpr) -> Block:
+def entries(chunks: Block, CHUNKS: Constants) -> Block:
     """The index of every entry of these chunks, one chunk a row."""
     return chunks[:, None] * CHUNKS.size + tl.arange(0, CHUNKS.size)[None, :]
 
 
 @triton.jit
 def survey_kernel(
-    x: Pointer, workspace: Pointer, width: Scalar, strides: Strides, NAN_FIRST: tl.constexpr, CHUNKS: tl.constexpr
+    x: Pointer, workspace: Pointer, width: Scalar, strides: Strides, NAN_FIRST: tl.constexpr, CHUNKS: Constants
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     chunks = span(tl.program_id(1), CHUNKS.per_survey)
@@ -93,14 +93,14 @@ def survey(rows: Rows, device: torch.device, *, nan_first: bool) -> Launch:
 
 
 @triton.jit
-def load_peaks(workspace: Pointer, width: Scalar, CHUNKS: tl.constexpr) -> Block:
+def load_peaks(workspace: Pointer, width: Scalar, CHUNKS: Constants) -> Block:
     chunks = tl.arange(0, CHUNKS.count)
     return tl.load(workspace + chunks, mask=chunks * CHUNKS.size < width, other=ABSENT)
 
 
 @triton.jit
 def load_listed(
-    row: tl.tuple, workspace: Pointer, listed: Scalar, start: Scalar, NAN_FIRST: tl.constexpr, CHUNKS: tl.constexpr
+    row: tl.tuple, workspace: Pointer, listed: Scalar, start: Scalar, NAN_FIRST: tl.constexpr, CHUNKS: Constants
 ) -> tl.tuple:
     """Keys and indices of one tile of listed chunks, in the row's order."""
     slots = start + tl.arange(0, CHUNKS.per_tile)
@@ -110,7 +110,7 @@ def load_listed(
 
 @triton.jit
 def shortlist(
-    row: tl.tuple, workspace: Pointer, peaks: Block, k: Scalar, NAN_FIRST: tl.constexpr, CHUNKS: tl.constexpr
+    row: tl.tuple, workspace: Pointer, peaks: Block, k: Scalar, NAN_FIRST: tl.constexpr, CHUNKS: Constants
 ) -> tl.tuple:
     """List the chunks that can hold one of the k largest entries, and return (their number, a cutoff).
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fusewright.ops.common import projection
 from fusewright.ops.common.projection import project
-from fusewright.runtime.language import Pointer, Scalar, Strides, prefetch, silu, span
+from fusewright.runtime.language import Block, Constants, Pointer, Scalar, Strides, prefetch, silu, span
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import Rows
 from fusewright.runtime.op import Function
@@ -21,21 +21,21 @@ from fusewright.runtime.target import target_of
 def gate_up_swiglu_kernel(
     x: Pointer, norm: Pointer, w_gate: Pointer, w_up: Pointer, b_gate: Pointer, b_up: Pointer, out: Pointer,
     rows: Scalar, hidden: Scalar, x_strides: Strides, w_strides: Strides, eps: Scalar,
-    WIDTH: tl.constexpr, TILE: tl.constexpr,
+    WIDTH: tl.constexpr, TILE: Constants,
 ) -> None:  # fmt: skip
     across = tl.cdiv(2 * hidden, TILE.outputs)
     m, block = span(tl.program_id(0) // across, TILE.rows), tl.program_id(0) % across
 
     interleaved = span(block, TILE.outputs)
-    is_gate, n_read = interleaved % 2 == 0, tl.minimum(interleaved // 2, hidden - 1)
-    w_rows = tl.where(is_gate, w_gate, w_up) + n_read * w_strides[0]
+    is_up, n_read = interleaved % 2, tl.minimum(interleaved // 2, hidden - 1)
+    w_rows = _either(w_gate, w_up, is_up) + n_read * w_strides[0]
     if TILE.ahead > 0:
         if block < TILE.ahead:
             line = tl.minimum(tl.arange(0, 32) * 64, WIDTH - 1)
             prefetch(w_rows[:, None] + (TILE.ahead * TILE.outputs // 2) * w_strides[0] + line[None, :])
     bias = None
     if b_gate is not None:
-        bias = tl.where(is_gate, b_gate, b_up) + n_read
+        bias = _either(b_gate, b_up, is_up) + n_read
     x_rows = x + tl.minimum(m, rows - 1) * x_strides[0]
     both = project(x_rows, m < rows, x_strides[1], norm, eps, w_rows, w_strides[1], bias, None, WIDTH, TILE)
 
@@ -43,6 +43,12 @@ def gate_up_swiglu_kernel(
     n = span(block, TILE.outputs // 2)
     inside = (m < rows)[:, None] & (n < hidden)[None, :]
     tl.store(out + m[:, None] * hidden + n[None, :], silu(gate) * up, mask=inside)
+
+
+@triton.jit
+def _either(first: Pointer, second: Pointer, which: Block) -> Pointer:
+    """By arithmetic, because after `tl.where` Triton 3.8 forgets the alignment and loads singly."""
+    return (first.to(tl.int64) + which * (second.to(tl.int64) - first.to(tl.int64))).to(first.dtype)
 
 
 def launcher(x: Tensor, weight: Tensor, *, eps: float = 0.0, chained: bool = False) -> Launch:

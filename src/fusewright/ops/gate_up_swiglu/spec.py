@@ -20,4 +20,5 @@ SPEC = Spec(
     workloads=((1, 1536, 8960), (8, 1536, 8960)),
     cost=cost,
     eager=reference.gate_up_swiglu,
+    differentiable=True,
 )

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fusewright.ops.common import projection
 from fusewright.ops.common.projection import linear_tile
-from fusewright.runtime.language import Pointer, Scalar, Strides
+from fusewright.runtime.language import Constants, Pointer, Scalar, Strides
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import Rows
 from fusewright.runtime.op import Function
@@ -22,7 +22,7 @@ def qkv_projection_kernel(
     x: Pointer, norm: Pointer, wq: Pointer, wk: Pointer, wv: Pointer, bq: Pointer, bk: Pointer, bv: Pointer,
     q: Pointer, k: Pointer, v: Pointer,
     rows: Scalar, outputs: tl.tuple, x_strides: Strides, w_strides: tl.tuple, eps: Scalar,
-    WIDTH: tl.constexpr, TILE: tl.constexpr,
+    WIDTH: tl.constexpr, TILE: Constants,
 ) -> None:  # fmt: skip
     k_start = tl.cdiv(outputs[0], TILE.outputs)
     v_start = k_start + tl.cdiv(outputs[1], TILE.outputs)

@@ -22,4 +22,5 @@ SPEC = Spec(
     workloads=((1, 1536, 1536, 256), (8, 1536, 1536, 256)),
     cost=cost,
     eager=reference.qkv_projection,
+    differentiable=True,
 )

@@ -18,8 +18,7 @@ from fusewright.runtime.op import Function
 @triton.jit
 def partners(channels: Block, ROTATED: tl.constexpr) -> tl.tuple:
     """The channel that each one pairs with, and the sign of that partner's term."""
-    first_half = channels < ROTATED // 2
-    return channels + tl.where(first_half, ROTATED // 2, -(ROTATED // 2)), tl.where(first_half, -1.0, 1.0)
+    return (channels + ROTATED // 2) % max(ROTATED, 1), tl.where(channels < ROTATED // 2, -1.0, 1.0)
 
 
 @triton.jit(do_not_specialize=["tokens"])

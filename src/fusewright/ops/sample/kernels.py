@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fusewright.ops.common import selection
 from fusewright.ops.common.selection import load_keys, load_listed, load_peaks, shortlist, to_floats
-from fusewright.runtime.language import Block, Pointer, Scalar, Strides
+from fusewright.runtime.language import Constants, Block, Pointer, Scalar, Strides
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import Rows
 from fusewright.runtime.op import Function
@@ -23,7 +23,7 @@ from fusewright.runtime.op import Function
 def sample_kernel(
     logits: Pointer, workspace: Pointer, seeds: Pointer, out: Pointer,
     temperature: Scalar, top_k: Scalar, top_p: Scalar, min_p: Scalar,
-    width: Scalar, strides: Strides, CHUNKS: tl.constexpr,
+    width: Scalar, strides: Strides, CHUNKS: Constants,
 ) -> None:  # fmt: skip
     number = tl.program_id(0).to(tl.int64)
     row = (logits + number * strides[0], strides[1], width)
@@ -36,7 +36,7 @@ def sample_kernel(
 
 
 @triton.jit
-def first_largest(row: tl.tuple, workspace: Pointer, CHUNKS: tl.constexpr) -> Scalar:
+def first_largest(row: tl.tuple, workspace: Pointer, CHUNKS: Constants) -> Scalar:
     start = tl.argmax(load_peaks(workspace, row[2], CHUNKS), 0) * CHUNKS.size
     return start + tl.argmax(load_keys(row, start + tl.arange(0, CHUNKS.size), True, False), 0)
 
@@ -44,7 +44,7 @@ def first_largest(row: tl.tuple, workspace: Pointer, CHUNKS: tl.constexpr) -> Sc
 @triton.jit
 def draw(
     row: tl.tuple, workspace: Pointer, seed: Scalar, step: Scalar,
-    temperature: Scalar, top_k: Scalar, top_p: Scalar, min_p: Scalar, CHUNKS: tl.constexpr,
+    temperature: Scalar, top_k: Scalar, top_p: Scalar, min_p: Scalar, CHUNKS: Constants,
 ) -> Scalar:  # fmt: skip
     """Draw from a surveyed row. Different values of `seed` or `step` give independent draws."""
     width = tl.cast(row[2], tl.int32)
@@ -98,7 +98,7 @@ def _weigh(keys: Block, index: Block, top: Scalar, temperature: Scalar, bar: Sca
 @triton.jit
 def _weigh_lanes(
     row: tl.tuple, workspace: Pointer, listed: Scalar, top: Scalar, temperature: Scalar,
-    bar: Scalar, token: Scalar, CHUNKS: tl.constexpr,
+    bar: Scalar, token: Scalar, CHUNKS: Constants,
 ) -> Block:  # fmt: skip
     """The weights in play, summed over tiles but not within one."""
     lanes = tl.zeros((CHUNKS.per_tile, CHUNKS.size), tl.float32)

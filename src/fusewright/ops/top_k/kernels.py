@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fusewright.ops.common import selection
 from fusewright.ops.common.selection import load_keys, load_listed, load_peaks, shortlist
-from fusewright.runtime.language import Block, Pointer, Scalar, Strides
+from fusewright.runtime.language import Constants, Block, Pointer, Scalar, Strides
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import Rows, cdiv
 from fusewright.runtime.op import Function
@@ -24,7 +24,7 @@ RANK_BLOCK = 64
 @triton.jit(do_not_specialize=["k"])
 def collect_kernel(
     x: Pointer, workspace: Pointer, winners: Pointer, k: Scalar, width: Scalar, strides: Strides,
-    CHUNKS: tl.constexpr,
+    CHUNKS: Constants,
 ) -> None:  # fmt: skip
     number = tl.program_id(0).to(tl.int64)
     row = (x + number * strides[0], strides[1], width)

@@ -1,0 +1,1 @@
+"""Timing, checking and reports, over the ops' specs and the generator."""

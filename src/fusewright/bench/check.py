@@ -1,0 +1,70 @@
+"""Every kernel against float64, on this machine."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusewright.runtime.spec import Random, Shape, Spec
+from fusewright.testing import Comparison, Difference, compare
+
+
+@dataclass(frozen=True)
+class Verdict:
+    label: str
+    dtype: torch.dtype
+    comparison: Comparison
+
+
+@contextlib.contextmanager
+def poisoned_outputs() -> Iterator[None]:
+    """Fill fresh tensors with NaN, so that an element no kernel wrote cannot pass by luck."""
+    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    # The private call, because the public one also imports the compiler, which takes seconds.
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(before[0], warn_only=before[1])
+
+
+def check_op(spec: Spec, shape: Shape, dtype: torch.dtype, device: torch.device) -> Iterator[Verdict]:
+    args = spec.inputs(Random(dtype, device), *shape)
+    for arg in args:
+        if isinstance(arg, Tensor) and spec.differentiable:
+            arg.requires_grad_()
+    with poisoned_outputs():
+        comparison = compare(spec.op, *args, **spec.options)
+    yield Verdict(spec.label(shape), dtype, comparison)
+
+
+def check_decode(name: str, settings: dict[str, Any], dtype: torch.dtype, device: torch.device) -> Iterator[Verdict]:
+    """The prompt path, the decode step and a batch, against transformers in float64."""
+    from fusewright.bench.shapes import random_model
+    from fusewright.llm import load
+
+    model = random_model(settings, dtype, device)
+    exact_model, llm = copy.deepcopy(model).double(), load(model, device=device, dtype=dtype)
+
+    def theirs(ids: list[int]) -> tuple[Tensor, Tensor]:
+        with torch.no_grad():
+            plain, exact = (m(torch.tensor([ids], device=device)).logits[0].cpu() for m in (model, exact_model))
+        return plain, exact
+
+    ids = torch.randint(settings["vocab_size"], (70,), generator=torch.Generator().manual_seed(0)).tolist()
+    prompts = [ids[:1], ids[:7]]
+    with poisoned_outputs():
+        ours = llm.logits(ids, prefill=68).to(dtype)
+        completions = llm.generate_batch(prompts, max_new_tokens=2)
+    logits = Difference.between("logits", ours, *theirs(ids))
+    shortfall = 0.0
+    for prompt, completion in zip(prompts, completions, strict=True):
+        scores = theirs(prompt + completion.token_ids[:-1])[1][len(prompt) - 1 :]
+        chosen = scores.gather(1, torch.tensor(completion.token_ids)[:, None])[:, 0]
+        shortfall = max(shortfall, float((scores.amax(1) - chosen).max()))
+    batch = Difference("greedy tokens of a batch, below the best logit", shortfall, logits.allowed)
+    yield Verdict(f"decode {name}", dtype, Comparison((logits, batch)))

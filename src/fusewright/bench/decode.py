@@ -1,0 +1,204 @@
+"""Timing the generator, through its public `generate`, beside transformers."""
+
+import copy
+import functools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from fusewright.bench import timing
+from fusewright.bench.results import Job, Mismatch, Result
+from fusewright.bench.shapes import SHAPES, random_model
+from fusewright.llm import LLM, load
+from fusewright.testing import Difference
+
+SAMPLING = {"temperature": 0.7, "top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1}
+
+
+@dataclass(frozen=True)
+class Case:
+    label: str
+    prompt: int = 128
+    new: int = 256  # 1 makes it a test of the prompt path
+    rows: int = 1
+    decode_only: bool = False  # leaves out the time to the first token
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+
+GREEDY = Case("greedy")
+SAMPLED = Case("sampled", options=SAMPLING)
+NUCLEUS = Case("top-p alone", options={"temperature": 0.7, "top_k": 0, "top_p": 0.9})
+SHORT = Case("decode only", decode_only=True)
+LONG = Case("decode only after 8,192", prompt=8192, decode_only=True)
+BATCH = Case("batch of 8", rows=8)
+PROMPT = Case("2,048-token prompt", prompt=2048, new=1)
+CASES = (GREEDY, SAMPLED, NUCLEUS, LONG, BATCH, PROMPT)
+
+# Tokens a second. Sampling's target is a share of what greedy decoding has just measured.
+TARGETS = {
+    "qwen2.5-1.5b": {GREEDY.label: 750, LONG.label: 640, BATCH.label: 4000, PROMPT.label: 100_000},
+    "llama-3.2-1b": {SHORT.label: 1030},
+}
+SAMPLED_SHARE = 0.95
+STARTUP_SECONDS = {"empty": 30, "warm": 5}
+
+
+def jobs(shape: tuple[str, dict[str, Any]] | None, dtype: torch.dtype, device: torch.device, rivals: bool) -> list[Job]:
+    if device.type == "cpu":
+        name, settings = shape or ("smollm2-135m", SHAPES["smollm2-135m"])
+        cases = [replace(case, label=f"{case.label}, 16 tokens", new=16) for case in (GREEDY, SAMPLED, BATCH)]
+        return Bench(name, settings, dtype, device, rivals).jobs(cases)
+    name, settings = shape or ("qwen2.5-1.5b", SHAPES["qwen2.5-1.5b"])
+    main = Bench(name, settings, dtype, device, rivals)
+    planned = [Job(f"decode {name} memory", main.memory), *main.jobs(list(CASES)), Job("decode start-up", main.startup)]
+    if shape is None:
+        planned += Bench("llama-3.2-1b", SHAPES["llama-3.2-1b"], dtype, device, rivals).jobs([SHORT])
+    return planned
+
+
+@dataclass
+class Bench:
+    """One model shape. Our generator and transformers run on the very same weights."""
+
+    name: str
+    settings: dict[str, Any]
+    dtype: torch.dtype
+    device: torch.device
+    rivals: bool
+    measured: dict[str, float] = field(default_factory=dict)
+
+    @functools.cached_property
+    def model(self) -> Any:
+        return random_model(self.settings, self.dtype, self.device)
+
+    @functools.cached_property
+    def llm(self) -> LLM:
+        llm = load(self.model, device=self.device, dtype=self.dtype)
+        ids = self._prompts(Case("check", prompt=96))
+        with torch.no_grad():
+            plain = self.model(ids).logits[0].cpu()
+            exact = copy.deepcopy(self.model).to(torch.float32 if plain.itemsize == 2 else torch.float64)(ids)
+        ours = llm.logits(ids[0].tolist(), prefill=48).to(self.dtype)
+        if not (difference := Difference.between("logits", ours, plain, exact.logits[0].double().cpu())).ok:
+            raise Mismatch(f"decode {self.name} is wrong: {difference}")
+        return llm
+
+    @property
+    def aimed(self) -> bool:
+        """Whether the targets were set for this model and dtype."""
+        return self.name in TARGETS and self.dtype == torch.bfloat16 and self.device.type == "cuda"
+
+    def jobs(self, cases: list[Case]) -> list[Job]:
+        return [Job(f"decode {self.name} {case.label}", functools.partial(self.speed, case)) for case in cases]
+
+    def speed(self, case: Case) -> Iterator[Result]:
+        ids = self._prompts(case)
+        prompts, llm = ids.tolist(), self.llm
+
+        def ours(new: int) -> int:
+            completions = llm.generate_batch(prompts, max_new_tokens=new, **case.options)
+            return sum(len(completion.token_ids) for completion in completions)
+
+        def alone(new: int) -> int:
+            return len(llm.generate(prompts[0], max_new_tokens=new, **case.options).token_ids)
+
+        def theirs(new: int, **mode: Any) -> int:
+            sampling = {"do_sample": bool(case.options), **case.options}
+            mask = torch.ones_like(ids)
+            out = self.model.generate(ids, attention_mask=mask, max_new_tokens=new, pad_token_id=0, **sampling, **mode)
+            return out[:, case.prompt :].numel()
+
+        rate = self.measured[case.label] = self._rate(case, alone if case.rows == 1 else ours, repeats=5)
+        rivals = {}
+        if self.rivals:
+            rivals["eager"] = self._rate(case, theirs, repeats=1)
+            if self.device.type == "cuda":  # with a static cache, transformers compiles its decode step
+                vars(self.model).pop("_cache", None)  # a longer one from an earlier case would slow it
+                vars(self.model).pop("_previous_max_cache_length", None)
+                if case.options == {}:  # sampling reuses the compilation before it
+                    torch.compiler.reset()
+                rivals["compiled"] = self._rate(case, functools.partial(theirs, cache_implementation="static"), repeats=3)
+
+        target = TARGETS[self.name].get(case.label) if self.aimed else None
+        if self.aimed and case == SAMPLED:
+            target = SAMPLED_SHARE * self.measured[GREEDY.label]
+        note = "" if case.new == 1 else self._launches(case.rows)
+        yield Result(self.name, case.label, "tokens/s", rate, rivals, self._least_time(case) * rate, target, note)
+
+    def memory(self) -> Iterator[Result]:
+        prompt, llm = self._prompts(LONG)[0].tolist(), self.llm
+        torch.cuda.reset_peak_memory_stats(self.device)
+        llm.generate(prompt, max_new_tokens=LONG.new)
+        weights, cache = self._weights() * self.dtype.itemsize, self._cache_bytes(LONG.prompt + LONG.new)
+        target = (weights + 2 * cache) / 2**20 + 1024
+        peak = torch.cuda.max_memory_allocated(self.device) / 2**20
+        note = f"weights {weights / 2**20:,.0f}, cache {cache / 2**20:,.0f}"
+        yield Result(self.name, "peak memory after 8,192", "MiB", peak, target=target, note=note)
+
+    def startup(self) -> Iterator[Result]:
+        """In fresh processes: once with an empty kernel cache, and once with what that run left."""
+        arguments = json.dumps([self.settings, str(self.dtype).removeprefix("torch."), str(self.device)])
+        with tempfile.TemporaryDirectory() as cache:
+            for state, target in STARTUP_SECONDS.items():
+                command, env = [sys.executable, "-m", __name__, arguments], {**os.environ, "TRITON_CACHE_DIR": cache}
+                seconds = float(subprocess.run(command, env=env, check=True, stdout=subprocess.PIPE).stdout)
+                case = f"to first token, {state} kernel cache"
+                yield Result(self.name, case, "s", seconds, target=target if self.aimed else None)
+
+    def _rate(self, case: Case, generate: Callable[[int], int], repeats: int) -> float:
+        def seconds(new: int, times: int) -> float:
+            def run() -> None:
+                if (count := generate(new)) != new * case.rows:
+                    raise Mismatch(f"{case.label}: {count} tokens came, not {new * case.rows}")
+
+            return statistics.median(timing.wall_time(run, self.device) for _ in range(times))
+
+        seconds(case.new, 1)  # compiles, and lets libraries plan for every length
+        if case.new == 1:
+            return case.prompt / seconds(1, 5)
+        whole = seconds(case.new, repeats)
+        return case.rows * (case.new - 1) / (whole - seconds(1, 3)) if case.decode_only else case.rows * case.new / whole
+
+    def _prompts(self, case: Case) -> torch.Tensor:
+        generator = torch.Generator().manual_seed(0)
+        return torch.randint(self.settings["vocab_size"], (case.rows, case.prompt), generator=generator).to(self.device)
+
+    def _weights(self) -> int:
+        return sum(parameter.numel() for parameter in self.model.parameters())
+
+    def _cache_bytes(self, positions: float) -> float:
+        c = self.llm.config
+        return 2 * c.layers * c.kv_heads * c.head_dim * positions * self.dtype.itemsize
+
+    def _least_time(self, case: Case) -> float:
+        """Per token: reading the weights and the cache, or for a prompt the layers' products."""
+        c, ceiling = self.llm.config, timing.ceiling(self.device, self.dtype)
+        head = c.vocabulary * c.width
+        layers = self._weights() - head * (1 if c.tied else 2)
+        if case.new == 1:
+            return ceiling.least_time(0, 2 * layers + 2 * c.layers * c.heads * c.head_dim * case.prompt)
+        size = (layers + head) * self.dtype.itemsize / case.rows + self._cache_bytes(case.prompt + case.new / 2)
+        return ceiling.least_time(size, 2 * (layers + head))
+
+    def _launches(self, rows: int) -> str:
+        if self.llm.backend != "triton":
+            return "reference path"
+        return f"{self.llm._engine.launches_per_step(rows)} launches a step"
+
+
+def _first_token(settings: dict[str, Any], dtype: str, device: str) -> float:
+    model = random_model(settings, getattr(torch, dtype), device)
+    prompt = [token % settings["vocab_size"] for token in range(GREEDY.prompt)]
+    return timing.wall_time(lambda: load(model, device=device).generate(prompt, max_new_tokens=1), model.device)
+
+
+if __name__ == "__main__":
+    print(_first_token(*json.loads(sys.argv[1])))

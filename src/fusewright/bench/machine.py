@@ -1,0 +1,45 @@
+"""Versions, devices, and the path that would run."""
+
+import platform
+from importlib import metadata
+from typing import Any
+
+import torch
+
+import fusewright
+from fusewright.runtime.backend import requested_backend, triton_obstacle
+
+
+def describe(device: torch.device) -> dict[str, Any]:
+    versions = {"fusewright": fusewright.__version__, "python": platform.python_version()}
+    versions |= {name: _version(name) for name in ("torch", "triton", "transformers")}
+    devices = {"cpu": f"{platform.machine()}, {torch.get_num_threads()} threads"}
+    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        card = torch.cuda.get_device_properties(index)
+        devices[f"cuda:{index}"] = (
+            f"{card.name}, compute capability {card.major}.{card.minor},"
+            f" {card.multi_processor_count} multiprocessors, {card.total_memory / 2**30:.0f} GiB"
+        )
+    path, reason = _path(device)
+    chosen = {"device": str(device), "backend": requested_backend(), "path": path, "reason": reason}
+    return {"versions": versions, "devices": devices, **chosen}
+
+
+def _path(device: torch.device) -> tuple[str, str]:
+    requested = requested_backend()
+    if requested == "reference":
+        return "reference", "the reference backend was asked for"
+    if requested == "auto" and device.type == "cpu":
+        built = torch.version.cuda or torch.version.hip
+        why = "PyTorch sees none" if built else "this build of PyTorch has no CUDA"
+        return "reference", "the CPU was asked for" if torch.cuda.is_available() else f"kernels need a CUDA GPU, and {why}"
+    if obstacle := triton_obstacle(device):
+        return "reference" if requested == "auto" else "none", f"Triton cannot run: {obstacle}"
+    return "triton", "Triton works on this GPU" if device.type == "cuda" else "Triton's interpreter is on"
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"

@@ -1,0 +1,75 @@
+"""Models with the shapes of real ones and seeded random weights."""
+
+from typing import Any
+
+import torch
+import transformers
+
+from fusewright.llm.config import FAMILIES
+from fusewright.runtime.spec import parse_sizes
+
+DIMS = ("width", "hidden", "layers", "heads", "kv_heads", "vocabulary")
+
+_LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500_000.0,
+    "factor": 32.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
+
+
+def shape(
+    family: str, width: int, hidden: int, layers: int, heads: int, kv_heads: int, vocabulary: int, **more: Any
+) -> dict[str, Any]:
+    return {
+        "model_type": family,
+        "hidden_size": width,
+        "intermediate_size": hidden,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": vocabulary,
+        "tie_word_embeddings": True,
+        "max_position_embeddings": 32_768,
+        **more,
+    }
+
+
+SHAPES = {
+    "qwen2.5-1.5b": shape("qwen2", 1536, 8960, 28, 12, 2, 151_936),
+    "llama-3.2-1b": shape("llama", 2048, 8192, 16, 32, 8, 128_256, rope_parameters=_LLAMA3_ROPE),
+    "qwen3-0.6b": shape("qwen3", 1024, 3072, 28, 16, 8, 151_936, head_dim=128),
+    "llama-3.1-8b": shape("llama", 4096, 14_336, 32, 32, 8, 128_256, tie_word_embeddings=False),
+    "smollm2-135m": shape("llama", 576, 1536, 30, 9, 3, 49_152),
+}
+
+# Small and awkward. Between them they turn on every optional part of the decode kernels.
+TINY = {
+    "tiny-qwen3": shape("qwen3", 40, 72, 1, 4, 2, 101, head_dim=24),
+    "tiny-llama": shape("llama", 48, 72, 1, 6, 2, 101, attention_bias=True, mlp_bias=True),
+}
+
+
+def random_model(settings: dict[str, Any], dtype: torch.dtype, device: torch.device | str, seed: int = 0) -> Any:
+    """A transformers model with no end token, whose every norm and bias matters to the result."""
+    family = settings["model_type"]
+    config = transformers.CONFIG_MAPPING[family].from_dict({"bos_token_id": None, "eos_token_id": None, **settings})
+    with torch.device(device):
+        model = getattr(transformers, FAMILIES[family])._from_config(config, dtype=dtype)
+    generator = torch.Generator(device).manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        spread = parameter.shape[1] ** -0.5 if parameter.ndim == 2 else 0.2
+        parameter.data.normal_(1.0 if "norm" in name else 0.0, spread, generator=generator)
+    return model.eval()
+
+
+def parse_shape(text: str) -> tuple[str, dict[str, Any]]:
+    """A name from `SHAPES`, or the six sizes of a Llama."""
+    if text.lower() in SHAPES:
+        return text.lower(), SHAPES[text.lower()]
+    try:
+        return text, shape("llama", *parse_sizes("decode", text, DIMS))
+    except ValueError as error:
+        raise ValueError(f"{error}, or one of {', '.join(SHAPES)}") from None

@@ -1,0 +1,92 @@
+"""Timers and hardware ceilings. Times are seconds, and medians."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+REPEATS = 9
+
+Call = Callable[[], Any]
+
+
+def cache_bytes(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).L2_cache_size if device.type == "cuda" else 32 * 2**20
+
+
+def wall_time(call: Call, device: torch.device) -> float:
+    """One call, from an idle device to an idle device."""
+    _synchronize(device)
+    start = time.perf_counter()
+    call()
+    _synchronize(device)
+    return time.perf_counter() - start
+
+
+def loop_time(calls: Sequence[Call], device: torch.device) -> float:
+    """Per call in a plain Python loop, which starts with the cache flushed: what an eager user sees."""
+    _run_all(calls)
+    times = []
+    for _ in range(REPEATS):
+        _flush(device)
+        times.append(wall_time(lambda: _run_all(calls), device))
+    return statistics.median(times) / len(calls)
+
+
+def device_time(calls: Sequence[Call], device: torch.device) -> float:
+    """Per call when they are replayed from a CUDA graph: the GPU's time alone."""
+    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
+    side.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(side):
+        calls[0]()
+    with torch.cuda.graph(graph, stream=side):
+        _run_all(calls)
+    graph.replay()
+    times = []
+    for _ in range(REPEATS):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        _flush(device)
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) / 1e3)
+    return statistics.median(times) / len(calls)
+
+
+@dataclass(frozen=True)
+class Ceiling:
+    bandwidth: float  # bytes read and written a second, by a large copy
+    flops: float  # of a large matrix product
+
+    def least_time(self, size: float, flops: float) -> float:
+        return max(size / self.bandwidth, flops / self.flops)
+
+
+@functools.cache
+def ceiling(device: torch.device, dtype: torch.dtype) -> Ceiling:
+    size, side = (2**30, 8192) if device.type == "cuda" else (2**26, 256)
+    source = torch.randn(size // 4, device=device)
+    copy = functools.partial(torch.empty_like(source).copy_, source)
+    matrix = torch.randn(side, side, device=device, dtype=dtype)
+    product = functools.partial(torch.mm, matrix, matrix)
+    return Ceiling(2 * size / loop_time([copy] * 8, device), 2 * side**3 / loop_time([product] * 4, device))
+
+
+def _run_all(calls: Sequence[Call]) -> None:
+    for call in calls:
+        call()
+
+
+def _flush(device: torch.device) -> None:
+    # By reading: writing would leave the timed code to pay for the write-back.
+    torch.empty(cache_bytes(device), device=device).sum()
+
+
+def _synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)

@@ -1,0 +1,49 @@
+"""The `fusewright` command."""
+
+import argparse
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import fusewright
+from fusewright.cli import generate, measure
+from fusewright.cli.errors import USER_ERRORS, report
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = Parser(prog="fusewright", description=fusewright.__doc__)
+    parser.add_argument("--version", action="version", version=f"fusewright {fusewright.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    generate.add_commands(commands)
+    measure.add_commands(commands)
+    arguments = parser.parse_args(argv)
+
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):  # a console that cannot show a character must not end the run
+            stream.reconfigure(errors="replace")
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            return arguments.run(arguments)
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except USER_ERRORS as error:
+        report(error)
+        return 1
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    report(message, "warning")

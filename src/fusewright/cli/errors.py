@@ -1,0 +1,13 @@
+"""Mistakes that a user can mend get one line. Anything else is our bug, and keeps its traceback."""
+
+import sys
+
+import torch
+
+from fusewright.bench.results import Mismatch
+
+USER_ERRORS = (ValueError, TypeError, OSError, MemoryError, torch.OutOfMemoryError, Mismatch)
+
+
+def report(problem: object, kind: str = "error") -> None:
+    print(f"fusewright: {kind}: {' '.join(str(problem).split()) or type(problem).__name__}", file=sys.stderr)

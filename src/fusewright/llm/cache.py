@@ -1,0 +1,52 @@
+"""The keys and values of one sequence."""
+
+from dataclasses import dataclass
+
+from fusewright.llm.weights import Model
+from fusewright.runtime.layout import cdiv
+
+GRAIN = 256  # capacities are multiples of this, so that the allocator can reuse their blocks
+
+
+class Cache:
+    """One tensor `[2, kv_heads, capacity, head_dim]` per layer: keys, then values.
+
+    Each sequence has its own, so a long one does not make the others of its batch pay for its length.
+    Positions that have not been written hold garbage, and are never read.
+    """
+
+    def __init__(self, model: Model) -> None:
+        config = model.config
+        self.layers = [model.embedding.new_empty(2, config.kv_heads, 0, config.head_dim)] * config.layers
+        self.capacity = 0
+        self.tokens: list[int] = []  # those that a later request may count on finding here
+
+    def reserve(self, positions: int) -> bool:
+        """Make room for `positions`, and tell whether the tensors moved."""
+        if positions <= self.capacity:
+            return False
+        capacity = cdiv(max(positions, self.capacity * 3 // 2), GRAIN) * GRAIN
+        try:
+            for index, old in enumerate(self.layers):  # one at a time, so both are never held whole
+                new = old.new_empty(2, old.shape[1], capacity, old.shape[3])
+                if self.capacity:
+                    new[:, :, : self.capacity] = old
+                self.layers[index] = new
+        except BaseException:  # layers of two sizes would be misread
+            self.capacity, self.tokens = 0, []
+            raise
+        self.capacity = capacity
+        return True
+
+
+@dataclass(frozen=True)
+class Span:
+    """Consecutive tokens of one sequence, the first of them at position `start`."""
+
+    cache: Cache
+    start: int
+    tokens: list[int]
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)

@@ -1,0 +1,1 @@
+"""The generator on Triton kernels: the prompt path, and the decode step as one CUDA graph."""

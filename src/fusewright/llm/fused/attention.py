@@ -1,0 +1,183 @@
+"""Attention for one new token per row: QK norm, RoPE, the cache write and split-KV attention.
+
+A block serves all query heads of one KV head, so the cache is read once. The tiles of the cache are
+dealt out to `splits` blocks, as many as fill the GPU; the grid is fixed, and blocks with no tile leave
+at once. The first tile is fetched before waiting for the projections. The new token joins from
+registers, so no block reads what another has just written to the cache.
+
+A row's cache is found through a table of addresses, which lets it grow or change hands under a
+captured graph. q and k are rounded once, after the rotation; partial results stay float32.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from fusewright.llm.config import ModelConfig
+from fusewright.llm.fused.softmax import NOTHING, absorb, load_tile, padded
+from fusewright.ops.rope.kernels import partners
+from fusewright.runtime.language import Constants, Block, Pointer, Scalar, let_next_start, wait_for_previous
+from fusewright.runtime.layout import clamp, next_power_of_2
+from fusewright.runtime.target import Target
+
+
+class Heads(NamedTuple):
+    """The shape of attention, and how it is cut into blocks."""
+
+    count: int
+    kv: int
+    size: int
+    padded_size: int
+    group: int  # query heads per KV head
+    padded_group: int
+    tile: int  # positions
+    max_splits: int
+    warps: int
+    stages: int
+    chained: bool
+    merged: int = 0
+    merge_group: int = 0
+    merge_width: int = 32
+
+
+def config(model: ModelConfig, dtype: torch.dtype, target: Target, chained: bool) -> Heads:
+    size, group = padded(model.head_dim), model.heads // model.kv_heads
+    tile = 16 if dtype.itemsize == 4 else clamp(8192 // size, 32, 64)
+    splits = next_power_of_2(split_count(1, model.kv_heads, target))
+    return Heads(model.heads, model.kv_heads, model.head_dim, size, group, padded(group), tile, splits, 4, 2, chained, 0, next_power_of_2(group))
+
+
+def split_count(rows: int, kv_heads: int, target: Target) -> int:
+    return clamp(target.processors // (rows * kv_heads), 1, 128)
+
+
+@triton.jit(do_not_specialize=["window"])
+def decode_attention_kernel(
+    q: Pointer, k: Pointer, v: Pointer, q_norm: Pointer, k_norm: Pointer, waves: Pointer,
+    positions: Pointer, caches: Pointer, partials: Pointer, weights: Pointer, arrivals: Pointer, out: Pointer,
+    window: Scalar, scale: Scalar, eps: Scalar, H: Constants,
+) -> None:  # fmt: skip
+    let_next_start(H.chained)
+    split, splits, head, row = tl.program_id(0), tl.num_programs(0), tl.program_id(1), tl.program_id(2)
+    position = tl.load(positions + row).to(tl.int32)
+    address, capacity = tl.load(caches + 2 * row), tl.load(caches + 2 * row + 1)
+    first, working = _share_out(position, window, splits, H)
+    if split >= working:
+        return
+    if position < 0:  # a vacant row
+        wait_for_previous(H.chained)
+        return
+
+    keys = tl.multiple_of(address.to(tl.pointer_type(k.dtype.element_ty)), 16) + head * capacity * H.size
+    values = keys + capacity * (H.kv * H.size)
+    start = first + split * H.tile
+    early_k, early_v = load_tile(keys, values, start + tl.arange(0, H.tile), position, H.size, H.padded_size)
+    g, d = tl.arange(0, H.padded_group)[:, None], tl.arange(0, H.padded_size)[None, :]
+    q_gains, k_gains = _gains(q_norm, d, H), _gains(k_norm, d, H)
+
+    wait_for_previous(H.chained)
+    own, inside = (row * H.kv + head) * H.size, d < H.size
+    heads = row * H.count + head * H.group + g
+    cos = tl.load(waves + 2 * row * H.size + d, mask=inside, other=0.0)
+    sin = tl.load(waves + (2 * row + 1) * H.size + d, mask=inside, other=0.0)
+    q_pair, k_pair = _pair(q + heads * H.size, d, inside & (g < H.group), H), _pair(k + own, d, inside, H)
+    new_v = tl.load(v + own + d, mask=inside, other=0.0)
+    queries = _rotate(q_pair, q_gains, cos, sin, d, eps, q_norm is not None, H)
+    new_k = _rotate(k_pair, k_gains, cos, sin, d, eps, k_norm is not None, H)
+
+    # The first split starts from the new token, and stores it. The others start from nothing.
+    leads = split == 0
+    tl.store(keys + position.to(tl.int64) * H.size + d, new_k, mask=inside & leads)
+    tl.store(values + position.to(tl.int64) * H.size + d, new_v, mask=inside & leads)
+    score = tl.sum(queries.to(tl.float32) * new_k.to(tl.float32), 1) * scale
+    weight = tl.zeros_like(score) + leads.to(tl.float32)
+    state = (tl.where(leads, score, NOTHING), weight, weight[:, None] * new_v.to(tl.float32))
+    state = absorb(state, queries, early_k, early_v, (start + tl.arange(0, H.tile) < position)[None, :], scale)
+    for tile in range(start + splits * H.tile, position, splits * H.tile):
+        seen = tile + tl.arange(0, H.tile)
+        old_k, old_v = load_tile(keys, values, seen, position, H.size, H.padded_size)
+        state = absorb(state, queries, old_k, old_v, (seen < position)[None, :], scale)
+
+    highest, weight, total = state
+    slot = heads * splits + split
+    tl.store(partials + slot * H.size + d, total / weight[:, None], mask=inside & (g < H.group))
+    tl.store(weights + slot, (highest + tl.log2(weight))[:, None], mask=g < H.group)
+    if H.merged > 0:
+        tl.debug_barrier()
+        if tl.atomic_add(arrivals + row * H.kv + head, 1) == working - 1:
+            tl.store(arrivals + row * H.kv + head, 0)
+            _merge_group(partials, weights, out, row * H.count + head * H.group, splits, working, H)
+
+
+@triton.jit
+def _merge_group(partials, weights, out, head0, splits, working, H: Constants):
+    g = tl.arange(0, H.merge_group)[:, None, None]
+    d = tl.arange(0, H.padded_size)[None, None, :]
+    highest = tl.full((H.merge_group, 1, 1), NOTHING, tl.float32)
+    weight = tl.zeros((H.merge_group, 1, 1), tl.float32)
+    total = tl.zeros((H.merge_group, 1, H.padded_size), tl.float32)
+    for s0 in tl.range(0, working, H.merged, num_stages=1):
+        s = s0 + tl.arange(0, H.merged)[None, :, None]
+        ok = (g < H.group) & (s < working)
+        slot = (head0 + g) * splits + s
+        logs = tl.load(weights + slot, mask=ok, other=NOTHING, cache_modifier=".cg")
+        parts = tl.load(partials + slot * H.size + d, mask=ok & (d < H.size), other=0.0, cache_modifier=".cg")
+        new = tl.maximum(highest, tl.max(logs, 1, keep_dims=True))
+        fade, share = tl.exp2(highest - new), tl.exp2(logs - new)
+        weight = weight * fade + tl.sum(share, 1, keep_dims=True)
+        total = total * fade + tl.sum(share * parts, 1, keep_dims=True)
+        highest = new
+    tl.store(out + (head0 + g) * H.size + d, total / weight, mask=(g < H.group) & (d < H.size))
+
+
+@triton.jit(do_not_specialize=["window", "splits"])
+def merge_splits_kernel(
+    positions: Pointer, partials: Pointer, weights: Pointer, out: Pointer, window: Scalar, splits: Scalar,
+    H: Constants,
+) -> None:  # fmt: skip
+    """Average the splits' results, each weighted by its share of the softmax, which is given as a log."""
+    let_next_start(H.chained)
+    row = tl.program_id(2)
+    head, d = row * H.count + tl.program_id(1), tl.program_id(0) * H.merge_width + tl.arange(0, H.merge_width)[None, :]
+    _, working = _share_out(tl.load(positions + row).to(tl.int32), window, splits, H)
+    split = tl.arange(0, H.max_splits)[:, None]
+    slot, worked = head * splits + split, split < working
+    wait_for_previous(H.chained)
+    logs = tl.load(weights + slot, mask=worked, other=float("-inf"))
+    parts = tl.load(partials + slot * H.size + d, mask=worked & (d < H.size), other=0.0)
+    shares = tl.exp2(logs - tl.max(logs))
+    tl.store(out + head * H.size + d, tl.sum(shares * parts, 0, keep_dims=True) / tl.sum(shares), mask=d < H.size)
+
+
+@triton.jit
+def _share_out(position: Scalar, window: Scalar, splits: Scalar, H: Constants) -> tl.tuple:
+    """The first position in the window, and the number of splits that have work."""
+    first = tl.maximum(position + 1 - window, 0)
+    return first, tl.minimum(tl.maximum(tl.cdiv(position - first, H.tile), 1), splits)
+
+
+@triton.jit
+def _pair(head: Pointer, d: Block, inside: Block, H: Constants) -> tl.tuple:
+    """Each channel of a head, and the channel that RoPE pairs it with."""
+    other, _ = partners(d, H.size)
+    return tl.load(head + d, mask=inside, other=0.0), tl.load(head + other, mask=inside, other=0.0)
+
+
+@triton.jit
+def _gains(norm: Pointer, d: Block, H: Constants) -> tl.tuple:
+    return (1.0, 1.0) if norm is None else _pair(norm, d, d < H.size, H)
+
+
+@triton.jit
+def _rotate(
+    pair: tl.tuple, gains: tl.tuple, cos: Block, sin: Block, d: Block, eps: Scalar,
+    NORMALISE: tl.constexpr, H: Constants,
+) -> Block:  # fmt: skip
+    own, partner = pair[0].to(tl.float32), pair[1].to(tl.float32)
+    _, sign = partners(d, H.size)
+    rotated = own * gains[0] * cos + sign * partner * gains[1] * sin
+    if NORMALISE:
+        rotated *= tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / H.size + eps)
+    return rotated.to(pair[0].dtype)

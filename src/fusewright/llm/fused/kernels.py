@@ -1,0 +1,90 @@
+"""The two ends of a decode step, and its plain projections.
+
+The step takes each row's token and position from the device and leaves the next ones there, so steps
+can be queued without the host knowing a single token. A vacant row has position -1.
+"""
+
+import triton
+import triton.language as tl
+
+from fusewright.ops.common.projection import linear_tile
+from fusewright.ops.common.selection import entries, to_keys
+from fusewright.ops.sample.kernels import draw, first_largest
+from fusewright.runtime.language import Constants, Pointer, Scalar, let_next_start, span, wait_for_previous
+
+
+@triton.jit
+def embed_kernel(
+    tokens: Pointer, positions: Pointer, embedding: Pointer, frequencies: Pointer, x: Pointer, waves: Pointer,
+    amplitude: Scalar, WIDTH: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    """Look up each row's token, and work out the cos and sin that all layers will rotate by.
+
+    This is launched the ordinary way, so the whole step comes after everything queued before it.
+    """
+    let_next_start(CHAINED)
+    block, row = tl.program_id(0), tl.program_id(1)
+    n = span(block, BLOCK)
+    token, position = tl.load(tokens + row), tl.load(positions + row)
+    frequency = tl.load(frequencies + n, mask=n < D, other=0.0)
+    tl.store(x + row * WIDTH + n, tl.load(embedding + token * WIDTH + n, mask=n < WIDTH), mask=n < WIDTH)
+    angle = position.to(tl.float32) * frequency
+    tl.store(waves + 2 * row * D + n, tl.cos(angle) * amplitude, mask=n < D)
+    tl.store(waves + (2 * row + 1) * D + n, tl.sin(angle) * amplitude, mask=n < D)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def linear_kernel(
+    x: Pointer, norm: Pointer, w: Pointer, bias: Pointer, residual: Pointer, out: Pointer,
+    rows: Scalar, outputs: Scalar, eps: Scalar, WIDTH: tl.constexpr, TILE: Constants,
+) -> None:  # fmt: skip
+    """out = rms_norm(x) @ w.T + bias + residual, for contiguous tensors and one tile of rows."""
+    strides = (WIDTH, 1)
+    linear_tile(x, norm, w, bias, residual, out, 0, tl.program_id(0), rows, outputs, strides, strides, eps, WIDTH, TILE)
+
+
+@triton.jit
+def penalise_kernel(
+    logits: Pointer, seen: Pointer, settings: Pointer, workspace: Pointer, vocabulary: Scalar,
+    CHUNKS: Constants, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    """Apply the repetition penalty in place, and survey the result for the sampler."""
+    let_next_start(CHAINED)
+    row, chunks = tl.program_id(0), span(tl.program_id(1), CHUNKS.per_survey)
+    index = entries(chunks, CHUNKS)
+    inside, place = index < vocabulary, row * vocabulary + index
+    penalty = tl.load(settings + 4 * row + 3)
+    repeated = tl.load(seen + place, mask=inside, other=0) != 0
+    wait_for_previous(CHAINED)
+    scores = tl.load(logits + place, mask=inside, other=float("-inf"))
+    scores = tl.where(repeated, tl.where(scores < 0, scores * penalty, scores / penalty), scores)
+    tl.store(logits + place, scores, mask=repeated)
+    tl.store(workspace + row * CHUNKS.count + chunks, tl.max(to_keys(scores, False), 1))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def next_token_kernel(
+    logits: Pointer, workspace: Pointer, state: Pointer, settings: Pointer, seen: Pointer, outbox: Pointer,
+    rows: Scalar, vocabulary: Scalar, OUTBOX: tl.constexpr, CHUNKS: Constants, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    """Choose each row's token, post it to the host, and move the row on by one position."""
+    row = tl.program_id(0)
+    state += row
+    position, seed, top_k = tl.load(state + rows), tl.load(state + 2 * rows), tl.load(state + 3 * rows)
+    settings += 4 * row
+    temperature, top_p, min_p = tl.load(settings), tl.load(settings + 1), tl.load(settings + 2)
+    wait_for_previous(CHAINED)
+    if position < 0:
+        return
+    scores = (logits + row * vocabulary, 1, vocabulary)
+    workspace += row * CHUNKS.count
+    if temperature == 0:
+        token = first_largest(scores, workspace, CHUNKS)
+    else:
+        step = position.to(tl.int32)
+        token = draw(scores, workspace, seed, step, temperature, top_k.to(tl.int32), top_p, min_p, CHUNKS)
+    tl.debug_barrier()  # every thread has read the old position
+    tl.store(state, token)
+    tl.store(state + rows, position + 1)
+    tl.store(seen + row * vocabulary + token, 1)
+    tl.store(outbox + row * OUTBOX + position % OUTBOX, token)

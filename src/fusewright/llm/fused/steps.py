@@ -1,0 +1,137 @@
+"""The decode step as fused launches over buffers that never move."""
+
+import torch
+from torch import Tensor
+
+from fusewright.llm.fused import attention, kernels
+from fusewright.llm.fused.softmax import score_scale
+from fusewright.llm.weights import Layer, Linear, Model
+from fusewright.ops.common import projection, selection
+from fusewright.ops.gate_up_swiglu import kernels as gate_up
+from fusewright.ops.qkv_projection import kernels as qkv
+from fusewright.ops.rms_norm import kernels as rms_norm
+from fusewright.runtime.launch import Launch
+from fusewright.runtime.layout import cdiv
+from fusewright.runtime.target import target_of
+
+OUTBOX = 8  # tokens per row that the host may leave unread
+EMBED_BLOCK = 256
+
+
+class DecodeSteps:
+    """One token for each of `rows` rows. Nothing is allocated after `__init__`, so it can be captured."""
+
+    def __init__(self, model: Model, rows: int) -> None:
+        c, device = model.config, model.device
+        self.model, self.rows, self.target = model, rows, target_of(device)
+        self.chained = self.target.dependent_launch
+
+        def zeros(*shape: int, dtype: torch.dtype = model.dtype) -> Tensor:
+            return torch.zeros(shape, dtype=dtype, device=device)
+
+        # What the host sets when it seats a row.
+        self.state = zeros(4, rows, dtype=torch.int64)  # token, position, seed, top_k
+        self.tokens, self.positions = self.state[0], self.state[1].fill_(-1)
+        self.settings = zeros(rows, 4, dtype=torch.float32)  # temperature, top_p, min_p, repetition penalty
+        self.seen = zeros(rows, c.vocabulary, dtype=torch.int8)
+        self.caches = zeros(c.layers, rows, 2, dtype=torch.int64)  # address, capacity
+        # The GPU writes tokens straight into host memory, so no copy stands between two steps.
+        self.outbox = torch.zeros(rows, OUTBOX, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
+
+        self.heads = attention.config(c, model.dtype, self.target, self.chained)
+        self.splits = attention.split_count(rows, c.kv_heads, self.target)
+        self.chunks = selection.config(c.vocabulary)
+        self.x, self.normed, self.gated = zeros(rows, c.width), zeros(rows, c.width), zeros(rows, c.hidden)
+        self.q, self.attended = (zeros(rows, c.heads * c.head_dim) for _ in range(2))
+        self.k, self.v = (zeros(rows, c.kv_heads * c.head_dim) for _ in range(2))
+        self.waves = zeros(rows, 2, c.head_dim, dtype=torch.float32)  # cos, sin
+        self.partials = zeros(rows, c.heads, self.splits, c.head_dim, dtype=torch.float32)
+        self.weights = zeros(rows, c.heads, self.splits, dtype=torch.float32)
+        self.arrivals = zeros(rows, c.kv_heads, dtype=torch.int32)
+        self.logits = zeros(rows, c.vocabulary, dtype=torch.float32)
+        self.workspace = self.chunks.workspace(rows, device)
+
+    def embed(self) -> Tensor:
+        model, c = self.model, self.model.config
+        launch = Launch(
+            kernels.embed_kernel,
+            (cdiv(max(c.width, c.head_dim), EMBED_BLOCK), self.rows),
+            model.device,
+            amplitude=c.rotary.amplitude,
+            WIDTH=c.width,
+            D=c.head_dim,
+            BLOCK=EMBED_BLOCK,
+            CHAINED=self.chained,
+        )
+        launch(self.tokens, self.positions, model.embedding, model.frequencies, self.x, self.waves)
+        return self.x
+
+    def norm_qkv(self, x: Tensor, layer: Layer) -> tuple[Tensor, Tensor, Tensor]:
+        x, norm = self._norm(x, layer.attention_norm)
+        weights = (layer.q.weight, layer.k.weight, layer.v.weight)
+        launch = qkv.launcher(x, weights, eps=self.model.config.eps, chained=self.chained)
+        launch(x, norm, *weights, layer.q.bias, layer.k.bias, layer.v.bias, self.q, self.k, self.v)
+        return self.q, self.k, self.v
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
+        c, device, heads = self.model.config, self.model.device, self.heads
+        common = {"window": c.windows[layer.index], "H": heads, "launch_pdl": self.chained}
+        launch = Launch(
+            attention.decode_attention_kernel,
+            (self.splits, c.kv_heads, self.rows),
+            device,
+            scale=score_scale(c.head_dim),
+            eps=c.eps,
+            num_warps=heads.warps,
+            num_stages=heads.stages,
+            **common,
+        )
+        where = (self.waves, self.positions, self.caches[layer.index])
+        launch(q, k, v, layer.q_norm, layer.k_norm, *where, self.partials, self.weights, self.arrivals, self.attended)
+        if not heads.merged:
+            grid = (cdiv(c.head_dim, heads.merge_width), c.heads, self.rows)
+            merge = Launch(attention.merge_splits_kernel, grid, device, splits=self.splits, num_warps=1 if heads.merge_width <= 16 else 4, **common)
+            merge(self.positions, self.partials, self.weights, self.attended)
+        return self.attended
+
+    def project_add(self, x: Tensor, linear: Linear, residual: Tensor) -> Tensor:
+        self._linear(x, None, linear, residual, residual)
+        return residual
+
+    def norm_gate_up(self, x: Tensor, layer: Layer) -> Tensor:
+        x, norm = self._norm(x, layer.mlp_norm)
+        launch = gate_up.launcher(x, layer.gate.weight, eps=self.model.config.eps, chained=self.chained)
+        launch(x, norm, layer.gate.weight, layer.up.weight, layer.gate.bias, layer.up.bias, self.gated)
+        return self.gated
+
+    def norm_logits(self, x: Tensor) -> Tensor:
+        self._linear(*self._norm(x, self.model.norm), Linear(self.model.head), None, self.logits)
+        return self.logits
+
+    def sample(self, logits: Tensor) -> None:
+        vocabulary, device, chunks = self.model.config.vocabulary, self.model.device, self.chunks
+        common = {"vocabulary": vocabulary, "CHAINED": self.chained, "launch_pdl": self.chained}
+        grid = (self.rows, chunks.survey_blocks(vocabulary))
+        penalise = Launch(kernels.penalise_kernel, grid, device, CHUNKS=chunks, **common)
+        penalise(logits, self.seen, self.settings, self.workspace)
+        choose = Launch(
+            kernels.next_token_kernel, (self.rows,), device, rows=self.rows, OUTBOX=OUTBOX, **common, **chunks.options()
+        )
+        choose(logits, self.workspace, self.state, self.settings, self.seen, self.outbox)
+
+    def _norm(self, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The next projection's input, and the norm that is left for it to apply.
+
+        Tensor cores take their operands from shared memory as they are, so a batch is normalised first.
+        """
+        if projection.normalises(self.rows, x.shape[1], x.dtype):
+            return x, weight
+        rms_norm.launcher(x, self.model.config.eps, chained=self.chained)(x, weight, self.normed)
+        return self.normed, None
+
+    def _linear(self, x: Tensor, norm: Tensor | None, linear: Linear, residual: Tensor | None, out: Tensor) -> None:
+        outputs, width = linear.weight.shape
+        tile = projection.config(self.rows, outputs, width, x.dtype, self.target, self.chained)
+        sizes = {"rows": self.rows, "outputs": outputs, "WIDTH": width, "eps": self.model.config.eps}
+        launch = Launch(kernels.linear_kernel, (tile.blocks(self.rows, outputs),), x.device, **sizes, **tile.options())
+        launch(x, norm, linear.weight, linear.bias, residual, out)

@@ -1,0 +1,94 @@
+"""`fusewright.load`: from a source to a model on a device."""
+
+import functools
+import logging
+import os
+from typing import Any
+
+import torch
+
+from fusewright.llm.checkpoint import Checkpoint, Files, open_checkpoint
+from fusewright.llm.config import read_config
+from fusewright.llm.generator import LLM
+from fusewright.llm.options import warn_of_unsupported
+from fusewright.llm.prompts import load_tokenizer
+from fusewright.llm.weights import EMBEDDING, place, select_weights
+from fusewright.runtime.backend import requested_backend, triton_obstacle, uses_kernels
+from fusewright.runtime.checks import FLOAT_DTYPES, Checks
+from fusewright.runtime.devices import find_device
+
+_check = Checks("load")
+
+
+def load(
+    source: Any,
+    *,
+    device: str | torch.device = "auto",
+    dtype: str | torch.dtype = "auto",
+    quantize: str | None = None,
+    max_context: int | None = None,
+    tokenizer: Any = None,
+) -> LLM:
+    """Load a Llama, Mistral, Qwen2 or Qwen3 model for generation.
+
+    Args:
+        source: a Hub name, a folder, or a transformers model. A model is left unchanged, and shares
+            those of its weights that already have the wanted device and dtype.
+        device: `cpu`, `cuda`, `cuda:N`, or `auto` for a CUDA GPU if there is one.
+        dtype: `auto` is the checkpoint's own on a GPU, and float32 on a CPU.
+        quantize: must be None; quantised weights are not supported.
+        max_context: the most tokens of a prompt and its completion. None is the model's own limit.
+        tokenizer: a transformers tokenizer, or the name or folder of one, in place of the checkpoint's.
+    """
+    if quantize is not None:
+        _check.fail("quantize", "be None, as quantised weights are not supported", repr(quantize))
+    target, wanted = find_device(_check, device), _parse_dtype(dtype)
+    checkpoint = open_checkpoint(source)
+    config = read_config(checkpoint.config)
+    if max_context is not None:
+        _check.integer("max_context", max_context, 1, config.context)
+    warn_of_unsupported(checkpoint.generation)
+    tokenizer = _find_tokenizer(tokenizer, checkpoint)
+
+    tensors = select_weights(config, checkpoint.open_tensors())
+    wanted = wanted or _automatic_dtype(tensors[EMBEDDING].dtype, target)
+    if not uses_kernels("load", target, wanted) and device == "auto" and requested_backend() == "auto":
+        _advise(target)
+    model = place(config, tensors, target, wanted, share=checkpoint.files is None)
+    return LLM(model, tokenizer, checkpoint.generation, max_context or config.context)
+
+
+def _parse_dtype(dtype: Any) -> torch.dtype | None:
+    if dtype == "auto":
+        return None
+    parsed = getattr(torch, dtype.removeprefix("torch."), None) if isinstance(dtype, str) else dtype
+    if parsed not in FLOAT_DTYPES:
+        _check.fail("dtype", "be auto, bfloat16, float16, float32 or float64", repr(dtype))
+    return parsed
+
+
+def _automatic_dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
+    if device.type == "cpu":  # most CPUs are far slower in 16 bits
+        return torch.promote_types(stored, torch.float32)
+    with torch.cuda.device(device):
+        native = stored != torch.bfloat16 or torch.cuda.is_bf16_supported(including_emulation=False)
+    return stored if native else torch.float16
+
+
+def _find_tokenizer(given: Any, checkpoint: Checkpoint) -> Any | None:
+    if given is None:
+        return checkpoint.files and load_tokenizer(checkpoint.files, checkpoint.config)
+    if isinstance(given, (str, os.PathLike)):
+        if (loaded := load_tokenizer(Files(given), None)) is None:
+            raise FileNotFoundError(f"no tokenizer was found in {given}")
+        return loaded
+    if not hasattr(given, "apply_chat_template"):
+        _check.fail("tokenizer", "be a transformers tokenizer, a name or a folder", type(given).__name__, TypeError)
+    return given
+
+
+@functools.cache  # so that it is said once
+def _advise(device: torch.device) -> None:
+    reason = "the fused kernels need a CUDA GPU" if device.type == "cpu" else triton_obstacle(device)
+    if reason:
+        logging.getLogger("fusewright").warning("Running on the slower PyTorch reference path: %s.", reason)

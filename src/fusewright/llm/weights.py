@@ -1,0 +1,134 @@
+"""The table of weight names, and the checked weights on their device."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fusewright.llm import memory
+from fusewright.llm.config import ModelConfig
+from fusewright.runtime.checks import FLOAT_DTYPES
+
+EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
+
+
+@dataclass(frozen=True)
+class Linear:
+    weight: Tensor
+    bias: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Layer:
+    index: int
+    attention_norm: Tensor
+    q: Linear
+    k: Linear
+    v: Linear
+    q_norm: Tensor | None
+    k_norm: Tensor | None
+    out: Linear
+    mlp_norm: Tensor
+    gate: Linear
+    up: Linear
+    down: Linear
+
+
+@dataclass(frozen=True)
+class Model:
+    config: ModelConfig
+    embedding: Tensor
+    layers: tuple[Layer, ...]
+    norm: Tensor
+    head: Tensor
+    frequencies: Tensor  # float32, whatever the weights are
+
+    @property
+    def device(self) -> torch.device:
+        return self.embedding.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.embedding.dtype
+
+
+def _layer_parts(c: ModelConfig) -> dict[str, tuple[str, tuple[int, ...], bool]]:
+    """For each field of `Layer`: its name in a checkpoint, its weight's shape, and if it has a bias."""
+    q, kv = c.heads * c.head_dim, c.kv_heads * c.head_dim
+    parts = {
+        "attention_norm": ("input_layernorm", (c.width,), False),
+        "q": ("self_attn.q_proj", (q, c.width), c.qkv_bias),
+        "k": ("self_attn.k_proj", (kv, c.width), c.qkv_bias),
+        "v": ("self_attn.v_proj", (kv, c.width), c.qkv_bias),
+        "out": ("self_attn.o_proj", (c.width, q), c.out_bias),
+        "mlp_norm": ("post_attention_layernorm", (c.width,), False),
+        "gate": ("mlp.gate_proj", (c.hidden, c.width), c.mlp_bias),
+        "up": ("mlp.up_proj", (c.hidden, c.width), c.mlp_bias),
+        "down": ("mlp.down_proj", (c.width, c.hidden), c.mlp_bias),
+    }
+    if c.qk_norm:
+        parts |= {name: (f"self_attn.{name}", (c.head_dim,), False) for name in ("q_norm", "k_norm")}
+    return parts
+
+
+def expected_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+    shapes = {EMBEDDING: (config.vocabulary, config.width), FINAL_NORM: (config.width,)}
+    if not config.tied:
+        shapes[HEAD] = shapes[EMBEDDING]
+    for index in range(config.layers):
+        for name, shape, has_bias in _layer_parts(config).values():
+            shapes[f"model.layers.{index}.{name}.weight"] = shape
+            if has_bias:
+                shapes[f"model.layers.{index}.{name}.bias"] = shape[:1]
+    return shapes
+
+
+def select_weights(config: ModelConfig, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors that the config calls for, checked before any of them is moved."""
+    tensors, shapes = dict(tensors), expected_shapes(config)
+    if config.tied and HEAD in tensors:
+        # Either name may hold a tied matrix. Like transformers, keep both if they differ.
+        head, embedding = tensors[HEAD], tensors.setdefault(EMBEDDING, tensors[HEAD])
+        if head.data_ptr() != embedding.data_ptr() and not torch.equal(head, embedding.to(head)):
+            shapes[HEAD] = shapes[EMBEDDING]
+    for name, shape in shapes.items():
+        if name not in tensors:
+            raise ValueError(f"the checkpoint is missing the weight {name}")
+        if tensors[name].shape != shape:
+            raise ValueError(f"weight {name} must have shape {list(shape)}, got {list(tensors[name].shape)}")
+        if tensors[name].dtype not in FLOAT_DTYPES:
+            raise ValueError(f"weight {name} is {tensors[name].dtype}; quantised weights are not supported")
+        if tensors[name].is_meta:
+            raise ValueError(f"weight {name} has no values: it is offloaded or on the meta device")
+    if unused := [name for name in tensors if name not in shapes and name != HEAD and "rotary_emb" not in name]:
+        warnings.warn(f"the config has no use for {len(unused)} of the weights, such as {unused[0]}", stacklevel=3)
+    return {name: tensors[name] for name in shapes}
+
+
+def place(
+    config: ModelConfig, tensors: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype, *, share: bool
+) -> Model:
+    """Put the weights on `device`. With `share`, those already there in `dtype` are not copied."""
+    moving = {name for name, t in tensors.items() if not (share and t.device == device and t.dtype == dtype)}
+    memory.require(sum(tensors[name].numel() for name in moving) * dtype.itemsize, device, "the weights")
+    with memory.explained(device, "loading the weights"):
+        placed = {name: t.detach().to(device, dtype, copy=name in moving).contiguous() for name, t in tensors.items()}
+
+    def layer(index: int) -> Layer:
+        fields: dict = {"q_norm": None, "k_norm": None}
+        for field, (name, shape, _) in _layer_parts(config).items():
+            weight, bias = (placed.get(f"model.layers.{index}.{name}.{kind}") for kind in ("weight", "bias"))
+            assert weight is not None
+            fields[field] = Linear(weight, bias) if len(shape) == 2 else weight
+        return Layer(index, **fields)
+
+    return Model(
+        config,
+        placed[EMBEDDING],
+        tuple(layer(index) for index in range(config.layers)),
+        placed[FINAL_NORM],
+        placed.get(HEAD, placed[EMBEDDING]),
+        torch.tensor(config.rotary.frequencies, dtype=torch.float32, device=device),
+    )

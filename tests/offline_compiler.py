@@ -1,0 +1,119 @@
+"""Compiles every kernel for a GPU that need not be present: `python offline_compiler.py sm_90`.
+
+The public functions run on meta tensors, with each launch swapped for a compilation, so the kernels
+get exactly the settings that the card would give them. It cannot share a process with the interpreter.
+"""
+
+import dataclasses
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import fusewright as fw
+from fusewright.runtime import backend, launch, target
+from fusewright.runtime.target import Target
+
+KB = 1024
+CARDS = {
+    "sm_80": (GPUTarget("cuda", 80, 32), Target("sm_80", 108, 163 * KB)),
+    "sm_89": (GPUTarget("cuda", 89, 32), Target("sm_89", 128, 99 * KB)),
+    "sm_90": (GPUTarget("cuda", 90, 32), Target("sm_90", 132, 227 * KB, dependent_launch=True)),
+    "sm_120": (GPUTarget("cuda", 120, 32), Target("sm_120", 170, 99 * KB, dependent_launch=True)),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), Target("gfx942", 304, 64 * KB)),
+}
+
+
+class AbsentDriver:
+    def __init__(self, gpu):
+        self.get_current_target = lambda: gpu
+        self.get_current_device = lambda: 0
+        self.get_current_stream = lambda device: 0
+
+
+def pretend(card):
+    """Make launches compile for `card`. Returns the dict that collects the compiled kernels."""
+    gpu, limits = CARDS[card]
+    compiled = {}
+
+    def compile_only(self, tensors):
+        kernel = self.kernel.warmup(*tensors, grid=self.grid, **self.fixed)
+        compiled[kernel.hash] = kernel
+
+    triton.runtime.driver.set_active(AbsentDriver(gpu))
+    launch.Launch.through_triton = compile_only
+    backend.triton_obstacle = lambda device: None
+    target.target_of = lambda device: limits  # before the kernel files import it
+    return compiled
+
+
+def meta_model(settings, dtype):
+    import transformers
+
+    from fusewright.llm.config import read_config
+    from fusewright.llm.weights import expected_shapes, place
+
+    config = read_config(transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(dict(settings)))
+    config = dataclasses.replace(config, windows=config.windows[:1])
+    tensors = {name: torch.empty(shape, device="meta") for name, shape in expected_shapes(config).items()}
+    return place(config, tensors, torch.device("meta"), dtype, share=False)
+
+
+def run_prompt(model, length):
+    from fusewright.llm.cache import Cache, Span
+    from fusewright.llm.forward import forward
+    from fusewright.llm.fused.prompt import PromptSteps
+
+    cache = Cache(model)
+    cache.reserve(length + 256)
+    forward(model, PromptSteps(model, [Span(cache, length % 3, [0] * length)]))
+
+
+def run_decode(model, rows):
+    from fusewright.llm.fused.decoder import FusedDecoder
+
+    FusedDecoder(model, rows).launch_step()
+
+
+def main(card):
+    compiled = pretend(card)
+    from fusewright.bench.shapes import SHAPES
+    from fusewright.ops import specs
+    from fusewright.runtime.spec import Random
+
+    qwen = meta_model(SHAPES["qwen2.5-1.5b"], torch.bfloat16)
+    widest = meta_model({**SHAPES["qwen3-0.6b"], "head_dim": 256}, torch.float16)
+    with fw.backend("triton"):
+        for spec in specs().values():
+            for shape, dtype in [(spec.workloads[0], torch.bfloat16)] + [
+                (spec.cases[-1], dtype) for dtype in (torch.float16, torch.float32)
+            ]:
+                spec.op(*spec.inputs(Random(dtype, "meta"), *shape), **spec.options)
+        for model in (qwen, widest, meta_model(SHAPES["smollm2-135m"], torch.float32)):
+            run_prompt(model, 100)
+            run_decode(model, 1)
+            run_decode(model, 8)
+
+        before = len(compiled)
+        for length in (*range(1, 40), 64, 255, 256, 300):
+            run_prompt(qwen, length)
+        for rows in range(2, 17):
+            run_decode(qwen, rows)
+    kernels = [
+        {
+            "name": kernel.name,
+            "shared": kernel.metadata.shared,
+            "float64": ": f64" in kernel.asm["ttir"] or "xf64>" in kernel.asm["ttir"],
+            "waits": "griddepcontrol.wait" in kernel.asm.get("ptx", ""),
+            "chained": bool(getattr(kernel.metadata, "launch_pdl", False)),
+        }
+        for kernel in compiled.values()
+    ]
+    late = [kernel["name"] for kernel in kernels[before:]]
+    print(json.dumps({"limit": CARDS[card][1].shared_memory, "kernels": kernels, "compiled_late": late}))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
