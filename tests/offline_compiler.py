@@ -6,6 +6,7 @@ get exactly the settings that the card would give them. It cannot share a proces
 
 import dataclasses
 import json
+import re
 import sys
 
 import torch
@@ -86,6 +87,11 @@ def main(card):
     qwen = meta_model(SHAPES["qwen2.5-1.5b"], torch.bfloat16)
     widest = meta_model({**SHAPES["qwen3-0.6b"], "head_dim": 256}, torch.float16)
     with fw.backend("triton"):
+        run_decode(qwen, 1)
+        run_decode(qwen, 8)
+        # Biases and the odd scalar aside, these must load 16 bytes at a time.
+        narrow = [k.name for k in compiled.values() if len(re.findall(r"ld\.global\S*\.b16", k.asm.get("ptx", ""))) > 16]
+
         for spec in specs().values():
             for shape, dtype in [(spec.workloads[0], torch.bfloat16)] + [
                 (spec.cases[-1], dtype) for dtype in (torch.float16, torch.float32)
@@ -112,7 +118,8 @@ def main(card):
         for kernel in compiled.values()
     ]
     late = [kernel["name"] for kernel in kernels[before:]]
-    print(json.dumps({"limit": CARDS[card][1].shared_memory, "kernels": kernels, "compiled_late": late}))
+    limit = CARDS[card][1].shared_memory
+    print(json.dumps({"limit": limit, "kernels": kernels, "compiled_late": late, "narrow_loads": narrow}))
 
 
 if __name__ == "__main__":

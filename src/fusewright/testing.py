@@ -13,6 +13,7 @@ from fusewright.ops.sample.filters import Filters
 from fusewright.ops.sample.reference import ranked_weights
 from fusewright.runtime.backend import backend
 from fusewright.runtime.checks import Checks
+from fusewright.runtime.spec import Random
 
 __all__ = ["Comparison", "Difference", "compare"]
 
@@ -111,10 +112,9 @@ def _results(
         result = op(*[fresh(*item) for item in enumerate(args)], **{k: fresh(k, v) for k, v in kwargs.items()})
     outputs = (result,) if isinstance(result, Tensor) else tuple(result)
     results = {f"output {i}": output.detach() for i, output in enumerate(outputs)}
-    if tracked := [output for output in outputs if output.requires_grad and leaves]:
-        generator = torch.Generator().manual_seed(0)
-        upstream = [torch.randn(out.shape, generator=generator).bfloat16().to(out) for out in tracked]
-        grads = torch.autograd.grad(tracked, list(leaves.values()), upstream, materialize_grads=True)
+    if tracked := {i: output for i, output in enumerate(outputs) if output.requires_grad and leaves}:
+        upstream = [Random(torch.bfloat16, out.device, seed=i + 1)(*out.shape).to(out) for i, out in tracked.items()]
+        grads = torch.autograd.grad(list(tracked.values()), list(leaves.values()), upstream, materialize_grads=True)
         results.update(zip(leaves, grads, strict=True))
     return results
 

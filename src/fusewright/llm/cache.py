@@ -6,6 +6,7 @@ from fusewright.llm.weights import Model
 from fusewright.runtime.layout import cdiv
 
 GRAIN = 256  # capacities are multiples of this, so that the allocator can reuse their blocks
+HEADROOM = 256  # positions set aside for new tokens when a request starts
 
 
 class Cache:
@@ -21,8 +22,9 @@ class Cache:
         self.capacity = 0
         self.tokens: list[int] = []  # those that a later request may count on finding here
 
-    def reserve(self, positions: int) -> bool:
-        """Make room for `positions`, and tell whether the tensors moved."""
+    def reserve(self, positions: int, *, expected: int = 0) -> bool:
+        """Make room for `positions`, and for some more if more are expected. Tells if the tensors moved."""
+        positions = max(positions, min(expected, positions + HEADROOM))
         if positions <= self.capacity:
             return False
         capacity = cdiv(max(positions, self.capacity * 3 // 2), GRAIN) * GRAIN

@@ -19,7 +19,8 @@ from huggingface_hub import errors as hub_errors
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from fusewright.llm.config import FAMILIES, check_family
+from fusewright.llm.config import FAMILIES, MAX_LAYERS, check_family
+from fusewright.runtime.checks import Checks
 
 _MERGE_FIRST = "PEFT adapters are not applied; merge first, with model.merge_and_unload(), and load the result"
 
@@ -98,6 +99,8 @@ def _from_files(files: Files) -> Checkpoint:
     path = files.require("config.json")
     settings = read_json(path)
     check_family(settings.get("model_type"))
+    if isinstance(layers := settings.get("num_hidden_layers"), int):  # before a list that long is built
+        Checks("config").integer("num_hidden_layers", layers, 1, MAX_LAYERS)
     expected = FAMILIES[settings["model_type"]]
     # Early Llama checkpoints spell it LLaMAForCausalLM.
     if (named := settings.get("architectures")) and expected.lower() not in str(named).lower():

@@ -12,6 +12,7 @@ FAMILIES = {
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
 }
+MAX_LAYERS = 4096
 MAX_HEAD_DIM = 256
 MAX_POSITIONS = 2**24  # float32 holds every position up to here
 
@@ -52,7 +53,7 @@ def read_config(source: Any) -> ModelConfig:
     sizes = ("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
     for name in sizes:
         check.integer(name, getattr(source, name), 1, 2**24)
-    check.integer("num_hidden_layers", source.num_hidden_layers, 1, 4096)
+    check.integer("num_hidden_layers", source.num_hidden_layers, 1, MAX_LAYERS)
     check.integer("max_position_embeddings", source.max_position_embeddings, 1)
     check.number("rms_norm_eps", source.rms_norm_eps, 0)
     heads, kv_heads = source.num_attention_heads, source.num_key_value_heads

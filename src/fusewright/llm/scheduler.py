@@ -68,5 +68,5 @@ def _uncached(request: Request) -> Span:
     cache, wanted = request.cache, request.tokens[:-1]
     shared = next((i for i, (a, b) in enumerate(zip(cache.tokens, wanted, strict=False)) if a != b), None)
     cache.tokens = cache.tokens[: len(wanted) if shared is None else shared]
-    cache.reserve(min(request.final_length, request.prompt_length + 256))
+    cache.reserve(request.prompt_length, expected=request.final_length)
     return Span(cache, len(cache.tokens), wanted[len(cache.tokens) :])

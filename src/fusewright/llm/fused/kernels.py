@@ -39,6 +39,7 @@ def linear_kernel(
     rows: Scalar, outputs: Scalar, eps: Scalar, WIDTH: tl.constexpr, TILE: Constants,
 ) -> None:  # fmt: skip
     """out = rms_norm(x) @ w.T + bias + residual, for contiguous tensors and one tile of rows."""
+    let_next_start(TILE.chained)
     strides = (WIDTH, 1)
     linear_tile(x, norm, w, bias, residual, out, 0, tl.program_id(0), rows, outputs, strides, strides, eps, WIDTH, TILE)
 

@@ -100,7 +100,7 @@ class DecodeSteps:
 
     def norm_gate_up(self, x: Tensor, layer: Layer) -> Tensor:
         x, norm = self._norm(x, layer.mlp_norm)
-        launch = gate_up.launcher(x, layer.gate.weight, eps=self.model.config.eps, chained=self.chained)
+        launch = gate_up.launcher(x, layer.gate.weight, layer.up.weight, eps=self.model.config.eps, chained=self.chained)
         launch(x, norm, layer.gate.weight, layer.up.weight, layer.gate.bias, layer.up.bias, self.gated)
         return self.gated
 
@@ -131,7 +131,7 @@ class DecodeSteps:
 
     def _linear(self, x: Tensor, norm: Tensor | None, linear: Linear, residual: Tensor | None, out: Tensor) -> None:
         outputs, width = linear.weight.shape
-        tile = projection.config(self.rows, outputs, width, x.dtype, self.target, self.chained)
+        tile = projection.config(self.rows, outputs, width, x.dtype, self.target, chained=self.chained)
         sizes = {"rows": self.rows, "outputs": outputs, "WIDTH": width, "eps": self.model.config.eps}
         launch = Launch(kernels.linear_kernel, (tile.blocks(self.rows, outputs),), x.device, **sizes, **tile.options())
         launch(x, norm, linear.weight, linear.bias, residual, out)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fusewright.ops.common import projection
 from fusewright.ops.common.projection import linear_tile
-from fusewright.runtime.language import Constants, Pointer, Scalar, Strides
+from fusewright.runtime.language import Constants, Pointer, Scalar, Strides, let_next_start
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import Rows
 from fusewright.runtime.op import Function
@@ -24,6 +24,7 @@ def qkv_projection_kernel(
     rows: Scalar, outputs: tl.tuple, x_strides: Strides, w_strides: tl.tuple, eps: Scalar,
     WIDTH: tl.constexpr, TILE: Constants,
 ) -> None:  # fmt: skip
+    let_next_start(TILE.chained)
     k_start = tl.cdiv(outputs[0], TILE.outputs)
     v_start = k_start + tl.cdiv(outputs[1], TILE.outputs)
     across = v_start + tl.cdiv(outputs[2], TILE.outputs)
@@ -41,7 +42,7 @@ def qkv_projection_kernel(
 def launcher(x: Tensor, weights: tuple[Tensor, ...], *, eps: float = 0.0, chained: bool = False) -> Launch:
     rows = Rows(x)
     outputs = tuple(len(weight) for weight in weights)
-    tile = projection.config(rows.count, sum(outputs), rows.width, x.dtype, target_of(x.device), chained)
+    tile = projection.config(rows.count, sum(outputs), rows.width, x.dtype, target_of(x.device), chained=chained)
     return Launch(
         qkv_projection_kernel,
         (tile.blocks(rows.count, *outputs),),

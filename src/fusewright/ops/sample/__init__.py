@@ -37,7 +37,8 @@ def sample(
     _checks.integer("the last dimension of logits", logits.shape[-1], 1, MAX_WIDTH)
     seeds = None
     if filters.temperature > 0:
-        seeds = torch.randint(reference.SEEDS, logits.shape[:-1], generator=generator, device=logits.device)
+        source: dict = {} if generator is None else {"generator": generator}  # tracing trips over a None
+        seeds = torch.randint(reference.SEEDS, logits.shape[:-1], device=logits.device, **source)
     return _op(logits.detach() if logits.requires_grad else logits, seeds, *filters)
 
 

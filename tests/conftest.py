@@ -1,0 +1,41 @@
+"""One suite for every machine: kernels run on the GPU if there is one, and else in Triton's interpreter."""
+
+import importlib.util
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+os.environ.pop("FUSEWRIGHT_BACKEND", None)
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+settings.register_profile(
+    "seeded", derandomize=True, max_examples=12, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("support")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    if item.get_closest_marker("kernels") and importlib.util.find_spec("triton") is None:
+        pytest.skip("needs Triton")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["reference", pytest.param("triton", marks=pytest.mark.kernels)])
+def path(request):
+    """Runs the test on each code path."""
+    import fusewright as fw
+
+    with fw.backend(request.param):
+        yield request.param

@@ -1,0 +1,111 @@
+"""Our logits against transformers', through the prompt path and the decode step."""
+
+import copy
+import dataclasses
+
+import pytest
+import torch
+
+import fusewright as fw
+from fusewright.bench.check import poisoned_outputs
+from fusewright.bench.shapes import SHAPES, random_model, shape
+from fusewright.llm import decoder
+from fusewright.testing import Difference
+from models import FAMILIES, SMALLEST, VOCABULARY, build, their_logits, token_ids
+from support import DEVICE, DTYPES, GPU, kernels
+
+DECODE_KERNELS = ("qkv_projection_kernel", "decode_attention_kernel", "gate_up_swiglu_kernel", "linear_kernel")
+
+
+def assert_matches(model, ids, prefill):
+    llm = fw.load(model, device=DEVICE, dtype=model.dtype)
+    if llm.backend == "triton":
+        watch = kernels(*DECODE_KERNELS, *["prompt_attention_kernel"] * (prefill > 0))
+    else:
+        watch = poisoned_outputs()  # a fresh cache is full of NaN either way
+    with watch:
+        ours = llm.logits(ids, prefill=prefill)
+    assert (ours.dtype, ours.device.type) == (torch.float32, "cpu")
+    exact = their_logits(copy.deepcopy(model).double(), ids)
+    difference = Difference.between("logits", ours.to(model.dtype), their_logits(model, ids), exact)
+    assert difference.ok, difference
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family(family, path):
+    assert_matches(build(FAMILIES[family]), token_ids(80 if GPU else 36), prefill=34)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+@pytest.mark.parametrize("family", ["llama-biased", "mistral", "qwen3"])
+def test_16_bit(family, dtype, path):
+    assert_matches(build(FAMILIES[family], dtype), token_ids(70), prefill=68)
+
+
+@pytest.mark.parametrize("prefill", [0, 1])
+def test_from_the_first_position(prefill, path):
+    assert_matches(build(), token_ids(3), prefill)
+
+
+def test_far_positions_with_many_tiles_a_split(path):
+    assert_matches(build({**SMALLEST, "rope_theta": 1234.5}, torch.float16), token_ids(502), prefill=500)
+
+
+@pytest.mark.parametrize("window", [None, 1, 12])
+def test_a_prompt_in_chunks(window, path, monkeypatch):
+    monkeypatch.setattr(decoder, "PROMPT_CHUNK", 17)
+    assert_matches(build({**SMALLEST, "model_type": "mistral", "sliding_window": window}), token_ids(41), prefill=40)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(1, 1, 2), (2, 1, 80), (1, 1, 256), (20, 1, 8)])
+def test_unusual_heads(heads, kv_heads, size, path):
+    settings = shape("qwen3", 50, 33, 1, heads, kv_heads, VOCABULARY, head_dim=size)
+    assert_matches(build(settings, DTYPES[-1]), token_ids(6), prefill=4)
+
+
+def test_float16_scores_do_not_overflow(path):
+    model = build({**SMALLEST, "model_type": "qwen2"}, torch.float16)
+    attention = model.model.layers[0].self_attn
+    for projection in (attention.q_proj, attention.k_proj):
+        projection.bias.data.fill_(300)
+    assert_matches(model, token_ids(6), prefill=4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", SHAPES)
+def test_real_widths(name):
+    model = random_model({**SHAPES[name], "num_hidden_layers": 2, "vocab_size": 5000}, torch.bfloat16, DEVICE)
+    with fw.backend("triton"):
+        assert_matches(model, token_ids(9000 if name == "qwen2.5-1.5b" else 2100), prefill=2060)
+
+
+@pytest.mark.gpu
+def test_rope_holds_at_position_100_000():
+    model = build({**SMALLEST, "max_position_embeddings": 2**17, "model_type": "mistral", "sliding_window": 4})
+    ids, llm = token_ids(100_003), fw.load(model, device=DEVICE)
+    with kernels(*DECODE_KERNELS):
+        ours = llm.logits(ids, prefill=100_000)[-3:]
+    with torch.no_grad():
+        positions = torch.arange(len(ids) - 8, len(ids), device=DEVICE)[None]
+        theirs = model(torch.tensor([ids[-8:]], device=DEVICE), position_ids=positions).logits[0, -3:]
+    torch.testing.assert_close(ours, theirs.cpu(), rtol=0, atol=2e-5)
+
+
+@pytest.mark.gpu
+def test_dependent_launch_changes_no_bit(monkeypatch):
+    from fusewright.llm.fused import steps
+
+    target = steps.target_of(DEVICE)
+    if not target.dependent_launch:
+        pytest.skip("this GPU has no dependent launch")
+    model = random_model({**SHAPES["qwen2.5-1.5b"], "num_hidden_layers": 4}, torch.bfloat16, DEVICE)
+    prompts, results = [token_ids(20 + 90 * i, seed=i) for i in range(5)], []
+    sampling = {"max_new_tokens": 300, "temperature": 1.0, "top_p": 0.9, "repetition_penalty": 1.2, "seed": 0}
+    for on in (True, False):
+        monkeypatch.setattr(steps, "target_of", lambda _, on=on: dataclasses.replace(target, dependent_launch=on))
+        llm = fw.load(model)
+        with kernels(*DECODE_KERNELS):
+            texts = llm.generate(prompts[0], **sampling), llm.generate_batch(prompts, **sampling)
+            results.append((llm.logits(prompts[3]), texts))
+    assert torch.equal(results[0][0], results[1][0])
+    assert results[0][1] == results[1][1]

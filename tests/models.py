@@ -1,0 +1,80 @@
+"""Tiny seeded models of every family, and a tokenizer for them."""
+
+import functools
+
+import tokenizers
+import torch
+import transformers
+
+import fusewright as fw
+from fusewright.bench.shapes import random_model, shape
+from support import DEVICE
+
+VOCABULARY = 260  # every byte, and four special tokens
+END = 257
+
+
+def _tiny(family, **more):
+    return shape(family, 48, 72, 2, 6, 2, VOCABULARY, **{"max_position_embeddings": 1024, **more})
+
+
+def _scaled(kind, **more):
+    rope = {"rope_type": kind, "rope_theta": 5000.0, "factor": 4.0, **more}
+    return _tiny("llama", head_dim=16, rope_parameters=rope)
+
+
+FAMILIES = {
+    "llama": _tiny("llama", tie_word_embeddings=False),
+    "llama-biased": _tiny("llama", attention_bias=True, mlp_bias=True, num_key_value_heads=6),
+    "llama-linear": _scaled("linear"),
+    "llama-llama3": _scaled("llama3", low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64),
+    "llama-yarn": _scaled("yarn", original_max_position_embeddings=256),
+    "smollm2": shape("llama", 72, 100, 2, 9, 3, VOCABULARY, rope_theta=100_000, rms_norm_eps=1e-5),
+    "mistral": _tiny("mistral", sliding_window=20),
+    "qwen2": _tiny("qwen2", sliding_window=8),  # which is off, for want of use_sliding_window
+    "qwen2-windowed": _tiny("qwen2", sliding_window=8, use_sliding_window=True, max_window_layers=1),
+    "qwen3": _tiny("qwen3", head_dim=24),
+}
+# One layer and one KV head: for tests of everything but the arithmetic, since the interpreter is slow.
+SMALLEST = shape("llama", 32, 48, 1, 2, 1, VOCABULARY, max_position_embeddings=1024, tie_word_embeddings=False)
+
+
+def build(settings=SMALLEST, dtype=torch.float32):
+    return random_model(settings, dtype, "cpu").to(DEVICE)
+
+
+def load(settings=SMALLEST, **options):
+    model = build(settings)
+    return model, fw.load(model, device=DEVICE, tokenizer=byte_tokenizer(), **options)
+
+
+def token_ids(count, seed=0):
+    return torch.randint(256, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+@torch.no_grad()
+def their_logits(model, ids):
+    return model(torch.tensor([ids], device=model.device)).logits[0].cpu()
+
+
+def their_tokens(model, ids, count, **options):
+    prompt = torch.tensor([ids], device=model.device)
+    out = model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=count, pad_token_id=0, **options)
+    return out[0, len(ids) :].tolist()
+
+
+@functools.cache
+def byte_tokenizer():
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({letter: i for i, letter in enumerate(alphabet)}, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    core.add_special_tokens(["<s>", "</s>", "<user>", "<assistant>"])
+    core.post_processor = tokenizers.processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 256)])
+    template = (
+        "<s>{{ greeting }}{% for m in messages %}<{{ m.role }}>{{ m.content }}</s>\n{% endfor %}"
+        "{% if add_generation_prompt %}<assistant>{% endif %}"
+    )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=template
+    )

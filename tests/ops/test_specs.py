@@ -1,0 +1,160 @@
+"""What must hold for every op, driven by its spec."""
+
+import importlib
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import fusewright as fw
+from fusewright.ops import specs
+from fusewright.runtime.spec import Random
+from support import DEVICE, DTYPES, assert_right, kernels
+
+pytestmark = pytest.mark.kernels
+
+SPECS = specs()
+every_op = pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
+CASES = [pytest.param(s, shape, id=s.label(shape).replace("×", "x")) for s in SPECS.values() for shape in s.cases]
+
+
+def inputs(spec, shape=None, dtype=torch.float32, seed=0):
+    args = spec.inputs(Random(dtype, DEVICE, seed), *(shape or spec.cases[2]))
+    return mapped(lambda x: x.requires_grad_(spec.differentiable), args)
+
+
+def mapped(change, args):
+    return [change(arg) if isinstance(arg, torch.Tensor) else arg for arg in args]
+
+
+def seeded_call(function, spec, args):
+    torch.manual_seed(1)
+    result = function(*args, **spec.options)
+    return result if isinstance(result, tuple) else (result,)
+
+
+def relaid(x, layout):
+    """The same values, somewhere awkward in memory."""
+    values = x.detach()
+    if layout == "transposed":
+        moved = values.transpose(0, -1).contiguous().transpose(0, -1)
+    elif layout == "sliced":
+        moved = values.new_full((*x.shape[:-1], 2 * x.shape[-1] + 3), torch.nan)[..., 1:-2:2].copy_(values)
+    elif layout == "odd address":
+        moved = values.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(values)
+    else:
+        moved = values
+    return moved.requires_grad_(x.requires_grad)
+
+
+LAYOUTS = ["plain", "transposed", "sliced", "odd address"]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("spec", "shape"), CASES)
+def test_matches_float64(spec, shape, dtype):
+    assert_right(spec.op, *inputs(spec, shape, dtype), **spec.options)
+
+
+@every_op
+@given(data=st.data())
+def test_any_layout_of_any_argument(spec, data):
+    args = inputs(spec, data.draw(st.sampled_from(spec.cases[::2])), DTYPES[-1])
+    assert_right(spec.op, *mapped(lambda x: relaid(x, data.draw(st.sampled_from(LAYOUTS))), args), **spec.options)
+
+
+@every_op
+def test_a_warm_launch_sees_new_tensors_and_their_alignment(spec):
+    for seed, layout in enumerate(["plain", "plain", "odd address", "odd address", "plain"]):
+        assert_right(spec.op, *mapped(lambda x: relaid(x, layout), inputs(spec, seed=seed)), **spec.options)  # noqa: B023
+
+
+@pytest.mark.parametrize("spec", [s for s in SPECS.values() if s.dims[0] == "rows"], ids=lambda s: s.name)
+def test_leading_dimensions_are_free(spec):
+    def reshaped(change):
+        args = inputs(spec, (6, *spec.cases[1][1:]))
+        return mapped(lambda x: change(x) if x.shape == args[0].shape else x, args)
+
+    assert_right(spec.op, *reshaped(lambda x: x[0]), **spec.options)
+    assert_right(spec.op, *reshaped(lambda x: x.view(2, 3, -1).transpose(0, 1)), **spec.options)
+    assert_right(spec.op, *reshaped(lambda x: x[:1].expand(2, 2, -1)), **spec.options)
+    with fw.backend("triton"):
+        empty = seeded_call(spec.op, spec, reshaped(lambda x: x.view(2, 3, -1)[:, :0]))
+        assert fw.testing.compare(spec.op, *reshaped(lambda x: x[:0]), **spec.options)
+    assert all(out.shape[:2] == (2, 0) for out in empty)
+
+
+@every_op
+def test_inputs_are_left_alone(spec):
+    args = inputs(spec)
+    before = mapped(torch.clone, args)
+    with kernels():
+        seeded_call(spec.op, spec, args)
+    torch.testing.assert_close(args, before, rtol=0, atol=0)
+
+
+@every_op
+def test_float64_is_for_the_reference(spec):
+    args = inputs(spec, dtype=torch.float64)
+    assert fw.testing.compare(spec.op, *args, **spec.options)
+    with fw.backend("triton"), pytest.raises(TypeError, match=f"{spec.name}.*float64"):
+        spec.op(*args, **spec.options)
+
+
+@every_op
+@pytest.mark.parametrize("wrong", [None, [1.0], torch.tensor(1.0), torch.ones(2, 2, dtype=torch.int64)], ids=str)
+def test_a_first_argument_that_is_no_float_tensor_is_named(spec, wrong):
+    with pytest.raises((TypeError, ValueError), match=rf"{spec.name}: \w+ must .*, got"):
+        spec.op(wrong, *inputs(spec)[1:], **spec.options)
+
+
+@every_op
+def test_registration_passes_opcheck(spec, monkeypatch):
+    op, calls = importlib.import_module(f"fusewright.ops.{spec.name}")._op, []
+    lookup = op._lookup
+    monkeypatch.setattr(op, "_lookup", lambda args: (calls.append(args), lookup(args))[1])
+    spec.op(*inputs(spec), **spec.options)
+    with fw.backend("triton"):
+        assert set(torch.library.opcheck(op.registered, calls[0]).values()) == {"SUCCESS"}
+
+
+@every_op
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiles_as_one_graph(spec, dynamic):
+    torch.compiler.reset()
+    args = inputs(spec)
+    # Inductor has its own random numbers, and on a CPU it needs a C++ compiler.
+    compiler = "inductor" if DEVICE.type == "cuda" and spec.name != "sample" else "aot_eager"
+    compiled = torch.compile(spec.op, fullgraph=True, dynamic=dynamic, backend=compiler)
+    with kernels():
+        got = seeded_call(compiled, spec, args)
+    with kernels():
+        want = seeded_call(spec.op, spec, args)
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
+    if spec.differentiable:
+        grads = [torch.autograd.grad(sum(out.square().sum() for out in outs), args) for outs in (got, want)]
+        torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.gpu
+@every_op
+def test_a_graph_captured_on_a_side_stream_replays_on_new_values(spec):
+    args, fresh, graph = inputs(spec), inputs(spec, seed=1), torch.cuda.CUDAGraph()
+    with kernels(), torch.no_grad():
+        want = seeded_call(spec.op, spec, fresh)
+        with torch.cuda.graph(graph):
+            got = spec.op(*args, **spec.options)
+        for old, new in zip(args, fresh, strict=True):
+            if isinstance(old, torch.Tensor):
+                old.copy_(new)
+    torch.manual_seed(1)
+    graph.replay()
+    torch.testing.assert_close(got if isinstance(got, tuple) else (got,), want, rtol=0, atol=0)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@every_op
+def test_runs_on_a_gpu_that_is_not_current(spec):
+    for _ in range(2):
+        assert_right(spec.op, *mapped(lambda x: x.to("cuda:1"), inputs(spec)), **spec.options)

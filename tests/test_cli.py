@@ -1,0 +1,123 @@
+import dataclasses
+import io
+import json
+import sys
+
+import pytest
+import torch
+
+import fusewright as fw
+from fusewright.cli import main, measure
+from fusewright.ops import specs
+from fusewright.runtime.backend import requested_backend
+from models import build, byte_tokenizer
+from support import GPU, python
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    build().save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    def run(*arguments, stdin=b""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin), "utf-8"))
+        capsys.readouterr()
+        return main(arguments), *capsys.readouterr()
+
+    return run
+
+
+def test_generate_uses_the_template_unless_raw(run, folder):
+    llm, options = fw.load(folder), {"max_new_tokens": 9, "temperature": 1.0, "seed": 3}
+    flags = ("--max-new-tokens", "9", "--temperature", "1", "--seed", "3")
+    code, out, err = run("generate", folder, "Hi", *flags)
+    assert (code, out) == (0, llm.generate([{"role": "user", "content": "Hi"}], **options).text + "\n")
+    assert "9 tokens" in err
+    assert run("generate", folder, "Hi", "--raw", *flags)[1] == llm.generate("Hi", **options).text + "\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_prompt_file_saved_on_windows(run, folder, encoding):
+    piped = run("generate", folder, "-", "--max-new-tokens", "9", stdin="é\r\nb".encode(encoding))
+    assert piped[:2] == run("generate", folder, "é\nb", "--max-new-tokens", "9")[:2]
+
+
+def test_chat_remembers_resets_and_outlives_an_error(run, folder):
+    chat = fw.load(folder).chat()
+    first, second = (chat.send(text, max_new_tokens=5).text for text in ("one", "two"))
+    typed = b"one\n\n" + b"x" * 2000 + b"\ntwo\r\n/reset\none\n/exit\nunread\n"
+    code, out, err = run("chat", folder, "--max-new-tokens", "5", stdin=typed)
+    assert (code, out) == (1, f"{first}\n{second}\n{first}\n")
+    assert "more than the context" in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (("generate", "MODEL", " "), "the prompt is empty"),
+        (("generate", "MODEL", "Hi", "--top-p", "2"), "top_p must be from 0 to 1"),
+        (("generate", "MODEL", "Hello", "--max-context", "3", "--device", "cpu"), "more than the context of 3"),
+        (("generate", "/no/such/folder", "Hi"), "neither a folder nor a model"),
+        (("check", "nothing"), "nothing is named 'nothing'"),
+        (("bench", "top_k", "--shape", "3,4"), "rows,width,k"),
+        (("bench", "--shape", "3,4"), "exactly one NAME"),
+        (("bench", "decode", "--shape", "huge"), "qwen2.5-1.5b"),
+    ],
+)
+def test_an_error_is_one_line(run, folder, arguments, cause):
+    code, out, err = run(*[folder if word == "MODEL" else word for word in arguments])
+    assert (code, out, err.count("\n")) == (1, "", 1)
+    assert err.startswith("fusewright: error: ") and cause in err
+
+
+def test_info_says_which_path_and_why(run, monkeypatch):
+    code, out, _ = run("info")
+    assert code == 0 and torch.__version__.split("+")[0] in out
+    assert ("triton on cuda:0" if GPU else "reference on cpu: kernels need a CUDA GPU") in out
+    monkeypatch.setenv("FUSEWRIGHT_BACKEND", "reference")
+    assert "the reference backend was asked for" in run("info")[1]
+
+
+@pytest.mark.kernels
+def test_check_runs_the_kernels_on_any_machine():
+    done = python("-m", "fusewright", "check", "swiglu", "decode", "--dtype", "float16")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert f"5 of 5 checks match float64 {'on the triton path' if GPU else 'in Triton'}" in done.stdout
+
+
+@pytest.mark.kernels
+def test_a_wrong_kernel_fails_check_and_is_not_timed(run, monkeypatch):
+    spec = specs()["swiglu"]
+
+    def swiglu(gate, up):
+        return spec.op(gate, up) * (1 if requested_backend() == "reference" else 1.05)
+
+    monkeypatch.setattr(measure, "specs", lambda: {"swiglu": dataclasses.replace(spec, op=swiglu)})
+    code, out, _ = run("check", "swiglu", "--shape", "3x50")
+    assert code == 1 and "MISMATCH" in out
+    monkeypatch.setenv("FUSEWRIGHT_BACKEND", "triton")
+    code, out, err = run("bench", "swiglu", "--shape", "3x50")
+    assert (code, out) == (1, "") and "is wrong" in err
+
+
+def test_bench_reports_rivals_as_a_table_and_as_json(run, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)  # spares the suite a C++ compiler
+    code, out, _ = run("bench", "gate_up_swiglu", "--shape", "1,64,96", "--json")
+    document = json.loads(out)
+    assert (code, document["format"], len(document["results"])) == (0, 1, 2 if GPU else 1)
+    result = document["results"][0]
+    assert result["speedup"] == pytest.approx(min(result["rivals"]["eager"], result["rivals"]["compiled"]) / result["ours"])
+    assert result["share"] > 0 and document["machine"]["bandwidth"] > 0
+    assert "speed-up" in run("bench", "top_k", "--shape", "2,64,3")[1]
+
+
+def test_bench_decode_times_the_public_generator(run):
+    code, out, err = run("bench", "decode", "--shape", "32,48,1,2,1,100", "--device", "cpu", "--json")
+    assert code == 0, err
+    results = json.loads(out)["results"]
+    assert len(results) == 3 and all(r["ours"] > 0 and r["rivals"]["eager"] > 0 for r in results)

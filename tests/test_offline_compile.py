@@ -1,0 +1,28 @@
+"""Every kernel compiles for every listed GPU, and fits it."""
+
+import json
+import re
+
+import pytest
+
+from support import ROOT, python
+
+KERNELS = {
+    name for file in (ROOT / "src").rglob("*.py") for name in re.findall(r"def (\w+_kernel)\(", file.read_text("utf-8"))
+}
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("card", ["sm_80", "sm_89", "sm_90", "sm_120", "gfx942"])
+def test_compiles_for(card):
+    done = python(str(ROOT / "tests" / "offline_compiler.py"), card)
+    assert done.returncode == 0, done.stderr[-4000:]
+    report = json.loads(done.stdout.splitlines()[-1])
+    assert {kernel["name"] for kernel in report["kernels"]} == KERNELS
+    assert report["compiled_late"] == [], "a new prompt length or batch size compiled again"
+    assert any(kernel["chained"] for kernel in report["kernels"]) == (card in ("sm_90", "sm_120"))
+    for kernel in report["kernels"]:
+        assert kernel["shared"] <= report["limit"], kernel
+        assert kernel["waits"] == kernel["chained"], kernel
+        assert not kernel["float64"], kernel
+    assert report["narrow_loads"] == [], "a decode kernel loads its weights or cache one element at a time"

@@ -1,0 +1,102 @@
+"""Backend choice, imports, and whether `compare` can tell wrong from right."""
+
+import threading
+
+import pytest
+import torch
+
+import fusewright as fw
+from fusewright.runtime.backend import requested_backend
+from support import DEVICE, python
+
+
+def test_backend_nests_restores_and_stays_in_its_thread(monkeypatch):
+    monkeypatch.setenv("FUSEWRIGHT_BACKEND", "reference")
+    elsewhere = []
+    with fw.backend("triton"):
+        with pytest.raises(KeyError), fw.backend("auto"):
+            assert requested_backend() == "auto"
+            raise KeyError
+        assert requested_backend() == "triton"
+        thread = threading.Thread(target=lambda: elsewhere.append(requested_backend()))
+        thread.start()
+        thread.join()
+    assert elsewhere == [requested_backend()] == ["reference"]
+
+
+def test_an_unknown_backend_is_named(monkeypatch):
+    with pytest.raises(ValueError, match="backend must be one of auto, triton, reference, got 'cuda'"):
+        fw.backend("cuda").__enter__()
+    monkeypatch.setenv("FUSEWRIGHT_BACKEND", "fast")
+    with pytest.raises(ValueError, match="FUSEWRIGHT_BACKEND must"):
+        fw.top_k(torch.ones(3), 1)
+
+
+@pytest.mark.kernels
+def test_only_the_chosen_path_runs():
+    from fusewright.runtime.launch import recorded_launches
+
+    launched = {}
+    for name in ("triton", "reference", "auto"):
+        with fw.backend(name), recorded_launches() as launched[name]:
+            fw.top_k(torch.randn(9, device=DEVICE), 2)
+    assert launched == {"triton": ["rank_kernel"], "reference": [], "auto": ["rank_kernel"] * (DEVICE.type == "cuda")}
+
+
+@pytest.mark.kernels
+def test_triton_never_falls_back():
+    done = python("-c", "import torch, fusewright; fusewright.top_k(torch.ones(3), 1)", FUSEWRIGHT_BACKEND="triton")
+    assert "top_k: the triton backend cannot run on cpu" in done.stderr and "TRITON_INTERPRET=1" in done.stderr
+
+
+def test_import_is_quiet_and_light():
+    done = python("-c", "import sys, fusewright; assert not {'triton', 'transformers'} & set(sys.modules)")
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+
+
+def test_generates_without_triton():
+    script = """
+import sys
+sys.modules["triton"] = None
+import torch, fusewright as fw
+from fusewright.bench.shapes import TINY, random_model
+llm = fw.load(random_model(TINY["tiny-llama"], torch.float32, "cpu"))
+print(llm.backend, len(llm.generate([1, 2], max_new_tokens=3).token_ids))
+"""
+    done = python("-c", script)
+    assert done.stdout == "reference 3\n", done.stderr
+    assert done.stderr.count("slower PyTorch reference path") == 1
+
+
+class WrongGradient(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 2)
+    backward = staticmethod(lambda ctx, grad: grad * 2.001)
+
+
+@pytest.mark.parametrize(
+    "faulty",
+    [
+        lambda x: x * 2.0001,
+        lambda x: (x * 2).index_fill(0, torch.tensor(3), torch.nan),
+        lambda x: (x * 2)[None],
+        lambda x: x.detach() * 2,
+        WrongGradient.apply,
+    ],
+)
+def test_compare_catches(faulty):
+    def op(x):
+        return x * 2 if requested_backend() == "reference" else faulty(x)
+
+    x = torch.randn(9, requires_grad=True)
+    assert fw.testing.compare(lambda x: x * 2, x)
+    comparison = fw.testing.compare(op, x)
+    assert not comparison and "MISMATCH" in str(comparison) and x.grad is None
+
+
+@pytest.mark.parametrize("wrong", [{"temperature": 2.0}, {"top_k": None}])
+def test_compare_catches_a_wrong_sampler(wrong, monkeypatch):
+    def faulty(logits, **options):
+        return fw.sample(logits, **{**options, **wrong})
+
+    monkeypatch.setattr(fw.testing, "sample", faulty)
+    assert not fw.testing.compare(faulty, torch.randn(4000, 30) * 2, top_k=20)
