@@ -5,10 +5,10 @@ import functools
 import tokenizers
 import torch
 import transformers
+from support import DEVICE
 
 import fusewright as fw
 from fusewright.bench.shapes import random_model, shape
-from support import DEVICE
 
 VOCABULARY = 260  # every byte, and four special tokens
 END = 257
@@ -27,7 +27,9 @@ FAMILIES = {
     "llama": _tiny("llama", tie_word_embeddings=False),
     "llama-biased": _tiny("llama", attention_bias=True, mlp_bias=True, num_key_value_heads=6),
     "llama-linear": _scaled("linear"),
-    "llama-llama3": _scaled("llama3", low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64),
+    "llama-llama3": _scaled(
+        "llama3", low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64
+    ),
     "llama-yarn": _scaled("yarn", original_max_position_embeddings=256),
     "smollm2": shape("llama", 72, 100, 2, 9, 3, VOCABULARY, rope_theta=100_000, rms_norm_eps=1e-5),
     "mistral": _tiny("mistral", sliding_window=20),
@@ -36,7 +38,9 @@ FAMILIES = {
     "qwen3": _tiny("qwen3", head_dim=24),
 }
 # One layer and one KV head: for tests of everything but the arithmetic, since the interpreter is slow.
-SMALLEST = shape("llama", 32, 48, 1, 2, 1, VOCABULARY, max_position_embeddings=1024, tie_word_embeddings=False)
+SMALLEST = shape(
+    "llama", 32, 48, 1, 2, 1, VOCABULARY, max_position_embeddings=1024, tie_word_embeddings=False
+)
 
 
 def build(settings=SMALLEST, dtype=torch.float32):
@@ -59,7 +63,9 @@ def their_logits(model, ids):
 
 def their_tokens(model, ids, count, **options):
     prompt = torch.tensor([ids], device=model.device)
-    out = model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=count, pad_token_id=0, **options)
+    out = model.generate(
+        prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=count, pad_token_id=0, **options
+    )
     return out[0, len(ids) :].tolist()
 
 
@@ -70,7 +76,9 @@ def byte_tokenizer():
     core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = tokenizers.decoders.ByteLevel()
     core.add_special_tokens(["<s>", "</s>", "<user>", "<assistant>"])
-    core.post_processor = tokenizers.processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 256)])
+    core.post_processor = tokenizers.processors.TemplateProcessing(
+        single="<s> $A", special_tokens=[("<s>", 256)]
+    )
     template = (
         "<s>{{ greeting }}{% for m in messages %}<{{ m.role }}>{{ m.content }}</s>\n{% endfor %}"
         "{% if add_generation_prompt %}<assistant>{% endif %}"

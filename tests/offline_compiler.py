@@ -90,7 +90,11 @@ def main(card):
         run_decode(qwen, 1)
         run_decode(qwen, 8)
         # Biases and the odd scalar aside, these must load 16 bytes at a time.
-        narrow = [k.name for k in compiled.values() if len(re.findall(r"ld\.global\S*\.b16", k.asm.get("ptx", ""))) > 16]
+        narrow = [
+            k.name
+            for k in compiled.values()
+            if len(re.findall(r"ld\.global\S*\.b16", k.asm.get("ptx", ""))) > 16
+        ]
 
         for spec in specs().values():
             for shape, dtype in [(spec.workloads[0], torch.bfloat16)] + [

@@ -5,13 +5,13 @@ import sys
 
 import pytest
 import torch
+from models import build, byte_tokenizer
+from support import GPU, python
 
 import fusewright as fw
 from fusewright.cli import main, measure
 from fusewright.ops import specs
 from fusewright.runtime.backend import requested_backend
-from models import build, byte_tokenizer
-from support import GPU, python
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +61,10 @@ def test_chat_remembers_resets_and_outlives_an_error(run, folder):
     [
         (("generate", "MODEL", " "), "the prompt is empty"),
         (("generate", "MODEL", "Hi", "--top-p", "2"), "top_p must be from 0 to 1"),
-        (("generate", "MODEL", "Hello", "--max-context", "3", "--device", "cpu"), "more than the context of 3"),
+        (
+            ("generate", "MODEL", "Hello", "--max-context", "3", "--device", "cpu"),
+            "more than the context of 3",
+        ),
         (("generate", "/no/such/folder", "Hi"), "neither a folder nor a model"),
         (("check", "nothing"), "nothing is named 'nothing'"),
         (("bench", "top_k", "--shape", "3,4"), "rows,width,k"),
@@ -111,7 +114,9 @@ def test_bench_reports_rivals_as_a_table_and_as_json(run, monkeypatch):
     document = json.loads(out)
     assert (code, document["format"], len(document["results"])) == (0, 1, 2 if GPU else 1)
     result = document["results"][0]
-    assert result["speedup"] == pytest.approx(min(result["rivals"]["eager"], result["rivals"]["compiled"]) / result["ours"])
+    assert result["speedup"] == pytest.approx(
+        min(result["rivals"]["eager"], result["rivals"]["compiled"]) / result["ours"]
+    )
     assert result["share"] > 0 and document["machine"]["bandwidth"] > 0
     assert "speed-up" in run("bench", "top_k", "--shape", "2,64,3")[1]
 

@@ -4,11 +4,12 @@ import json
 import re
 
 import pytest
-
 from support import ROOT, python
 
 KERNELS = {
-    name for file in (ROOT / "src").rglob("*.py") for name in re.findall(r"def (\w+_kernel)\(", file.read_text("utf-8"))
+    name
+    for file in (ROOT / "src").rglob("*.py")
+    for name in re.findall(r"def (\w+_kernel)\(", file.read_text("utf-8"))
 }
 
 

@@ -4,10 +4,11 @@ import threading
 
 import pytest
 import torch
+from support import DEVICE, python
 
 import fusewright as fw
 from fusewright.runtime.backend import requested_backend
-from support import DEVICE, python
+from fusewright.runtime.shortcuts import recogniser
 
 
 def test_backend_nests_restores_and_stays_in_its_thread(monkeypatch):
@@ -40,13 +41,21 @@ def test_only_the_chosen_path_runs():
     for name in ("triton", "reference", "auto"):
         with fw.backend(name), recorded_launches() as launched[name]:
             fw.top_k(torch.randn(9, device=DEVICE), 2)
-    assert launched == {"triton": ["rank_kernel"], "reference": [], "auto": ["rank_kernel"] * (DEVICE.type == "cuda")}
+    assert launched == {
+        "triton": ["rank_kernel"],
+        "reference": [],
+        "auto": ["rank_kernel"] * (DEVICE.type == "cuda"),
+    }
 
 
 @pytest.mark.kernels
 def test_triton_never_falls_back():
-    done = python("-c", "import torch, fusewright; fusewright.top_k(torch.ones(3), 1)", FUSEWRIGHT_BACKEND="triton")
-    assert "top_k: the triton backend cannot run on cpu" in done.stderr and "TRITON_INTERPRET=1" in done.stderr
+    done = python(
+        "-c", "import torch, fusewright; fusewright.top_k(torch.ones(3), 1)", FUSEWRIGHT_BACKEND="triton"
+    )
+    assert (
+        "top_k: the triton backend cannot run on cpu" in done.stderr and "TRITON_INTERPRET=1" in done.stderr
+    )
 
 
 def test_import_is_quiet_and_light():
@@ -66,6 +75,16 @@ print(llm.backend, len(llm.generate([1, 2], max_new_tokens=3).token_ids))
     done = python("-c", script)
     assert done.stdout == "reference 3\n", done.stderr
     assert done.stderr.count("slower PyTorch reference path") == 1
+
+
+def test_the_quick_check_tells_every_difference_that_a_plan_depends_on():
+    x = torch.ones(3, 3)
+    fits = recogniser((x, None, 1))
+    assert fits((x.clone(), None, 1))
+    unlike = [x.T, x[:2], x[None], x.half(), x.to("meta"), x.clone().requires_grad_(), x.to_sparse(), None]
+    assert not any(fits((other, None, 1)) for other in unlike)
+    assert not any(fits(args) for args in [(x, x, 1), (x, None, True), (x, None, 1.0), (x, None, x)])
+    assert not torch.func.vmap(lambda row: row * fits((row, None, 1)))(x[None]).any()
 
 
 class WrongGradient(torch.autograd.Function):

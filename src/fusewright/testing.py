@@ -109,12 +109,18 @@ def _results(
         return copy
 
     with torch.enable_grad():
-        result = op(*[fresh(*item) for item in enumerate(args)], **{k: fresh(k, v) for k, v in kwargs.items()})
+        result = op(
+            *[fresh(*item) for item in enumerate(args)], **{k: fresh(k, v) for k, v in kwargs.items()}
+        )
     outputs = (result,) if isinstance(result, Tensor) else tuple(result)
     results = {f"output {i}": output.detach() for i, output in enumerate(outputs)}
     if tracked := {i: output for i, output in enumerate(outputs) if output.requires_grad and leaves}:
-        upstream = [Random(torch.bfloat16, out.device, seed=i + 1)(*out.shape).to(out) for i, out in tracked.items()]
-        grads = torch.autograd.grad(list(tracked.values()), list(leaves.values()), upstream, materialize_grads=True)
+        upstream = [
+            Random(torch.bfloat16, out.device, seed=i + 1)(*out.shape).to(out) for i, out in tracked.items()
+        ]
+        grads = torch.autograd.grad(
+            list(tracked.values()), list(leaves.values()), upstream, materialize_grads=True
+        )
         results.update(zip(leaves, grads, strict=True))
     return results
 
@@ -128,7 +134,9 @@ def _compare_draws(
     min_p: float | None = None,
     generator: torch.Generator | None = None,
 ) -> Comparison:
-    drawn = sample(logits, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, generator=generator)
+    drawn = sample(
+        logits, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, generator=generator
+    )
     filters = Filters.checked(Checks("sample"), temperature, top_k, top_p, min_p)
     if filters.temperature == 0:
         filters = Filters(temperature=1.0, top_p=0.0)  # only the first token is kept

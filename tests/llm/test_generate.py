@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from models import FAMILIES, SMALLEST, build, load, their_logits, their_tokens, token_ids
+from support import DEVICE, GPU, kernels
 
 import fusewright as fw
 from fusewright.bench.shapes import SHAPES, random_model
 from fusewright.llm import cache, decoder, engine, request
-from models import FAMILIES, SMALLEST, build, load, their_logits, their_tokens, token_ids
-from support import DEVICE, GPU, kernels
 
 NEW = 40 if GPU else 4
 PROMPT = token_ids(5)
@@ -39,7 +39,11 @@ def test_an_end_token_is_kept_in_the_ids_and_left_out_of_the_text(path):
 def test_the_context_ends_generation(path):
     model, llm = load(max_context=7)
     assert llm.generate(PROMPT).token_ids == their_tokens(model, PROMPT, 2)
-    assert llm.generate(token_ids(7)) == llm.generate(PROMPT, max_new_tokens=0) == fw.Completion("", [], "length")
+    assert (
+        llm.generate(token_ids(7))
+        == llm.generate(PROMPT, max_new_tokens=0)
+        == fw.Completion("", [], "length")
+    )
 
 
 def test_the_cache_grows_under_way(path, monkeypatch):
@@ -89,7 +93,9 @@ def test_every_step_draws_afresh_from_the_filtered_distribution(path):
     model = build()
     model.model.embed_tokens.weight.data[:] = model.model.embed_tokens.weight.data[0]  # every step is alike
     llm, count = fw.load(model, device=DEVICE), 12 if path == "triton" and not GPU else 1000
-    drawn = torch.tensor(llm.generate([0], max_new_tokens=count, temperature=0.2, top_k=4, top_p=0.85, seed=0).token_ids)
+    drawn = torch.tensor(
+        llm.generate([0], max_new_tokens=count, temperature=0.2, top_k=4, top_p=0.85, seed=0).token_ids
+    )
     values, ids = (their_logits(model, [0])[0] / 0.2).topk(4)
     p = values.softmax(0)
     p = p * (p.cumsum(0) - p < 0.85)
@@ -166,7 +172,11 @@ def test_a_chat_reads_only_what_is_new(path, monkeypatch):
 
     forward = decoder.forward
     with monkeypatch.context() as patch:
-        patch.setattr(decoder, "forward", lambda model, steps: (read.append(len(steps.tokens)), forward(model, steps))[1])
+        patch.setattr(
+            decoder,
+            "forward",
+            lambda model, steps: (read.append(len(steps.tokens)), forward(model, steps))[1],
+        )
         answer = chat.send("Go on", max_new_tokens=2)
     assert answer == llm.generate(chat.messages[:-1], max_new_tokens=2)
     assert 0 < read[0] < 20

@@ -6,12 +6,12 @@ import pickle
 
 import pytest
 import torch
+from models import FAMILIES, build, byte_tokenizer, their_logits, token_ids
 from safetensors.torch import load_file, save_file
+from support import DEVICE
 
 import fusewright as fw
 from fusewright.llm import memory
-from models import FAMILIES, build, byte_tokenizer, their_logits, token_ids
-from support import DEVICE
 
 IDS = token_ids(40)
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -58,7 +58,9 @@ def test_single_and_sharded(family, shard, tmp_path):
 def test_the_older_spellings_of_rope(tmp_path):
     model = build(FAMILIES["llama-linear"])
     model.save_pretrained(tmp_path)
-    edit_config(tmp_path, rope_parameters=..., rope_theta=5000, rope_scaling={"type": "linear", "factor": 4.0})
+    edit_config(
+        tmp_path, rope_parameters=..., rope_theta=5000, rope_scaling={"type": "linear", "factor": 4.0}
+    )
     assert_loads_as(tmp_path, model)
 
 
@@ -109,7 +111,9 @@ def test_auto_keeps_16_bits_on_a_gpu_only():
 
 def test_an_adapter_is_never_ignored(model, tmp_path):
     peft = pytest.importorskip("peft")
-    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["gate_proj"], init_lora_weights=False))
+    adapted = peft.get_peft_model(
+        model, peft.LoraConfig(target_modules=["gate_proj"], init_lora_weights=False)
+    )
     adapted.save_pretrained(tmp_path)
     for source in (adapted, model, tmp_path):
         with pytest.raises(ValueError, match="merge_and_unload"):
@@ -161,7 +165,11 @@ def test_bad_weights(folder, change, message):
     [
         ("model.safetensors", lambda content: content[:-10], "model.safetensors is truncated"),
         ("model.safetensors", lambda content: b"", "model.safetensors is truncated"),
-        ("model.safetensors", lambda content: b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (
+            "model.safetensors",
+            lambda content: b"version https://git-lfs.github.com/spec/v1\n",
+            "git lfs pull",
+        ),
         ("config.json", lambda content: content[:-10], "config.json is not valid JSON"),
         ("tokenizer.json", lambda content: content[:-10], "tokenizer .* could not be loaded"),
     ],
@@ -227,6 +235,10 @@ def test_bad_arguments_are_named(model, name, value):
 def test_bad_sources(model, folder):
     with pytest.raises(FileNotFoundError, match="neither a folder nor a model"):
         fw.load(folder / "absent")
-    for source, message in [(folder / "config.json", "give the folder"), (model.model, "LlamaModel"), (7, "source must")]:
+    for source, message in [
+        (folder / "config.json", "give the folder"),
+        (model.model, "LlamaModel"),
+        (7, "source must"),
+    ]:
         with pytest.raises((TypeError, ValueError), match=message):
             fw.load(source)

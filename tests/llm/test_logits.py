@@ -5,16 +5,21 @@ import dataclasses
 
 import pytest
 import torch
+from models import FAMILIES, SMALLEST, VOCABULARY, build, their_logits, token_ids
+from support import DEVICE, DTYPES, GPU, kernels
 
 import fusewright as fw
 from fusewright.bench.check import poisoned_outputs
 from fusewright.bench.shapes import SHAPES, random_model, shape
 from fusewright.llm import decoder
 from fusewright.testing import Difference
-from models import FAMILIES, SMALLEST, VOCABULARY, build, their_logits, token_ids
-from support import DEVICE, DTYPES, GPU, kernels
 
-DECODE_KERNELS = ("qkv_projection_kernel", "decode_attention_kernel", "gate_up_swiglu_kernel", "linear_kernel")
+DECODE_KERNELS = (
+    "qkv_projection_kernel",
+    "decode_attention_kernel",
+    "gate_up_swiglu_kernel",
+    "linear_kernel",
+)
 
 
 def assert_matches(model, ids, prefill):
@@ -54,7 +59,9 @@ def test_far_positions_with_many_tiles_a_split(path):
 @pytest.mark.parametrize("window", [None, 1, 12])
 def test_a_prompt_in_chunks(window, path, monkeypatch):
     monkeypatch.setattr(decoder, "PROMPT_CHUNK", 17)
-    assert_matches(build({**SMALLEST, "model_type": "mistral", "sliding_window": window}), token_ids(41), prefill=40)
+    assert_matches(
+        build({**SMALLEST, "model_type": "mistral", "sliding_window": window}), token_ids(41), prefill=40
+    )
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(1, 1, 2), (2, 1, 80), (1, 1, 256), (20, 1, 8)])
@@ -81,7 +88,9 @@ def test_real_widths(name):
 
 @pytest.mark.gpu
 def test_rope_holds_at_position_100_000():
-    model = build({**SMALLEST, "max_position_embeddings": 2**17, "model_type": "mistral", "sliding_window": 4})
+    model = build(
+        {**SMALLEST, "max_position_embeddings": 2**17, "model_type": "mistral", "sliding_window": 4}
+    )
     ids, llm = token_ids(100_003), fw.load(model, device=DEVICE)
     with kernels(*DECODE_KERNELS):
         ours = llm.logits(ids, prefill=100_000)[-3:]
@@ -102,7 +111,9 @@ def test_dependent_launch_changes_no_bit(monkeypatch):
     prompts, results = [token_ids(20 + 90 * i, seed=i) for i in range(5)], []
     sampling = {"max_new_tokens": 300, "temperature": 1.0, "top_p": 0.9, "repetition_penalty": 1.2, "seed": 0}
     for on in (True, False):
-        monkeypatch.setattr(steps, "target_of", lambda _, on=on: dataclasses.replace(target, dependent_launch=on))
+        monkeypatch.setattr(
+            steps, "target_of", lambda _, on=on: dataclasses.replace(target, dependent_launch=on)
+        )
         llm = fw.load(model)
         with kernels(*DECODE_KERNELS):
             texts = llm.generate(prompts[0], **sampling), llm.generate_batch(prompts, **sampling)

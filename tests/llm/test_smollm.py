@@ -3,10 +3,10 @@
 import pytest
 import torch
 import transformers
-
-import fusewright as fw
 from models import their_logits, their_tokens
 from support import DEVICE, GPU, ROOT, SMOLLM, kernels, python
+
+import fusewright as fw
 
 pytestmark = pytest.mark.hub
 
@@ -21,14 +21,18 @@ def model():
 def test_greedy_float32_text_is_that_of_transformers(model):
     llm = fw.load(SMOLLM, dtype="float32")
     assert llm.backend == ("triton" if GPU else "reference")
-    prompts = [[{"role": "user", "content": text}] for text in (QUESTION, "Write a short poem about 🙂 and tea.")]
+    prompts = [
+        [{"role": "user", "content": text}] for text in (QUESTION, "Write a short poem about 🙂 and tea.")
+    ]
     ids = [llm.tokenizer.apply_chat_template(p, add_generation_prompt=True)["input_ids"] for p in prompts]
     prompts.append("Once upon a time")
     ids.append(llm.tokenizer(prompts[-1])["input_ids"])
     expected = [their_tokens(model, prompt, 32) for prompt in ids]
     completions = llm.generate_batch(prompts, max_new_tokens=32)
     assert [completion.token_ids for completion in completions] == expected
-    assert [completion.text for completion in completions] == llm.tokenizer.decode(expected, skip_special_tokens=True)
+    assert [completion.text for completion in completions] == llm.tokenizer.decode(
+        expected, skip_special_tokens=True
+    )
     assert "".join(llm.stream(prompts[1], max_new_tokens=32)) == completions[1].text
 
 

@@ -8,12 +8,12 @@ import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from models import VOCABULARY, build, byte_tokenizer, load, their_tokens
+from support import DEVICE
 
 import fusewright as fw
 from fusewright.llm.options import resolve
 from fusewright.llm.text import Transcript
-from models import VOCABULARY, build, byte_tokenizer, load, their_tokens
-from support import DEVICE
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +44,9 @@ def test_no_part_of_a_stop_string_gets_out():
 
 
 @settings(max_examples=200)
-@given(st.text("ab é🙂", min_size=1, max_size=20), st.lists(st.text("ab🙂", min_size=1, max_size=3), max_size=2))
+@given(
+    st.text("ab é🙂", min_size=1, max_size=20), st.lists(st.text("ab🙂", min_size=1, max_size=3), max_size=2)
+)
 def test_text_only_grows_and_ends_at_the_first_stop_to_be_completed(text, stop):
     history = transcribe(text, stop)
     said = next((text[:n] for n in range(len(text) + 1) if any(s in text[:n] for s in stop)), text)
@@ -70,7 +72,9 @@ def test_a_stop_string_ends_generation(loaded):
 def test_each_kind_of_prompt_is_tokenized_as_transformers_does(loaded):
     (model, llm), messages = loaded, [{"role": "user", "content": "Hé"}]
     plain = llm.tokenizer("Hé")["input_ids"]
-    templated = llm.tokenizer.apply_chat_template(messages, add_generation_prompt=True, greeting="Hi")["input_ids"]
+    templated = llm.tokenizer.apply_chat_template(messages, add_generation_prompt=True, greeting="Hi")[
+        "input_ids"
+    ]
     for prompt, ids in [("Hé", plain), (torch.tensor(plain), plain), (messages, templated)]:
         completion = llm.generate(prompt, max_new_tokens=6, chat_template_kwargs={"greeting": "Hi"})
         assert completion.token_ids == their_tokens(model, ids, 6)
@@ -137,10 +141,20 @@ def test_bad_options_are_named(loaded, name, value):
 
 
 def test_options_follow_the_checkpoint_and_then_transformers():
-    stored = {"do_sample": True, "temperature": 0.6, "top_p": 0.9, "repetition_penalty": 1.1, "eos_token_id": 2}
+    stored = {
+        "do_sample": True,
+        "temperature": 0.6,
+        "top_p": 0.9,
+        "repetition_penalty": 1.1,
+        "eos_token_id": 2,
+    }
     default_top_k = transformers.GenerationConfig._get_default_generation_params()["top_k"]
     options = resolve({"top_p": None}, stored)
-    assert (options.filters, options.repetition_penalty, options.end_tokens) == ((0.6, default_top_k, 0.9, 0), 1.1, {2})
+    assert (options.filters, options.repetition_penalty, options.end_tokens) == (
+        (0.6, default_top_k, 0.9, 0),
+        1.1,
+        {2},
+    )
     assert resolve({"temperature": 0}, stored).filters.temperature == 0
     assert resolve({}, {**stored, "do_sample": False}).filters.temperature == 0
     assert resolve({"temperature": 2, "top_k": 0}, {}).filters == (2, 0, 1, 0)

@@ -2,13 +2,13 @@
 
 import pytest
 import torch
+from support import DEVICE, kernels
 
 import fusewright as fw
 from fusewright.ops.rms_norm import rms_norm
 from fusewright.ops.rope import rope
 from fusewright.ops.swiglu import swiglu
 from fusewright.testing import Difference
-from support import DEVICE, kernels
 
 pytestmark = pytest.mark.gpu
 

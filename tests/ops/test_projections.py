@@ -4,11 +4,11 @@ import itertools
 
 import pytest
 import torch
+from support import DEVICE, DTYPES, assert_right, kernels
 
 import fusewright as fw
 from fusewright.ops import specs
 from fusewright.runtime.spec import Random
-from support import DEVICE, DTYPES, assert_right, kernels
 
 pytestmark = pytest.mark.kernels
 
@@ -27,11 +27,13 @@ def outputs(result):
 @pytest.mark.parametrize("present", [(False, False, False), (True, False, True), (False, True, False)])
 def test_any_bias_may_be_missing(present):
     args = inputs(QKV)
-    assert_right(QKV.op, *args[:4], *[bias if keep else None for bias, keep in zip(args[4:], present, strict=True)])
+    assert_right(
+        QKV.op, *args[:4], *[bias if keep else None for bias, keep in zip(args[4:], present, strict=True)]
+    )
 
 
 @both
-@pytest.mark.parametrize("width", [1, 15, 32_768, 32_769])  # the last is too long for registers
+@pytest.mark.parametrize("width", [1, 15, 16_384, 16_385, 32_769])  # from 16,385 too long for registers
 def test_one_row_of_any_width(spec, width):
     assert_right(spec.op, *inputs(spec, rows=1, width=width))
 
@@ -55,7 +57,9 @@ def test_no_graph_is_built_when_none_is_wanted(spec, mode):
 def test_an_expanded_gradient_of_one_output_and_its_second_derivative(spec):
     def penalty(*args):
         leaves = [arg if arg.requires_grad else arg.requires_grad_() for arg in args]
-        return torch.autograd.grad(outputs(spec.op(*leaves))[-1].sum(), leaves[0], create_graph=True)[0].square()
+        return torch.autograd.grad(outputs(spec.op(*leaves))[-1].sum(), leaves[0], create_graph=True)[
+            0
+        ].square()
 
     assert_right(penalty, *[arg.requires_grad_() for arg in inputs(spec)])
 
@@ -98,11 +102,29 @@ def test_torch_func_takes_the_reference_and_is_never_silently_unfused(spec):
 @pytest.mark.parametrize(
     ("spec", "index", "change", "error", "message"),
     [
-        (QKV, 2, lambda w: w[:, :-1], ValueError, r"qkv_projection: wk must have shape \[outputs, 40\], got \[8, 39\]"),
+        (
+            QKV,
+            2,
+            lambda w: w[:, :-1],
+            ValueError,
+            r"qkv_projection: wk must have shape \[outputs, 40\], got \[8, 39\]",
+        ),
         (QKV, 6, lambda b: b[None], ValueError, r"bv must have shape \[8\], got \[1, 8\]"),
-        (QKV, 1, lambda w: w.half(), TypeError, "wq must have the input's dtype, torch.float32, got torch.float16"),
+        (
+            QKV,
+            1,
+            lambda w: w.half(),
+            TypeError,
+            "wq must have the input's dtype, torch.float32, got torch.float16",
+        ),
         (QKV, 3, lambda w: w.to("meta"), ValueError, "wv must be on the input's device, .*, got meta"),
-        (GATE_UP, 2, lambda w: w[:-1], ValueError, r"gate_up_swiglu: w_up must have shape \[24, 40\], got \[23, 40\]"),
+        (
+            GATE_UP,
+            2,
+            lambda w: w[:-1],
+            ValueError,
+            r"gate_up_swiglu: w_up must have shape \[24, 40\], got \[23, 40\]",
+        ),
         (GATE_UP, 1, lambda w: w.to_sparse(), TypeError, "w_gate must be a dense tensor"),
     ],
 )

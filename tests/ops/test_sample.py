@@ -2,10 +2,10 @@ import math
 
 import pytest
 import torch
+from support import DEVICE, GPU, kernels
 from transformers.generation import logits_process as warpers
 
 import fusewright as fw
-from support import DEVICE, GPU, kernels
 
 FILTERS = [
     {"temperature": 1.7},

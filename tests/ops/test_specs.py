@@ -1,22 +1,25 @@
 """What must hold for every op, driven by its spec."""
 
+import dataclasses
 import importlib
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support import DEVICE, DTYPES, assert_right, kernels
 
 import fusewright as fw
 from fusewright.ops import specs
 from fusewright.runtime.spec import Random
-from support import DEVICE, DTYPES, assert_right, kernels
 
 pytestmark = pytest.mark.kernels
 
 SPECS = specs()
 every_op = pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
-CASES = [pytest.param(s, shape, id=s.label(shape).replace("×", "x")) for s in SPECS.values() for shape in s.cases]
+CASES = [
+    pytest.param(s, shape, id=s.label(shape).replace("×", "x")) for s in SPECS.values() for shape in s.cases
+]
 
 
 def inputs(spec, shape=None, dtype=torch.float32, seed=0):
@@ -61,13 +64,25 @@ def test_matches_float64(spec, shape, dtype):
 @given(data=st.data())
 def test_any_layout_of_any_argument(spec, data):
     args = inputs(spec, data.draw(st.sampled_from(spec.cases[::2])), DTYPES[-1])
-    assert_right(spec.op, *mapped(lambda x: relaid(x, data.draw(st.sampled_from(LAYOUTS))), args), **spec.options)
+    assert_right(
+        spec.op, *mapped(lambda x: relaid(x, data.draw(st.sampled_from(LAYOUTS))), args), **spec.options
+    )
 
 
 @every_op
 def test_a_warm_launch_sees_new_tensors_and_their_alignment(spec):
     for seed, layout in enumerate(["plain", "plain", "odd address", "odd address", "plain"]):
         assert_right(spec.op, *mapped(lambda x: relaid(x, layout), inputs(spec, seed=seed)), **spec.options)  # noqa: B023
+
+
+@every_op
+def test_repeated_calls_take_every_shortcut_and_agree(spec):
+    args = inputs(spec)
+    with kernels():  # poisoning the outputs turns the quick allocation off
+        want = seeded_call(spec.op, spec, args)
+    with fw.backend("triton"):
+        results = [seeded_call(spec.op, spec, args) for _ in range(3)]
+    torch.testing.assert_close(results, [want] * 3, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("spec", [s for s in SPECS.values() if s.dims[0] == "rows"], ids=lambda s: s.name)
@@ -103,7 +118,9 @@ def test_float64_is_for_the_reference(spec):
 
 
 @every_op
-@pytest.mark.parametrize("wrong", [None, [1.0], torch.tensor(1.0), torch.ones(2, 2, dtype=torch.int64)], ids=str)
+@pytest.mark.parametrize(
+    "wrong", [None, [1.0], torch.tensor(1.0), torch.ones(2, 2, dtype=torch.int64)], ids=str
+)
 def test_a_first_argument_that_is_no_float_tensor_is_named(spec, wrong):
     with pytest.raises((TypeError, ValueError), match=rf"{spec.name}: \w+ must .*, got"):
         spec.op(wrong, *inputs(spec)[1:], **spec.options)
@@ -113,6 +130,7 @@ def test_a_first_argument_that_is_no_float_tensor_is_named(spec, wrong):
 def test_registration_passes_opcheck(spec, monkeypatch):
     op, calls = importlib.import_module(f"fusewright.ops.{spec.name}")._op, []
     lookup = op._lookup
+    monkeypatch.setattr(op, "_latest", dataclasses.replace(op._latest, backend=None))
     monkeypatch.setattr(op, "_lookup", lambda args: (calls.append(args), lookup(args))[1])
     spec.op(*inputs(spec), **spec.options)
     with fw.backend("triton"):

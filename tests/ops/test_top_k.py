@@ -4,9 +4,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support import DEVICE, DTYPES, kernels
 
 import fusewright as fw
-from support import DEVICE, DTYPES, kernels
 
 SPECIAL = [math.nan, -math.nan, math.inf, -math.inf, 0.0, -0.0, 1e-3, -1.0]
 
@@ -24,7 +24,7 @@ def assert_defined_order(x, k):
     torch.testing.assert_close(values, x.gather(-1, indices), rtol=0, atol=0, equal_nan=True)
 
 
-@given(width=st.sampled_from([5, 256, 257, 700]), share=st.floats(0, 1), dtype=st.sampled_from(DTYPES))
+@given(width=st.sampled_from([5, 128, 129, 700]), share=st.floats(0, 1), dtype=st.sampled_from(DTYPES))
 def test_ties_infinities_and_nan(path, width, share, dtype):
     x = torch.tensor(SPECIAL)[torch.randint(len(SPECIAL), (2, width))]
     assert_defined_order(x.to(DEVICE, dtype), round(share * width))
@@ -45,7 +45,9 @@ def test_there_is_no_gradient(path):
     assert not fw.top_k(torch.randn(9, device=DEVICE, requires_grad=True), 2)[0].requires_grad
 
 
-@pytest.mark.parametrize(("k", "error"), [(-1, ValueError), (6, ValueError), (2.0, TypeError), (True, TypeError)])
+@pytest.mark.parametrize(
+    ("k", "error"), [(-1, ValueError), (6, ValueError), (2.0, TypeError), (True, TypeError)]
+)
 def test_bad_k(k, error):
     fw.top_k(torch.ones(5), 1), fw.top_k(torch.ones(5), 2)  # equal to the bad ones, and now cached
     with pytest.raises(error, match="top_k: k must"):

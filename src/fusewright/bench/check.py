@@ -23,7 +23,10 @@ class Verdict:
 @contextlib.contextmanager
 def poisoned_outputs() -> Iterator[None]:
     """Fill fresh tensors with NaN, so that an element no kernel wrote cannot pass by luck."""
-    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    before = (
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
     # The private call, because the public one also imports the compiler, which takes seconds.
     torch._C._set_deterministic_algorithms(True, warn_only=True)
     try:
@@ -42,7 +45,9 @@ def check_op(spec: Spec, shape: Shape, dtype: torch.dtype, device: torch.device)
     yield Verdict(spec.label(shape), dtype, comparison)
 
 
-def check_decode(name: str, settings: dict[str, Any], dtype: torch.dtype, device: torch.device) -> Iterator[Verdict]:
+def check_decode(
+    name: str, settings: dict[str, Any], dtype: torch.dtype, device: torch.device
+) -> Iterator[Verdict]:
     """The prompt path, the decode step and a batch, against transformers in float64."""
     from fusewright.bench.shapes import random_model
     from fusewright.llm import load
@@ -52,7 +57,9 @@ def check_decode(name: str, settings: dict[str, Any], dtype: torch.dtype, device
 
     def theirs(ids: list[int]) -> tuple[Tensor, Tensor]:
         with torch.no_grad():
-            plain, exact = (m(torch.tensor([ids], device=device)).logits[0].cpu() for m in (model, exact_model))
+            plain, exact = (
+                m(torch.tensor([ids], device=device)).logits[0].cpu() for m in (model, exact_model)
+            )
         return plain, exact
 
     ids = torch.randint(settings["vocab_size"], (70,), generator=torch.Generator().manual_seed(0)).tolist()

@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -31,11 +32,12 @@ class Case:
     rows: int = 1
     decode_only: bool = False  # leaves out the time to the first token
     options: Mapping[str, Any] = field(default_factory=dict)
+    rivals: bool = True
 
 
 GREEDY = Case("greedy")
 SAMPLED = Case("sampled", options=SAMPLING)
-NUCLEUS = Case("top-p alone", options={"temperature": 0.7, "top_k": 0, "top_p": 0.9})
+NUCLEUS = Case("top-p alone", options={"temperature": 0.7, "top_k": 0, "top_p": 0.9}, rivals=False)
 SHORT = Case("decode only", decode_only=True)
 LONG = Case("decode only after 8,192", prompt=8192, decode_only=True)
 BATCH = Case("batch of 8", rows=8)
@@ -51,14 +53,20 @@ SAMPLED_SHARE = 0.95
 STARTUP_SECONDS = {"empty": 30, "warm": 5}
 
 
-def jobs(shape: tuple[str, dict[str, Any]] | None, dtype: torch.dtype, device: torch.device, rivals: bool) -> list[Job]:
+def jobs(
+    shape: tuple[str, dict[str, Any]] | None, dtype: torch.dtype, device: torch.device, rivals: bool
+) -> list[Job]:
     if device.type == "cpu":
         name, settings = shape or ("smollm2-135m", SHAPES["smollm2-135m"])
         cases = [replace(case, label=f"{case.label}, 16 tokens", new=16) for case in (GREEDY, SAMPLED, BATCH)]
         return Bench(name, settings, dtype, device, rivals).jobs(cases)
     name, settings = shape or ("qwen2.5-1.5b", SHAPES["qwen2.5-1.5b"])
     main = Bench(name, settings, dtype, device, rivals)
-    planned = [Job(f"decode {name} memory", main.memory), *main.jobs(list(CASES)), Job("decode start-up", main.startup)]
+    planned = [
+        Job(f"decode {name} memory", main.memory),
+        *main.jobs(list(CASES)),
+        Job("decode start-up", main.startup),
+    ]
     if shape is None:
         planned += Bench("llama-3.2-1b", SHAPES["llama-3.2-1b"], dtype, device, rivals).jobs([SHORT])
     return planned
@@ -97,41 +105,56 @@ class Bench:
         return self.name in TARGETS and self.dtype == torch.bfloat16 and self.device.type == "cuda"
 
     def jobs(self, cases: list[Case]) -> list[Job]:
-        return [Job(f"decode {self.name} {case.label}", functools.partial(self.speed, case)) for case in cases]
+        return [
+            Job(f"decode {self.name} {case.label}", functools.partial(self.speed, case)) for case in cases
+        ]
 
     def speed(self, case: Case) -> Iterator[Result]:
-        ids = self._prompts(case)
-        prompts, llm = ids.tolist(), self.llm
+        prompts, llm = self._prompts(case).tolist(), self.llm
 
-        def ours(new: int) -> int:
-            completions = llm.generate_batch(prompts, max_new_tokens=new, **case.options)
-            return sum(len(completion.token_ids) for completion in completions)
+        def generate(new: int) -> int:
+            if case.rows == 1:
+                return len(llm.generate(prompts[0], max_new_tokens=new, **case.options).token_ids)
+            return sum(
+                len(c.token_ids) for c in llm.generate_batch(prompts, max_new_tokens=new, **case.options)
+            )
 
-        def alone(new: int) -> int:
-            return len(llm.generate(prompts[0], max_new_tokens=new, **case.options).token_ids)
-
-        def theirs(new: int, **mode: Any) -> int:
-            sampling = {"do_sample": bool(case.options), **case.options}
-            mask = torch.ones_like(ids)
-            out = self.model.generate(ids, attention_mask=mask, max_new_tokens=new, pad_token_id=0, **sampling, **mode)
-            return out[:, case.prompt :].numel()
-
-        rate = self.measured[case.label] = self._rate(case, alone if case.rows == 1 else ours, repeats=5)
-        rivals = {}
-        if self.rivals:
-            rivals["eager"] = self._rate(case, theirs, repeats=1)
-            if self.device.type == "cuda":  # with a static cache, transformers compiles its decode step
-                vars(self.model).pop("_cache", None)  # a longer one from an earlier case would slow it
-                vars(self.model).pop("_previous_max_cache_length", None)
-                if case.options == {}:  # sampling reuses the compilation before it
-                    torch.compiler.reset()
-                rivals["compiled"] = self._rate(case, functools.partial(theirs, cache_implementation="static"), repeats=3)
-
-        target = TARGETS[self.name].get(case.label) if self.aimed else None
+        rate = self.measured[case.label] = self._rate(case, generate, repeats=5)
+        target: float | None = TARGETS[self.name].get(case.label) if self.aimed else None
         if self.aimed and case == SAMPLED:
             target = SAMPLED_SHARE * self.measured[GREEDY.label]
+        rivals = self._transformers(case) if self.rivals and case.rivals else {}
         note = "" if case.new == 1 else self._launches(case.rows)
-        yield Result(self.name, case.label, "tokens/s", rate, rivals, self._least_time(case) * rate, target, note)
+        yield Result(
+            self.name, case.label, "tokens/s", rate, rivals, self._least_time(case) * rate, target, note
+        )
+
+    def _transformers(self, case: Case) -> dict[str, float]:
+        ids, options = (
+            self._prompts(case),
+            {"do_sample": bool(case.options), "pad_token_id": 0, **case.options},
+        )
+
+        def generate(new: int, **mode: Any) -> int:
+            out = self.model.generate(
+                ids, attention_mask=torch.ones_like(ids), max_new_tokens=new, **options, **mode
+            )
+            return out[:, case.prompt :].numel()
+
+        rates = {"eager": self._rate(case, generate, repeats=1)}
+        if self.device.type == "cuda":  # given a static cache, it compiles its decode step into a CUDA graph
+            if case != SAMPLED:  # which has the shapes of the case before it
+                # Give it a cache of just the right length, and a compilation for just these shapes.
+                for kept in ("_cache", "_previous_max_cache_length"):
+                    vars(self.model).pop(kept, None)
+                torch.compiler.reset()
+            try:
+                rates["compiled"] = self._rate(
+                    case, functools.partial(generate, cache_implementation="static"), 3
+                )
+            except RuntimeError as error:
+                warnings.warn(f"transformers could not compile {case.label}: {error}", stacklevel=1)
+        return rates
 
     def memory(self) -> Iterator[Result]:
         prompt, llm = self._prompts(LONG)[0].tolist(), self.llm
@@ -148,7 +171,10 @@ class Bench:
         arguments = json.dumps([self.settings, str(self.dtype).removeprefix("torch."), str(self.device)])
         with tempfile.TemporaryDirectory() as cache:
             for state, target in STARTUP_SECONDS.items():
-                command, env = [sys.executable, "-m", __name__, arguments], {**os.environ, "TRITON_CACHE_DIR": cache}
+                command, env = (
+                    [sys.executable, "-m", __name__, arguments],
+                    {**os.environ, "TRITON_CACHE_DIR": cache},
+                )
                 seconds = float(subprocess.run(command, env=env, check=True, stdout=subprocess.PIPE).stdout)
                 case = f"to first token, {state} kernel cache"
                 yield Result(self.name, case, "s", seconds, target=target if self.aimed else None)
@@ -165,11 +191,17 @@ class Bench:
         if case.new == 1:
             return case.prompt / seconds(1, 5)
         whole = seconds(case.new, repeats)
-        return case.rows * (case.new - 1) / (whole - seconds(1, 3)) if case.decode_only else case.rows * case.new / whole
+        return (
+            case.rows * (case.new - 1) / (whole - seconds(1, 3))
+            if case.decode_only
+            else case.rows * case.new / whole
+        )
 
     def _prompts(self, case: Case) -> torch.Tensor:
         generator = torch.Generator().manual_seed(0)
-        return torch.randint(self.settings["vocab_size"], (case.rows, case.prompt), generator=generator).to(self.device)
+        return torch.randint(self.settings["vocab_size"], (case.rows, case.prompt), generator=generator).to(
+            self.device
+        )
 
     def _weights(self) -> int:
         return sum(parameter.numel() for parameter in self.model.parameters())
@@ -185,7 +217,9 @@ class Bench:
         layers = self._weights() - head * (1 if c.tied else 2)
         if case.new == 1:
             return ceiling.least_time(0, 2 * layers + 2 * c.layers * c.heads * c.head_dim * case.prompt)
-        size = (layers + head) * self.dtype.itemsize / case.rows + self._cache_bytes(case.prompt + case.new / 2)
+        size = (layers + head) * self.dtype.itemsize / case.rows + self._cache_bytes(
+            case.prompt + case.new / 2
+        )
         return ceiling.least_time(size, 2 * (layers + head))
 
     def _launches(self, rows: int) -> str:
@@ -197,7 +231,9 @@ class Bench:
 def _first_token(settings: dict[str, Any], dtype: str, device: str) -> float:
     model = random_model(settings, getattr(torch, dtype), device)
     prompt = [token % settings["vocab_size"] for token in range(GREEDY.prompt)]
-    return timing.wall_time(lambda: load(model, device=device).generate(prompt, max_new_tokens=1), model.device)
+    return timing.wall_time(
+        lambda: load(model, device=device).generate(prompt, max_new_tokens=1), model.device
+    )
 
 
 if __name__ == "__main__":

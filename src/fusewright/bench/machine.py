@@ -32,7 +32,10 @@ def _path(device: torch.device) -> tuple[str, str]:
     if requested == "auto" and device.type == "cpu":
         built = torch.version.cuda or torch.version.hip
         why = "PyTorch sees none" if built else "this build of PyTorch has no CUDA"
-        return "reference", "the CPU was asked for" if torch.cuda.is_available() else f"kernels need a CUDA GPU, and {why}"
+        return (
+            "reference",
+            "the CPU was asked for" if torch.cuda.is_available() else f"kernels need a CUDA GPU, and {why}",
+        )
     if obstacle := triton_obstacle(device):
         return "reference" if requested == "auto" else "none", f"Triton cannot run: {obstacle}"
     return "triton", "Triton works on this GPU" if device.type == "cuda" else "Triton's interpreter is on"

@@ -20,7 +20,9 @@ TARGETS: dict[tuple[str, Shape], dict[str, float]] = {
 }
 
 
-def time_op(spec: Spec, shape: Shape, dtype: torch.dtype, device: torch.device, rivals: bool) -> Iterator[Result]:
+def time_op(
+    spec: Spec, shape: Shape, dtype: torch.dtype, device: torch.device, rivals: bool
+) -> Iterator[Result]:
     # The kernel is forced, so that PyTorch is never timed under our name without a word.
     path = "triton" if uses_kernels(spec.name, device, dtype) else "reference"
     size, flops = spec.cost(dtype.itemsize, *shape)
@@ -35,8 +37,15 @@ def time_op(spec: Spec, shape: Shape, dtype: torch.dtype, device: torch.device, 
     contenders: dict[str, Callable[..., Any]] = {"ours": spec.op}
     if rivals:
         torch.compiler.reset()
-        contenders |= {"eager": spec.eager, "compiled": torch.compile(lambda *a, **k: spec.eager(*a, **k), dynamic=False)}
-    timers = {"loop": timing.loop_time, "device": timing.device_time} if device.type == "cuda" else {"loop": timing.loop_time}
+        contenders |= {
+            "eager": spec.eager,
+            "compiled": torch.compile(lambda *a, **k: spec.eager(*a, **k), dynamic=False),
+        }
+    timers = (
+        {"loop": timing.loop_time, "device": timing.device_time}
+        if device.type == "cuda"
+        else {"loop": timing.loop_time}
+    )
     least = timing.ceiling(device, dtype).least_time(size, flops) * 1e6
     for kind, timer in timers.items():
         times = {}
@@ -49,4 +58,13 @@ def time_op(spec: Spec, shape: Shape, dtype: torch.dtype, device: torch.device, 
         aimed = factor and rivals and path == "triton" and dtype == torch.bfloat16
         target = times["eager"] / factor if factor and aimed else None
         case = f"{'×'.join(map(str, shape))}, {kind}"
-        yield Result(spec.name, case, "µs", ours, times, least / ours, target, "" if path == "triton" else "reference path")
+        yield Result(
+            spec.name,
+            case,
+            "µs",
+            ours,
+            times,
+            least / ours,
+            target,
+            "" if path == "triton" else "reference path",
+        )

@@ -52,10 +52,14 @@ TINY = {
 }
 
 
-def random_model(settings: dict[str, Any], dtype: torch.dtype, device: torch.device | str, seed: int = 0) -> Any:
+def random_model(
+    settings: dict[str, Any], dtype: torch.dtype, device: torch.device | str, seed: int = 0
+) -> Any:
     """A transformers model with no end token, whose every norm and bias matters to the result."""
     family = settings["model_type"]
-    config = transformers.CONFIG_MAPPING[family].from_dict({"bos_token_id": None, "eos_token_id": None, **settings})
+    config = transformers.CONFIG_MAPPING[family].from_dict(
+        {"bos_token_id": None, "eos_token_id": None, **settings}
+    )
     with torch.device(device):
         model = getattr(transformers, FAMILIES[family])._from_config(config, dtype=dtype)
     generator = torch.Generator(device).manual_seed(seed)

@@ -24,19 +24,29 @@ _NUMBERS = {
 
 def add_commands(commands: Any) -> None:
     generate = commands.add_parser("generate", help="stream the answer to one prompt")
-    chat = commands.add_parser("chat", help="hold a conversation; /reset starts over, /exit or Ctrl-D ends it")
+    chat = commands.add_parser(
+        "chat", help="hold a conversation; /reset starts over, /exit or Ctrl-D ends it"
+    )
     for parser, run in ((generate, _generate), (chat, _chat)):
         parser.set_defaults(run=run)
         parser.add_argument("model", metavar="MODEL", help="a Hub name or a folder")
         parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
         parser.add_argument("--dtype", default="auto", help="auto, bfloat16, float16 or float32")
-        parser.add_argument("--max-context", type=int, metavar="N", help="the most tokens of prompt and answer")
-        parser.add_argument("--tokenizer", metavar="SOURCE", help="a Hub name or folder, in place of the model's")
+        parser.add_argument(
+            "--max-context", type=int, metavar="N", help="the most tokens of prompt and answer"
+        )
+        parser.add_argument(
+            "--tokenizer", metavar="SOURCE", help="a Hub name or folder, in place of the model's"
+        )
         parser.add_argument("--system", metavar="TEXT", help="a system message")
         options = parser.add_argument_group("generation (what is not given follows the checkpoint)")
         for name, (kind, meaning) in _NUMBERS.items():
-            options.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N" if kind is int else "X", help=meaning)
-        options.add_argument("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
+            options.add_argument(
+                f"--{name.replace('_', '-')}", type=kind, metavar="N" if kind is int else "X", help=meaning
+            )
+        options.add_argument(
+            "--stop", action="append", metavar="TEXT", help="end before this text; may be repeated"
+        )
         options.add_argument("--ignore-eos", action="store_true", help="go on past end tokens")
     generate.add_argument("prompt", metavar="PROMPT", help="the text, or - to read it from standard input")
     generate.add_argument("--raw", action="store_true", help="continue the prompt without the chat template")
@@ -52,7 +62,10 @@ def _generate(arguments: argparse.Namespace) -> int:
     if not arguments.raw and not arguments.system and not llm.tokenizer.chat_template:
         report("this model has no chat template, so the prompt is continued as it stands", "note")
         arguments.raw = True
-    _show(llm, llm.stream(text, **options) if arguments.raw else llm.chat(arguments.system).stream(text, **options))
+    _show(
+        llm,
+        llm.stream(text, **options) if arguments.raw else llm.chat(arguments.system).stream(text, **options),
+    )
     return 0
 
 

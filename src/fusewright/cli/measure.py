@@ -34,7 +34,9 @@ def add_commands(commands: Any) -> None:
         parser.set_defaults(run=run)
         parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     for parser in (check, bench):
-        parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(_known())}; all by default")
+        parser.add_argument(
+            "names", nargs="*", metavar="NAME", help=f"of {', '.join(_known())}; all by default"
+        )
         parser.add_argument("--shape", help="your own sizes for one NAME, such as 1,1536,8960")
         parser.add_argument("--dtype", choices=DTYPES)
     bench.add_argument("--json", action="store_true", help="print JSON in place of the table")
@@ -54,12 +56,18 @@ def _check(arguments: argparse.Namespace) -> int:
     names, device = _names(arguments), find_device(Checks("check"), arguments.device)
     if device.type == "cpu" and "triton" not in sys.modules:
         os.environ.setdefault("TRITON_INTERPRET", "1")
-    obstacle = "the reference backend was asked for" if requested_backend() == "reference" else triton_obstacle(device)
+    obstacle = (
+        "the reference backend was asked for"
+        if requested_backend() == "reference"
+        else triton_obstacle(device)
+    )
     if obstacle and requested_backend() != "triton":
         report(f"no kernel is checked, only the reference path: {obstacle}", "note")
     path = "reference" if obstacle and requested_backend() != "triton" else "triton"
     interpreted = path == "triton" and device.type == "cpu"
-    dtypes = [name for name in DTYPES if not (interpreted and name == "bfloat16")]  # it rounds that one wrongly
+    dtypes = [
+        name for name in DTYPES if not (interpreted and name == "bfloat16")
+    ]  # it rounds that one wrongly
 
     jobs = []
     for dtype in map(DTYPES.__getitem__, [arguments.dtype] if arguments.dtype else dtypes):
@@ -74,7 +82,10 @@ def _check(arguments: argparse.Namespace) -> int:
     with backend(path), torch.cuda.device(device.index if device.type == "cuda" else -1):
         verdicts = list(_run(jobs))
     for verdict in verdicts:
-        word, dtype_name = "ok" if verdict.comparison else "MISMATCH", str(verdict.dtype).removeprefix("torch.")
+        word, dtype_name = (
+            "ok" if verdict.comparison else "MISMATCH",
+            str(verdict.dtype).removeprefix("torch."),
+        )
         print(f"{word:<9}{verdict.label:<34}{dtype_name:<10}{verdict.comparison.worst}")
     failed = sum(not verdict.comparison for verdict in verdicts)
     where = "in Triton's interpreter" if interpreted else f"on the {path} path, {device}"
@@ -97,7 +108,7 @@ def _bench(arguments: argparse.Namespace) -> int:
     measured: list[results.Result] = []
     with torch.cuda.device(device.index if device.type == "cuda" else -1):
         try:
-            for result in _run(jobs):
+            for result in _run(jobs, announce=True):
                 measured.append(result)
         finally:  # what has been measured outlives an interruption
             if measured:
@@ -105,13 +116,15 @@ def _bench(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _print_results(measured: Sequence[results.Result], device: torch.device, dtype: str, as_json: bool) -> None:
+def _print_results(
+    measured: Sequence[results.Result], device: torch.device, dtype: str, as_json: bool
+) -> None:
     facts, ceiling = machine.describe(device), timing.ceiling(device, DTYPES[dtype])
     if as_json:
         print(json.dumps(results.document({**facts, "dtype": dtype, **vars(ceiling)}, measured), indent=1))
         return
     print(f"{facts['devices'][str(device)]}; {dtype}")
-    print(f"Ceilings: copy {ceiling.bandwidth / 1e9:,.0f} GB/s, matrix product {ceiling.flops / 1e12:,.2f} TFLOP/s")
+    print(f"Ceilings: copy {ceiling.bandwidth / 1e9:,.0f} GB/s, matmul {ceiling.flops / 1e12:,.2f} TFLOP/s")
     Console(width=None if sys.stdout.isatty() else 200).print(results.table(measured))
 
 
@@ -134,14 +147,21 @@ def _op_shapes(names: list[str], text: str | None, default: str) -> Iterator[tup
                 yield spec, shape
 
 
-def _run(jobs: list[Job]) -> Iterator[Any]:
-    """Run the jobs under a progress bar, letting go of each, and so of its tensors, when it is done."""
+def _run(jobs: list[Job], *, announce: bool = False) -> Iterator[Any]:
+    """Run the jobs under a progress bar, letting go of each, and so of its tensors, when it is done.
+
+    Where there is no terminal to draw on, `announce` gives each job a line in its place.
+    """
     console = Console(stderr=True)
     # It redraws between jobs only: a drawing thread would disturb the timings.
-    with Progress(console=console, transient=True, auto_refresh=False, disable=not console.is_terminal) as progress:
-        bar = progress.add_task("", total=len(jobs))
-        while jobs:
+    with Progress(
+        console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
+    ) as progress:
+        bar = progress.add_task("", total=(total := len(jobs)))
+        for done in range(total):
             job = jobs.pop(0)
             progress.update(bar, description=job.label, refresh=True)
+            if announce and not console.is_terminal:
+                print(f"[{done + 1}/{total}] {job.label}", file=sys.stderr, flush=True)
             yield from job.run()
             progress.advance(bar)

@@ -22,7 +22,9 @@ from torch import Tensor
 from fusewright.llm.config import FAMILIES, MAX_LAYERS, check_family
 from fusewright.runtime.checks import Checks
 
-_MERGE_FIRST = "PEFT adapters are not applied; merge first, with model.merge_and_unload(), and load the result"
+_MERGE_FIRST = (
+    "PEFT adapters are not applied; merge first, with model.merge_and_unload(), and load the result"
+)
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,9 @@ class Files:
         except hub_errors.EntryNotFoundError:  # also when offline and the file is not in the cache
             return None
         except hub_errors.GatedRepoError as error:
-            raise PermissionError(f"{self.name} is gated: accept its licence, then run `hf auth login`") from error
+            raise PermissionError(
+                f"{self.name} is gated: accept its licence, then run `hf auth login`"
+            ) from error
         except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError) as error:
             raise FileNotFoundError(f"{self.name} is neither a folder nor a model on the Hub") from error
 
@@ -80,7 +84,9 @@ def open_checkpoint(source: Any) -> Checkpoint:
         return _from_files(Files(source))
     if isinstance(source, torch.nn.Module) and hasattr(source, "config"):
         return _from_memory(getattr(source, "_orig_mod", source))  # through torch.compile's wrapper
-    raise TypeError(f"load: source must be a Hub name, a folder or a transformers model, got {type(source).__name__}")
+    raise TypeError(
+        f"load: source must be a Hub name, a folder or a transformers model, got {type(source).__name__}"
+    )
 
 
 def _from_memory(model: Any) -> Checkpoint:

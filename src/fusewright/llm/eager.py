@@ -1,4 +1,4 @@
-"""The steps as PyTorch matrix products and our row-wise ops: the reference, and the base of the prompt path."""
+"""The steps as PyTorch products and our row-wise ops: the reference, and the prompt path's base."""
 
 from collections.abc import Sequence
 
@@ -21,10 +21,14 @@ class EagerSteps:
         self.model, self.config, self.spans = model, model.config, spans
         tokens = [token for span in spans for token in span.tokens]
         positions = [position for span in spans for position in range(span.start, span.end)]
-        self.tokens, places = torch.tensor([tokens, positions], device="cpu").to(model.device, non_blocking=True)
+        self.tokens, places = torch.tensor([tokens, positions], device="cpu").to(
+            model.device, non_blocking=True
+        )
         angles = places[None, :, None] * model.frequencies
         dtype = torch.promote_types(model.dtype, torch.float32)
-        self.cos, self.sin = (wave(angles.to(dtype)) * self.config.rotary.amplitude for wave in (torch.cos, torch.sin))
+        self.cos, self.sin = (
+            wave(angles.to(dtype)) * self.config.rotary.amplitude for wave in (torch.cos, torch.sin)
+        )
 
     def embed(self) -> Tensor:
         return F.embedding(self.tokens, self.model.embedding)
@@ -40,7 +44,9 @@ class EagerSteps:
     def attend_rotated(self, q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
         """For q and k `[1, heads, tokens, head_dim]`."""
         window, lengths = self.config.windows[layer.index], [len(span.tokens) for span in self.spans]
-        parts = zip(self.spans, q.split(lengths, 2), torch.cat((k, self._heads(v))).split(lengths, 2), strict=True)
+        parts = zip(
+            self.spans, q.split(lengths, 2), torch.cat((k, self._heads(v))).split(lengths, 2), strict=True
+        )
         outputs = []
         for span, queries, fresh in parts:
             cache = span.cache.layers[layer.index]

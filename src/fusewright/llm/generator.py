@@ -24,7 +24,9 @@ class LLM:
     messages. Options that are not given follow the checkpoint's generation config.
     """
 
-    def __init__(self, model: Model, tokenizer: Any | None, generation: Mapping[str, Any], context: int) -> None:
+    def __init__(
+        self, model: Model, tokenizer: Any | None, generation: Mapping[str, Any], context: int
+    ) -> None:
         self.config, self.tokenizer, self.max_context = model.config, tokenizer, context
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
@@ -44,7 +46,9 @@ class LLM:
     def generate_batch(self, prompts: Sequence[Prompt], **options: Unpack[Keywords]) -> list[Completion]:
         """Continue several prompts, 16 at a time; as one ends, the next takes its place."""
         if isinstance(prompts, (str, bytes, Mapping)) or not hasattr(prompts, "__iter__"):
-            Checks("generate_batch").fail("prompts", "be a list of prompts", type(prompts).__name__, TypeError)
+            Checks("generate_batch").fail(
+                "prompts", "be a list of prompts", type(prompts).__name__, TypeError
+            )
         return self._complete(list(prompts), options)
 
     def stream(self, prompt: Prompt, **options: Unpack[Keywords]) -> Stream:
@@ -89,7 +93,9 @@ class LLM:
             tokens = self._encoder.encode(prompt, options.chat_template_kwargs)
             transcript = None
             if self.tokenizer is not None:
-                transcript = Transcript(self.tokenizer, options.stop, tokens if isinstance(prompt, str) else ())
+                transcript = Transcript(
+                    self.tokenizer, options.stop, tokens if isinstance(prompt, str) else ()
+                )
         budget = self.max_context - len(tokens)
         if options.max_new_tokens is not None:
             budget = min(budget, options.max_new_tokens)
@@ -111,7 +117,9 @@ class Chat:
     """
 
     def __init__(self, llm: LLM, system: str | None = None) -> None:
-        self.messages: list[Mapping[str, Any]] = [] if system is None else [{"role": "system", "content": system}]
+        self.messages: list[Mapping[str, Any]] = (
+            [] if system is None else [{"role": "system", "content": system}]
+        )
         self._llm = llm
         self._cache: Cache | None = None
 

@@ -83,7 +83,9 @@ def _find_tokenizer(given: Any, checkpoint: Checkpoint) -> Any | None:
             raise FileNotFoundError(f"no tokenizer was found in {given}")
         return loaded
     if not hasattr(given, "apply_chat_template"):
-        _check.fail("tokenizer", "be a transformers tokenizer, a name or a folder", type(given).__name__, TypeError)
+        _check.fail(
+            "tokenizer", "be a transformers tokenizer, a name or a folder", type(given).__name__, TypeError
+        )
     return given
 
 

@@ -73,7 +73,9 @@ def resolve(keywords: Mapping[str, Any], generation: Mapping[str, Any]) -> Optio
     stored["stop"] = stored.get("stop_strings", ())
     get = {**stored, **given}.get
 
-    filters = Filters.checked(check, get("temperature", 0), get("top_k", DEFAULT_TOP_K), get("top_p"), get("min_p"))
+    filters = Filters.checked(
+        check, get("temperature", 0), get("top_k", DEFAULT_TOP_K), get("top_p"), get("min_p")
+    )
     if filters.temperature == 0 and "temperature" not in given and given.keys() & {"top_k", "top_p", "min_p"}:
         warnings.warn("top_k, top_p and min_p do nothing in greedy decoding; set a temperature", stacklevel=4)
     penalty = get("repetition_penalty", 1.0)

@@ -1,7 +1,6 @@
 """Tokenizers, and the three kinds of prompt turned into checked token ids."""
 
 import codecs
-import numbers
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -12,6 +11,7 @@ from typing import Any
 import transformers
 
 from fusewright.llm.checkpoint import Files
+from fusewright.runtime.checks import INTEGERS
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
@@ -33,12 +33,16 @@ def load_tokenizer(files: Files, config: Any) -> Any | None:
 
 def _without_marks(folder: Path, scratch: Path) -> Path:
     """`folder`, or a copy of its text files if an editor gave some a byte-order mark."""
-    texts = {path: path.read_bytes() for kind in ("json", "jinja", "txt") for path in folder.glob(f"*.{kind}")}
+    texts = {
+        path: path.read_bytes() for kind in ("json", "jinja", "txt") for path in folder.glob(f"*.{kind}")
+    }
     if not any(content.startswith(_MARKS) for content in texts.values()):
         return folder
     for path, content in texts.items():
         if content.startswith(_MARKS):
-            content = content.decode("utf-8-sig" if content.startswith(codecs.BOM_UTF8) else "utf-16").encode()
+            content = content.decode(
+                "utf-8-sig" if content.startswith(codecs.BOM_UTF8) else "utf-16"
+            ).encode()
         (scratch / path.name).write_bytes(content)
     for path in folder.glob("*.model"):
         shutil.copy(path, scratch)
@@ -53,7 +57,9 @@ class Encoder:
         if isinstance(prompt, str):
             return self.checked(self._tokenize(prompt, add_special_tokens=True))
         if isinstance(prompt, (list, tuple)) and prompt and isinstance(prompt[0], Mapping):
-            return self.checked(self._tokenize(self._render(prompt, template_kwargs), add_special_tokens=False))
+            return self.checked(
+                self._tokenize(self._render(prompt, template_kwargs), add_special_tokens=False)
+            )
         return self.checked(prompt)
 
     def checked(self, ids: Any) -> list[int]:
@@ -62,10 +68,12 @@ class Encoder:
             ids = ids.tolist()
         if not isinstance(ids, (list, tuple, range)):
             kind = f"one of shape {list(ids.shape)}" if hasattr(ids, "shape") else type(ids).__name__
-            raise TypeError(f"a prompt must be a string, a list of token ids or a list of messages, got {kind}")
+            raise TypeError(
+                f"a prompt must be a string, a list of token ids or a list of messages, got {kind}"
+            )
         self._check_length(len(ids))
         for token in ids:
-            if type(token) is not int and (isinstance(token, bool) or not isinstance(token, numbers.Integral)):
+            if isinstance(token, bool) or not isinstance(token, INTEGERS):
                 raise TypeError(f"token ids must be integers, got {token!r:.60}")
             if not 0 <= token < self.vocabulary:
                 raise ValueError(f"token id {token} is outside the vocabulary of {self.vocabulary}")
@@ -87,7 +95,9 @@ class Encoder:
             return []  # not even the start token that the tokenizer would add
         tokenizer = self.needs_tokenizer("a text prompt")
         if len(text) > 16 * self.context and len(text) > self._longest_token * self.context:
-            raise ValueError(f"the prompt has {len(text)} characters, too many for the context of {self.context}")
+            raise ValueError(
+                f"the prompt has {len(text)} characters, too many for the context of {self.context}"
+            )
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -101,11 +111,22 @@ class Encoder:
     def _render(self, messages: Sequence[Any], template_kwargs: Mapping[str, Any]) -> str:
         tokenizer = self.needs_tokenizer("a chat prompt")
         for message in messages:
-            if not isinstance(message, Mapping) or "role" not in message or not message.keys() & {"content", "tool_calls"}:
-                raise ValueError(f"a chat message must be a dict with a role and content, got {message!r:.80}")
+            if (
+                not isinstance(message, Mapping)
+                or "role" not in message
+                or not message.keys() & {"content", "tool_calls"}
+            ):
+                raise ValueError(
+                    f"a chat message must be a dict with a role and content, got {message!r:.80}"
+                )
         if not tokenizer.chat_template and "chat_template" not in template_kwargs:
-            raise ValueError("this model has no chat template; give it plain text (--raw on the command line)")
-        settings = {"add_generation_prompt": not template_kwargs.get("continue_final_message"), **template_kwargs}
+            raise ValueError(
+                "this model has no chat template; give it plain text (--raw on the command line)"
+            )
+        settings = {
+            "add_generation_prompt": not template_kwargs.get("continue_final_message"),
+            **template_kwargs,
+        }
         try:
             return tokenizer.apply_chat_template(list(messages), **{**settings, "tokenize": False})
         except Exception as error:  # a template can raise anything

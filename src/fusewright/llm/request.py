@@ -28,7 +28,9 @@ class Request:
         self.cache, self.options, self.transcript = cache, options, transcript
         self.finish_reason: FinishReason | None = None if budget else "length"
         # Each prompt of a batch has its own random stream, whichever row and moment it gets.
-        self.seed = int.from_bytes(hashlib.blake2b(f"{options.seed} {index}".encode(), digest_size=7).digest())
+        self.seed = int.from_bytes(
+            hashlib.blake2b(f"{options.seed} {index}".encode(), digest_size=7).digest()
+        )
 
     @property
     def new_tokens(self) -> list[int]:

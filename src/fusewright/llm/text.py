@@ -44,4 +44,6 @@ class Transcript:
 
     def _decode(self) -> str:
         # Cleaning up spaces would rewrite text that has already been streamed.
-        return self._tokenizer.decode(self._window, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return self._tokenizer.decode(
+            self._window, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )

@@ -102,19 +102,31 @@ def select_weights(config: ModelConfig, tensors: Mapping[str, Tensor]) -> dict[s
             raise ValueError(f"weight {name} is {tensors[name].dtype}; quantised weights are not supported")
         if tensors[name].is_meta:
             raise ValueError(f"weight {name} has no values: it is offloaded or on the meta device")
-    if unused := [name for name in tensors if name not in shapes and name != HEAD and "rotary_emb" not in name]:
-        warnings.warn(f"the config has no use for {len(unused)} of the weights, such as {unused[0]}", stacklevel=3)
+    if unused := [
+        name for name in tensors if name not in shapes and name != HEAD and "rotary_emb" not in name
+    ]:
+        warnings.warn(
+            f"the config has no use for {len(unused)} of the weights, such as {unused[0]}", stacklevel=3
+        )
     return {name: tensors[name] for name in shapes}
 
 
 def place(
-    config: ModelConfig, tensors: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype, *, share: bool
+    config: ModelConfig,
+    tensors: Mapping[str, Tensor],
+    device: torch.device,
+    dtype: torch.dtype,
+    *,
+    share: bool,
 ) -> Model:
     """Put the weights on `device`. With `share`, those already there in `dtype` are not copied."""
     moving = {name for name, t in tensors.items() if not (share and t.device == device and t.dtype == dtype)}
     memory.require(sum(tensors[name].numel() for name in moving) * dtype.itemsize, device, "the weights")
     with memory.explained(device, "loading the weights"):
-        placed = {name: t.detach().to(device, dtype, copy=name in moving).contiguous() for name, t in tensors.items()}
+        placed = {
+            name: t.detach().to(device, dtype, copy=name in moving).contiguous()
+            for name, t in tensors.items()
+        }
 
     def layer(index: int) -> Layer:
         fields: dict = {"q_norm": None, "k_norm": None}

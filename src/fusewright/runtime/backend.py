@@ -12,6 +12,8 @@ import torch
 BACKENDS = ("auto", "triton", "reference")
 FUSED_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
+_VARIABLE = "FUSEWRIGHT_BACKEND"
+_RAW_VARIABLE = getattr(os.environ, "encodekey", str)(_VARIABLE)
 _chosen: ContextVar[str | None] = ContextVar("fusewright_backend", default=None)
 
 
@@ -30,7 +32,12 @@ def backend(name: str) -> Iterator[None]:
 
 
 def requested_backend() -> str:
-    return _chosen.get() or _validated(os.environ.get("FUSEWRIGHT_BACKEND") or "auto", "FUSEWRIGHT_BACKEND")
+    if chosen := _chosen.get():
+        return chosen
+    # Every op asks, and `os.environ` takes two microseconds to find that a variable is not set.
+    if _RAW_VARIABLE not in getattr(os.environ, "_data", (_RAW_VARIABLE,)):
+        return "auto"
+    return _validated(os.environ.get(_VARIABLE) or "auto", _VARIABLE)
 
 
 def _validated(name: str, source: str) -> str:

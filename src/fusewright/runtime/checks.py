@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+INTEGERS: tuple[Any, ...] = (int, numbers.Integral, torch.SymInt)
+_REALS: tuple[Any, ...] = (float, numbers.Real, torch.SymFloat)
 
 
 class Checks:
@@ -44,14 +46,14 @@ class Checks:
             self.fail(name, f"have shape [{', '.join(map(str, shape))}]", list(value.shape))
 
     def integer(self, name: str, value: Any, low: int, high: int | None = None) -> None:
-        if isinstance(value, bool) or not isinstance(value, (numbers.Integral, torch.SymInt)):
+        if isinstance(value, bool) or not isinstance(value, INTEGERS):
             self.fail(name, "be an integer", repr(value), TypeError)
         if value < low or (high is not None and value > high):
             self.fail(name, f"be at least {low}" if high is None else f"be from {low} to {high}", value)
 
     def number(self, name: str, value: Any, low: float, high: float = math.inf) -> None:
         """A finite real number from `low` to `high`."""
-        if isinstance(value, bool) or not isinstance(value, (numbers.Real, torch.SymFloat)):
+        if isinstance(value, bool) or not isinstance(value, _REALS):
             self.fail(name, "be a number", repr(value), TypeError)
         if not low <= value <= high or value == math.inf:
             bounds = f"finite and at least {low}" if high == math.inf else f"from {low} to {high}"

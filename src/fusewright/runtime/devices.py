@@ -8,9 +8,10 @@ import torch
 from fusewright.runtime.checks import Checks
 
 
-def find_device(check: Checks, name: Any = "auto") -> torch.device:
-    if not isinstance(name, (str, torch.device)) or not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name := str(name)):
-        check.fail("device", "be auto, cpu, cuda or cuda:N", repr(name))
+def find_device(check: Checks, device: Any = "auto") -> torch.device:
+    name = str(device)
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
+        check.fail("device", "be auto, cpu, cuda or cuda:N", repr(device))
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     index, count = name.partition(":")[2], torch.cuda.device_count() if torch.cuda.is_available() else 0

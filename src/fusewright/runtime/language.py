@@ -37,19 +37,16 @@ def wait_for_previous(CHAINED: tl.constexpr) -> None:
 
 
 @triton.jit
-def prefetch(addresses: Pointer) -> None:
-    """Ask for the cache lines at `addresses` to be brought into L2. NVIDIA only."""
-    tl.inline_asm_elementwise(
-        "prefetch.global.L2 [$1]; // $0", "=r,l", [addresses.to(tl.int64)], tl.int32, is_pure=False, pack=1
-    )
-
-
-@triton.jit
 def dot(a: Block, b: Block, total: Block) -> Block:
     """`total + a @ b`, summed in float32. Float32 operands are never cut to TF32."""
     if _INTERPRETED:  # its bfloat16 product is wrong
         a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, total, input_precision="ieee")
+    if a.dtype == tl.float32:
+        # One long chain of additions would lose more bits than cuBLAS does. Triton turns a plain
+        # `total + dot(...)` back into that chain, hence the fma.
+        return tl.fma(tl.dot(a, b, input_precision="ieee"), 1.0, total)
+    else:
+        return tl.dot(a, b, total)
 
 
 @triton.jit

@@ -2,12 +2,13 @@
 
 `kernel[grid](...)` spends about 15 µs finding its compiled code again on every call. A `Launch` fixes
 everything but the tensors, goes through that public call once, and from then on calls the compiled
-kernel directly. Its integers cannot change, so of all that Triton specialises on, only the tensors'
-dtypes and alignment are left to look at.
+kernel directly. Its integers and dtypes cannot change, so of all that Triton specialises on, only the
+tensors' alignment is left to look at; a misaligned one takes the public call.
 """
 
 import contextlib
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -50,7 +51,10 @@ def recorded_launches() -> Iterator[list[str]]:
 
 
 class Launch:
-    """A kernel with its grid, numbers and options fixed. Call it with the kernel's leading tensors."""
+    """A kernel with its grid, numbers and options fixed. Call it with the kernel's leading tensors.
+
+    Every call must give the same dtypes, and None in the same places.
+    """
 
     def __init__(self, kernel: Any, grid: tuple[int, ...], device: torch.device, **fixed: Any) -> None:
         self.kernel = kernel
@@ -60,7 +64,7 @@ class Launch:
             del self.fixed["launch_pdl"]  # only NVIDIA's back end knows the option
         self._index = device.index if device.type == "cuda" else -1
         self._trailing = tuple(self.fixed[name] for name in kernel.arg_names if name in fixed)
-        self._compiled: dict[tuple[Any, ...], tuple[Any, Any, Any]] = {}
+        self._direct: tuple[Callable[..., None], tuple[Any, ...]] | None = None
 
     def __call__(self, *tensors: Tensor | None) -> None:
         if 0 in self.grid:
@@ -68,23 +72,33 @@ class Launch:
         for names in _recorders:
             names.append(self.kernel.fn.__name__)
 
-        pointers = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
-        key = (
-            *[None if tensor is None else tensor.dtype for tensor in tensors],
-            *[pointer and pointer % 16 for pointer in pointers],
-        )
-        found = self._compiled.get(key)
-        if found is not None and torch._C._cuda_getDevice() == self._index:
-            run, function, metadata = found
-            stream = torch._C._cuda_getCurrentRawStream(self._index)
-            run(*self.grid, stream, function, metadata, None, None, None, *pointers, *self._trailing)
-        elif (compiled := self.through_triton(tensors)) is not None and _DIRECT:
-            self._compiled[key] = (compiled.run, compiled.function, compiled.packed_metadata)
+        pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        aligned = math.gcd(16, *pointers) == 16
+        if self._direct is not None and aligned and torch._C._cuda_getDevice() == self._index:
+            run, handles = self._direct
+            run(
+                *self.grid,
+                torch._C._cuda_getCurrentRawStream(self._index),
+                *handles,
+                *pointers,
+                *self._trailing,
+            )
+        elif (compiled := self.through_triton(tensors)) is not None and aligned and _DIRECT:
+            self._direct = _entry_point(compiled)
 
     def through_triton(self, tensors: tuple[Tensor | None, ...]) -> Any:
         """The public launch, which compiles if need be and returns the compiled kernel."""
         with torch.cuda.device(self._index):
             return self.kernel[self.grid](*tensors, **self.fixed)
+
+
+def _entry_point(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    """The function that launches a compiled kernel, and its arguments between the stream and ours."""
+    launcher, no_hooks = compiled.run, (None, None, None)
+    if _VERSION == (3, 6) and not launcher.global_scratch_size and not launcher.profile_scratch_size:
+        flags = (launcher.launch_cooperative_grid, launcher.launch_pdl, None, None)
+        return launcher.launch, (compiled.function, *flags, compiled.packed_metadata, *no_hooks)
+    return launcher, (compiled.function, compiled.packed_metadata, *no_hooks)
 
 
 def _mend_interpreter() -> None:

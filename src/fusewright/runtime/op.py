@@ -2,22 +2,34 @@
 
 A small kernel runs for less time than Python needs to check its arguments. So an `Op` checks and plans
 once per signature (shapes, strides, dtypes, devices, options, backend) and keeps the resulting function.
+A call like the one before it does not even build the signature.
 """
 
 import importlib
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 from fusewright.runtime.backend import requested_backend, uses_kernels
+from fusewright.runtime.shortcuts import recogniser
 
 Function = Callable[..., Any]
 
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 _MAX_PLANS = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class _Plan:
+    run: Function
+    backend: str | None = None
+    fits: Callable[[tuple[Any, ...]], bool] = lambda args: False
+    has_gradient: bool = False  # by the op's own backward; the reference needs none
 
 
 class Op:
@@ -42,63 +54,71 @@ class Op:
     ) -> None:
         self.name, _, signature = schema.partition("(")
         self.check, self.reference, self.backward, self.wins = check, reference, backward, wins
-        self._plans: dict[tuple[Any, ...], Function] = {}
+        self._plans: dict[tuple[Any, ...], _Plan] = {}
+        self._latest = _Plan(reference)
         self.registered = self._register(f"({signature}")
 
     def __call__(self, *args: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if is_compiling():
             return self.registered(*args)
-        run = self._lookup(args)
-        if self.backward is not None and run is not self.reference and torch.is_grad_enabled():
-            for arg in args:
-                if isinstance(arg, Tensor) and arg.requires_grad:
-                    return _WithGradient.apply(self, run, *args)
-        return run(*args)
+        plan = self._latest
+        if not (plan.backend == requested_backend() and plan.fits(args)) or forward_ad._current_level >= 0:
+            plan = self._lookup(args)
+        if plan.has_gradient and torch.is_grad_enabled():
+            return _WithGradient.apply(self, plan.run, *args)
+        return plan.run(*args)
 
-    def _lookup(self, args: tuple[Any, ...]) -> Function:
+    def _lookup(self, args: tuple[Any, ...]) -> _Plan:
         if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
             return self._unfused(args, "under torch.func or forward-mode differentiation")
         try:
             signature = (
                 requested_backend(),
+                torch.is_inference_mode_enabled(),
+                torch._C._is_any_autocast_enabled(),
                 *[
-                    (arg.shape, arg.stride(), arg.dtype, arg.device, type(arg))
+                    (arg.shape, arg.stride(), arg.dtype, arg.device, arg.requires_grad, type(arg))
                     if isinstance(arg, Tensor)
                     else (arg, type(arg))
                     for arg in args
                 ],
             )
-            run = self._plans.get(signature)
+            plan = self._plans.get(signature)
         except (TypeError, RuntimeError):  # something unhashable or without strides: let the checks name it
             return self._plan(args)
-        if run is None:
+        if plan is None:
             if len(self._plans) >= _MAX_PLANS:
                 self._plans.clear()
-            run = self._plans[signature] = self._plan(args)
-        return run
+            plan = self._plans[signature] = self._plan(args)
+        self._latest = plan
+        return plan
 
-    def _plan(self, args: tuple[Any, ...]) -> Function:
-        if any(isinstance(arg, Tensor) and type(arg) not in _PLAIN_TENSORS for arg in args):
+    def _plan(self, args: tuple[Any, ...]) -> _Plan:
+        tensors = [arg for arg in args if isinstance(arg, Tensor)]
+        if any(type(tensor) not in _PLAIN_TENSORS for tensor in tensors):
             return self._unfused(args, "on a tensor subclass")
         self.check(*args)
-        if not uses_kernels(self.name, args[0].device, args[0].dtype):
-            return self.reference
-        if requested_backend() == "auto" and not self.wins(*args):
-            return self.reference
-        return importlib.import_module(f"fusewright.ops.{self.name}.kernels").plan(*args)
+        chosen = requested_backend()
+        if not uses_kernels(self.name, args[0].device, args[0].dtype) or (
+            chosen == "auto" and not self.wins(*args)
+        ):
+            return _Plan(self.reference, chosen, recogniser(args))
+        run = importlib.import_module(f"fusewright.ops.{self.name}.kernels").plan(*args)
+        has_gradient = self.backward is not None and any(tensor.requires_grad for tensor in tensors)
+        return _Plan(run, chosen, recogniser(args), has_gradient)
 
-    def _unfused(self, args: tuple[Any, ...], where: str) -> Function:
+    def _unfused(self, args: tuple[Any, ...], where: str) -> _Plan:
         self.check(*args)
         if requested_backend() == "triton":
             raise TypeError(f"{self.name}: the triton backend cannot run {where}")
-        return self.reference
+        return _Plan(self.reference)
 
     def _register(self, signature: str) -> Function:
         """Define `torch.ops.fusewright.<name>`. It costs 30 µs a call, so only traced code uses it."""
         qualified = f"fusewright::{self.name}"
 
         def real(*args: Any) -> Any:
-            return _contiguous(self._lookup(args)(*args))
+            return _contiguous(self._lookup(args).run(*args))
 
         def fake(*args: Any) -> Any:
             self.check(*args)

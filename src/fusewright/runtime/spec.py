@@ -52,5 +52,7 @@ def parse_sizes(name: str, text: str, dims: tuple[str, ...]) -> Shape:
     """A shape as people type it: `1,1536,8960` or `1x1536x8960`."""
     parts = re.split(r"\s*[,x×]\s*", text.strip().lower())
     if len(parts) != len(dims) or not all(part.isdecimal() and 0 < int(part) < 2**31 for part in parts):
-        raise ValueError(f"{text!r} is no shape for {name}, which takes the positive integers {','.join(dims)}")
+        raise ValueError(
+            f"{text!r} is no shape for {name}, which takes the positive integers {','.join(dims)}"
+        )
     return tuple(map(int, parts))

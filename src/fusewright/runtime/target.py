@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -22,7 +23,7 @@ INTERPRETER = Target("interpreter", processors=4, shared_memory=100 * 1024)
 def target_of(device: torch.device) -> Target:
     if device.type != "cuda":
         return INTERPRETER
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Target(card.gcnArchName.split(":")[0], card.multi_processor_count, 64 * 1024)
     return Target(

@@ -5,6 +5,9 @@ dealt out to `splits` blocks, as many as fill the GPU; the grid is fixed, and bl
 at once. The first tile is fetched before waiting for the projections. The new token joins from
 registers, so no block reads what another has just written to the cache.
 
+A second, tiny launch merges the splits. Leaving that to the last block to finish measured no faster on
+an H100 at 256 positions, and 7% slower for the whole step at 8,300.
+
 A row's cache is found through a table of addresses, which lets it grow or change hands under a
 captured graph. q and k are rounded once, after the rotation; partial results stay float32.
 """
@@ -18,15 +21,17 @@ import triton.language as tl
 from fusewright.llm.config import ModelConfig
 from fusewright.llm.fused.softmax import NOTHING, absorb, load_tile, padded
 from fusewright.ops.rope.kernels import partners
-from fusewright.runtime.language import Constants, Block, Pointer, Scalar, let_next_start, wait_for_previous
+from fusewright.runtime.language import Block, Constants, Pointer, Scalar, let_next_start, wait_for_previous
 from fusewright.runtime.layout import clamp, next_power_of_2
 from fusewright.runtime.target import Target
+
+MERGE_WIDTH = tl.constexpr(16)  # channels per block of the merge
 
 
 class Heads(NamedTuple):
     """The shape of attention, and how it is cut into blocks."""
 
-    count: int
+    query: int
     kv: int
     size: int
     padded_size: int
@@ -35,18 +40,27 @@ class Heads(NamedTuple):
     tile: int  # positions
     max_splits: int
     warps: int
-    stages: int
     chained: bool
-    merged: int = 0
-    merge_group: int = 0
-    merge_width: int = 32
 
 
-def config(model: ModelConfig, dtype: torch.dtype, target: Target, chained: bool) -> Heads:
+def config(model: ModelConfig, rows: int, dtype: torch.dtype, target: Target) -> Heads:
     size, group = padded(model.head_dim), model.heads // model.kv_heads
-    tile = 16 if dtype.itemsize == 4 else clamp(8192 // size, 32, 64)
-    splits = next_power_of_2(split_count(1, model.kv_heads, target))
-    return Heads(model.heads, model.kv_heads, model.head_dim, size, group, padded(group), tile, splits, 4, 2, chained, 0, next_power_of_2(group))
+    # Alone, a row does best when a split is one large tile, all of it fetched before the wait. In a
+    # batch such blocks crowd out the projections around them.
+    warps = 8 if rows == 1 and target.shared_memory > 2**17 else 4
+    tile = 16 if dtype.itemsize == 4 else warps * 16 * 128 // max(size, 128)
+    return Heads(
+        query=model.heads,
+        kv=model.kv_heads,
+        size=model.head_dim,
+        padded_size=size,
+        group=group,
+        padded_group=padded(group),
+        tile=tile,
+        max_splits=next_power_of_2(split_count(min(rows, 2), model.kv_heads, target)),
+        warps=warps,
+        chained=target.dependent_launch,
+    )
 
 
 def split_count(rows: int, kv_heads: int, target: Target) -> int:
@@ -56,7 +70,7 @@ def split_count(rows: int, kv_heads: int, target: Target) -> int:
 @triton.jit(do_not_specialize=["window"])
 def decode_attention_kernel(
     q: Pointer, k: Pointer, v: Pointer, q_norm: Pointer, k_norm: Pointer, waves: Pointer,
-    positions: Pointer, caches: Pointer, partials: Pointer, weights: Pointer, arrivals: Pointer, out: Pointer,
+    positions: Pointer, caches: Pointer, partials: Pointer, weights: Pointer,
     window: Scalar, scale: Scalar, eps: Scalar, H: Constants,
 ) -> None:  # fmt: skip
     let_next_start(H.chained)
@@ -79,7 +93,7 @@ def decode_attention_kernel(
 
     wait_for_previous(H.chained)
     own, inside = (row * H.kv + head) * H.size, d < H.size
-    heads = row * H.count + head * H.group + g
+    heads = row * H.query + head * H.group + g
     cos = tl.load(waves + 2 * row * H.size + d, mask=inside, other=0.0)
     sin = tl.load(waves + (2 * row + 1) * H.size + d, mask=inside, other=0.0)
     q_pair, k_pair = _pair(q + heads * H.size, d, inside & (g < H.group), H), _pair(k + own, d, inside, H)
@@ -94,7 +108,9 @@ def decode_attention_kernel(
     score = tl.sum(queries.to(tl.float32) * new_k.to(tl.float32), 1) * scale
     weight = tl.zeros_like(score) + leads.to(tl.float32)
     state = (tl.where(leads, score, NOTHING), weight, weight[:, None] * new_v.to(tl.float32))
-    state = absorb(state, queries, early_k, early_v, (start + tl.arange(0, H.tile) < position)[None, :], scale)
+    state = absorb(
+        state, queries, early_k, early_v, (start + tl.arange(0, H.tile) < position)[None, :], scale
+    )
     for tile in range(start + splits * H.tile, position, splits * H.tile):
         seen = tile + tl.arange(0, H.tile)
         old_k, old_v = load_tile(keys, values, seen, position, H.size, H.padded_size)
@@ -104,32 +120,6 @@ def decode_attention_kernel(
     slot = heads * splits + split
     tl.store(partials + slot * H.size + d, total / weight[:, None], mask=inside & (g < H.group))
     tl.store(weights + slot, (highest + tl.log2(weight))[:, None], mask=g < H.group)
-    if H.merged > 0:
-        tl.debug_barrier()
-        if tl.atomic_add(arrivals + row * H.kv + head, 1) == working - 1:
-            tl.store(arrivals + row * H.kv + head, 0)
-            _merge_group(partials, weights, out, row * H.count + head * H.group, splits, working, H)
-
-
-@triton.jit
-def _merge_group(partials, weights, out, head0, splits, working, H: Constants):
-    g = tl.arange(0, H.merge_group)[:, None, None]
-    d = tl.arange(0, H.padded_size)[None, None, :]
-    highest = tl.full((H.merge_group, 1, 1), NOTHING, tl.float32)
-    weight = tl.zeros((H.merge_group, 1, 1), tl.float32)
-    total = tl.zeros((H.merge_group, 1, H.padded_size), tl.float32)
-    for s0 in tl.range(0, working, H.merged, num_stages=1):
-        s = s0 + tl.arange(0, H.merged)[None, :, None]
-        ok = (g < H.group) & (s < working)
-        slot = (head0 + g) * splits + s
-        logs = tl.load(weights + slot, mask=ok, other=NOTHING, cache_modifier=".cg")
-        parts = tl.load(partials + slot * H.size + d, mask=ok & (d < H.size), other=0.0, cache_modifier=".cg")
-        new = tl.maximum(highest, tl.max(logs, 1, keep_dims=True))
-        fade, share = tl.exp2(highest - new), tl.exp2(logs - new)
-        weight = weight * fade + tl.sum(share, 1, keep_dims=True)
-        total = total * fade + tl.sum(share * parts, 1, keep_dims=True)
-        highest = new
-    tl.store(out + (head0 + g) * H.size + d, total / weight, mask=(g < H.group) & (d < H.size))
 
 
 @triton.jit(do_not_specialize=["window", "splits"])
@@ -140,7 +130,10 @@ def merge_splits_kernel(
     """Average the splits' results, each weighted by its share of the softmax, which is given as a log."""
     let_next_start(H.chained)
     row = tl.program_id(2)
-    head, d = row * H.count + tl.program_id(1), tl.program_id(0) * H.merge_width + tl.arange(0, H.merge_width)[None, :]
+    head, d = (
+        row * H.query + tl.program_id(1),
+        tl.program_id(0) * MERGE_WIDTH + tl.arange(0, MERGE_WIDTH)[None, :],
+    )
     _, working = _share_out(tl.load(positions + row).to(tl.int32), window, splits, H)
     split = tl.arange(0, H.max_splits)[:, None]
     slot, worked = head * splits + split, split < working
@@ -148,7 +141,9 @@ def merge_splits_kernel(
     logs = tl.load(weights + slot, mask=worked, other=float("-inf"))
     parts = tl.load(partials + slot * H.size + d, mask=worked & (d < H.size), other=0.0)
     shares = tl.exp2(logs - tl.max(logs))
-    tl.store(out + head * H.size + d, tl.sum(shares * parts, 0, keep_dims=True) / tl.sum(shares), mask=d < H.size)
+    tl.store(
+        out + head * H.size + d, tl.sum(shares * parts, 0, keep_dims=True) / tl.sum(shares), mask=d < H.size
+    )
 
 
 @triton.jit

@@ -41,7 +41,23 @@ def linear_kernel(
     """out = rms_norm(x) @ w.T + bias + residual, for contiguous tensors and one tile of rows."""
     let_next_start(TILE.chained)
     strides = (WIDTH, 1)
-    linear_tile(x, norm, w, bias, residual, out, 0, tl.program_id(0), rows, outputs, strides, strides, eps, WIDTH, TILE)
+    linear_tile(
+        x,
+        norm,
+        w,
+        bias,
+        residual,
+        out,
+        0,
+        tl.program_id(0),
+        rows,
+        outputs,
+        strides,
+        strides,
+        eps,
+        WIDTH,
+        TILE,
+    )
 
 
 @triton.jit
@@ -60,7 +76,7 @@ def penalise_kernel(
     scores = tl.load(logits + place, mask=inside, other=float("-inf"))
     scores = tl.where(repeated, tl.where(scores < 0, scores * penalty, scores / penalty), scores)
     tl.store(logits + place, scores, mask=repeated)
-    tl.store(workspace + row * CHUNKS.count + chunks, tl.max(to_keys(scores, False), 1))
+    tl.store(workspace + row * CHUNKS.per_row + chunks, tl.max(to_keys(scores, False), 1))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -78,7 +94,7 @@ def next_token_kernel(
     if position < 0:
         return
     scores = (logits + row * vocabulary, 1, vocabulary)
-    workspace += row * CHUNKS.count
+    workspace += row * CHUNKS.per_row
     if temperature == 0:
         token = first_largest(scores, workspace, CHUNKS)
     else:

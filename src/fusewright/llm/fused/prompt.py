@@ -29,7 +29,11 @@ def extend_cache_kernel(
     KV_HEADS: tl.constexpr, D: tl.constexpr, PADDED: tl.constexpr, TOKENS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Copy rows `offset` and on of k and v to positions `start` and on."""
-    t, head, d = span(tl.program_id(0), TOKENS)[:, None], tl.program_id(1).to(tl.int64), tl.arange(0, PADDED)[None, :]
+    t, head, d = (
+        span(tl.program_id(0), TOKENS)[:, None],
+        tl.program_id(1).to(tl.int64),
+        tl.arange(0, PADDED)[None, :],
+    )
     inside = (t < length) & (d < D)
     source = ((offset + t) * KV_HEADS + head) * D + d
     cache += (start + t) * D + d
@@ -84,14 +88,26 @@ class PromptSteps(EagerSteps):
         offset = 0
         for piece in spans:
             length = len(piece.tokens)
-            common = {"offset": offset, "start": piece.start, "length": length, "capacity": piece.cache.capacity}
+            common = {
+                "offset": offset,
+                "start": piece.start,
+                "length": length,
+                "capacity": piece.cache.capacity,
+            }
             common |= {"KV_HEADS": c.kv_heads, "D": c.head_dim, "PADDED": padded(c.head_dim)}
             grid = (cdiv(length, _STORED_TOGETHER), c.kv_heads)
             extend = Launch(extend_cache_kernel, grid, device, **common, TOKENS=_STORED_TOGETHER)
             grid, scale = (c.heads, cdiv(length, tiles["QUERIES"])), score_scale(c.head_dim)
             attend = {
                 window: Launch(
-                    prompt_attention_kernel, grid, device, **common, **tiles, window=window, scale=scale, HEADS=c.heads
+                    prompt_attention_kernel,
+                    grid,
+                    device,
+                    **common,
+                    **tiles,
+                    window=window,
+                    scale=scale,
+                    HEADS=c.heads,
                 )
                 for window in set(c.windows)
             }

@@ -36,9 +36,11 @@ class DecodeSteps:
         self.seen = zeros(rows, c.vocabulary, dtype=torch.int8)
         self.caches = zeros(c.layers, rows, 2, dtype=torch.int64)  # address, capacity
         # The GPU writes tokens straight into host memory, so no copy stands between two steps.
-        self.outbox = torch.zeros(rows, OUTBOX, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
+        self.outbox = torch.zeros(
+            rows, OUTBOX, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda"
+        )
 
-        self.heads = attention.config(c, model.dtype, self.target, self.chained)
+        self.heads = attention.config(c, rows, model.dtype, self.target)
         self.splits = attention.split_count(rows, c.kv_heads, self.target)
         self.chunks = selection.config(c.vocabulary)
         self.x, self.normed, self.gated = zeros(rows, c.width), zeros(rows, c.width), zeros(rows, c.hidden)
@@ -47,9 +49,8 @@ class DecodeSteps:
         self.waves = zeros(rows, 2, c.head_dim, dtype=torch.float32)  # cos, sin
         self.partials = zeros(rows, c.heads, self.splits, c.head_dim, dtype=torch.float32)
         self.weights = zeros(rows, c.heads, self.splits, dtype=torch.float32)
-        self.arrivals = zeros(rows, c.kv_heads, dtype=torch.int32)
         self.logits = zeros(rows, c.vocabulary, dtype=torch.float32)
-        self.workspace = self.chunks.workspace(rows, device)
+        self.workspace = self.chunks.workspace(rows, device)()
 
     def embed(self) -> Tensor:
         model, c = self.model, self.model.config
@@ -83,15 +84,14 @@ class DecodeSteps:
             scale=score_scale(c.head_dim),
             eps=c.eps,
             num_warps=heads.warps,
-            num_stages=heads.stages,
+            num_stages=1,
             **common,
         )
         where = (self.waves, self.positions, self.caches[layer.index])
-        launch(q, k, v, layer.q_norm, layer.k_norm, *where, self.partials, self.weights, self.arrivals, self.attended)
-        if not heads.merged:
-            grid = (cdiv(c.head_dim, heads.merge_width), c.heads, self.rows)
-            merge = Launch(attention.merge_splits_kernel, grid, device, splits=self.splits, num_warps=1 if heads.merge_width <= 16 else 4, **common)
-            merge(self.positions, self.partials, self.weights, self.attended)
+        launch(q, k, v, layer.q_norm, layer.k_norm, *where, self.partials, self.weights)
+        grid = (cdiv(c.head_dim, attention.MERGE_WIDTH.value), c.heads, self.rows)
+        merge = Launch(attention.merge_splits_kernel, grid, device, splits=self.splits, num_warps=1, **common)
+        merge(self.positions, self.partials, self.weights, self.attended)
         return self.attended
 
     def project_add(self, x: Tensor, linear: Linear, residual: Tensor) -> Tensor:
@@ -100,7 +100,9 @@ class DecodeSteps:
 
     def norm_gate_up(self, x: Tensor, layer: Layer) -> Tensor:
         x, norm = self._norm(x, layer.mlp_norm)
-        launch = gate_up.launcher(x, layer.gate.weight, layer.up.weight, eps=self.model.config.eps, chained=self.chained)
+        launch = gate_up.launcher(
+            x, layer.gate.weight, layer.up.weight, eps=self.model.config.eps, chained=self.chained
+        )
         launch(x, norm, layer.gate.weight, layer.up.weight, layer.gate.bias, layer.up.bias, self.gated)
         return self.gated
 
@@ -115,7 +117,13 @@ class DecodeSteps:
         penalise = Launch(kernels.penalise_kernel, grid, device, CHUNKS=chunks, **common)
         penalise(logits, self.seen, self.settings, self.workspace)
         choose = Launch(
-            kernels.next_token_kernel, (self.rows,), device, rows=self.rows, OUTBOX=OUTBOX, **common, **chunks.options()
+            kernels.next_token_kernel,
+            (self.rows,),
+            device,
+            rows=self.rows,
+            OUTBOX=OUTBOX,
+            **common,
+            **chunks.options(),
         )
         choose(logits, self.workspace, self.state, self.settings, self.seen, self.outbox)
 
@@ -129,9 +137,13 @@ class DecodeSteps:
         rms_norm.launcher(x, self.model.config.eps, chained=self.chained)(x, weight, self.normed)
         return self.normed, None
 
-    def _linear(self, x: Tensor, norm: Tensor | None, linear: Linear, residual: Tensor | None, out: Tensor) -> None:
+    def _linear(
+        self, x: Tensor, norm: Tensor | None, linear: Linear, residual: Tensor | None, out: Tensor
+    ) -> None:
         outputs, width = linear.weight.shape
         tile = projection.config(self.rows, outputs, width, x.dtype, self.target, chained=self.chained)
         sizes = {"rows": self.rows, "outputs": outputs, "WIDTH": width, "eps": self.model.config.eps}
-        launch = Launch(kernels.linear_kernel, (tile.blocks(self.rows, outputs),), x.device, **sizes, **tile.options())
+        launch = Launch(
+            kernels.linear_kernel, (tile.blocks(self.rows, outputs),), x.device, **sizes, **tile.options()
+        )
         launch(x, norm, linear.weight, linear.bias, residual, out)

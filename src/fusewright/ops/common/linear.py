@@ -1,9 +1,15 @@
-"""Gradients of linear layers that share an input. They are plain matrix products, left to PyTorch."""
+"""What is left to PyTorch in linear layers that share an input: many rows, and the gradients."""
 
 import math
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
+
+
+def kernel_wins(x: Tensor, *_: object) -> bool:
+    """Where the projection kernels beat cuBLAS on an H100. In float32 they have no tensor cores."""
+    return math.prod(x.shape[:-1]) <= (1 if x.dtype == torch.float32 else 16)
 
 
 def as_matrix(x: Tensor) -> Tensor:

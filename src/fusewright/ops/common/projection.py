@@ -1,11 +1,11 @@
 """The product inside every projection kernel: `rms_norm(x) @ w.T + bias + residual`.
 
-With few rows the time goes into reading `w`, so each block reads its rows of `w` exactly once, and
-asks for them before it waits for the kernel ahead. Everything is summed in float32 and rounded once,
-by the caller. There are three forms:
+With few rows the time goes into reading `w`, so each block reads its rows of `w` exactly once. A kernel
+calls `fetch` for each of its one or two matrices, waits for the kernel ahead, and calls `multiply`.
+Everything is summed in float32 and rounded once, by the caller. There are three forms:
 
-- One row: the block holds its weights in registers and multiplies without tensor cores. Only this form
-  can normalise `x`, which it does by scaling the finished sums.
+- One row: the block holds its weights in registers, loaded before the wait, and multiplies without
+  tensor cores. Only this form can normalise `x`, which it does by scaling the finished sums.
 - Up to 16 rows: each warp takes its own slice of the width, so that a narrow block has no idle warps.
 - More: an ordinary tiled matrix product.
 """
@@ -17,19 +17,19 @@ import triton
 import triton.language as tl
 
 from fusewright.runtime.language import (
-    Constants, Block,
+    Block,
+    Constants,
     Pointer,
     Scalar,
     Strides,
     dot,
-    prefetch,
     span,
     wait_for_previous,
 )
 from fusewright.runtime.layout import cdiv, clamp, next_power_of_2
 from fusewright.runtime.target import INTERPRETER, Target
 
-MAX_HELD_BYTES = 128 * 1024  # the longest row of weights that the one-row form keeps in registers
+MAX_HELD_BYTES = 64 * 1024  # the longest row of weights that the one-row form keeps in registers
 
 
 class Tile(NamedTuple):
@@ -42,8 +42,6 @@ class Tile(NamedTuple):
     stages: int = 1
     slices: int = 1  # parts of a step that are summed apart
     chained: bool = False  # part of a dependent-launch chain
-    early: int = 0
-    ahead: int = 0
 
     def options(self) -> dict[str, Any]:
         return {"TILE": self, "num_warps": self.warps, "num_stages": self.stages, "launch_pdl": self.chained}
@@ -58,21 +56,51 @@ def normalises(rows: int, width: int, dtype: torch.dtype) -> bool:
 
 
 def config(
-    rows: int, outputs: int, width: int, dtype: torch.dtype, target: Target, *, matrices: int = 1, chained: bool = False
+    rows: int,
+    outputs: int,
+    width: int,
+    dtype: torch.dtype,
+    target: Target,
+    *,
+    matrices: int = 1,
+    chained: bool = False,
 ) -> Tile:
     """The tile for a block that multiplies x by `matrices` matrices, each `[outputs, width]`."""
     size = dtype.itemsize
     if normalises(rows, width, dtype):
-        warps = clamp(next_power_of_2(cdiv(width * size, 2048)), 1, 8)
-        depth = min(warps * 32 * 16 // size, next_power_of_2(width))  # 16 bytes a thread
-        held = 64 if target == INTERPRETER else (4 if width * size <= 4096 else 2) // matrices
-        return Tile(1, held, depth, warps, chained=chained)
-    if rows <= 16:
-        tall = 64 if target == INTERPRETER else 16
-        return Tile(16, tall, 512 // size, warps=4, stages=3, slices=4, chained=chained, early=1024)
-    if size == 4:
-        return Tile(64, 64 // matrices, 16, warps=4, stages=2)
-    return Tile(128, 128 // matrices, 64, warps=8, stages=3 if target.shared_memory >= 128 * 1024 else 2)
+        tile = _one_row_tile(width, size, matrices)
+    elif rows <= 16:
+        tile = _few_rows_tile(outputs, width, size, matrices, target)
+    elif size == 4:
+        tile = Tile(64, 64 // matrices, depth=16, warps=4, stages=2)
+    else:
+        tile = Tile(128, 128 // matrices, depth=64, warps=8, stages=3 if target.shared_memory > 2**17 else 2)
+    if target == INTERPRETER:  # it pays by the block
+        tile = tile._replace(outputs=64)
+    return tile._replace(chained=chained)
+
+
+def _one_row_tile(width: int, size: int, matrices: int) -> Tile:
+    # Small blocks won every sweep on an H100: they fill the gaps that the kernel ahead leaves.
+    warps = clamp(next_power_of_2(cdiv(width * size, 2048 * matrices)), 1, 8)
+    depth = min(warps * 32 * 16 // size, next_power_of_2(width))  # 16 bytes a thread
+    pieces = cdiv(width, depth)
+    return Tile(1, 1 if pieces > 8 else 2 if pieces > 4 or matrices > 1 else 4, depth, warps)
+
+
+def _few_rows_tile(outputs: int, width: int, size: int, matrices: int, target: Target) -> Tile:
+    # The fewer blocks there are, the more bytes each must have in flight to keep memory busy.
+    blocks = cdiv(outputs, 16) * matrices
+    if blocks >= 8 * target.processors:
+        warps, step, stages = 1, 128, 4
+    elif width <= 2048:
+        warps, step, stages = 2, 256, 5
+    elif blocks > target.processors:
+        warps, step, stages = 4, 512, 5
+    else:
+        warps, step, stages = 4, 1024, 6
+    fitting = 1 + target.shared_memory * 3 // 4 // (16 * (1 + matrices) * step)
+    return Tile(16, 16, step // size, warps, min(stages, fitting), slices=warps)
 
 
 @triton.jit
@@ -97,26 +125,25 @@ def linear_tile(
 
 @triton.jit
 def fetch(
-    w: Pointer, strides: Strides, bias: Pointer, n: Block, outputs: Scalar, WIDTH: tl.constexpr, TILE: Constants
+    w: Pointer,
+    strides: Strides,
+    bias: Pointer,
+    n: Block,
+    outputs: Scalar,
+    WIDTH: tl.constexpr,
+    TILE: Constants,
 ) -> tl.tuple:
     """Start on rows `n` of a matrix. This needs no wait, since no kernel of a chain writes weights.
 
-    The result is for `multiply`: the weights themselves or else where they are, and the bias.
+    Returns (weights, stride, bias) for `multiply`. Only the one-row form loads the weights here; the
+    others get the rows' addresses. Prefetching those into L2 gained nothing on an H100.
     """
     n = tl.minimum(n, outputs - 1)  # reading the last row again is cheaper than masking every load
-    w += n * strides[0]
+    weights = w + n * strides[0]
     if TILE.rows == 1:
-        weights = _hold(w[:, None], strides[1], WIDTH, TILE.depth, "evict_first")
-        if TILE.ahead > 0:
-            if tl.program_id(0) < TILE.ahead:
-                line = tl.minimum(tl.arange(0, 32) * 64, WIDTH - 1)
-                prefetch(w[:, None] + (TILE.ahead * TILE.outputs) * strides[0] + line[None, :])
-    else:
-        weights = (w, tl.cast(strides[1], tl.int64))
-        if TILE.chained and TILE.early > 0:
-            line = tl.minimum(tl.arange(0, TILE.early // 64) * 64, WIDTH - 1)
-            prefetch(w[:, None] + line[None, :] * strides[1])
-    return weights, tl.zeros(n.shape, tl.float32) if bias is None else tl.load(bias + n)
+        weights = _hold(weights[:, None], strides[1], WIDTH, TILE.depth, "evict_first")
+    shift = tl.zeros(n.shape, tl.float32) if bias is None else tl.load(bias + n)
+    return weights, tl.cast(strides[1], tl.int64), shift
 
 
 @triton.jit
@@ -137,16 +164,18 @@ def multiply(
         sums = _sliced(x + m * strides[0], strides[1], m < rows, matrices, WIDTH, TILE)
     else:
         sums = _tiled(x + m * strides[0], strides[1], m < rows, matrices, WIDTH, TILE)
-    results = ()
+    results: tl.tuple = ()
     for j in tl.static_range(len(matrices)):
-        results += (sums[j] + matrices[j][1][None, :],)
+        results += (sums[j] + matrices[j][2][None, :],)
     return results
 
 
 @triton.jit
-def _hold(rows: Pointer, step: Scalar, WIDTH: tl.constexpr, DEPTH: tl.constexpr, EVICT: tl.constexpr) -> tl.tuple:
+def _hold(
+    rows: Pointer, step: Scalar, WIDTH: tl.constexpr, DEPTH: tl.constexpr, EVICT: tl.constexpr
+) -> tl.tuple:
     """Whole rows, as pieces `DEPTH` wide. One padded block would waste up to half its registers."""
-    pieces = ()
+    pieces: tl.tuple = ()
     for i in tl.static_range((WIDTH + DEPTH - 1) // DEPTH):
         k = span(i, DEPTH)[None, :]
         if (i + 1) * DEPTH <= WIDTH:
@@ -158,9 +187,16 @@ def _hold(rows: Pointer, step: Scalar, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
 
 @triton.jit
 def _one_row(
-    x: Pointer, step: Scalar, gains: tl.tuple, eps: Scalar, matrices: tl.tuple, WIDTH: tl.constexpr, TILE: Constants
+    x: Pointer,
+    step: Scalar,
+    gains: tl.tuple,
+    eps: Scalar,
+    matrices: tl.tuple,
+    WIDTH: tl.constexpr,
+    TILE: Constants,
 ) -> tl.tuple:
-    raw, pieces = _hold(x, step, WIDTH, TILE.depth, ""), ()
+    raw = _hold(x, step, WIDTH, TILE.depth, "")
+    pieces: tl.tuple = ()
     squares = tl.zeros((1, TILE.depth), tl.float32)
     for i in tl.static_range(len(raw)):
         piece = raw[i].to(tl.float32)
@@ -170,7 +206,7 @@ def _one_row(
         pieces += (piece,)
     scale = tl.rsqrt(tl.sum(squares) / WIDTH + eps) if len(gains) > 0 else 1.0
 
-    sums = ()
+    sums: tl.tuple = ()
     for j in tl.static_range(len(matrices)):
         products = tl.zeros((TILE.outputs, TILE.depth), tl.float32)
         for i in tl.static_range(len(pieces)):
@@ -191,9 +227,9 @@ def _sliced(
         k = (start + columns).to(tl.int64)
         part = tl.load(x[None, :, None] + k * step, mask=live[None, :, None] & (k < WIDTH), other=0.0)
         part = tl.permute(part, (0, 2, 1))
-        first = dot(_columns(matrices[0][0][0][None, :, None], matrices[0][0][1], k, WIDTH), part, first)
+        first = dot(_columns(matrices[0], k, WIDTH), part, first)
         if len(matrices) > 1:
-            second = dot(_columns(matrices[1][0][0][None, :, None], matrices[1][0][1], k, WIDTH), part, second)
+            second = dot(_columns(matrices[1], k, WIDTH), part, second)
     return tl.trans(tl.sum(first, 0)), tl.trans(tl.sum(second, 0))
 
 
@@ -206,12 +242,13 @@ def _tiled(
     for start in range(0, WIDTH, TILE.depth):
         k = (start + tl.arange(0, TILE.depth)).to(tl.int64)[None, :]
         part = tl.load(x[:, None] + k * step, mask=live[:, None] & (k < WIDTH), other=0.0)
-        first = dot(part, tl.trans(_columns(matrices[0][0][0][:, None], matrices[0][0][1], k, WIDTH)), first)
+        first = dot(part, tl.trans(_columns(matrices[0], k, WIDTH)), first)
         if len(matrices) > 1:
-            second = dot(part, tl.trans(_columns(matrices[1][0][0][:, None], matrices[1][0][1], k, WIDTH)), second)
+            second = dot(part, tl.trans(_columns(matrices[1], k, WIDTH)), second)
     return first, second
 
 
 @triton.jit
-def _columns(rows: Pointer, step: Scalar, k: Block, WIDTH: tl.constexpr) -> Block:
-    return tl.load(rows + k * step, mask=k < WIDTH, other=0.0)
+def _columns(matrix: tl.tuple, k: Block, WIDTH: tl.constexpr) -> Block:
+    rows, step, _ = matrix
+    return tl.load(rows[:, None] + k * step, mask=k < WIDTH, other=0.0)

@@ -6,6 +6,7 @@ one block per row lists those chunks and from then on reads nothing else: for th
 that is 2% of the row. The cutoff itself is found by bisection on the keys.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,16 +14,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusewright.runtime.language import Constants, Block, Pointer, Scalar, Strides, span
+from fusewright.runtime.language import Block, Constants, Pointer, Scalar, Strides, span
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import Rows, cdiv, clamp, next_power_of_2
+from fusewright.runtime.shortcuts import allocator
 
 ABSENT = tl.constexpr(-(2**31))  # the key of padding: below that of any float
 
 
 class Chunking(NamedTuple):
     size: int  # entries per chunk
-    count: int  # chunks per row, rounded up to a power of two
+    per_row: int  # chunks, rounded up to a power of two
     per_tile: int  # chunks that a block reads at once
     per_survey: int  # chunks per block in the launch that finds the peaks
     warps: int
@@ -33,16 +35,18 @@ class Chunking(NamedTuple):
     def survey_blocks(self, width: int) -> int:
         return cdiv(width, self.size * self.per_survey)
 
-    def workspace(self, rows: int, device: torch.device) -> Tensor:
-        """For each row, first its peaks and then, in their place, its list of chunks."""
-        return torch.empty((rows, self.count), dtype=torch.int32, device=device)
+    def workspace(self, rows: int, device: torch.device) -> Callable[[], Tensor]:
+        """Allocates room for each row's peaks, which its list of chunks later replaces."""
+        return allocator((rows, self.per_row), torch.int32, device)
 
 
 def config(width: int) -> Chunking:
     padded = max(next_power_of_2(width), 32)
     size = max(8, padded // 4096)
     tile = min(padded, 8192)
-    return Chunking(size, padded // size, tile // size, max(min(tile, 2048) // size, 1), clamp(tile // 512, 1, 16))
+    return Chunking(
+        size, padded // size, tile // size, max(min(tile, 2048) // size, 1), clamp(tile // 512, 1, 16)
+    )
 
 
 @triton.jit
@@ -64,7 +68,9 @@ def load_keys(row: tl.tuple, index: Block, wanted: Block, NAN_FIRST: tl.constexp
     """Keys of a row, which is given as (address, stride, width)."""
     address, step, width = row
     inside = wanted & (index < width)
-    return tl.where(inside, to_keys(tl.load(address + index.to(tl.int64) * step, mask=inside), NAN_FIRST), ABSENT)
+    return tl.where(
+        inside, to_keys(tl.load(address + index.to(tl.int64) * step, mask=inside), NAN_FIRST), ABSENT
+    )
 
 
 @triton.jit
@@ -75,12 +81,17 @@ def entries(chunks: Block, CHUNKS: Constants) -> Block:
 
 @triton.jit
 def survey_kernel(
-    x: Pointer, workspace: Pointer, width: Scalar, strides: Strides, NAN_FIRST: tl.constexpr, CHUNKS: Constants
+    x: Pointer,
+    workspace: Pointer,
+    width: Scalar,
+    strides: Strides,
+    NAN_FIRST: tl.constexpr,
+    CHUNKS: Constants,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     chunks = span(tl.program_id(1), CHUNKS.per_survey)
     keys = load_keys((x + row * strides[0], strides[1], width), entries(chunks, CHUNKS), True, NAN_FIRST)
-    tl.store(workspace + row * CHUNKS.count + chunks, tl.max(keys, 1))
+    tl.store(workspace + row * CHUNKS.per_row + chunks, tl.max(keys, 1))
 
 
 def survey(rows: Rows, device: torch.device, *, nan_first: bool) -> Launch:
@@ -88,19 +99,30 @@ def survey(rows: Rows, device: torch.device, *, nan_first: bool) -> Launch:
     chunks = config(rows.width)
     grid = (rows.count, chunks.survey_blocks(rows.width))
     return Launch(
-        survey_kernel, grid, device, width=rows.width, strides=rows.strides, NAN_FIRST=nan_first, CHUNKS=chunks
+        survey_kernel,
+        grid,
+        device,
+        width=rows.width,
+        strides=rows.strides,
+        NAN_FIRST=nan_first,
+        CHUNKS=chunks,
     )
 
 
 @triton.jit
 def load_peaks(workspace: Pointer, width: Scalar, CHUNKS: Constants) -> Block:
-    chunks = tl.arange(0, CHUNKS.count)
+    chunks = tl.arange(0, CHUNKS.per_row)
     return tl.load(workspace + chunks, mask=chunks * CHUNKS.size < width, other=ABSENT)
 
 
 @triton.jit
 def load_listed(
-    row: tl.tuple, workspace: Pointer, listed: Scalar, start: Scalar, NAN_FIRST: tl.constexpr, CHUNKS: Constants
+    row: tl.tuple,
+    workspace: Pointer,
+    listed: Scalar,
+    start: Scalar,
+    NAN_FIRST: tl.constexpr,
+    CHUNKS: Constants,
 ) -> tl.tuple:
     """Keys and indices of one tile of listed chunks, in the row's order."""
     slots = start + tl.arange(0, CHUNKS.per_tile)
@@ -112,14 +134,16 @@ def load_listed(
 def shortlist(
     row: tl.tuple, workspace: Pointer, peaks: Block, k: Scalar, NAN_FIRST: tl.constexpr, CHUNKS: Constants
 ) -> tl.tuple:
-    """List the chunks that can hold one of the k largest entries, and return (their number, a cutoff).
+    """List the chunks that can hold one of the k largest entries, and return (their number, low, high).
 
-    The keys at or above the cutoff are the k largest, and any that tie with the last of those.
+    The keys from `low` up are the k largest, and any that tie with the last of those. Such ties, and no
+    other value, lie from `low` to `high`.
     """
+    GAP: tl.constexpr = 1 << (23 - row[0].dtype.element_ty.fp_mantissa_width)  # between unequal keys
     top = tl.max(peaks).to(tl.int64)
     bottom = tl.full((), ABSENT + 1, tl.int64)
     low, high = bottom, tl.where(k <= row[2] // CHUNKS.size, top, bottom)
-    while low < high:
+    while high - low >= GAP:
         middle = (low + high + 1) >> 1
         low, high = _narrow(low, middle, high, tl.sum((peaks >= middle.to(tl.int32)).to(tl.int32)), k)
 
@@ -127,21 +151,23 @@ def shortlist(
     listed = tl.sum(keep)
     slots = tl.cumsum(keep) - 1
     tl.debug_barrier()  # every thread has read its peaks
-    tl.store(workspace + slots, tl.arange(0, CHUNKS.count), mask=keep == 1)
+    tl.store(workspace + slots, tl.arange(0, CHUNKS.per_row), mask=keep == 1)
     tl.debug_barrier()
 
     high = tl.where(k < row[2], top, low)
-    while low < high:
+    while high - low >= GAP:
         middle = (low + high + 1) >> 1
         counts = tl.zeros((CHUNKS.per_tile, CHUNKS.size), tl.int32)
         for start in range(0, listed, CHUNKS.per_tile):
             keys, _ = load_listed(row, workspace, listed, start, NAN_FIRST, CHUNKS)
             counts += (keys >= middle.to(tl.int32)).to(tl.int32)
         low, high = _narrow(low, middle, high, tl.sum(counts), k)
-    return listed, low.to(tl.int32)
+    return listed, low.to(tl.int32), high.to(tl.int32)
 
 
 @triton.jit
 def _narrow(low: Scalar, middle: Scalar, high: Scalar, count: Scalar, k: Scalar) -> tl.tuple:
     """One step of bisection, given that `count` keys reach `middle`. Exactly k of them ends it."""
-    return tl.where(count >= k, middle, low), tl.where(count > k, high, tl.where(count == k, middle, middle - 1))
+    return tl.where(count >= k, middle, low), tl.where(
+        count > k, high, tl.where(count == k, middle, middle - 1)
+    )

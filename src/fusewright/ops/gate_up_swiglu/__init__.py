@@ -1,12 +1,11 @@
 """The first half of a SwiGLU feed-forward block, in one launch."""
 
-import math
 from collections.abc import Sequence
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusewright.ops.common.linear import linear_gradients
+from fusewright.ops.common.linear import kernel_wins, linear_gradients
 from fusewright.ops.gate_up_swiglu import reference
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.layout import widened
@@ -41,5 +40,5 @@ _op = Op(
     check=_check,
     reference=reference.gate_up_swiglu,
     backward=_backward,
-    wins=lambda x, *_: math.prod(x.shape[:-1]) <= 16,
+    wins=kernel_wins,
 )

@@ -10,10 +10,20 @@ from torch import Tensor
 
 from fusewright.ops.common import projection
 from fusewright.ops.common.projection import fetch, fetch_norm, multiply
-from fusewright.runtime.language import Constants, Pointer, Scalar, Strides, let_next_start, silu, span, wait_for_previous
+from fusewright.runtime.language import (
+    Constants,
+    Pointer,
+    Scalar,
+    Strides,
+    let_next_start,
+    silu,
+    span,
+    wait_for_previous,
+)
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import Rows
 from fusewright.runtime.op import Function
+from fusewright.runtime.shortcuts import allocator
 from fusewright.runtime.target import target_of
 
 
@@ -57,10 +67,10 @@ def launcher(x: Tensor, w_gate: Tensor, w_up: Tensor, *, eps: float = 0.0, chain
 
 def plan(x: Tensor, w_gate: Tensor, w_up: Tensor) -> Function:
     rows, launch = Rows(x), launcher(x, w_gate, w_up)
-    shape = (*rows.leading, len(w_gate))
+    new_out = allocator((*rows.leading, len(w_gate)), x.dtype, x.device)
 
     def run(x: Tensor, w_gate: Tensor, w_up: Tensor) -> Tensor:
-        out = x.new_empty(shape)
+        out = new_out()
         launch(rows(x), None, w_gate, w_up, None, None, out)
         return out
 

@@ -1,11 +1,10 @@
 """The query, key and value projections of an attention layer, in one launch."""
 
-import math
 from collections.abc import Sequence
 
 from torch import Tensor
 
-from fusewright.ops.common.linear import as_matrix, linear_gradients
+from fusewright.ops.common.linear import as_matrix, kernel_wins, linear_gradients
 from fusewright.ops.qkv_projection import reference
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.op import Op, autocast_like_linear
@@ -49,5 +48,5 @@ _op = Op(
     check=_check,
     reference=reference.qkv_projection,
     backward=_backward,
-    wins=lambda x, *_: math.prod(x.shape[:-1]) <= 16,
+    wins=kernel_wins,
 )

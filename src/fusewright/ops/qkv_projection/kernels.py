@@ -14,6 +14,7 @@ from fusewright.runtime.language import Constants, Pointer, Scalar, Strides, let
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import Rows
 from fusewright.runtime.op import Function
+from fusewright.runtime.shortcuts import allocator
 from fusewright.runtime.target import target_of
 
 
@@ -30,19 +31,27 @@ def qkv_projection_kernel(
     across = v_start + tl.cdiv(outputs[2], TILE.outputs)
     m, n = tl.program_id(0) // across, tl.program_id(0) % across
     if n < k_start:
-        linear_tile(x, norm, wq, bq, None, q, m, n, rows, outputs[0], x_strides, w_strides[0], eps, WIDTH, TILE)
+        linear_tile(
+            x, norm, wq, bq, None, q, m, n, rows, outputs[0], x_strides, w_strides[0], eps, WIDTH, TILE
+        )
     elif n < v_start:
         n -= k_start
-        linear_tile(x, norm, wk, bk, None, k, m, n, rows, outputs[1], x_strides, w_strides[1], eps, WIDTH, TILE)
+        linear_tile(
+            x, norm, wk, bk, None, k, m, n, rows, outputs[1], x_strides, w_strides[1], eps, WIDTH, TILE
+        )
     else:
         n -= v_start
-        linear_tile(x, norm, wv, bv, None, v, m, n, rows, outputs[2], x_strides, w_strides[2], eps, WIDTH, TILE)
+        linear_tile(
+            x, norm, wv, bv, None, v, m, n, rows, outputs[2], x_strides, w_strides[2], eps, WIDTH, TILE
+        )
 
 
 def launcher(x: Tensor, weights: tuple[Tensor, ...], *, eps: float = 0.0, chained: bool = False) -> Launch:
     rows = Rows(x)
     outputs = tuple(len(weight) for weight in weights)
-    tile = projection.config(rows.count, sum(outputs), rows.width, x.dtype, target_of(x.device), chained=chained)
+    tile = projection.config(
+        rows.count, sum(outputs), rows.width, x.dtype, target_of(x.device), chained=chained
+    )
     return Launch(
         qkv_projection_kernel,
         (tile.blocks(rows.count, *outputs),),
@@ -57,14 +66,16 @@ def launcher(x: Tensor, weights: tuple[Tensor, ...], *, eps: float = 0.0, chaine
     )
 
 
-def plan(x: Tensor, wq: Tensor, wk: Tensor, wv: Tensor, *_: Tensor | None) -> Function:
+def plan(x: Tensor, wq: Tensor, wk: Tensor, wv: Tensor, *biases: Tensor | None) -> Function:
     rows, launch = Rows(x), launcher(x, (wq, wk, wv))
-    q_shape, k_shape, v_shape = ((*rows.leading, len(weight)) for weight in (wq, wk, wv))
+    new_q, new_k, new_v = (allocator((*rows.leading, len(w)), x.dtype, x.device) for w in (wq, wk, wv))
+    strided = any(bias is not None and not bias.is_contiguous() for bias in biases)
 
     def run(x: Tensor, wq: Tensor, wk: Tensor, wv: Tensor, *biases: Tensor | None) -> tuple[Tensor, ...]:
-        q, k, v = x.new_empty(q_shape), x.new_empty(k_shape), x.new_empty(v_shape)
-        bq, bk, bv = [None if bias is None else bias.contiguous() for bias in biases]
-        launch(rows(x), None, wq, wk, wv, bq, bk, bv, q, k, v)
+        q, k, v = new_q(), new_k(), new_v()
+        if strided:
+            biases = tuple(None if bias is None else bias.contiguous() for bias in biases)
+        launch(rows(x), None, wq, wk, wv, *biases, q, k, v)
         return q, k, v
 
     return run

@@ -23,4 +23,6 @@ def _check(x: Tensor, weight: Tensor | None, eps: float) -> None:
         check.beside("weight", weight, x, (x.shape[-1],), or_float32=True)
 
 
-_op = Op("rms_norm(Tensor x, Tensor? weight, float eps) -> Tensor", check=_check, reference=reference.rms_norm)
+_op = Op(
+    "rms_norm(Tensor x, Tensor? weight, float eps) -> Tensor", check=_check, reference=reference.rms_norm
+)

@@ -11,6 +11,7 @@ from fusewright.runtime.language import Pointer, Scalar, Strides, let_next_start
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import Rows, cdiv, clamp, next_power_of_2
 from fusewright.runtime.op import Function
+from fusewright.runtime.shortcuts import allocator
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -51,10 +52,10 @@ def launcher(x: Tensor, eps: float, *, chained: bool = False) -> Launch:
 
 
 def plan(x: Tensor, _: Tensor | None, eps: float) -> Function:
-    rows, launch, shape = Rows(x), launcher(x, eps), x.shape
+    rows, launch, new_out = Rows(x), launcher(x, eps), allocator(x.shape, x.dtype, x.device)
 
     def run(x: Tensor, weight: Tensor | None, _: float) -> Tensor:
-        out = x.new_empty(shape)
+        out = new_out()
         launch(rows(x), None if weight is None else weight.contiguous(), out)
         return out
 

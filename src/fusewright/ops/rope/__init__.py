@@ -30,5 +30,7 @@ def _check(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> None:
 
 
 _op = Op(
-    "rope(Tensor q, Tensor k, Tensor cos, Tensor sin) -> (Tensor, Tensor)", check=_check, reference=reference.rope
+    "rope(Tensor q, Tensor k, Tensor cos, Tensor sin) -> (Tensor, Tensor)",
+    check=_check,
+    reference=reference.rope,
 )

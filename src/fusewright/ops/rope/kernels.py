@@ -13,6 +13,7 @@ from fusewright.runtime.language import Block, Pointer, Scalar, Strides, span
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import cdiv, next_power_of_2
 from fusewright.runtime.op import Function
+from fusewright.runtime.shortcuts import allocator
 
 
 @triton.jit
@@ -30,13 +31,31 @@ def rope_kernel(
 ) -> None:  # fmt: skip
     place = tl.program_id(0).to(tl.int64)
     b, t, d = place // tokens, place % tokens, span(0, COLUMNS)[None, :]
-    c = tl.load(cos + b * cos_strides[0] + t * cos_strides[1] + d * cos_strides[2], mask=d < ROTATED, other=1.0)
-    s = tl.load(sin + b * sin_strides[0] + t * sin_strides[1] + d * sin_strides[2], mask=d < ROTATED, other=0.0)
+    c = tl.load(
+        cos + b * cos_strides[0] + t * cos_strides[1] + d * cos_strides[2], mask=d < ROTATED, other=1.0
+    )
+    s = tl.load(
+        sin + b * sin_strides[0] + t * sin_strides[1] + d * sin_strides[2], mask=d < ROTATED, other=0.0
+    )
     q_blocks, block = tl.cdiv(heads[0], HEADS), tl.program_id(1)
     if block < q_blocks:
         _rotate(q, q_out, q_strides, place, b, t, span(block, HEADS), heads[0], d, c, s, CHANNELS, ROTATED)
     else:
-        _rotate(k, k_out, k_strides, place, b, t, span(block - q_blocks, HEADS), heads[1], d, c, s, CHANNELS, ROTATED)
+        _rotate(
+            k,
+            k_out,
+            k_strides,
+            place,
+            b,
+            t,
+            span(block - q_blocks, HEADS),
+            heads[1],
+            d,
+            c,
+            s,
+            CHANNELS,
+            ROTATED,
+        )
 
 
 @triton.jit
@@ -76,13 +95,13 @@ def plan(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Function:
         HEADS=together,
         COLUMNS=columns,
     )
-    q_layout, k_layout = (
-        ((batch, count, tokens, channels), (tokens * count * channels, channels, count * channels, 1))
-        for count in heads
+    new_q, new_k = (
+        allocator(x.shape, x.dtype, x.device, (tokens * count * channels, channels, count * channels, 1))
+        for x, count in zip((q, k), heads, strict=True)
     )
 
     def run(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        q_out, k_out = q.new_empty_strided(*q_layout), k.new_empty_strided(*k_layout)
+        q_out, k_out = new_q(), new_k()
         launch(q, k, cos, sin, q_out, k_out)
         return q_out, k_out
 

@@ -4,7 +4,9 @@ from fusewright.ops.rope import reference, rope
 from fusewright.runtime.spec import Random, Spec
 
 
-def inputs(random: Random, batch: int, heads: int, kv: int, tokens: int, d: int, r: int) -> tuple[Tensor, ...]:
+def inputs(
+    random: Random, batch: int, heads: int, kv: int, tokens: int, d: int, r: int
+) -> tuple[Tensor, ...]:
     angles = random(1, tokens, r, scale=3.0)
     q, k = (random(batch, tokens, count, d).transpose(1, 2) for count in (heads, kv))
     return q, k, angles.cos(), angles.sin()

@@ -13,10 +13,11 @@ from torch import Tensor
 
 from fusewright.ops.common import selection
 from fusewright.ops.common.selection import load_keys, load_listed, load_peaks, shortlist, to_floats
-from fusewright.runtime.language import Constants, Block, Pointer, Scalar, Strides
+from fusewright.runtime.language import Block, Constants, Pointer, Scalar, Strides
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import Rows
 from fusewright.runtime.op import Function
+from fusewright.runtime.shortcuts import allocator
 
 
 @triton.jit(do_not_specialize=["top_k"])
@@ -27,7 +28,7 @@ def sample_kernel(
 ) -> None:  # fmt: skip
     number = tl.program_id(0).to(tl.int64)
     row = (logits + number * strides[0], strides[1], width)
-    workspace += number * CHUNKS.count
+    workspace += number * CHUNKS.per_row
     if seeds is None:
         token = first_largest(row, workspace, CHUNKS)
     else:
@@ -51,7 +52,7 @@ def draw(
     peaks = load_peaks(workspace, width, CHUNKS)
     top = tl.max(peaks)
     k = tl.where(top_k > 0, tl.minimum(top_k, width), width)
-    listed, cutoff = shortlist(row, workspace, peaks, k, False, CHUNKS)
+    listed, cutoff, _ = shortlist(row, workspace, peaks, k, False, CHUNKS)
 
     # The tokens still in play are those that rank ahead of (bar, token).
     bar, token = cutoff, width
@@ -61,13 +62,13 @@ def draw(
     drawing = tl.full((), True, tl.int1)
     while drawing:
         # First a lane of the tile, then one of the entries that have passed through that lane.
-        first, second, _, _ = tl.philox(seed, step, attempt, 0, 0)
-        lane = pick(lanes, tl.uint_to_uniform_float(first))
-        slots = tl.arange(0, CHUNKS.count // CHUNKS.per_tile) * CHUNKS.per_tile + lane // CHUNKS.size
+        bits = tl.philox(seed, step, attempt, 0, 0)
+        lane = pick(lanes, tl.uint_to_uniform_float(bits[0]))
+        slots = tl.arange(0, CHUNKS.per_row // CHUNKS.per_tile) * CHUNKS.per_tile + lane // CHUNKS.size
         index = tl.load(workspace + slots, mask=slots < listed, other=0) * CHUNKS.size + lane % CHUNKS.size
         keys = load_keys(row, index, slots < listed, False)
         weights = _weigh(keys, index, top, temperature, bar, token)
-        chosen = tl.arange(0, slots.shape[0]) == pick(weights, tl.uint_to_uniform_float(second))
+        chosen = tl.arange(0, slots.shape[0]) == pick(weights, tl.uint_to_uniform_float(bits[1]))
         bar, token = tl.sum(tl.where(chosen, keys, 0)), tl.sum(tl.where(chosen, index, 0))
 
         drawing = tl.sum(tl.where(chosen, weights, 0.0)) < min_p
@@ -108,19 +109,31 @@ def _weigh_lanes(
     return tl.reshape(lanes, (CHUNKS.per_tile * CHUNKS.size,))
 
 
-def plan(logits: Tensor, _: Tensor | None, temperature: float, top_k: int, top_p: float, min_p: float) -> Function:
+def plan(
+    logits: Tensor, _: Tensor | None, temperature: float, top_k: int, top_p: float, min_p: float
+) -> Function:
     rows, device = Rows(logits), logits.device
     chunks = selection.config(rows.width)
     survey = selection.survey(rows, device, nan_first=False)
     filters = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
     launch = Launch(
-        sample_kernel, (rows.count,), device, **filters, width=rows.width, strides=rows.strides, **chunks.options()
+        sample_kernel,
+        (rows.count,),
+        device,
+        **filters,
+        width=rows.width,
+        strides=rows.strides,
+        **chunks.options(),
+    )
+    new_workspace, new_out = (
+        chunks.workspace(rows.count, device),
+        allocator(rows.leading, torch.int64, device),
     )
 
     def run(logits: Tensor, seeds: Tensor | None, *_: float) -> Tensor:
-        logits, workspace = rows(logits), chunks.workspace(rows.count, device)
+        logits, workspace = rows(logits), new_workspace()
         survey(logits, workspace)
-        out = logits.new_empty(rows.leading, dtype=torch.int64)
+        out = new_out()
         launch(logits, workspace, seeds, out)
         return out
 

@@ -11,6 +11,7 @@ from fusewright.runtime.language import Pointer, Scalar, Strides, silu, span
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import Rows, cdiv, clamp, next_power_of_2
 from fusewright.runtime.op import Function
+from fusewright.runtime.shortcuts import allocator
 
 
 @triton.jit
@@ -26,7 +27,7 @@ def swiglu_kernel(
 
 
 def plan(gate: Tensor, up: Tensor) -> Function:
-    gate_rows, up_rows, shape = Rows(gate), Rows(up), gate.shape
+    gate_rows, up_rows, new_out = Rows(gate), Rows(up), allocator(gate.shape, gate.dtype, gate.device)
     block = clamp(next_power_of_2(gate_rows.width), 128, 1024)
     launch = Launch(
         swiglu_kernel,
@@ -39,7 +40,7 @@ def plan(gate: Tensor, up: Tensor) -> Function:
     )
 
     def run(gate: Tensor, up: Tensor) -> Tensor:
-        out = gate.new_empty(shape)
+        out = new_out()
         launch(gate_rows(gate), up_rows(up), out)
         return out
 

@@ -28,5 +28,5 @@ _op = Op(
     "top_k(Tensor x, SymInt k) -> (Tensor, Tensor)",
     check=_check,
     reference=reference.top_k,
-    wins=lambda x, k: k <= 1024,
+    wins=lambda x, k: k <= 128,  # on an H100, sorting 151,936 entries beats taking 1,024 of them fivefold
 )

@@ -12,12 +12,13 @@ from torch import Tensor
 
 from fusewright.ops.common import selection
 from fusewright.ops.common.selection import load_keys, load_listed, load_peaks, shortlist
-from fusewright.runtime.language import Constants, Block, Pointer, Scalar, Strides
+from fusewright.runtime.language import Block, Constants, Pointer, Scalar, Strides
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import Rows, cdiv
 from fusewright.runtime.op import Function
+from fusewright.runtime.shortcuts import allocator
 
-SHORT_ROW = 256
+SHORT_ROW = 128  # counting costs the square of the width; past this, two more launches are quicker
 RANK_BLOCK = 64
 
 
@@ -28,15 +29,15 @@ def collect_kernel(
 ) -> None:  # fmt: skip
     number = tl.program_id(0).to(tl.int64)
     row = (x + number * strides[0], strides[1], width)
-    workspace += number * CHUNKS.count
-    listed, cutoff = shortlist(row, workspace, load_peaks(workspace, width, CHUNKS), k, True, CHUNKS)
+    workspace += number * CHUNKS.per_row
+    listed, low, high = shortlist(row, workspace, load_peaks(workspace, width, CHUNKS), k, True, CHUNKS)
 
     # Everything above the cutoff wins. Entries on it fill the places that are left, first come first.
     taken = 0
     for tier in tl.static_range(2):
         for start in range(0, listed, CHUNKS.per_tile):
             keys, index = load_listed(row, workspace, listed, start, True, CHUNKS)
-            wins = (keys > cutoff if tier == 0 else keys == cutoff).to(tl.int32)
+            wins = (keys > high if tier == 0 else (keys >= low) & (keys <= high)).to(tl.int32)
             per_chunk = tl.sum(wins, 1)
             place = taken + (tl.cumsum(per_chunk) - per_chunk)[:, None] + tl.cumsum(wins, 1) - 1
             tl.store(winners + number * k + place, index, mask=(wins == 1) & (place < k))
@@ -88,15 +89,18 @@ def plan(x: Tensor, k: int) -> Function:
     collect = Launch(collect_kernel, (rows.count,), device, **layout, **chunks.options())
     grid = (rows.count * cdiv(count, RANK_BLOCK) if k else 0,)
     rank = Launch(rank_kernel, grid, device, **layout, count=count, BLOCK=RANK_BLOCK, num_warps=2)
-    shape = (*rows.leading, k)
+    new_workspace = chunks.workspace(rows.count, device)
+    new_winners, new_values, new_indices = (
+        allocator((*rows.leading, k), dtype, device) for dtype in (torch.int32, x.dtype, torch.int64)
+    )
 
     def run(x: Tensor, _: int) -> tuple[Tensor, Tensor]:
         x, winners = rows(x), None
         if not short:
-            workspace, winners = chunks.workspace(rows.count, device), x.new_empty(shape, dtype=torch.int32)
+            workspace, winners = new_workspace(), new_winners()
             survey(x, workspace)
             collect(x, workspace, winners)
-        values, indices = x.new_empty(shape), x.new_empty(shape, dtype=torch.int64)
+        values, indices = new_values(), new_indices()
         rank(x, winners, values, indices)
         return values, indices
 
