@@ -77,7 +77,8 @@ class Engine:
     @contextlib.contextmanager
     def _decoder(self, rows: int, chosen: str, fused: bool) -> Iterator[Decoder]:
         if self._stream is not None:  # shared weights may have been written just now
-            self._stream.wait_stream(torch.cuda.current_stream(self.model.device))
+            with self.lock:  # or this could land in the middle of another thread's capture
+                self._stream.wait_stream(torch.cuda.current_stream(self.model.device))
         with self._on_device(chosen):
             decoder = self._spare.pop((fused, rows), None) or self._new_decoder(rows, fused)
         try:

@@ -23,8 +23,7 @@ def read_rotary(source: Any, head_dim: int) -> Rotary:
     """From a transformers config, which has moved the older spellings into `rope_parameters`."""
     check, parameters = Checks("config"), source.rope_parameters
     kind = parameters.get("rope_type", "default")
-    if kind not in KINDS:
-        check.fail("rope_type", f"be one of {', '.join(KINDS)}", repr(kind))
+    check.choice("rope_type", kind, KINDS)
     if (partial := parameters.get("partial_rotary_factor")) not in (None, 1):
         check.fail("partial_rotary_factor", "be 1", partial)
     check.number("rope_theta", parameters.get("rope_theta"), 1)

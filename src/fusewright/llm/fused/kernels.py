@@ -79,15 +79,15 @@ def penalise_kernel(
     tl.store(workspace + row * CHUNKS.per_row + chunks, tl.max(to_keys(scores, False), 1))
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit
 def next_token_kernel(
     logits: Pointer, workspace: Pointer, state: Pointer, settings: Pointer, seen: Pointer, outbox: Pointer,
-    rows: Scalar, vocabulary: Scalar, OUTBOX: tl.constexpr, CHUNKS: Constants, CHAINED: tl.constexpr,
+    vocabulary: Scalar, ROWS: tl.constexpr, OUTBOX: tl.constexpr, CHUNKS: Constants, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Choose each row's token, post it to the host, and move the row on by one position."""
     row = tl.program_id(0)
     state += row
-    position, seed, top_k = tl.load(state + rows), tl.load(state + 2 * rows), tl.load(state + 3 * rows)
+    position, seed, top_k = tl.load(state + ROWS), tl.load(state + 2 * ROWS), tl.load(state + 3 * ROWS)
     settings += 4 * row
     temperature, top_p, min_p = tl.load(settings), tl.load(settings + 1), tl.load(settings + 2)
     wait_for_previous(CHAINED)
@@ -102,6 +102,6 @@ def next_token_kernel(
         token = draw(scores, workspace, seed, step, temperature, top_k.to(tl.int32), top_p, min_p, CHUNKS)
     tl.debug_barrier()  # every thread has read the old position
     tl.store(state, token)
-    tl.store(state + rows, position + 1)
+    tl.store(state + ROWS, position + 1)
     tl.store(seen + row * vocabulary + token, 1)
     tl.store(outbox + row * OUTBOX + position % OUTBOX, token)

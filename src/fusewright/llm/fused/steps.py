@@ -5,6 +5,7 @@ from torch import Tensor
 
 from fusewright.llm.fused import attention, kernels
 from fusewright.llm.fused.softmax import score_scale
+from fusewright.llm.scheduler import MAX_ROWS
 from fusewright.llm.weights import Layer, Linear, Model
 from fusewright.ops.common import projection, selection
 from fusewright.ops.gate_up_swiglu import kernels as gate_up
@@ -30,7 +31,9 @@ class DecodeSteps:
             return torch.zeros(shape, dtype=dtype, device=device)
 
         # What the host sets when it seats a row.
-        self.state = zeros(4, rows, dtype=torch.int64)  # token, position, seed, top_k
+        self.state = zeros(
+            4, MAX_ROWS, dtype=torch.int64
+        )  # token, position, seed, top_k; alike for any `rows`
         self.tokens, self.positions = self.state[0], self.state[1].fill_(-1)
         self.settings = zeros(rows, 4, dtype=torch.float32)  # temperature, top_p, min_p, repetition penalty
         self.seen = zeros(rows, c.vocabulary, dtype=torch.int8)
@@ -120,7 +123,7 @@ class DecodeSteps:
             kernels.next_token_kernel,
             (self.rows,),
             device,
-            rows=self.rows,
+            ROWS=MAX_ROWS,
             OUTBOX=OUTBOX,
             **common,
             **chunks.options(),
