@@ -15,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 
 import fusewright as fw
 from fusewright.runtime import backend, launch, target
+from fusewright.runtime.spec import Random
 from fusewright.runtime.target import Target
 
 KB = 1024
@@ -62,6 +63,14 @@ def meta_model(settings, dtype):
     return place(config, tensors, torch.device("meta"), dtype, share=False)
 
 
+def run_op(spec, shape, dtype):
+    args = spec.inputs(Random(dtype, "meta"), *shape)
+    leaves = spec.leaves(args)
+    result = spec.op(*args, **spec.options)
+    if leaves:
+        (result[0] if isinstance(result, tuple) else result).sum().backward()
+
+
 def run_prompt(model, length):
     from fusewright.llm.cache import Cache, Span
     from fusewright.llm.forward import forward
@@ -82,7 +91,6 @@ def main(card):
     compiled = pretend(card)
     from fusewright.bench.shapes import SHAPES
     from fusewright.ops import specs
-    from fusewright.runtime.spec import Random
 
     qwen = meta_model(SHAPES["qwen2.5-1.5b"], torch.bfloat16)
     widest = meta_model({**SHAPES["qwen3-0.6b"], "head_dim": 256}, torch.float16)
@@ -97,10 +105,13 @@ def main(card):
         ]
 
         for spec in specs().values():
-            for shape, dtype in [(spec.workloads[0], torch.bfloat16)] + [
+            for shape, dtype in [(spec.workloads[0].shape, torch.bfloat16)] + [
                 (spec.cases[-1], dtype) for dtype in (torch.float16, torch.float32)
             ]:
-                spec.op(*spec.inputs(Random(dtype, "meta"), *shape), **spec.options)
+                run_op(spec, shape, dtype)
+        for shape in [(10**5, 128, 512), (10**5, 256, 512)]:  # the largest tiles
+            for dtype in (torch.bfloat16, torch.float32):
+                run_op(specs()["ffn"], shape, dtype)
         for model in (qwen, widest, meta_model(SHAPES["smollm2-135m"], torch.float32)):
             run_prompt(model, 100)
             run_decode(model, 1)

@@ -3,9 +3,18 @@
 import triton
 import triton.language as tl
 
+from fusewright.ops.common.activations import activate_with_slope
 from fusewright.ops.sample.kernels import pick
 
 
 @triton.jit
 def pick_kernel(weights, out, uniform):
     tl.store(out, pick(tl.load(weights + tl.arange(0, 8)), uniform))
+
+
+@triton.jit
+def activation_kernel(x, values, slopes, KIND):
+    i = tl.program_id(0) * 4096 + tl.arange(0, 4096)
+    value, slope = activate_with_slope(tl.load(x + i).to(tl.float32), KIND)
+    tl.store(values + i, value)
+    tl.store(slopes + i, slope)

@@ -3,8 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fusewright import testing
-from fusewright.ops import gate_up_swiglu, qkv_projection, sample, top_k
+from fusewright import nn, testing
+from fusewright.ops import ffn, gate_up_swiglu, linear_gelu, qkv_projection, sample, top_k
 from fusewright.runtime.backend import backend
 
 if TYPE_CHECKING:
@@ -18,8 +18,11 @@ __all__ = [
     "Completion",
     "Stream",
     "backend",
+    "ffn",
     "gate_up_swiglu",
+    "linear_gelu",
     "load",
+    "nn",
     "qkv_projection",
     "sample",
     "testing",

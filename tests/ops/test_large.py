@@ -5,6 +5,7 @@ import torch
 from support import DEVICE, kernels
 
 import fusewright as fw
+from fusewright.ops.dropout_add import dropout_add
 from fusewright.ops.rms_norm import rms_norm
 from fusewright.ops.rope import rope
 from fusewright.ops.swiglu import swiglu
@@ -17,11 +18,26 @@ def small(*shape):
     return torch.randn(shape, device=DEVICE, dtype=torch.bfloat16) / 64
 
 
+def narrow_ffn(x, w):
+    return fw.ffn(x, w[:, :128], None, w[:, 128:256].T, None, residual=x)
+
+
+def ffn_gradients(x, w):
+    """Only the last rows get a gradient, so all of the weights' comes from beyond 2³¹."""
+    leaves = x.detach().view(-1, 128).requires_grad_(), w.detach().requires_grad_()
+    return torch.autograd.grad(narrow_ffn(*leaves)[-256:].square().sum(), leaves)
+
+
 CALLS = {
     "qkv rows": lambda x, w: fw.qkv_projection(x, w, w, w)[2],
     "qkv weights, one row": lambda x, w: fw.qkv_projection(w[:1], w, w, x)[2].T,
     "gate-up rows": lambda x, w: fw.gate_up_swiglu(x, w, w),
     "gate-up weights, few rows": lambda x, w: fw.gate_up_swiglu(w[:8], x, x).T,
+    "linear_gelu": lambda x, w: fw.linear_gelu(x, w),
+    "dropout_add": lambda x, w: dropout_add(x, x, None, 0.0),
+    "ffn": lambda x, w: narrow_ffn(x.view(-1, 128), w),
+    "ffn input gradient": lambda x, w: ffn_gradients(x, w)[0],
+    "ffn weight gradient": lambda x, w: ffn_gradients(x, w)[1],
     "top_k": lambda x, w: fw.top_k(x, 3)[1],
     "sample": lambda x, w: fw.sample(x, temperature=0),
     "rms_norm": lambda x, w: rms_norm(x),
@@ -31,8 +47,8 @@ CALLS = {
 
 
 def test_the_last_rows_are_right():
-    if torch.cuda.mem_get_info()[0] < 20 * 2**30:
-        pytest.skip("needs 20 GiB of GPU memory")
+    if torch.cuda.mem_get_info()[0] < 30 * 2**30:
+        pytest.skip("needs 30 GiB of GPU memory")
     x, w = torch.randn(524_296, 4096, device=DEVICE, dtype=torch.bfloat16), small(32, 4096)
     for name, call in CALLS.items():
         with kernels():

@@ -151,6 +151,6 @@ def test_auto_leaves_many_rows_to_cublas(spec, rows, fused):
 @pytest.mark.gpu
 @both
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("rows", [1, 8, 300])
+@pytest.mark.parametrize("rows", [1, 8, 40, 300, 4500])
 def test_real_sizes(spec, rows, dtype):
-    assert_right(spec.op, *spec.inputs(Random(dtype, DEVICE), rows, *spec.workloads[0][1:]))
+    assert_right(spec.op, *spec.inputs(Random(dtype, DEVICE), rows, *spec.workloads[0].shape[1:]))

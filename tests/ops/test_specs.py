@@ -24,11 +24,12 @@ CASES = [
 
 def inputs(spec, shape=None, dtype=torch.float32, seed=0):
     args = spec.inputs(Random(dtype, DEVICE, seed), *(shape or spec.cases[2]))
-    return mapped(lambda x: x.requires_grad_(spec.differentiable), args)
+    spec.leaves(args)
+    return list(args)
 
 
 def mapped(change, args):
-    return [change(arg) if isinstance(arg, torch.Tensor) else arg for arg in args]
+    return [change(arg) if isinstance(arg, torch.Tensor) and arg.ndim else arg for arg in args]
 
 
 def seeded_call(function, spec, args):
@@ -130,7 +131,7 @@ def test_a_first_argument_that_is_no_float_tensor_is_named(spec, wrong):
 def test_registration_passes_opcheck(spec, monkeypatch):
     op, calls = importlib.import_module(f"fusewright.ops.{spec.name}")._op, []
     lookup = op._lookup
-    monkeypatch.setattr(op, "_latest", dataclasses.replace(op._latest, backend=None))
+    monkeypatch.setattr(op, "_latest", dataclasses.replace(op._latest, mode=None))
     monkeypatch.setattr(op, "_lookup", lambda args: (calls.append(args), lookup(args))[1])
     spec.op(*inputs(spec), **spec.options)
     with fw.backend("triton"):
@@ -151,7 +152,10 @@ def test_compiles_as_one_graph(spec, dynamic):
         want = seeded_call(spec.op, spec, args)
     torch.testing.assert_close(got, want, rtol=0, atol=0)
     if spec.differentiable:
-        grads = [torch.autograd.grad(sum(out.square().sum() for out in outs), args) for outs in (got, want)]
+        grads = [
+            torch.autograd.grad(sum(out.square().sum() for out in outs), spec.leaves(args))
+            for outs in (got, want)
+        ]
         torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-4)
 
 

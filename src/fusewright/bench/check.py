@@ -37,9 +37,7 @@ def poisoned_outputs() -> Iterator[None]:
 
 def check_op(spec: Spec, shape: Shape, dtype: torch.dtype, device: torch.device) -> Iterator[Verdict]:
     args = spec.inputs(Random(dtype, device), *shape)
-    for arg in args:
-        if isinstance(arg, Tensor) and spec.differentiable:
-            arg.requires_grad_()
+    spec.leaves(args)
     with poisoned_outputs():
         comparison = compare(spec.op, *args, **spec.options)
     yield Verdict(spec.label(shape), dtype, comparison)

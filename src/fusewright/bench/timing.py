@@ -58,6 +58,14 @@ def device_time(calls: Sequence[Call], device: torch.device) -> float:
     return statistics.median(times) / len(calls)
 
 
+def peak_memory(calls: Sequence[Call], device: torch.device) -> float:
+    """The most bytes that one call allocates at a time, its results included."""
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    calls[0]()
+    return torch.cuda.max_memory_allocated(device) - before
+
+
 @dataclass(frozen=True)
 class Ceiling:
     bandwidth: float  # bytes read and written a second, by a large copy

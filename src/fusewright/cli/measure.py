@@ -21,7 +21,7 @@ from fusewright.ops import specs
 from fusewright.runtime.backend import backend, requested_backend, triton_obstacle
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.devices import find_device
-from fusewright.runtime.spec import Shape, Spec, parse_sizes
+from fusewright.runtime.spec import Shape, Spec, Workload, parse_sizes
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
@@ -71,8 +71,9 @@ def _check(arguments: argparse.Namespace) -> int:
 
     jobs = []
     for dtype in map(DTYPES.__getitem__, [arguments.dtype] if arguments.dtype else dtypes):
-        for spec, shape in _op_shapes(names, arguments.shape, "cases"):
-            jobs.append(Job(spec.label(shape), partial(check_op, spec, shape, dtype, device)))
+        for spec, own in _chosen_ops(names, arguments.shape):
+            for shape in spec.cases if own is None else [own]:
+                jobs.append(Job(spec.label(shape), partial(check_op, spec, shape, dtype, device)))
         if "decode" in names:
             from fusewright.bench.shapes import TINY, parse_shape
 
@@ -102,8 +103,9 @@ def _bench(arguments: argparse.Namespace) -> int:
         from fusewright.bench import decode, shapes
 
         jobs += decode.jobs(shapes.parse_shape(arguments.shape) if arguments.shape else None, *setting)
-    for spec, shape in _op_shapes(names, arguments.shape, "workloads"):
-        jobs.append(Job(spec.label(shape), partial(time_op, spec, shape, *setting)))
+    for spec, own in _chosen_ops(names, arguments.shape):
+        for work in spec.workloads if own is None else [Workload(own)]:
+            jobs.append(Job(spec.label(work.shape), partial(time_op, spec, work, *setting)))
 
     measured: list[results.Result] = []
     with torch.cuda.device(device.index if device.type == "cuda" else -1):
@@ -140,11 +142,10 @@ def _names(arguments: argparse.Namespace) -> list[str]:
     return arguments.names or _known()
 
 
-def _op_shapes(names: list[str], text: str | None, default: str) -> Iterator[tuple[Spec, Shape]]:
-    for name, spec in specs().items():
-        if name in names:
-            for shape in getattr(spec, default) if text is None else [parse_sizes(name, text, spec.dims)]:
-                yield spec, shape
+def _chosen_ops(names: list[str], text: str | None) -> list[tuple[Spec, Shape | None]]:
+    """The named ops, each with the user's shape if there is one."""
+    chosen = [spec for name, spec in specs().items() if name in names]
+    return [(spec, None if text is None else parse_sizes(spec.name, text, spec.dims)) for spec in chosen]
 
 
 def _run(jobs: list[Job], *, announce: bool = False) -> Iterator[Any]:

@@ -45,6 +45,10 @@ class Checks:
         if value.ndim != len(shape) or any(not isinstance(want, str) and want != got for want, got in sizes):
             self.fail(name, f"have shape [{', '.join(map(str, shape))}]", list(value.shape))
 
+    def choice(self, name: str, value: Any, choices: tuple[str, ...]) -> None:
+        if not isinstance(value, str) or value not in choices:
+            self.fail(name, f"be one of {', '.join(choices)}", repr(value))
+
     def integer(self, name: str, value: Any, low: int, high: int | None = None) -> None:
         if isinstance(value, bool) or not isinstance(value, INTEGERS):
             self.fail(name, "be an integer", repr(value), TypeError)

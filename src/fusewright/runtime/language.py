@@ -16,6 +16,7 @@ Strides: TypeAlias = tl.tuple
 Constants: TypeAlias = tl.tuple  # a NamedTuple of launch settings, each field known at compile time
 
 _INTERPRETED = tl.constexpr(launch.INTERPRETED)
+_IEEE = tl.constexpr("ieee")
 
 
 @triton.jit
@@ -37,16 +38,16 @@ def wait_for_previous(CHAINED: tl.constexpr) -> None:
 
 
 @triton.jit
-def dot(a: Block, b: Block, total: Block) -> Block:
-    """`total + a @ b`, summed in float32. Float32 operands are never cut to TF32."""
+def dot(a: Block, b: Block, total: Block, PRECISION: tl.constexpr = _IEEE) -> Block:
+    """`total + a @ b`, summed in float32; `total` may be None. PRECISION is for float32 operands."""
     if _INTERPRETED:  # its bfloat16 product is wrong
         a, b = a.to(tl.float32), b.to(tl.float32)
-    if a.dtype == tl.float32:
+    if a.dtype == tl.float32 and total is not None and PRECISION == "ieee":
         # One long chain of additions would lose more bits than cuBLAS does. Triton turns a plain
         # `total + dot(...)` back into that chain, hence the fma.
         return tl.fma(tl.dot(a, b, input_precision="ieee"), 1.0, total)
     else:
-        return tl.dot(a, b, total)
+        return tl.dot(a, b, total, input_precision=PRECISION)
 
 
 @triton.jit

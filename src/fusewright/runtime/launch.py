@@ -7,7 +7,6 @@ tensors' alignment is left to look at; a misaligned one takes the public call.
 """
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,12 +14,23 @@ import torch
 import triton
 from torch import Tensor
 
+from fusewright.runtime.shortcuts import compiled
+
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
 # The direct call has one signature in these versions. Any other, and ROCm, which also specialises on
 # the size of a tensor's storage, stays on the public call.
 _VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
 _DIRECT = (3, 6) <= _VERSION <= (3, 8) and not INTERPRETED and not torch.version.hip
+
+_DIRECT_CALL = """
+def launch({tensors}):
+    if ({address_bits}) & 15 or current_device() != index:
+        return general({tensors})
+    for names in recorders:
+        names.append(name)
+    run(x, y, z, current_stream(index), {arguments})
+"""
 
 _recorders: list[list[str]] = []
 
@@ -56,6 +66,10 @@ class Launch:
     Every call must give the same dtypes, and None in the same places.
     """
 
+    # With `__call__` as a slot, each instance can swap in its own function and be called with no detour.
+    __slots__ = ("__call__", "_index", "_trailing", "fixed", "grid", "kernel")
+    __call__: Callable[..., None]
+
     def __init__(self, kernel: Any, grid: tuple[int, ...], device: torch.device, **fixed: Any) -> None:
         self.kernel = kernel
         self.grid = (*grid, 1, 1)[:3]
@@ -64,27 +78,43 @@ class Launch:
             del self.fixed["launch_pdl"]  # only NVIDIA's back end knows the option
         self._index = device.index if device.type == "cuda" else -1
         self._trailing = tuple(self.fixed[name] for name in kernel.arg_names if name in fixed)
-        self._direct: tuple[Callable[..., None], tuple[Any, ...]] | None = None
+        self.__call__ = self._general
 
-    def __call__(self, *tensors: Tensor | None) -> None:
+    def _general(self, *tensors: Tensor | None) -> None:
         if 0 in self.grid:
             return
         for names in _recorders:
             names.append(self.kernel.fn.__name__)
+        kernel = self.through_triton(tensors)
+        if kernel is not None and _DIRECT and not any(t.data_ptr() % 16 for t in tensors if t is not None):
+            self.__call__ = self._direct(kernel, [tensor is not None for tensor in tensors])
 
-        pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-        aligned = math.gcd(16, *pointers) == 16
-        if self._direct is not None and aligned and torch._C._cuda_getDevice() == self._index:
-            run, handles = self._direct
-            run(
-                *self.grid,
-                torch._C._cuda_getCurrentRawStream(self._index),
-                *handles,
-                *pointers,
-                *self._trailing,
-            )
-        elif (compiled := self.through_triton(tensors)) is not None and aligned and _DIRECT:
-            self._direct = _entry_point(compiled)
+    def _direct(self, kernel: Any, present: list[bool]) -> Callable[..., None]:
+        """Write out the function that hands `kernel` its arguments."""
+        run, handles = _entry_point(kernel)
+        values = {f"handle{i}": value for i, value in enumerate(handles)}
+        trailing = {f"fixed{i}": value for i, value in enumerate(self._trailing)}
+        source = _DIRECT_CALL.format(
+            tensors=", ".join(f"t{i}" for i in range(len(present))),
+            address_bits=" | ".join(f"(p{i} := t{i}.data_ptr())" for i, given in enumerate(present) if given),
+            arguments=", ".join(
+                [*values, *[f"p{i}" if given else "0" for i, given in enumerate(present)], *trailing]
+            ),
+        )
+        scope = {
+            **values,
+            **trailing,
+            **dict(zip("xyz", self.grid, strict=True)),
+            "run": run,
+            "general": self._general,
+            "recorders": _recorders,
+            "name": self.kernel.fn.__name__,
+            "index": self._index,
+            "current_device": torch._C._cuda_getDevice,
+            "current_stream": torch._C._cuda_getCurrentRawStream,
+        }
+        exec(compiled(source, "exec"), scope)
+        return scope["launch"]
 
     def through_triton(self, tensors: tuple[Tensor | None, ...]) -> Any:
         """The public launch, which compiles if need be and returns the compiled kernel."""
@@ -92,13 +122,25 @@ class Launch:
             return self.kernel[self.grid](*tensors, **self.fixed)
 
 
-def _entry_point(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
+def by_precision(x: Tensor, launcher: Callable[[bool], Launch]) -> Callable[..., None]:
+    """Launches `launcher(tf32)`, where `tf32` is whether PyTorch allows single-pass TF32 at that moment.
+
+    For a small `x` asking would cost more than TF32 could save, so that always gets full precision.
+    """
+    exact = launcher(False)
+    if x.dtype != torch.float32 or x.numel() <= 2**17:
+        return exact
+    quick, setting = launcher(True), torch._C._get_fp32_precision_getter
+    return lambda *tensors: (quick if setting("cuda", "matmul") == "tf32" else exact)(*tensors)
+
+
+def _entry_point(kernel: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
     """The function that launches a compiled kernel, and its arguments between the stream and ours."""
-    launcher, no_hooks = compiled.run, (None, None, None)
+    launcher, no_hooks = kernel.run, (None, None, None)
     if _VERSION == (3, 6) and not launcher.global_scratch_size and not launcher.profile_scratch_size:
         flags = (launcher.launch_cooperative_grid, launcher.launch_pdl, None, None)
-        return launcher.launch, (compiled.function, *flags, compiled.packed_metadata, *no_hooks)
-    return launcher, (compiled.function, compiled.packed_metadata, *no_hooks)
+        return launcher.launch, (kernel.function, *flags, kernel.packed_metadata, *no_hooks)
+    return launcher, (kernel.function, kernel.packed_metadata, *no_hooks)
 
 
 def _mend_interpreter() -> None:

@@ -23,6 +23,11 @@ def widened(x: Tensor) -> Tensor:
     return x if x.dtype == torch.float64 else x.float()
 
 
+def matrix_shape(x: Tensor) -> tuple[int, int]:
+    """The rows and width of `x[..., width]`."""
+    return math.prod(x.shape[:-1]), x.shape[-1]
+
+
 class Rows:
     """How a kernel sees `x[..., width]`: `count` rows, reached through two `strides`.
 
@@ -32,8 +37,7 @@ class Rows:
 
     def __init__(self, x: Tensor) -> None:
         self.leading = tuple(x.shape[:-1])
-        self.count = math.prod(self.leading)
-        self.width = x.shape[-1]
+        self.count, self.width = matrix_shape(x)
         ghost = torch.empty_strided(x.shape, x.stride(), device="meta")
         try:
             row, column = ghost.view(self.count, self.width).stride()

@@ -7,15 +7,18 @@ A call like the one before it does not even build the signature.
 
 import importlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from fusewright.runtime.backend import requested_backend, uses_kernels
+from fusewright.runtime.backend import backend, requested_backend, uses_kernels
 from fusewright.runtime.shortcuts import recogniser
 
 Function = Callable[..., Any]
@@ -27,46 +30,66 @@ _MAX_PLANS = 4096
 @dataclass(frozen=True, slots=True)
 class _Plan:
     run: Function
-    backend: str | None = None
-    fits: Callable[[tuple[Any, ...]], bool] = lambda args: False
+    mode: tuple[str, bool] | None = None  # the backend, and whether gradients are enabled
+    recognises: Callable[[tuple[Any, ...]], bool] = lambda args: False
     has_gradient: bool = False  # by the op's own backward; the reference needs none
 
 
+@dataclass(eq=False)
 class Op:
-    """One op. The `kernels` module of its package has `plan(*args)`, which returns the fused function.
+    """One op, called with its arguments by position.
 
-    Args:
+    Attributes:
         schema: name and signature, in `torch.library`'s notation.
-        check: raises for bad arguments. It may look at anything but tensor values.
         reference: the definition, in plain PyTorch.
-        backward: `(needs, grads, *args)` to one gradient per argument, or None for no gradient.
-        wins: whether `auto` should take the kernel for these arguments. By default it always does.
+        check: raises for bad arguments. It may look at anything but tensor values.
+        plan: where, under `ops`, the function is that takes the arguments and returns the fused op for
+            their signature. By default it is `<name>.kernels:plan`.
+        backward: `(needs, grads, *args, *saved outputs)` to one gradient per argument, or None if
+            there is no gradient. Second derivatives are taken through the reference.
+        unsaved: arguments that the result is linear in, and which `backward` gets as None.
+        saved_outputs: results that exist only for `backward`.
+        fits: whether the kernel can take these arguments.
+        wins: whether `auto` should let it.
+        in_parts: the op as other ops, for when the kernel does not fit or win. Else the reference runs.
     """
 
-    def __init__(
-        self,
-        schema: str,
-        *,
-        check: Function,
-        reference: Function,
-        backward: Function | None = None,
-        wins: Function = lambda *args: True,
-    ) -> None:
-        self.name, _, signature = schema.partition("(")
-        self.check, self.reference, self.backward, self.wins = check, reference, backward, wins
+    schema: str
+    _: KW_ONLY
+    reference: Function
+    check: Function = lambda *args: None
+    plan: str | None = None
+    backward: Function | None = None
+    unsaved: tuple[int, ...] = ()
+    saved_outputs: tuple[int, ...] = ()
+    fits: Function = lambda *args: True
+    wins: Function = lambda *args: True
+    in_parts: Function | None = None
+
+    def __post_init__(self) -> None:
+        self.name, _, signature = self.schema.partition("(")
         self._plans: dict[tuple[Any, ...], _Plan] = {}
-        self._latest = _Plan(reference)
+        self._latest = _Plan(self.reference)
         self.registered = self._register(f"({signature}")
 
     def __call__(self, *args: Any) -> Any:
         if is_compiling():
-            return self.registered(*args)
+            return self._traced(*args)
         plan = self._latest
-        if not (plan.backend == requested_backend() and plan.fits(args)) or forward_ad._current_level >= 0:
+        if (
+            not (plan.mode == (requested_backend(), torch.is_grad_enabled()) and plan.recognises(args))
+            or forward_ad._current_level >= 0
+        ):
             plan = self._lookup(args)
-        if plan.has_gradient and torch.is_grad_enabled():
+        if plan.has_gradient:
             return _WithGradient.apply(self, plan.run, *args)
         return plan.run(*args)
+
+    def _traced(self, *args: Any) -> Any:
+        self.check(*args)
+        if self.in_parts is not None and not (self.fits(*args) and self.wins(*args)):
+            return self.in_parts(*args)
+        return self.registered(*args)
 
     def _lookup(self, args: tuple[Any, ...]) -> _Plan:
         if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
@@ -74,6 +97,7 @@ class Op:
         try:
             signature = (
                 requested_backend(),
+                torch.is_grad_enabled(),
                 torch.is_inference_mode_enabled(),
                 torch._C._is_any_autocast_enabled(),
                 *[
@@ -94,18 +118,20 @@ class Op:
         return plan
 
     def _plan(self, args: tuple[Any, ...]) -> _Plan:
-        tensors = [arg for arg in args if isinstance(arg, Tensor)]
-        if any(type(tensor) not in _PLAIN_TENSORS for tensor in tensors):
+        if any(isinstance(arg, (FakeTensor, FunctionalTensor)) for arg in args):
+            return _Plan(self._traced)
+        if any(isinstance(arg, Tensor) and type(arg) not in _PLAIN_TENSORS for arg in args):
             return self._unfused(args, "on a tensor subclass")
         self.check(*args)
-        chosen = requested_backend()
-        if not uses_kernels(self.name, args[0].device, args[0].dtype) or (
-            chosen == "auto" and not self.wins(*args)
-        ):
-            return _Plan(self.reference, chosen, recogniser(args))
-        run = importlib.import_module(f"fusewright.ops.{self.name}.kernels").plan(*args)
-        has_gradient = self.backward is not None and any(tensor.requires_grad for tensor in tensors)
-        return _Plan(run, chosen, recogniser(args), has_gradient)
+        mode = (requested_backend(), torch.is_grad_enabled())
+        if not uses_kernels(self.name, args[0].device, args[0].dtype):
+            return _Plan(self.reference, mode, recogniser(args))
+        if not self.fits(*args) or (mode[0] == "auto" and not self.wins(*args)):
+            return _Plan(self.in_parts or self.reference, mode, recogniser(args))
+        module, _, function = (self.plan or f"{self.name}.kernels:plan").partition(":")
+        run = getattr(importlib.import_module(f"fusewright.ops.{module}"), function)(*args)
+        has_gradient = self.backward is not None and wants_gradient(*args)
+        return _Plan(run, mode, recogniser(args), has_gradient)
 
     def _unfused(self, args: tuple[Any, ...], where: str) -> _Plan:
         self.check(*args)
@@ -125,43 +151,75 @@ class Op:
             return _contiguous(self.reference(*args))
 
         def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-            _save(ctx, inputs)
+            self._save(ctx, inputs, output)
 
         torch.library.define(qualified, signature)
         torch.library.impl(qualified, "default", real)
         torch.library.register_fake(qualified, fake)
-        if (backward := self.backward) is not None:
+        if self.backward is not None:
             torch.library.register_autograd(
                 qualified,
-                lambda ctx, *grads: backward(ctx.needs_input_grad, grads, *_saved(ctx)),
+                lambda ctx, *grads: self._gradients(ctx, ctx.needs_input_grad, grads),
                 setup_context=setup_context,
             )
         return getattr(torch.ops.fusewright, self.name).default
+
+    def _save(self, ctx: Any, args: tuple[Any, ...], result: Any) -> None:
+        extras = [result[i] for i in self.saved_outputs]
+        values = [None if i in self.unsaved else arg for i, arg in enumerate(args)] + extras
+        ctx.save_for_backward(*[value if isinstance(value, Tensor) else None for value in values])
+        ctx.options = [None if isinstance(value, Tensor) else value for value in values]
+        ctx.ghosts = {i: (args[i].shape, args[i].dtype) for i in self.unsaved if args[i] is not None}
+        if extras:
+            ctx.mark_non_differentiable(*extras)
+            ctx.set_materialize_grads(False)  # or each would get a tensor of zeros
+
+    def _gradients(self, ctx: Any, needs: tuple[bool, ...], grads: tuple[Any, ...]) -> tuple[Any, ...]:
+        assert self.backward is not None
+        if grads[0] is None:
+            return (None,) * len(needs)
+        values = [other if t is None else t for t, other in zip(ctx.saved_tensors, ctx.options, strict=True)]
+        if not torch.is_grad_enabled():
+            return self.backward(needs, grads, *values)
+
+        # The gradient is to be differentiated in turn. Views tell apart one tensor given twice.
+        args = [
+            value.view_as(value) if isinstance(value, Tensor) else value for value in values[: len(needs)]
+        ]
+        for i, (shape, dtype) in ctx.ghosts.items():
+            args[i] = grads[0].new_zeros(shape, dtype=dtype, requires_grad=True)
+        result = self.reference(*args)
+        outputs = (result,) if isinstance(result, Tensor) else result
+        pairs = [
+            (out, grad)
+            for out, grad in zip(outputs, grads, strict=True)
+            if grad is not None and out.requires_grad
+        ]
+        outputs, grads = zip(*pairs, strict=True)
+        found = iter(torch.autograd.grad(outputs, list(compress(args, needs)), grads, create_graph=True))
+        return tuple(next(found) if need else None for need in needs)
 
 
 class _WithGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, op: Op, run: Function, *args: Any) -> Any:
+        result = run(*args)
         ctx.op = op
-        _save(ctx, args)
-        return run(*args)
+        op._save(ctx, args, result)
+        return result
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        return None, None, *ctx.op.backward(ctx.needs_input_grad[2:], grads, *_saved(ctx))
-
-
-def _save(ctx: Any, args: tuple[Any, ...]) -> None:
-    ctx.save_for_backward(*[arg if isinstance(arg, Tensor) else None for arg in args])
-    ctx.options = [None if isinstance(arg, Tensor) else arg for arg in args]
-
-
-def _saved(ctx: Any) -> list[Any]:
-    return [option if t is None else t for t, option in zip(ctx.saved_tensors, ctx.options, strict=True)]
+        with backend("triton"):  # as the forward was, whatever holds now in autograd's thread
+            return None, None, *ctx.op._gradients(ctx, ctx.needs_input_grad[2:], grads)
 
 
 def _contiguous(result: Any) -> Any:
     return result.contiguous() if isinstance(result, Tensor) else tuple(t.contiguous() for t in result)
+
+
+def wants_gradient(*args: Any) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
 
 
 def autocast_like_linear(*args: Any) -> tuple[Any, ...]:

@@ -3,9 +3,9 @@
 They are the ones that `torch.compile`'s own generated code uses, and together halve a call's host time.
 """
 
-import operator
+import functools
 from collections.abc import Callable, Sequence
-from itertools import compress
+from types import CodeType
 from typing import Any
 
 import torch
@@ -41,17 +41,23 @@ def recogniser(example: tuple[Any, ...]) -> Callable[[tuple[Any, ...]], bool]:
     """A quick test of whether arguments are like `example`. It may say no to some that are.
 
     Tensors must match in type, shape, strides, dtype, device and `requires_grad`, under the same
-    autocast, inference and `torch.func` state. Anything else must be the very same object.
+    autocast, inference and `torch.func` state. Anything else must be equal and of the same type.
     """
     if _TensorGuards is None:
         return lambda args: False
-    is_tensor = [isinstance(arg, Tensor) for arg in example]
-    is_option = [not flag for flag in is_tensor]
-    options = list(compress(example, is_option))
-    guards = _TensorGuards(*compress(example, is_tensor), dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    check = guards.check
-    if not options:
-        return lambda args: check(*args)
-    return lambda args: (
-        check(*compress(args, is_tensor)) and all(map(operator.is_, compress(args, is_option), options))
-    )
+    tensors = [i for i, arg in enumerate(example) if isinstance(arg, Tensor)]
+    others = [i for i in range(len(example)) if i not in tensors]
+    guards = _TensorGuards(*[example[i] for i in tensors], dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    tests = [f"type(args[{i}]) is type_{i} and args[{i}] == value_{i}" for i in others]
+    tests.append(f"check({', '.join(f'args[{i}]' for i in tensors)})")
+    known = {f"type_{i}": type(example[i]) for i in others} | {f"value_{i}": example[i] for i in others}
+    return eval(compiled(f"lambda args: {' and '.join(tests)}", "eval"), {"check": guards.check, **known})
+
+
+@functools.cache
+def compiled(source: str, mode: str) -> CodeType:
+    """For code that is written out per argument, because a loop over them would take three times as long.
+
+    The source holds nothing but names and positions; values come in through its globals.
+    """
+    return compile(source, "<fusewright>", mode)

@@ -1,7 +1,7 @@
 """An op's spec: the one description that its tests, `fusewright check` and `fusewright bench` read."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,12 +29,26 @@ class Random:
 
 
 @dataclass(frozen=True)
+class Workload:
+    """One thing for the benchmark to time."""
+
+    shape: Shape
+    options: Mapping[str, Any] = field(default_factory=dict)  # on top of the spec's
+    dtype: torch.dtype | None = None  # if not the benchmark's own
+    backward: bool = False
+    module: bool = False  # through the op's module, and beside PyTorch's
+    forced: bool = True  # whether the kernel is forced, or `auto` may mix in PyTorch's
+    # For `loop`, `device` or `memory`: how many times better than the best rival, on an H100.
+    targets: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Spec:
     op: Callable[..., Any]
     dims: tuple[str, ...]  # what each number of a shape means
     inputs: Callable[..., tuple[Any, ...]]  # (random, *shape) to the op's arguments
     cases: tuple[Shape, ...]  # small and awkward, on both sides of every dispatch threshold
-    workloads: tuple[Shape, ...]  # what the benchmark times
+    workloads: tuple[Workload, ...]
     cost: Callable[..., tuple[int, int]]  # (bytes per element, *shape) to the least bytes and FLOPs
     eager: Callable[..., Any]  # what a PyTorch user would write; also timed under torch.compile
     options: Mapping[str, Any] = field(default_factory=dict)  # keyword arguments for `op` and `eager`
@@ -43,6 +57,11 @@ class Spec:
     @property
     def name(self) -> str:
         return self.op.__name__
+
+    def leaves(self, args: Sequence[Any]) -> list[Tensor]:
+        """Make every argument that can have a gradient require one, and return those."""
+        floats = [arg for arg in args if isinstance(arg, Tensor) and arg.is_floating_point()]
+        return [arg.requires_grad_() for arg in floats if self.differentiable]
 
     def label(self, shape: Shape) -> str:
         return f"{self.name} {'×'.join(map(str, shape))}"

@@ -14,6 +14,15 @@ class Target:
     shared_memory: int  # bytes that one block may use
     dependent_launch: bool = False  # a kernel may start before the one ahead of it has ended
 
+    @property
+    def roomy(self) -> bool:
+        """Whether it has the shared memory of the H100, on which the largest tiles were measured."""
+        return self.shared_memory >= 227 * 1024
+
+    @property
+    def is_nvidia(self) -> bool:
+        return self.name.startswith("sm_")
+
 
 # The interpreter runs blocks one after another, so it poses as a very small card.
 INTERPRETER = Target("interpreter", processors=4, shared_memory=100 * 1024)

@@ -1,19 +1,20 @@
 """What is left to PyTorch in linear layers that share an input: many rows, and the gradients."""
 
-import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from fusewright.runtime.layout import matrix_shape
+
 
 def kernel_wins(x: Tensor, *_: object) -> bool:
     """Where the projection kernels beat cuBLAS on an H100. In float32 they have no tensor cores."""
-    return math.prod(x.shape[:-1]) <= (1 if x.dtype == torch.float32 else 16)
+    return matrix_shape(x)[0] <= (1 if x.dtype == torch.float32 else 16)
 
 
 def as_matrix(x: Tensor) -> Tensor:
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    return x.reshape(matrix_shape(x))
 
 
 def linear_gradients(

@@ -73,8 +73,12 @@ def config(
         tile = _few_rows_tile(outputs, width, size, matrices, target)
     elif size == 4:
         tile = Tile(64, 64 // matrices, depth=16, warps=4, stages=2)
+    elif not target.roomy:
+        tile = Tile(128, 128 // matrices, depth=64, warps=8, stages=2)
+    elif cdiv(rows, 128) * cdiv(outputs * matrices, 256) >= 2 * target.processors:
+        tile = Tile(128, 256 // matrices, depth=64, warps=8, stages=4)
     else:
-        tile = Tile(128, 128 // matrices, depth=64, warps=8, stages=3 if target.shared_memory > 2**17 else 2)
+        tile = Tile(64, 64 if rows <= 64 else 128 // matrices, depth=64, warps=4, stages=4)
     if target == INTERPRETER:  # it pays by the block
         tile = tile._replace(outputs=64)
     return tile._replace(chained=chained)
@@ -101,6 +105,17 @@ def _few_rows_tile(outputs: int, width: int, size: int, matrices: int, target: T
         warps, step, stages = 4, 1024, 6
     fitting = 1 + target.shared_memory * 3 // 4 // (16 * (1 + matrices) * step)
     return Tile(16, 16, step // size, warps, min(stages, fitting), slices=warps)
+
+
+@triton.jit
+def tile_position(rows: Scalar, across: Scalar, TILE: Constants) -> tl.tuple:
+    """This block's (row block, output block). Eight row blocks advance together, to share weights in L2."""
+    if TILE.rows <= 16:
+        return tl.program_id(0) // across, tl.program_id(0) % across
+    else:
+        first, place = tl.program_id(0) // (8 * across) * 8, tl.program_id(0) % (8 * across)
+        height = tl.minimum(tl.cdiv(rows, TILE.rows) - first, 8).to(tl.int32)
+        return first + place % height, place // height
 
 
 @triton.jit

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusewright.ops.common import projection
-from fusewright.ops.common.projection import fetch, fetch_norm, multiply
+from fusewright.ops.common.projection import fetch, fetch_norm, multiply, tile_position
 from fusewright.runtime.language import (
     Constants,
     Pointer,
@@ -34,8 +34,8 @@ def gate_up_swiglu_kernel(
     WIDTH: tl.constexpr, TILE: Constants,
 ) -> None:  # fmt: skip
     let_next_start(TILE.chained)
-    across = tl.cdiv(hidden, TILE.outputs)
-    m, n = span(tl.program_id(0) // across, TILE.rows), span(tl.program_id(0) % across, TILE.outputs)
+    row_block, output_block = tile_position(rows, tl.cdiv(hidden, TILE.outputs), TILE)
+    m, n = span(row_block, TILE.rows), span(output_block, TILE.outputs)
     matrices = (
         fetch(w_gate, gate_strides, b_gate, n, hidden, WIDTH, TILE),
         fetch(w_up, up_strides, b_up, n, hidden, WIDTH, TILE),

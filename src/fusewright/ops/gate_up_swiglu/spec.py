@@ -1,7 +1,7 @@
 from torch import Tensor
 
 from fusewright.ops.gate_up_swiglu import gate_up_swiglu, reference
-from fusewright.runtime.spec import Random, Spec
+from fusewright.runtime.spec import Random, Spec, Workload
 
 
 def inputs(random: Random, rows: int, width: int, hidden: int) -> tuple[Tensor, ...]:
@@ -17,7 +17,7 @@ SPEC = Spec(
     dims=("rows", "width", "hidden"),
     inputs=inputs,
     cases=((1, 600, 77), (2, 600, 77), (16, 600, 77), (17, 100, 77), (131, 100, 77)),
-    workloads=((1, 1536, 8960), (8, 1536, 8960)),
+    workloads=(Workload((1, 1536, 8960), targets={"loop": 1.5, "device": 1.0}), Workload((8, 1536, 8960))),
     cost=cost,
     eager=reference.gate_up_swiglu,
     differentiable=True,

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusewright.ops.common import projection
-from fusewright.ops.common.projection import linear_tile
+from fusewright.ops.common.projection import linear_tile, tile_position
 from fusewright.runtime.language import Constants, Pointer, Scalar, Strides, let_next_start
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import Rows
@@ -29,7 +29,7 @@ def qkv_projection_kernel(
     k_start = tl.cdiv(outputs[0], TILE.outputs)
     v_start = k_start + tl.cdiv(outputs[1], TILE.outputs)
     across = v_start + tl.cdiv(outputs[2], TILE.outputs)
-    m, n = tl.program_id(0) // across, tl.program_id(0) % across
+    m, n = tile_position(rows, across, TILE)
     if n < k_start:
         linear_tile(
             x, norm, wq, bq, None, q, m, n, rows, outputs[0], x_strides, w_strides[0], eps, WIDTH, TILE

@@ -1,7 +1,7 @@
 from torch import Tensor
 
 from fusewright.ops.qkv_projection import qkv_projection, reference
-from fusewright.runtime.spec import Random, Spec
+from fusewright.runtime.spec import Random, Spec, Workload
 
 
 def inputs(random: Random, rows: int, width: int, q: int, kv: int) -> tuple[Tensor, ...]:
@@ -27,7 +27,10 @@ SPEC = Spec(
         (17, 100, 150, 21),
         (131, 100, 150, 21),
     ),
-    workloads=((1, 1536, 1536, 256), (8, 1536, 1536, 256)),
+    workloads=(
+        Workload((1, 1536, 1536, 256), targets={"loop": 1.5, "device": 1.0}),
+        Workload((8, 1536, 1536, 256)),
+    ),
     cost=cost,
     eager=reference.qkv_projection,
     differentiable=True,

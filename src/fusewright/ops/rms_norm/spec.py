@@ -1,14 +1,14 @@
 import torch.nn.functional as F
 
 from fusewright.ops.rms_norm import rms_norm
-from fusewright.runtime.spec import Spec
+from fusewright.runtime.spec import Spec, Workload
 
 SPEC = Spec(
     rms_norm,
     dims=("rows", "width"),
     inputs=lambda random, rows, width: (random(rows, width), random(width, mean=1.0, scale=0.3), 1e-6),
     cases=((1, 1), (37, 80), (3, 1536), (2, 5001)),
-    workloads=((2048, 1536),),
+    workloads=(Workload((2048, 1536)),),
     cost=lambda size, rows, width: (size * width * (2 * rows + 1), 0),
     eager=lambda x, weight, eps: F.rms_norm(x, weight.shape, weight, eps),
 )

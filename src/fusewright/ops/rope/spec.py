@@ -1,7 +1,7 @@
 from torch import Tensor
 
 from fusewright.ops.rope import reference, rope
-from fusewright.runtime.spec import Random, Spec
+from fusewright.runtime.spec import Random, Spec, Workload
 
 
 def inputs(
@@ -21,7 +21,7 @@ SPEC = Spec(
     dims=("batch", "heads", "kv_heads", "tokens", "channels", "rotated"),
     inputs=inputs,
     cases=((1, 1, 1, 1, 2, 2), (2, 19, 3, 5, 80, 80), (2, 4, 2, 3, 64, 24)),
-    workloads=((1, 12, 2, 2048, 128, 128),),
+    workloads=(Workload((1, 12, 2, 2048, 128, 128)),),
     cost=cost,
     eager=reference.rope,
 )

@@ -45,6 +45,5 @@ def sample(
 _op = Op(
     "sample(Tensor logits, Tensor? seeds, float temperature, SymInt top_k, float top_p, float min_p)"
     " -> Tensor",
-    check=lambda *args: None,  # done above, because the seeds are drawn first
     reference=reference.sample,
 )

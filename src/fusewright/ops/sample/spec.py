@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from fusewright.ops.sample import sample
-from fusewright.runtime.spec import Spec
+from fusewright.runtime.spec import Spec, Workload
 
 
 def eager(logits: Tensor, *, temperature: float, top_k: int, top_p: float, min_p: float) -> Tensor:
@@ -18,7 +18,7 @@ SPEC = Spec(
     dims=("rows", "vocabulary"),
     inputs=lambda random, rows, vocabulary: (random(rows, vocabulary, scale=2.0),),
     cases=((4, 1), (48, 100), (2, 40_001)),
-    workloads=((1, 151_936), (16, 151_936)),
+    workloads=(Workload((1, 151_936)), Workload((16, 151_936))),
     cost=lambda size, rows, vocabulary: (rows * (size * vocabulary + 8), 0),
     eager=eager,
     options={"temperature": 0.8, "top_k": 50, "top_p": 0.9, "min_p": 0.02},

@@ -1,12 +1,12 @@
 from fusewright.ops.swiglu import reference, swiglu
-from fusewright.runtime.spec import Spec
+from fusewright.runtime.spec import Spec, Workload
 
 SPEC = Spec(
     swiglu,
     dims=("rows", "width"),
     inputs=lambda random, rows, width: (random(rows, width, scale=3.0), random(rows, width)),
     cases=((1, 1), (5, 77), (3, 2500)),
-    workloads=((2048, 8960),),
+    workloads=(Workload((2048, 8960)),),
     cost=lambda size, rows, width: (3 * size * rows * width, 0),
     eager=reference.swiglu,
 )

@@ -1,0 +1,5 @@
+"""Modules over the ops."""
+
+from fusewright.nn.ffn import FusedFFN
+
+__all__ = ["FusedFFN"]

@@ -1,0 +1,116 @@
+"""The feed-forward block as a module."""
+
+from collections.abc import Iterable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from fusewright.ops.dropout_add import dropout_add, new_seed
+from fusewright.ops.ffn import ffn
+from fusewright.ops.linear_gelu.reference import ACTIVATIONS
+from fusewright.runtime.checks import Checks
+
+_checks = Checks("FusedFFN")
+
+
+class FusedFFN(nn.Module):
+    """`x + dropout(fc2(activation(fc1(x))))`, without the `x` if `residual` is false.
+
+    `fc1` and `fc2` are ordinary `nn.Linear`s. If one has been wrapped or hooked, say by LoRA or by
+    pruning, it is called as a module, unfused, so that nothing is bypassed.
+    """
+
+    def __init__(
+        self,
+        embed_dim: int = 128,
+        ffn_dim: int = 512,
+        dropout: float = 0.0,
+        bias: bool = True,
+        *,
+        activation: str = "gelu",
+        residual: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        _checks.integer("embed_dim", embed_dim, 1)
+        _checks.integer("ffn_dim", ffn_dim, 1)
+        _checks.number("dropout", dropout, 0, 1)
+        _checks.choice("activation", activation, tuple(ACTIVATIONS))
+        self.dropout, self.activation, self.residual = dropout, activation, residual
+        self.fc1 = nn.Linear(embed_dim, ffn_dim, bias, device, dtype)
+        self.fc2 = nn.Linear(ffn_dim, embed_dim, bias, device, dtype)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        for layer in (self.fc1, self.fc2):
+            nn.init.xavier_uniform_(layer.weight)
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
+
+    @classmethod
+    def from_sequential(cls, layers: Iterable[nn.Module], *, residual: bool = False) -> Self:
+        """Convert `Linear, activation, Linear` and an optional last `Dropout`, sharing their parameters.
+
+        The activation is `nn.GELU`, `nn.ReLU` or `nn.SiLU`. The result computes what the sequence did,
+        and adds its input if `residual` is true.
+        """
+        parts: list[Any] = list(layers)
+        last = parts.pop() if len(parts) == 4 and isinstance(parts[3], nn.Dropout) else None
+        names = {nn.GELU: "gelu", nn.ReLU: "relu", nn.SiLU: "silu"}
+        if (
+            len(parts) != 3
+            or type(parts[1]) not in names
+            or not all(isinstance(p, nn.Linear) for p in parts[::2])
+        ):
+            found = ", ".join(type(part).__name__ for part in parts)
+            _checks.fail(
+                "layers", "be Linear, then GELU, ReLU or SiLU, then Linear, and perhaps Dropout", found
+            )
+        first, middle, second = parts
+        if second.in_features != first.out_features:
+            _checks.fail("the second Linear", f"take {first.out_features} features", second.in_features)
+        if residual and second.out_features != first.in_features:
+            _checks.fail(
+                "the second Linear", f"give {first.in_features} features for a residual", second.out_features
+            )
+        activation = "gelu_tanh" if getattr(middle, "approximate", "none") == "tanh" else names[type(middle)]
+        block = cls(1, 1, last.p if last else 0.0, activation=activation, residual=residual, device="meta")
+        block.fc1, block.fc2, block.training = first, second, (last or first).training
+        return block
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Straight from the dicts, because nn.Module's attribute lookups would take as long as the kernel.
+        layers: dict[str, Any] = self._modules
+        first, second = layers["fc1"], layers["fc2"]
+        residual, p = x if self.residual else None, self.dropout if self.training else 0.0
+        if (a := _plain_parameters(first)) and (b := _plain_parameters(second)):
+            return ffn(
+                x,
+                a["weight"],
+                a["bias"],
+                b["weight"],
+                b["bias"],
+                residual=residual,
+                activation=self.activation,
+                dropout_p=p,
+            )
+        y = second(ACTIVATIONS[self.activation](first(x)))
+        y = dropout_add(y, None, new_seed(y.device), p) if p else y
+        return y if residual is None else residual + y
+
+    def extra_repr(self) -> str:
+        return f"activation={self.activation!r}, dropout={self.dropout}, residual={self.residual}"
+
+
+def _plain_parameters(layer: nn.Module) -> dict[str, Any] | None:
+    """The layer's weight and bias, if calling it would do nothing but `F.linear` with them."""
+    own = layer.__dict__
+    hooked = (
+        own["_forward_hooks"]
+        or own["_forward_pre_hooks"]
+        or own["_backward_hooks"]
+        or own["_backward_pre_hooks"]
+    )
+    return None if hooked or type(layer) is not nn.Linear or "forward" in own else own["_parameters"]

@@ -1,0 +1,76 @@
+"""out = residual + dropout(y)
+
+The mask is computed from the seed (see `reference`) and never stored. Float32 until the store.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusewright.ops.dropout_add import reference
+from fusewright.runtime.language import Block, Pointer, Scalar, span
+from fusewright.runtime.launch import Launch
+from fusewright.runtime.layout import cdiv, clamp, matrix_shape, next_power_of_2
+from fusewright.runtime.op import Function
+from fusewright.runtime.shortcuts import allocator
+
+_STEP, _FIRST, _SECOND = (tl.constexpr(word) for word in (reference.STEP, reference.FIRST, reference.SECOND))
+
+
+@triton.jit
+def drop(y: Block, seed: Pointer, rows: Block, columns: Block, threshold: Scalar, scale: Scalar) -> Block:
+    """Dropout of the tile that lies at these int64 rows and these columns."""
+    key = tl.load(seed)
+    keys = _mix(_mix((rows ^ key).to(tl.uint32)) + ((key >> 32) + (rows >> 32)).to(tl.uint32))
+    hashes = _mix(keys[:, None] + columns.to(tl.uint32)[None, :] * _STEP)
+    return tl.where((hashes >> 8).to(tl.int32) >= threshold, y * scale, 0.0)
+
+
+@triton.jit
+def _mix(bits: Block) -> Block:
+    bits = (bits ^ (bits >> 16)) * _FIRST
+    bits = (bits ^ (bits >> 13)) * _SECOND
+    return bits ^ (bits >> 16)
+
+
+@triton.jit(do_not_specialize=["rows", "threshold"])
+def dropout_add_kernel(
+    y: Pointer, residual: Pointer, seed: Pointer, out: Pointer, rows: Scalar, threshold: Scalar,
+    scale: Scalar, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    across = tl.cdiv(WIDTH, COLUMNS)
+    m, n = span(tl.program_id(0) // across, ROWS), span(tl.program_id(0) % across, COLUMNS)
+    place, inside = m[:, None] * WIDTH + n[None, :], (m < rows)[:, None] & (n < WIDTH)[None, :]
+    total = tl.load(y + place, mask=inside).to(tl.float32)
+    if seed is not None:
+        total = drop(total, seed, m, n, threshold, scale)
+    if residual is not None:
+        total += tl.load(residual + place, mask=inside)
+    tl.store(out + place, total, mask=inside)
+
+
+def plan(y: Tensor, residual: Tensor | None, _: Tensor | None, p: float) -> Function:
+    rows, width = matrix_shape(y)
+    columns = clamp(next_power_of_2(width), 8, 256)
+    threshold, scale = reference.threshold_and_scale(p)
+    launch = Launch(
+        dropout_add_kernel,
+        (cdiv(rows, 2048 // columns) * cdiv(width, columns),),
+        y.device,
+        rows=rows,
+        threshold=threshold,
+        scale=scale,
+        WIDTH=width,
+        ROWS=2048 // columns,
+        COLUMNS=columns,
+    )
+    dtype = y.dtype if residual is None else torch.promote_types(y.dtype, residual.dtype)
+    new_out = allocator(y.shape, dtype, y.device)
+
+    def run(y: Tensor, residual: Tensor | None, seed: Tensor | None, _: float) -> Tensor:
+        out = new_out()
+        launch(y.contiguous(), None if residual is None else residual.contiguous(), seed, out)
+        return out
+
+    return run

@@ -1,0 +1,33 @@
+"""The dropout mask is a hash of (seed, row, column), so a backward pass can make it again on any path."""
+
+import math
+
+import torch
+from torch import Tensor
+
+STEP, FIRST, SECOND = 0x9E3779B9, 0x85EBCA6B, 0xC2B2AE35  # 2³²/φ, and the multipliers of MurmurHash3
+_WORD = 0xFFFFFFFF
+
+
+def threshold_and_scale(p: float) -> tuple[int, float]:
+    """An element is kept if 24 bits of its hash reach the threshold, and then multiplied by the scale."""
+    return round(p * 2**24), 1 / (1 - p) if p < 1 else 0.0
+
+
+def dropout_add(y: Tensor, residual: Tensor | None, seed: Tensor | None, p: float) -> Tensor:
+    if seed is not None:
+        threshold, scale = threshold_and_scale(p)
+        rows = torch.arange(math.prod(y.shape[:-1]), device=y.device)[:, None]
+        keys = _mix(_mix(rows ^ seed) + (seed >> 32) + (rows >> 32))
+        hashes = _mix(keys + torch.arange(y.shape[-1], device=y.device) * STEP)
+        y = torch.where((hashes >> 8 >= threshold).view(y.shape), y * scale, 0)
+    elif residual is None:
+        return y.clone()
+    return y if residual is None else residual + y
+
+
+def _mix(bits: Tensor) -> Tensor:
+    bits = bits & _WORD
+    bits = (bits ^ (bits >> 16)) * FIRST & _WORD
+    bits = (bits ^ (bits >> 13)) * SECOND & _WORD
+    return bits ^ (bits >> 16)

@@ -1,0 +1,161 @@
+"""A whole feed-forward block. Up to width 256 it is one launch, and its hidden layer stays on the chip."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusewright.ops.common.linear import as_matrix
+from fusewright.ops.dropout_add import dropout_add, new_seed
+from fusewright.ops.ffn import reference
+from fusewright.ops.linear_gelu import linear_activation
+from fusewright.ops.linear_gelu.reference import ACTIVATIONS
+from fusewright.runtime.checks import Checks
+from fusewright.runtime.layout import matrix_shape
+from fusewright.runtime.op import Op, autocast_like_linear, wants_gradient
+
+MAX_FUSED_WIDTH = 256  # a block keeps whole rows of its input and output in registers
+
+_checks = Checks("ffn")
+
+
+def ffn(
+    x: Tensor,
+    w1: Tensor,
+    b1: Tensor | None,
+    w2: Tensor,
+    b2: Tensor | None,
+    *,
+    residual: Tensor | None = None,
+    activation: str = "gelu",
+    dropout_p: float = 0.0,
+) -> Tensor:
+    """Return `residual + dropout(activation(x @ w1.T + b1) @ w2.T + b2)`.
+
+    `activation` is `gelu` (the erf form), `gelu_tanh`, `relu` or `silu`. Dropout applies whenever
+    `dropout_p` is above 0, and follows `torch.manual_seed`.
+    """
+    seed = None
+    if not isinstance(dropout_p, float) or dropout_p:
+        _checks.number("dropout_p", dropout_p, 0, 1)
+    if dropout_p:
+        _checks.floats("x", x)
+        seed = new_seed(x.device)
+    if torch._C._is_any_autocast_enabled():
+        x, w1, b1, w2, b2 = autocast_like_linear(x, w1, b1, w2, b2)
+        if isinstance(residual, Tensor) and isinstance(x, Tensor):  # autocast leaves a sum to promotion
+            residual = residual.to(torch.promote_types(residual.dtype, x.dtype))
+    elif (
+        residual is not x
+        and isinstance(residual, Tensor)
+        and residual.dtype != getattr(x, "dtype", residual.dtype)
+    ):
+        _checks.fail("residual", f"have the input's dtype, {x.dtype}", residual.dtype, TypeError)
+    # When the residual is the input, the kernels read it once and add its gradient themselves.
+    skip = residual is x
+    return _op(x, w1, b1, w2, b2, None if skip else residual, seed, skip, activation, dropout_p)
+
+
+def _check(
+    x: Tensor,
+    w1: Tensor,
+    b1: Any,
+    w2: Tensor,
+    b2: Any,
+    residual: Any,
+    _: Any,
+    skip: bool,
+    activation: str,
+    p: float,
+) -> None:
+    _checks.floats("x", x)
+    _checks.beside("w1", w1, x, ("hidden", x.shape[-1]))
+    _checks.beside("w2", w2, x, ("outputs", w1.shape[0]))
+    for name, bias, weight in (("b1", b1, w1), ("b2", b2, w2)):
+        if bias is not None:
+            _checks.beside(name, bias, x, (weight.shape[0],))
+    if skip or residual is not None:
+        _checks.beside("residual", x if skip else residual, x, (*x.shape[:-1], w2.shape[0]), or_float32=True)
+    _checks.choice("activation", activation, tuple(ACTIVATIONS))
+
+
+def _fits(x: Tensor, w1: Tensor, b1: Any, w2: Tensor, *_: object) -> bool:
+    return max(x.shape[-1], w2.shape[0]) <= MAX_FUSED_WIDTH
+
+
+def _wins(x: Tensor, w1: Tensor, b1: Any, w2: Tensor, b2: Any, *_: object) -> bool:
+    """By measurements on an H100."""
+    rows, width = matrix_shape(x)
+    # However few the tokens, every block reads all the weights. Up to this many, that takes less
+    # time than PyTorch's launches do.
+    light = w1.numel() + w2.numel() <= (300_000 if x.dtype == torch.float32 else 1_200_000)
+    if x.dtype != torch.float32:
+        return light or rows >= 4096
+    if rows <= 1024:
+        return light
+    # Split float32 products are only a little faster than cuBLAS: too little to pay for recomputing.
+    narrow = max(width, w2.shape[0]) <= 128
+    return narrow and (light if rows <= 4096 else not wants_gradient(x, w1, b1, w2, b2))
+
+
+def _in_parts(
+    x: Tensor,
+    w1: Tensor,
+    b1: Any,
+    w2: Tensor,
+    b2: Any,
+    residual: Any,
+    seed: Any,
+    skip: bool,
+    activation: str,
+    p: float,
+) -> Tensor:
+    y = F.linear(linear_activation(x, w1, b1, activation), w2, b2)
+    residual = x if skip else residual
+    if seed is not None:
+        return dropout_add(y, residual, seed, p)
+    return y if residual is None else residual + y
+
+
+def _backward(
+    needs: Sequence[bool], grads: Sequence[Tensor], x: Tensor, w1: Tensor, b1: Any, w2: Tensor, *rest: Any
+) -> tuple[Tensor | None, ...]:
+    _, _, seed, skip, activation, p = rest
+    grad = grads[0].contiguous()
+    branch = (grad if seed is None else dropout_add(grad, None, seed, p)).to(x.dtype)
+    grad_x = grad_w1 = grad_b1 = grad_w2 = grad_b2 = None
+    if needs[0]:
+        grad_x = _input_gradient(branch, x, w1, b1, w2, grad if skip else None, activation)
+    if any(needs[1:4]):
+        grad_w1, grad_b1, grad_w2 = _weight_gradients(branch, x, w1, b1, w2, activation)
+    if needs[4]:
+        grad_b2 = as_matrix(branch).sum(0)
+    found = (grad_x, grad_w1, grad_b1, grad_w2, grad_b2, grad)
+    return *[g if need else None for g, need in zip(found, needs, strict=False)], None, None, None, None
+
+
+_op = Op(
+    "ffn(Tensor x, Tensor w1, Tensor? b1, Tensor w2, Tensor? b2, Tensor? residual, Tensor? seed, bool skip,"
+    " str activation, float p) -> Tensor",
+    check=_check,
+    reference=reference.ffn,
+    backward=_backward,
+    unsaved=(5,),
+    fits=_fits,
+    wins=_wins,
+    in_parts=_in_parts,
+)
+_input_gradient = Op(
+    "ffn_input_gradient(Tensor grad, Tensor x, Tensor w1, Tensor? b1, Tensor w2, Tensor? carried,"
+    " str activation) -> Tensor",
+    reference=reference.input_gradient,
+    plan="ffn.backward:plan_input",
+)
+_weight_gradients = Op(
+    "ffn_weight_gradients(Tensor grad, Tensor x, Tensor w1, Tensor? b1, Tensor w2, str activation)"
+    " -> (Tensor, Tensor, Tensor)",
+    reference=reference.weight_gradients,
+    plan="ffn.backward:plan_weights",
+)

@@ -1,0 +1,90 @@
+"""out = residual + dropout(activation(x @ w1.T + b1) @ w2.T + b2), in one launch.
+
+A block keeps its rows of x and of the output on the chip and walks through the hidden units, a tile at
+a time. So x is read once and the output written once; at 128 → 512, PyTorch moves about eight times as much.
+Sums are float32. The hidden layer is rounded to the input's dtype once, after the activation.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusewright.ops.common.activations import activate
+from fusewright.ops.dropout_add.kernels import drop
+from fusewright.ops.dropout_add.reference import threshold_and_scale
+from fusewright.ops.ffn import tiles
+from fusewright.ops.ffn.tiles import load_rows, load_units, store_rows
+from fusewright.runtime.language import Constants, Pointer, Scalar, dot, span
+from fusewright.runtime.op import Function
+from fusewright.runtime.shortcuts import allocator
+
+
+@triton.jit(do_not_specialize=["rows", "threshold"])
+def ffn_kernel(
+    x: Pointer, w1: Pointer, b1: Pointer, w2: Pointer, b2: Pointer, residual: Pointer, seed: Pointer,
+    out: Pointer, rows: Scalar, threshold: Scalar, scale: Scalar,
+    B2_STEP: tl.constexpr, S: Constants, TILE: Constants, KIND: Constants,
+) -> None:  # fmt: skip
+    m, e = span(tl.program_id(0), TILE.rows), tl.arange(0, S.padded_outputs)
+    tokens = load_rows(x, m, rows, S.inputs, S.padded_inputs)
+    total = tl.zeros((TILE.rows, S.padded_outputs), tl.float32)
+    if b2 is not None:
+        total += tl.load(b2 + e * B2_STEP, mask=e < S.outputs)[None, :]
+    if residual is not None and seed is None:  # now, while x is on its way: 6% quicker than afterwards
+        total += load_rows(residual, m, rows, S.outputs, S.padded_outputs)
+
+    if TILE.turned:
+        total = tl.trans(total)
+    for start in tl.range(0, S.hidden, TILE.units, num_stages=TILE.stages):
+        first, bias, second = load_units(w1, b1, w2, start + tl.arange(0, TILE.units), S)
+        if TILE.turned:
+            before = dot(first, tl.trans(tokens), None, TILE.precision) + bias[:, None]
+            total = dot(second, activate(before, KIND).to(tokens.dtype), total, TILE.precision)
+        else:
+            before = dot(tokens, tl.trans(first), None, TILE.precision) + bias[None, :]
+            total = dot(activate(before, KIND).to(tokens.dtype), tl.trans(second), total, TILE.precision)
+    if TILE.turned:
+        total = tl.trans(total)
+
+    if seed is not None:
+        total = drop(total, seed, m, e, threshold, scale)
+        if residual is not None:
+            total += load_rows(residual, m, rows, S.outputs, S.padded_outputs)
+    store_rows(out, m, rows, S.outputs, total)
+
+
+def plan(
+    x: Tensor,
+    w1: Tensor,
+    b1: Any,
+    w2: Tensor,
+    b2: Any,
+    residual: Any,
+    _: Any,
+    skip: bool,
+    activation: str,
+    p: float,
+) -> Function:
+    threshold, scale = threshold_and_scale(p)
+    layout, step = (
+        tiles.Layout(tiles.forward_tile, x, w1, b1, w2, activation),
+        0 if b2 is None else b2.stride(0),
+    )
+    launch = layout.launcher(ffn_kernel, layout.row_blocks, threshold=threshold, scale=scale, B2_STEP=step)
+    dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
+    new_out = allocator((*x.shape[:-1], len(w2)), dtype, x.device)
+    strided = not x.is_contiguous() or (residual is not None and not residual.is_contiguous())
+
+    def run(
+        x: Tensor, w1: Tensor, b1: Any, w2: Tensor, b2: Any, residual: Any, seed: Any, *_: object
+    ) -> Tensor:
+        if strided:
+            x, residual = x.contiguous(), None if residual is None else residual.contiguous()
+        out = new_out()
+        launch(x, w1, b1, w2, b2, x if skip else residual, seed, out)
+        return out
+
+    return run

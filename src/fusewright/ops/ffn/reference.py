@@ -1,0 +1,46 @@
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusewright.ops.common.linear import as_matrix
+from fusewright.ops.dropout_add.reference import dropout_add
+from fusewright.ops.linear_gelu.reference import ACTIVATIONS, through_activation
+
+
+def ffn(
+    x: Tensor,
+    w1: Tensor,
+    b1: Tensor | None,
+    w2: Tensor,
+    b2: Tensor | None,
+    residual: Tensor | None,
+    seed: Tensor | None,
+    skip: bool,
+    activation: str,
+    p: float,
+) -> Tensor:
+    y = F.linear(ACTIVATIONS[activation](F.linear(x, w1, b1)), w2, b2)
+    residual = x if skip else residual
+    return y if residual is None and seed is None else dropout_add(y, residual, seed, p)
+
+
+def input_gradient(
+    grad: Tensor,
+    x: Tensor,
+    w1: Tensor,
+    b1: Tensor | None,
+    w2: Tensor,
+    carried: Tensor | None,
+    activation: str,
+) -> Tensor:
+    result = through_activation(grad @ w2, F.linear(x, w1, b1), activation) @ w1
+    return result if carried is None else result + carried
+
+
+def weight_gradients(
+    grad: Tensor, x: Tensor, w1: Tensor, b1: Tensor | None, w2: Tensor, activation: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For w1, b1 and w2."""
+    grad, x = as_matrix(grad), as_matrix(x)
+    before = F.linear(x, w1, b1)
+    inner = through_activation(grad @ w2, before, activation)
+    return inner.T @ x, inner.sum(0), grad.T @ ACTIVATIONS[activation](before)

@@ -1,0 +1,168 @@
+"""How the feed-forward kernels cut up their work, by sweeps on an H100, and the loads they share."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusewright.ops.common.activations import Activation
+from fusewright.runtime.language import Block, Constants, Pointer, Scalar
+from fusewright.runtime.launch import Launch, by_precision
+from fusewright.runtime.layout import cdiv, matrix_shape, next_power_of_2
+from fusewright.runtime.target import INTERPRETER, Target, target_of
+
+
+class Sizes(NamedTuple):
+    """The layer's sizes and its weights' strides. They are compiled in, so odd ones still vectorise."""
+
+    inputs: int
+    hidden: int
+    outputs: int
+    padded_inputs: int
+    padded_outputs: int
+    w1_row: int
+    w1_column: int
+    w2_row: int
+    w2_column: int
+    b1_step: int
+
+    @staticmethod
+    def of(w1: Tensor, b1: Tensor | None, w2: Tensor) -> "Sizes":
+        (hidden, inputs), outputs = w1.shape, len(w2)
+        padded = [max(next_power_of_2(size), 16) for size in (inputs, outputs)]
+        return Sizes._make(
+            (inputs, hidden, outputs, *padded, *w1.stride(), *w2.stride(), 0 if b1 is None else b1.stride(0))
+        )
+
+
+class Tile(NamedTuple):
+    rows: int  # tokens at a time
+    units: int  # hidden units at a time
+    warps: int
+    stages: int
+    registers: int = 0  # a cap per thread, so that a second block fits beside the first
+    turned: bool = False  # compute the transpose, which lets a block take only 8 tokens
+    precision: str = "ieee"  # of float32 products
+
+
+def forward_tile(rows: int, width: int, dtype: torch.dtype, target: Target) -> Tile:
+    """With few tokens a block's time is reading the weights, so small tiles, and many blocks, are free."""
+    each = rows / target.processors
+    if dtype.itemsize == 2:
+        if width > 128:
+            return (
+                Tile(16, 64, 4, 4)
+                if each <= 16
+                else Tile(64, 64, 4, 3)
+                if each <= 64
+                else Tile(128, 32, 8, 3)
+            )
+        if each <= 16:
+            return Tile(16, 128, 8, 3)
+        # Two blocks on a multiprocessor overlap one's activation with the other's products.
+        return Tile(128, 64, 8, 2, registers=128) if each > 512 and width == 128 else Tile(64, 64, 4, 3)
+    if width > 128:
+        return Tile(8, 64, 4, 2, turned=True) if each <= 8 else Tile(16, 64, 8, 2)
+    if each <= 32:
+        return Tile(8, 128, 8, 2, turned=True) if each <= 8 else Tile(16, 128, 8, 2)
+    return Tile(64, 32, 4, 2) if width < 128 else Tile(32, 64, 4, 2) if each <= 96 else Tile(128, 32, 8, 2)
+
+
+def input_tile(rows: int, width: int, dtype: torch.dtype, target: Target) -> Tile:
+    if dtype.itemsize == 4:
+        return Tile(16, 64 if width <= 128 else 32, 4, 2)
+    if rows <= 16 * target.processors:
+        return Tile(16, 64, 4, 4 if width <= 128 else 3)
+    return Tile(64, 32, 4, 2) if width <= 128 else Tile(128, 32, 8, 3)
+
+
+def weights_tile(rows: int, width: int, dtype: torch.dtype, target: Target) -> Tile:
+    if dtype.itemsize == 4:
+        return Tile(32 if width <= 128 else 16, 32, 4, 1)
+    if width > 128:
+        return Tile(32, 128, 8, 3)
+    return Tile(64, 64, 4, 2) if rows <= 16 * target.processors else Tile(64, 128, 8, 3)
+
+
+def _modest_tile(rows: int, width: int, dtype: torch.dtype, target: Target) -> Tile:
+    """For cards without the H100's shared memory, on which nothing has been measured."""
+    if target == INTERPRETER:  # it pays by the block
+        return Tile(64, 64, 4, 1, turned=rows < 32)
+    if width * dtype.itemsize > 256:
+        return Tile(32, 32, 4, 1) if width * dtype.itemsize <= 512 else Tile(16, 16, 4, 1)
+    return Tile(16 if rows <= 16 * target.processors else 64, 32, 4, 2)
+
+
+class Layout:
+    """One kernel's tiling of one problem."""
+
+    def __init__(
+        self,
+        choose: Callable[..., Tile],
+        x: Tensor,
+        w1: Tensor,
+        b1: Tensor | None,
+        w2: Tensor,
+        activation: str,
+    ) -> None:
+        self.x, self.target = x, target_of(x.device)
+        self.rows, self.sizes = matrix_shape(x)[0], Sizes.of(w1, b1, w2)
+        self.width = max(self.sizes.padded_inputs, self.sizes.padded_outputs)
+        self.tile = (choose if self.target.roomy else _modest_tile)(
+            self.rows, self.width, x.dtype, self.target
+        )
+        self.row_blocks = cdiv(self.rows, self.tile.rows)
+        self.activation = Activation.of(activation, x.dtype, self.target)
+
+    def launcher(self, kernel: Any, blocks: int, **fixed: Any) -> Callable[..., None]:
+        def launch(tf32: bool) -> Launch:
+            tile = self.tile
+            if self.x.dtype == torch.float32 and self.target.is_nvidia:
+                tile = tile._replace(precision="tf32" if tf32 else "tf32x3")
+            options = {"num_warps": tile.warps, "num_stages": tile.stages}
+            options |= {"maxnreg": tile.registers} if tile.registers else {}
+            shared = {"rows": self.rows, "S": self.sizes, "TILE": tile, "KIND": self.activation}
+            return Launch(kernel, (blocks,), self.x.device, **shared, **options, **fixed)
+
+        return by_precision(self.x, launch)
+
+
+@triton.jit
+def load_rows(x: Pointer, m: Block, rows: Scalar, WIDTH: tl.constexpr, PADDED: tl.constexpr) -> Block:
+    """`[tokens, PADDED]` of a contiguous matrix, with zeros beyond its edges."""
+    d = tl.arange(0, PADDED)[None, :]
+    return tl.load(x + m[:, None] * WIDTH + d, mask=(m < rows)[:, None] & (d < WIDTH), other=0.0)
+
+
+@triton.jit
+def store_rows(out: Pointer, m: Block, rows: Scalar, WIDTH: tl.constexpr, values: Block) -> None:
+    d = tl.arange(0, values.shape[1])[None, :]
+    tl.store(out + m[:, None] * WIDTH + d, values, mask=(m < rows)[:, None] & (d < WIDTH))
+
+
+@triton.jit
+def load_units(w1: Pointer, b1: Pointer, w2: Pointer, h: Block, S: Constants) -> tl.tuple:
+    """The weights of hidden units `h`: `[units, inputs]`, a float32 bias, and `[outputs, units]`.
+
+    Units past the last are zeros, and every activation maps 0 to 0, so they add nothing.
+    """
+    d, e = tl.arange(0, S.padded_inputs)[None, :], tl.arange(0, S.padded_outputs)[:, None]
+    if (
+        max(S.hidden * S.w1_row + S.inputs * S.w1_column, S.outputs * S.w2_row + S.hidden * S.w2_column)
+        >= 2**30
+    ):
+        h, d, e = h.to(tl.int64), d.to(tl.int64), e.to(tl.int64)
+    live = tl.full(h.shape, True, tl.int1) if S.hidden % h.shape[0] == 0 else h < S.hidden
+    first = tl.load(
+        w1 + h[:, None] * S.w1_row + d * S.w1_column, mask=live[:, None] & (d < S.inputs), other=0.0
+    )
+    second = tl.load(
+        w2 + e * S.w2_row + h[None, :] * S.w2_column, mask=live[None, :] & (e < S.outputs), other=0.0
+    )
+    bias = tl.zeros(h.shape, tl.float32)
+    if b1 is not None:
+        bias = tl.load(b1 + h * S.b1_step, mask=live, other=0.0).to(tl.float32)
+    return first, bias, second

@@ -1,0 +1,72 @@
+"""A linear layer with its activation applied before the result leaves the chip."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fusewright.ops.common.linear import linear_gradients
+from fusewright.ops.linear_gelu import reference
+from fusewright.runtime.checks import Checks
+from fusewright.runtime.layout import matrix_shape
+from fusewright.runtime.op import Op, autocast_like_linear, wants_gradient
+
+_checks = Checks("linear_gelu")
+
+
+def linear_gelu(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, approximate: str = "none"
+) -> Tensor:
+    """Return `gelu(x @ weight.T + bias)`: the erf form, or with `approximate="tanh"` the tanh form."""
+    _checks.choice("approximate", approximate, ("none", "tanh"))
+    x, weight, bias = autocast_like_linear(x, weight, bias)
+    return linear_activation(x, weight, bias, "gelu" if approximate == "none" else "gelu_tanh")
+
+
+def linear_activation(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+    return _op(x, weight, bias, activation, wants_gradient(x, weight, bias))[0]
+
+
+def _check(x: Tensor, weight: Tensor, bias: Tensor | None, *_: object) -> None:
+    _checks.floats("x", x)
+    _checks.beside("weight", weight, x, ("outputs", x.shape[-1]))
+    if bias is not None:
+        _checks.beside("bias", bias, x, (weight.shape[0],))
+
+
+def _wins(x: Tensor, weight: Tensor, *_: object) -> bool:
+    rows, width = matrix_shape(x)
+    if x.dtype == torch.float32:
+        return rows == 1
+    return rows <= 16 or width <= 1536  # past that, on an H100, cuBLAS gains more than the fusion saves
+
+
+def _backward(
+    needs: Sequence[bool],
+    grads: Sequence[Tensor],
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str,
+    _: bool,
+    before: Tensor,
+) -> tuple[Tensor | None, ...]:
+    grad_before, sums = _through_activation(grads[0], before, activation)
+    grad_bias = sums.sum(0) if needs[2] else None
+    return *linear_gradients(needs, (grad_before,), x, (weight,)), grad_bias, None, None
+
+
+# The second result is the activation's input if `keep`, for the backward pass, and otherwise empty.
+_op = Op(
+    "linear_gelu(Tensor x, Tensor weight, Tensor? bias, str activation, bool keep) -> (Tensor, Tensor)",
+    check=_check,
+    reference=reference.linear_activation,
+    backward=_backward,
+    saved_outputs=(1,),
+    wins=_wins,
+)
+_through_activation = Op(
+    "activation_backward(Tensor grad, Tensor before, str activation) -> (Tensor, Tensor)",
+    reference=reference.activation_backward,
+    plan="linear_gelu.kernels:plan_backward",
+)
