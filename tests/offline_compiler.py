@@ -109,7 +109,9 @@ def main(card):
                 (spec.cases[-1], dtype) for dtype in (torch.float16, torch.float32)
             ]:
                 run_op(spec, shape, dtype)
-        for shape in [(10**5, 128, 512), (10**5, 256, 512)]:  # the largest tiles
+        for name in ("qkv_projection", "gate_up_swiglu"):  # from here, the largest tiles
+            run_op(specs()[name], (10**5, *specs()[name].workloads[0].shape[1:]), torch.bfloat16)
+        for shape in [(10**5, 128, 512), (10**5, 256, 512)]:
             for dtype in (torch.bfloat16, torch.float32):
                 run_op(specs()["ffn"], shape, dtype)
         for model in (qwen, widest, meta_model(SHAPES["smollm2-135m"], torch.float32)):

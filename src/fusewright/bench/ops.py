@@ -64,18 +64,16 @@ def time_op(
             raise Mismatch(f"{spec.name} {case} is wrong: {comparison.worst}")
 
     contenders = _contenders(spec, work, inputs, options, rivals)
-    meters: dict[str, Callable[[Sequence[Call], torch.device], float]] = {"loop": timing.loop_time}
+    passes = [[calls[i % distinct] for i in range(count)] for calls in contenders.values()]
+    meters = {"loop": timing.loop_timer}
     if on_gpu:
-        meters |= {"device": timing.device_time, **({"memory": timing.peak_memory} if work.backward else {})}
-    figures: dict[str, dict[str, float]] = {kind: {} for kind in meters}
+        meters |= {"device": timing.device_timer, **({"memory": timing.memory_meter} if work.backward else {})}
     with backend(path), torch.set_grad_enabled(work.backward):
-        for kind, meter in meters.items():
-            for name, calls in contenders.items():
-                figures[kind][name] = meter([calls[i % distinct] for i in range(count)], device)
+        figures = {kind: timing.medians(*[meter(calls, device) for calls in passes]) for kind, meter in meters.items()}
 
-    for kind, measured in figures.items():
+    for kind, (ours, *others) in figures.items():
         unit, scale = ("MiB", 2**-20) if kind == "memory" else ("µs", 1e6)
-        ours, theirs = measured.pop("ours"), {name: figure * scale for name, figure in measured.items()}
+        theirs = {name: figure * scale for name, figure in zip(list(contenders)[1:], others, strict=True)}
         target = (
             min(theirs.values()) / work.targets[kind] if aimed and fused and kind in work.targets else None
         )

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
-REPEATS = 9
+REPEATS = 21
 
 Call = Callable[[], Any]
+Meter = Callable[[], float]
 
 
 def cache_bytes(device: torch.device) -> int:
@@ -27,17 +28,18 @@ def wall_time(call: Call, device: torch.device) -> float:
     return time.perf_counter() - start
 
 
-def loop_time(calls: Sequence[Call], device: torch.device) -> float:
+def loop_timer(calls: Sequence[Call], device: torch.device) -> Meter:
     """Per call in a plain Python loop, which starts with the cache flushed: what an eager user sees."""
     _run_all(calls)
-    times = []
-    for _ in range(REPEATS):
+
+    def measure() -> float:
         _flush(device)
-        times.append(wall_time(lambda: _run_all(calls), device))
-    return statistics.median(times) / len(calls)
+        return wall_time(lambda: _run_all(calls), device) / len(calls)
+
+    return measure
 
 
-def device_time(calls: Sequence[Call], device: torch.device) -> float:
+def device_timer(calls: Sequence[Call], device: torch.device) -> Meter:
     """Per call when they are replayed from a CUDA graph: the GPU's time alone."""
     graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
     side.wait_stream(torch.cuda.current_stream(device))
@@ -46,24 +48,39 @@ def device_time(calls: Sequence[Call], device: torch.device) -> float:
     with torch.cuda.graph(graph, stream=side):
         _run_all(calls)
     graph.replay()
-    times = []
-    for _ in range(REPEATS):
+
+    def measure() -> float:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         _flush(device)
         start.record()
         graph.replay()
         end.record()
         end.synchronize()
-        times.append(start.elapsed_time(end) / 1e3)
-    return statistics.median(times) / len(calls)
+        return start.elapsed_time(end) / 1e3 / len(calls)
+
+    return measure
 
 
-def peak_memory(calls: Sequence[Call], device: torch.device) -> float:
+def memory_meter(calls: Sequence[Call], device: torch.device) -> Meter:
     """The most bytes that one call allocates at a time, its results included."""
-    torch.cuda.reset_peak_memory_stats(device)
-    before = torch.cuda.memory_allocated(device)
-    calls[0]()
-    return torch.cuda.max_memory_allocated(device) - before
+
+    def measure() -> float:
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        calls[0]()
+        return torch.cuda.max_memory_allocated(device) - before
+
+    return measure
+
+
+def medians(*meters: Meter) -> list[float]:
+    """The meters take turns, in rotating order, so that a card or host that drifts favours none."""
+    readings: list[list[float]] = [[] for _ in meters]
+    for repeat in range(REPEATS):
+        for turn in range(len(meters)):
+            i = (repeat + turn) % len(meters)
+            readings[i].append(meters[i]())
+    return [statistics.median(values) for values in readings]
 
 
 @dataclass(frozen=True)
@@ -82,7 +99,8 @@ def ceiling(device: torch.device, dtype: torch.dtype) -> Ceiling:
     copy = functools.partial(torch.empty_like(source).copy_, source)
     matrix = torch.randn(side, side, device=device, dtype=dtype)
     product = functools.partial(torch.mm, matrix, matrix)
-    return Ceiling(2 * size / loop_time([copy] * 8, device), 2 * side**3 / loop_time([product] * 4, device))
+    copying, multiplying = medians(loop_timer([copy] * 8, device), loop_timer([product] * 4, device))
+    return Ceiling(2 * size / copying, 2 * side**3 / multiplying)
 
 
 def _run_all(calls: Sequence[Call]) -> None:

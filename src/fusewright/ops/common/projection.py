@@ -79,7 +79,7 @@ def config(
         tile = Tile(128, 256 // matrices, depth=64, warps=8, stages=4)
     else:
         tile = Tile(64, 64 if rows <= 64 else 128 // matrices, depth=64, warps=4, stages=4)
-    if target == INTERPRETER:  # it pays by the block
+    if target.name == INTERPRETER.name:  # it pays by the block
         tile = tile._replace(outputs=64)
     return tile._replace(chained=chained)
 

@@ -4,6 +4,8 @@ One grid covers all three matrices, which stay where they are: nothing is concat
 key and value products run beside the large one. Sums are float32, rounded once at the store.
 """
 
+from dataclasses import replace
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -49,9 +51,10 @@ def qkv_projection_kernel(
 def launcher(x: Tensor, weights: tuple[Tensor, ...], *, eps: float = 0.0, chained: bool = False) -> Launch:
     rows = Rows(x)
     outputs = tuple(len(weight) for weight in weights)
-    tile = projection.config(
-        rows.count, sum(outputs), rows.width, x.dtype, target_of(x.device), chained=chained
-    )
+    # Triton gives the kernel's branches two sets of pipeline buffers, so a tile may use only half.
+    target = target_of(x.device)
+    target = replace(target, shared_memory=target.shared_memory // 2)
+    tile = projection.config(rows.count, sum(outputs), rows.width, x.dtype, target, chained=chained)
     return Launch(
         qkv_projection_kernel,
         (tile.blocks(rows.count, *outputs),),
