@@ -91,6 +91,7 @@ def main(card):
     compiled = pretend(card)
     from fusewright.bench.shapes import SHAPES
     from fusewright.ops import specs
+    from fusewright.ops.linear_gelu.kernels import plan_after_cublas
 
     qwen = meta_model(SHAPES["qwen2.5-1.5b"], torch.bfloat16)
     widest = meta_model({**SHAPES["qwen3-0.6b"], "head_dim": 256}, torch.float16)
@@ -111,6 +112,8 @@ def main(card):
                 run_op(spec, shape, dtype)
         for name in ("qkv_projection", "gate_up_swiglu"):  # from here, the largest tiles
             run_op(specs()[name], (10**5, *specs()[name].workloads[0].shape[1:]), torch.bfloat16)
+        x, weight, bias = specs()["linear_gelu"].inputs(Random(torch.bfloat16, "meta"), 8192, 768, 3072)
+        plan_after_cublas(x, weight, "gelu")(x, weight, bias)
         for shape in [(10**5, 128, 512), (10**5, 256, 512)]:
             for dtype in (torch.bfloat16, torch.float32):
                 run_op(specs()["ffn"], shape, dtype)

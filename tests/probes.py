@@ -13,7 +13,7 @@ def pick_kernel(weights, out, uniform):
 
 
 @triton.jit
-def activation_kernel(x, values, slopes, KIND):
+def activation_probe(x, values, slopes, KIND):
     i = tl.program_id(0) * 4096 + tl.arange(0, 4096)
     value, slope = activate_with_slope(tl.load(x + i).to(tl.float32), KIND)
     tl.store(values + i, value)

@@ -18,7 +18,7 @@ def every_value(dtype):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_within_half_a_unit_in_the_last_place_or_1e_4(name, dtype):
-    from probes import activation_kernel
+    from probes import activation_probe
 
     from fusewright.ops.common.activations import Activation
     from fusewright.runtime.launch import Launch
@@ -27,7 +27,7 @@ def test_within_half_a_unit_in_the_last_place_or_1e_4(name, dtype):
     x = every_value(dtype)
     values, slopes = torch.full_like(x, torch.nan), torch.full_like(x, torch.nan)
     kind = Activation.of(name, dtype, target_of(DEVICE))
-    Launch(activation_kernel, (len(x) // 4096,), DEVICE, KIND=kind)(x, values, slopes)
+    Launch(activation_probe, (len(x) // 4096,), DEVICE, KIND=kind)(x, values, slopes)
 
     exact_x = x.double().requires_grad_()
     exact = ACTIVATIONS[name](exact_x)

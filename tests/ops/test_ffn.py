@@ -222,10 +222,10 @@ def test_real_sizes_are_right_and_the_same_every_time(rows, width, dtype):
     [
         ((512, 128, 512), torch.float32, ["ffn_kernel"]),
         ((5000, 128, 512), torch.float32, []),
-        ((16, 256, 4096), torch.bfloat16, ["linear_gelu_kernel"]),
+        ((16, 256, 4096), torch.bfloat16, []),
         ((4096, 256, 4096), torch.bfloat16, ["ffn_kernel"]),
-        ((4500, 768, 3072), torch.bfloat16, ["linear_gelu_kernel"]),
-        ((64, 2048, 512), torch.bfloat16, []),
+        ((4500, 768, 3072), torch.bfloat16, []),
+        ((8192, 2048, 4096), torch.bfloat16, ["activation_kernel"]),
     ],
     ids=str,
 )
@@ -237,6 +237,45 @@ def test_what_auto_picks_for_training(sizes, dtype, expected):
         block(*args)
     assert names == expected
     assert fw.testing.compare(block, *args, dropout_p=0.1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("width", "expected"), [(1536, ["linear_gelu_kernel"]), (1537, [])])
+def test_what_auto_picks_for_wide_inference(width, expected):
+    from fusewright.runtime.launch import recorded_launches
+
+    with recorded_launches() as names, torch.no_grad():
+        block(*inputs(300, width, 512, dtype=torch.bfloat16))
+    assert names == expected
+
+
+@pytest.mark.gpu
+def test_wide_training_in_a_graph_takes_our_kernels_though_its_warm_up_did_not():
+    from fusewright.runtime.launch import recorded_launches
+
+    def step():
+        out = fw.ffn(*args)
+        return out.detach(), torch.autograd.grad(out.square().sum(), args)
+
+    args, graph = inputs(200, 300, 333)[:5], torch.cuda.CUDAGraph()
+    expected = step()
+    with recorded_launches() as names, torch.cuda.graph(graph):
+        captured = step()
+    graph.replay()
+    assert names == ["activation_kernel", "activation_backward_kernel"]
+    torch.testing.assert_close(captured, expected, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_activation_after_cublas(dtype):
+    from fusewright.ops.linear_gelu.kernels import plan_after_cublas
+
+    x, w, b = (arg.detach() for arg in inputs(70, dtype=dtype)[:3])
+    with kernels("activation_kernel"):
+        out, before = plan_after_cublas(x, w, "gelu")(x, w, b)
+    torch.testing.assert_close(
+        (out, before), (F.gelu(F.linear(x, w, b)), F.linear(x, w, b)), rtol=1e-2, atol=1e-4
+    )
 
 
 @pytest.mark.gpu

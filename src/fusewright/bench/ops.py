@@ -1,6 +1,6 @@
 """Timing an op beside its rivals, from its spec."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -67,9 +67,15 @@ def time_op(
     passes = [[calls[i % distinct] for i in range(count)] for calls in contenders.values()]
     meters = {"loop": timing.loop_timer}
     if on_gpu:
-        meters |= {"device": timing.device_timer, **({"memory": timing.memory_meter} if work.backward else {})}
+        meters |= {
+            "device": timing.device_timer,
+            **({"memory": timing.memory_meter} if work.backward else {}),
+        }
     with backend(path), torch.set_grad_enabled(work.backward):
-        figures = {kind: timing.medians(*[meter(calls, device) for calls in passes]) for kind, meter in meters.items()}
+        figures = {
+            kind: timing.medians(*[meter(calls, device) for calls in passes])
+            for kind, meter in meters.items()
+        }
 
     for kind, (ours, *others) in figures.items():
         unit, scale = ("MiB", 2**-20) if kind == "memory" else ("µs", 1e6)

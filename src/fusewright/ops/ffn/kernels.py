@@ -17,7 +17,7 @@ from fusewright.ops.dropout_add.kernels import drop
 from fusewright.ops.dropout_add.reference import threshold_and_scale
 from fusewright.ops.ffn import tiles
 from fusewright.ops.ffn.tiles import load_rows, load_units, store_rows
-from fusewright.runtime.language import Constants, Pointer, Scalar, dot, span
+from fusewright.runtime.language import Block, Constants, Pointer, Scalar, dot, span
 from fusewright.runtime.op import Function
 from fusewright.runtime.shortcuts import allocator
 
@@ -26,15 +26,15 @@ from fusewright.runtime.shortcuts import allocator
 def ffn_kernel(
     x: Pointer, w1: Pointer, b1: Pointer, w2: Pointer, b2: Pointer, residual: Pointer, seed: Pointer,
     out: Pointer, rows: Scalar, threshold: Scalar, scale: Scalar,
-    B2_STEP: tl.constexpr, S: Constants, TILE: Constants, KIND: Constants,
+    SKIP: tl.constexpr, B2_STEP: tl.constexpr, S: Constants, TILE: Constants, KIND: Constants,
 ) -> None:  # fmt: skip
     m, e = span(tl.program_id(0), TILE.rows), tl.arange(0, S.padded_outputs)
     tokens = load_rows(x, m, rows, S.inputs, S.padded_inputs)
     total = tl.zeros((TILE.rows, S.padded_outputs), tl.float32)
     if b2 is not None:
         total += tl.load(b2 + e * B2_STEP, mask=e < S.outputs)[None, :]
-    if residual is not None and seed is None:  # now, while x is on its way: 6% quicker than afterwards
-        total += load_rows(residual, m, rows, S.outputs, S.padded_outputs)
+    if seed is None:  # now, while x is on its way: 6% quicker than afterwards
+        total = _add_residual(total, tokens, residual, m, rows, SKIP, S)
 
     if TILE.turned:
         total = tl.trans(total)
@@ -51,9 +51,19 @@ def ffn_kernel(
 
     if seed is not None:
         total = drop(total, seed, m, e, threshold, scale)
-        if residual is not None:
-            total += load_rows(residual, m, rows, S.outputs, S.padded_outputs)
+        total = _add_residual(total, tokens, residual, m, rows, SKIP, S)
     store_rows(out, m, rows, S.outputs, total)
+
+
+@triton.jit
+def _add_residual(
+    total: Block, tokens: Block, residual: Pointer, m: Block, rows: Scalar, SKIP: tl.constexpr, S: Constants
+) -> Block:
+    if SKIP:
+        total += tokens
+    elif residual is not None:
+        total += load_rows(residual, m, rows, S.outputs, S.padded_outputs)
+    return total
 
 
 def plan(
@@ -73,7 +83,9 @@ def plan(
         tiles.Layout(tiles.forward_tile, x, w1, b1, w2, activation),
         0 if b2 is None else b2.stride(0),
     )
-    launch = layout.launcher(ffn_kernel, layout.row_blocks, threshold=threshold, scale=scale, B2_STEP=step)
+    launch = layout.launcher(
+        ffn_kernel, layout.row_blocks, threshold=threshold, scale=scale, SKIP=skip, B2_STEP=step
+    )
     dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
     new_out = allocator((*x.shape[:-1], len(w2)), dtype, x.device)
     strided = not x.is_contiguous() or (residual is not None and not residual.is_contiguous())
@@ -84,7 +96,7 @@ def plan(
         if strided:
             x, residual = x.contiguous(), None if residual is None else residual.contiguous()
         out = new_out()
-        launch(x, w1, b1, w2, b2, x if skip else residual, seed, out)
+        launch(x, w1, b1, w2, b2, residual, seed, out)
         return out
 
     return run

@@ -42,6 +42,7 @@ SPEC = Spec(
             for dtype in (torch.bfloat16, torch.float32)
             for module in (False, True)
         ],
+        Workload(SMALL, backward=True),
         Workload(LARGE, options={"activation": "gelu_tanh"}, targets={"device": 3.0}),
         Workload(LARGE, targets={"device": 2.2}),
         Workload(LARGE, backward=True, targets={"device": 1.6, "memory": 2.0}),

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from fusewright.ops.common.linear import linear_gradients
 from fusewright.ops.linear_gelu import reference
@@ -24,7 +25,11 @@ def linear_gelu(
 
 
 def linear_activation(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
-    return _op(x, weight, bias, activation, wants_gradient(x, weight, bias))[0]
+    keep = wants_gradient(x, weight, bias)
+    replayed = keep and (
+        is_compiling() or (getattr(x, "is_cuda", False) and torch.cuda.is_current_stream_capturing())
+    )
+    return _op(x, weight, bias, activation, keep, replayed)[0]
 
 
 def _check(x: Tensor, weight: Tensor, bias: Tensor | None, *_: object) -> None:
@@ -34,11 +39,16 @@ def _check(x: Tensor, weight: Tensor, bias: Tensor | None, *_: object) -> None:
         _checks.beside("bias", bias, x, (weight.shape[0],))
 
 
-def _wins(x: Tensor, weight: Tensor, *_: object) -> bool:
+def _wins(x: Tensor, weight: Tensor, _: Tensor | None, activation: str, keep: bool, replayed: bool) -> bool:
+    """By measurements on an H100."""
     rows, width = matrix_shape(x)
+    if keep:
+        # A backward pass in Python costs the host more than our kernels save the GPU, unless the host
+        # is out of the picture or the products are long enough to hide it.
+        return replayed or rows * weight.numel() >= 2**36
     if x.dtype == torch.float32:
         return rows == 1
-    return rows <= 16 or width <= 1536  # past that, on an H100, cuBLAS gains more than the fusion saves
+    return rows <= 16 or width <= 1536  # past that, cuBLAS gains more than the fusion saves
 
 
 def _backward(
@@ -48,17 +58,20 @@ def _backward(
     weight: Tensor,
     bias: Tensor | None,
     activation: str,
-    _: bool,
+    keep: bool,
+    replayed: bool,
     before: Tensor,
 ) -> tuple[Tensor | None, ...]:
     grad_before, sums = _through_activation(grads[0], before, activation)
     grad_bias = sums.sum(0) if needs[2] else None
-    return *linear_gradients(needs, (grad_before,), x, (weight,)), grad_bias, None, None
+    return *linear_gradients(needs, (grad_before,), x, (weight,)), grad_bias, None, None, None
 
 
 # The second result is the activation's input if `keep`, for the backward pass, and otherwise empty.
+# `replayed` says that the call is being compiled or captured.
 _op = Op(
-    "linear_gelu(Tensor x, Tensor weight, Tensor? bias, str activation, bool keep) -> (Tensor, Tensor)",
+    "linear_gelu(Tensor x, Tensor weight, Tensor? bias, str activation, bool keep, bool replayed)"
+    " -> (Tensor, Tensor)",
     check=_check,
     reference=reference.linear_activation,
     backward=_backward,

@@ -1,11 +1,13 @@
 """out = activation(x @ w.T + bias)
 
 The product is never read back: inference writes one tensor where PyTorch writes two and reads one, and
-training writes the activation's input beside it. The backward kernel multiplies by the slope and sums
+training writes the activation's input beside it. With that second store cuBLAS and a separate
+activation are quicker, so `auto` trains on those. The backward kernel multiplies by the slope and sums
 for the bias in the same pass; the two products that follow are PyTorch's. Float32 until the stores.
 """
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -14,6 +16,7 @@ from fusewright.ops.common import projection
 from fusewright.ops.common.activations import Activation, activate, activate_with_slope
 from fusewright.ops.common.projection import fetch, multiply, tile_position
 from fusewright.ops.linear_gelu.reference import SUMMED_ROWS
+from fusewright.runtime.backend import requested_backend
 from fusewright.runtime.language import Constants, Pointer, Scalar, Strides, span
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import Rows, cdiv, matrix_shape
@@ -38,6 +41,15 @@ def linear_gelu_kernel(
 
 
 @triton.jit(do_not_specialize=["rows"])
+def activation_kernel(
+    before: Pointer, out: Pointer, rows: Scalar, WIDTH: tl.constexpr, BLOCK: tl.constexpr, KIND: Constants
+) -> None:
+    i = span(tl.program_id(0), BLOCK)
+    inside = i < rows.to(tl.int64) * WIDTH
+    tl.store(out + i, activate(tl.load(before + i, mask=inside).to(tl.float32), KIND), mask=inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
 def activation_backward_kernel(
     grad: Pointer, before: Pointer, out: Pointer, sums: Pointer, rows: Scalar, WIDTH: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, KIND: Constants,
@@ -55,7 +67,11 @@ def activation_backward_kernel(
     tl.store(sums + run * WIDTH + n, tl.sum(result, 0), mask=n < WIDTH)
 
 
-def plan(x: Tensor, weight: Tensor, _: Tensor | None, activation: str, keep: bool) -> Function:
+def plan(
+    x: Tensor, weight: Tensor, _: Tensor | None, activation: str, keep: bool, replayed: bool
+) -> Function:
+    if keep and requested_backend() == "auto":
+        return plan_after_cublas(x, weight, activation)
     rows, outputs, target = Rows(x), len(weight), target_of(x.device)
     tile = projection.config(rows.count, outputs, rows.width, x.dtype, target)
     launch = Launch(
@@ -76,6 +92,28 @@ def plan(x: Tensor, weight: Tensor, _: Tensor | None, activation: str, keep: boo
     def run(x: Tensor, weight: Tensor, bias: Tensor | None, *_: object) -> tuple[Tensor, Tensor]:
         out, before = new_out(), new_before()
         launch(rows(x), weight, None if bias is None else bias.contiguous(), out, before if keep else None)
+        return out, before
+
+    return run
+
+
+def plan_after_cublas(x: Tensor, weight: Tensor, activation: str) -> Function:
+    rows, outputs, block = matrix_shape(x)[0], len(weight), 2048
+    kind = Activation.of(activation, x.dtype, target_of(x.device))
+    launch = Launch(
+        activation_kernel,
+        (cdiv(rows * outputs, block),),
+        x.device,
+        rows=rows,
+        WIDTH=outputs,
+        BLOCK=block,
+        KIND=kind,
+    )
+    new_out = allocator((*x.shape[:-1], outputs), x.dtype, x.device)
+
+    def run(x: Tensor, weight: Tensor, bias: Tensor | None, *_: object) -> tuple[Tensor, Tensor]:
+        out, before = new_out(), F.linear(x, weight, bias).contiguous()
+        launch(before, out)
         return out, before
 
     return run

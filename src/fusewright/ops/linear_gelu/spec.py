@@ -19,7 +19,7 @@ SPEC = Spec(
     cases=((1, 600, 77), (16, 600, 77), (17, 100, 150), (1100, 64, 150)),
     workloads=(
         Workload((8192, 768, 3072), targets={"device": 1.0}),
-        Workload((8192, 768, 3072), backward=True),
+        Workload((8192, 768, 3072), backward=True, forced=False),
     ),
     cost=cost,
     eager=lambda x, weight, bias: F.gelu(F.linear(x, weight, bias)),
