@@ -1,4 +1,4 @@
-"""From a public function to a kernel: checks, choice of path, autograd and `torch.compile`.
+"""From a public function to a kernel: checks, the choice of path, and `torch.compile`.
 
 A small kernel runs for less time than Python needs to check its arguments. So an `Op` checks and plans
 once per signature (shapes, strides, dtypes, devices, options, backend) and keeps the resulting function.
@@ -8,7 +8,6 @@ A call like the one before it does not even build the signature.
 import importlib
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from itertools import compress
 from typing import Any
 
 import torch
@@ -18,7 +17,8 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from fusewright.runtime.backend import backend, requested_backend, uses_kernels
+from fusewright.runtime import gradients
+from fusewright.runtime.backend import requested_backend, uses_kernels
 from fusewright.runtime.shortcuts import recogniser
 
 Function = Callable[..., Any]
@@ -82,7 +82,7 @@ class Op:
         ):
             plan = self._lookup(args)
         if plan.has_gradient:
-            return _WithGradient.apply(self, plan.run, *args)
+            return gradients.Fused.apply(self, plan.run, *args)
         return plan.run(*args)
 
     def _traced(self, *args: Any) -> Any:
@@ -130,7 +130,7 @@ class Op:
             return _Plan(self.in_parts or self.reference, mode, recogniser(args))
         module, _, function = (self.plan or f"{self.name}.kernels:plan").partition(":")
         run = getattr(importlib.import_module(f"fusewright.ops.{module}"), function)(*args)
-        has_gradient = self.backward is not None and wants_gradient(*args)
+        has_gradient = self.backward is not None and gradients.wanted(*args)
         return _Plan(run, mode, recogniser(args), has_gradient)
 
     def _unfused(self, args: tuple[Any, ...], where: str) -> _Plan:
@@ -151,7 +151,7 @@ class Op:
             return _contiguous(self.reference(*args))
 
         def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-            self._save(ctx, inputs, output)
+            gradients.save(self, ctx, inputs, output)
 
         torch.library.define(qualified, signature)
         torch.library.impl(qualified, "default", real)
@@ -159,67 +159,14 @@ class Op:
         if self.backward is not None:
             torch.library.register_autograd(
                 qualified,
-                lambda ctx, *grads: self._gradients(ctx, ctx.needs_input_grad, grads),
+                lambda ctx, *grads: gradients.backward(self, ctx, ctx.needs_input_grad, grads),
                 setup_context=setup_context,
             )
         return getattr(torch.ops.fusewright, self.name).default
 
-    def _save(self, ctx: Any, args: tuple[Any, ...], result: Any) -> None:
-        extras = [result[i] for i in self.saved_outputs]
-        values = [None if i in self.unsaved else arg for i, arg in enumerate(args)] + extras
-        ctx.save_for_backward(*[value if isinstance(value, Tensor) else None for value in values])
-        ctx.options = [None if isinstance(value, Tensor) else value for value in values]
-        ctx.ghosts = {i: (args[i].shape, args[i].dtype) for i in self.unsaved if args[i] is not None}
-        if extras:
-            ctx.mark_non_differentiable(*extras)
-            ctx.set_materialize_grads(False)  # or each would get a tensor of zeros
-
-    def _gradients(self, ctx: Any, needs: tuple[bool, ...], grads: tuple[Any, ...]) -> tuple[Any, ...]:
-        assert self.backward is not None
-        if grads[0] is None:
-            return (None,) * len(needs)
-        values = [other if t is None else t for t, other in zip(ctx.saved_tensors, ctx.options, strict=True)]
-        if not torch.is_grad_enabled():
-            return self.backward(needs, grads, *values)
-
-        # The gradient is to be differentiated in turn. Views tell apart one tensor given twice.
-        args = [
-            value.view_as(value) if isinstance(value, Tensor) else value for value in values[: len(needs)]
-        ]
-        for i, (shape, dtype) in ctx.ghosts.items():
-            args[i] = grads[0].new_zeros(shape, dtype=dtype, requires_grad=True)
-        result = self.reference(*args)
-        outputs = (result,) if isinstance(result, Tensor) else result
-        pairs = [
-            (out, grad)
-            for out, grad in zip(outputs, grads, strict=True)
-            if grad is not None and out.requires_grad
-        ]
-        outputs, grads = zip(*pairs, strict=True)
-        found = iter(torch.autograd.grad(outputs, list(compress(args, needs)), grads, create_graph=True))
-        return tuple(next(found) if need else None for need in needs)
-
-
-class _WithGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, op: Op, run: Function, *args: Any) -> Any:
-        result = run(*args)
-        ctx.op = op
-        op._save(ctx, args, result)
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Any:
-        with backend("triton"):  # as the forward was, whatever holds now in autograd's thread
-            return None, None, *ctx.op._gradients(ctx, ctx.needs_input_grad[2:], grads)
-
 
 def _contiguous(result: Any) -> Any:
     return result.contiguous() if isinstance(result, Tensor) else tuple(t.contiguous() for t in result)
-
-
-def wants_gradient(*args: Any) -> bool:
-    return torch.is_grad_enabled() and any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
 
 
 def autocast_like_linear(*args: Any) -> tuple[Any, ...]:

@@ -74,7 +74,7 @@ def config(
     elif size == 4:
         tile = Tile(64, 64 // matrices, depth=16, warps=4, stages=2)
     elif not target.roomy:
-        tile = Tile(128, 128 // matrices, depth=64, warps=8, stages=2)
+        tile = Tile(128, 128 // matrices, depth=64 if target.shared_memory > 2**15 else 32, warps=8, stages=2)
     elif cdiv(rows, 128) * cdiv(outputs * matrices, 256) >= 2 * target.processors:
         tile = Tile(128, 256 // matrices, depth=64, warps=8, stages=4)
     else:

@@ -12,9 +12,10 @@ from fusewright.ops.dropout_add import dropout_add, new_seed
 from fusewright.ops.ffn import reference
 from fusewright.ops.linear_gelu import linear_activation
 from fusewright.ops.linear_gelu.reference import ACTIVATIONS
+from fusewright.runtime import gradients
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.layout import matrix_shape
-from fusewright.runtime.op import Op, autocast_like_linear, wants_gradient
+from fusewright.runtime.op import Op, autocast_like_linear
 
 MAX_FUSED_WIDTH = 256  # a block keeps whole rows of its input and output in registers
 
@@ -97,7 +98,7 @@ def _wins(x: Tensor, w1: Tensor, b1: Any, w2: Tensor, b2: Any, *_: object) -> bo
         return light
     # Split float32 products are only a little faster than cuBLAS: too little to pay for recomputing.
     narrow = max(width, w2.shape[0]) <= 128
-    return narrow and (light if rows <= 4096 else not wants_gradient(x, w1, b1, w2, b2))
+    return narrow and (light if rows <= 4096 else not gradients.wanted(x, w1, b1, w2, b2))
 
 
 def _in_parts(

@@ -8,9 +8,10 @@ from torch.compiler import is_compiling
 
 from fusewright.ops.common.linear import linear_gradients
 from fusewright.ops.linear_gelu import reference
+from fusewright.runtime import gradients
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.layout import matrix_shape
-from fusewright.runtime.op import Op, autocast_like_linear, wants_gradient
+from fusewright.runtime.op import Op, autocast_like_linear
 
 _checks = Checks("linear_gelu")
 
@@ -25,7 +26,7 @@ def linear_gelu(
 
 
 def linear_activation(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
-    keep = wants_gradient(x, weight, bias)
+    keep = gradients.wanted(x, weight, bias)
     replayed = keep and (
         is_compiling() or (getattr(x, "is_cuda", False) and torch.cuda.is_current_stream_capturing())
     )

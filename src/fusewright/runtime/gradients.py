@@ -1,0 +1,69 @@
+"""An `Op`'s backward function, joined to autograd. Eager and compiled calls share this."""
+
+from collections.abc import Callable
+from itertools import compress
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from fusewright.runtime.backend import backend
+
+if TYPE_CHECKING:
+    from fusewright.runtime.op import Op
+
+
+def wanted(*args: Any) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
+
+
+def save(op: "Op", ctx: Any, args: tuple[Any, ...], result: Any) -> None:
+    extras = [result[i] for i in op.saved_outputs]
+    values = [None if i in op.unsaved else arg for i, arg in enumerate(args)] + extras
+    ctx.save_for_backward(*[value if isinstance(value, Tensor) else None for value in values])
+    ctx.options = [None if isinstance(value, Tensor) else value for value in values]
+    ctx.unsaved = {i: (args[i].shape, args[i].dtype) for i in op.unsaved if args[i] is not None}
+    if extras:
+        ctx.mark_non_differentiable(*extras)
+        ctx.set_materialize_grads(False)  # or each would get a tensor of zeros
+
+
+def backward(op: "Op", ctx: Any, needs: tuple[bool, ...], grads: tuple[Any, ...]) -> tuple[Any, ...]:
+    assert op.backward is not None
+    if grads[0] is None:
+        return (None,) * len(needs)
+    values = [other if t is None else t for t, other in zip(ctx.saved_tensors, ctx.options, strict=True)]
+    if not torch.is_grad_enabled():
+        return op.backward(needs, grads, *values)
+
+    # The gradient is to be differentiated in turn, so it is taken through the reference. Views tell
+    # apart one tensor given twice, and any value will do for an argument that the result is linear in.
+    args = [value.view_as(value) if isinstance(value, Tensor) else value for value in values[: len(needs)]]
+    for i, (shape, dtype) in ctx.unsaved.items():
+        args[i] = grads[0].new_zeros(shape, dtype=dtype, requires_grad=True)
+    result = op.reference(*args)
+    outputs = (result,) if isinstance(result, Tensor) else result
+    used = [grad is not None and out.requires_grad for out, grad in zip(outputs, grads, strict=True)]
+    outputs, leaves, upstream = (
+        list(compress(outputs, used)),
+        list(compress(args, needs)),
+        list(compress(grads, used)),
+    )
+    found = iter(torch.autograd.grad(outputs, leaves, upstream, create_graph=True))
+    return tuple(next(found) if need else None for need in needs)
+
+
+class Fused(torch.autograd.Function):
+    """An eager call of an op's kernel."""
+
+    @staticmethod
+    def forward(ctx: Any, op: "Op", run: Callable[..., Any], *args: Any) -> Any:
+        result = run(*args)
+        ctx.op = op
+        save(op, ctx, args, result)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        with backend("triton"):  # as the forward was, whatever holds now in autograd's thread
+            return None, None, *backward(ctx.op, ctx, ctx.needs_input_grad[2:], grads)
