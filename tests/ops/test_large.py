@@ -54,7 +54,8 @@ def test_the_last_rows_are_right():
         with kernels():
             ours = call(x, w)[-8:].clone()
         with fw.backend("reference"):
-            difference = Difference.between(name, ours, call(x[-8:], w), call(x[-8:].double(), w.double()))
+            plain, exact = call(x[-8:], w)[-8:], call(x[-8:].double(), w.double())[-8:]
+        difference = Difference.between(name, ours, plain, exact)
         assert difference.ok, difference
     del x
     torch.cuda.empty_cache()

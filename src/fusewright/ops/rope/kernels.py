@@ -15,6 +15,8 @@ from fusewright.runtime.layout import cdiv, next_power_of_2
 from fusewright.runtime.op import Function
 from fusewright.runtime.shortcuts import allocator
 
+BLOCK, WARPS = 2048, 4  # elements and warps per block, by a sweep on an H100
+
 
 @triton.jit
 def partners(channels: Block, ROTATED: tl.constexpr) -> tl.tuple:
@@ -74,7 +76,7 @@ def _rotate(
 def plan(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Function:
     batch, q_heads, tokens, channels = q.shape
     heads, columns = (q_heads, k.shape[1]), next_power_of_2(channels)
-    together = max(1, 2048 // columns)
+    together = max(1, BLOCK // columns)
 
     def strides(x: Tensor) -> tuple[int, ...]:
         """With 0 for a dimension of size 1, which both broadcasts it and keeps token counts out."""
@@ -94,6 +96,7 @@ def plan(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Function:
         ROTATED=cos.shape[2],
         HEADS=together,
         COLUMNS=columns,
+        num_warps=WARPS,
     )
     new_q, new_k = (
         allocator(x.shape, x.dtype, x.device, (tokens * count * channels, channels, count * channels, 1))
