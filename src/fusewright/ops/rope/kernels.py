@@ -15,7 +15,7 @@ from fusewright.runtime.layout import cdiv, next_power_of_2
 from fusewright.runtime.op import Function
 from fusewright.runtime.shortcuts import allocator
 
-BLOCK, WARPS = 2048, 4  # elements and warps per block, by a sweep on an H100
+BLOCK, WARPS = 1024, 1  # elements and warps per block, by a sweep on an H100
 
 
 @triton.jit
