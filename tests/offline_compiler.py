@@ -5,6 +5,7 @@ get exactly the settings that the card would give them. It cannot share a proces
 """
 
 import dataclasses
+import itertools
 import json
 import re
 import sys
@@ -114,9 +115,9 @@ def main(card):
             run_op(specs()[name], (10**5, *specs()[name].workloads[0].shape[1:]), torch.bfloat16)
         x, weight, bias = specs()["linear_gelu"].inputs(Random(torch.bfloat16, "meta"), 8192, 768, 3072)
         plan_after_cublas(x, weight, "gelu")(x, weight, bias)
-        for shape in [(10**5, 128, 512), (10**5, 256, 512)]:
-            for dtype in (torch.bfloat16, torch.float32):
-                run_op(specs()["ffn"], shape, dtype)
+        counts = (500, 2000, 5000, 10**5) if CARDS[card][1].roomy else (10**5,)  # one for each tile
+        for rows, width, dtype in itertools.product(counts, (128, 256), (torch.bfloat16, torch.float32)):
+            run_op(specs()["ffn"], (rows, width, 512), dtype)
         for model in (qwen, widest, meta_model(SHAPES["smollm2-135m"], torch.float32)):
             run_prompt(model, 100)
             run_decode(model, 1)

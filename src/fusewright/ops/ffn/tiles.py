@@ -65,7 +65,7 @@ def forward_tile(rows: int, width: int, dtype: torch.dtype, target: Target) -> T
         # Two blocks on a multiprocessor overlap one's activation with the other's products.
         return Tile(128, 64, 8, 2, registers=128) if each > 512 and width == 128 else Tile(64, 64, 4, 3)
     if width > 128:
-        return Tile(8, 64, 4, 2, turned=True) if each <= 8 else Tile(16, 64, 8, 2)
+        return Tile(8, 64, 4, 2, turned=True)  # 16 rows outgrow shared memory in Triton 3.8
     if each <= 32:
         return Tile(8, 128, 8, 2, turned=True) if each <= 8 else Tile(16, 128, 8, 2)
     return Tile(64, 32, 4, 2) if width < 128 else Tile(32, 64, 4, 2) if each <= 96 else Tile(128, 32, 8, 2)
