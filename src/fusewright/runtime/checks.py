@@ -33,13 +33,20 @@ class Checks:
             self.fail(name, "have at least one dimension", "a scalar")
 
     def beside(
-        self, name: str, value: Any, first: Tensor, shape: tuple[int | str, ...], *, or_float32: bool = False
+        self,
+        name: str,
+        value: Any,
+        first: Tensor,
+        shape: tuple[int | str, ...],
+        *,
+        or_float32: bool = False,
+        any_float: bool = False,
     ) -> None:
         """A tensor with the device and dtype of `first`. Strings in `shape` stand for free sizes."""
         self.floats(name, value)
         if value.device != first.device:
             self.fail(name, f"be on the input's device, {first.device}", value.device)
-        if value.dtype != first.dtype and not (or_float32 and value.dtype == torch.float32):
+        if value.dtype != first.dtype and not any_float and not (or_float32 and value.dtype == torch.float32):
             self.fail(name, f"have the input's dtype, {first.dtype}", value.dtype, TypeError)
         sizes = zip(shape, value.shape, strict=False)
         if value.ndim != len(shape) or any(not isinstance(want, str) and want != got for want, got in sizes):

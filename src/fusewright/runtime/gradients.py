@@ -1,7 +1,7 @@
 """An `Op`'s backward function, joined to autograd. Eager and compiled calls share this."""
 
-from collections.abc import Callable
-from itertools import compress
+from collections.abc import Callable, Sequence
+from itertools import compress, zip_longest
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,9 +17,23 @@ def wanted(*args: Any) -> bool:
     return torch.is_grad_enabled() and any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
 
 
+def only_needed(grads: Sequence[Tensor | None], needs: Sequence[bool]) -> tuple[Tensor | None, ...]:
+    """The gradients of an op's leading arguments, as autograd wants them: one for each, None if unneeded."""
+    return tuple([grad if need else None for grad, need in zip_longest(grads, needs)])
+
+
+def passed_on_by(x: Tensor) -> str | None:
+    """The name of the op that passed `x` on, if its backward pass is now going to run."""
+    node: Any = x.grad_fn
+    if getattr(node, "passed_on", None) != x.output_nr or not torch._C._will_engine_execute_node(node):
+        return None
+    return node.op.name
+
+
 def save(op: "Op", ctx: Any, args: tuple[Any, ...], result: Any) -> None:
     extras = [result[i] for i in op.saved_outputs]
     values = [None if i in op.unsaved else arg for i, arg in enumerate(args)] + extras
+    values += [result] * op.from_result
     ctx.save_for_backward(*[value if isinstance(value, Tensor) else None for value in values])
     ctx.options = [None if isinstance(value, Tensor) else value for value in values]
     ctx.unsaved = {i: (args[i].shape, args[i].dtype) for i in op.unsaved if args[i] is not None}
@@ -30,10 +44,10 @@ def save(op: "Op", ctx: Any, args: tuple[Any, ...], result: Any) -> None:
 
 def backward(op: "Op", ctx: Any, needs: tuple[bool, ...], grads: tuple[Any, ...]) -> tuple[Any, ...]:
     assert op.backward is not None
-    if grads[0] is None:
+    if all(grad is None for grad in grads):
         return (None,) * len(needs)
     values = [other if t is None else t for t, other in zip(ctx.saved_tensors, ctx.options, strict=True)]
-    if not torch.is_grad_enabled():
+    if op.from_result or not torch.is_grad_enabled():
         return op.backward(needs, grads, *values)
 
     # The gradient is to be differentiated in turn, so it is taken through the reference. Views tell
@@ -43,13 +57,14 @@ def backward(op: "Op", ctx: Any, needs: tuple[bool, ...], grads: tuple[Any, ...]
         args[i] = grads[0].new_zeros(shape, dtype=dtype, requires_grad=True)
     result = op.reference(*args)
     outputs = (result,) if isinstance(result, Tensor) else result
+    outputs = (*outputs, args[0])[: len(grads)]  # with the argument that was passed on, if one was
     used = [grad is not None and out.requires_grad for out, grad in zip(outputs, grads, strict=True)]
     outputs, leaves, upstream = (
         list(compress(outputs, used)),
         list(compress(args, needs)),
         list(compress(grads, used)),
     )
-    found = iter(torch.autograd.grad(outputs, leaves, upstream, create_graph=True))
+    found = iter(torch.autograd.grad(outputs, leaves, upstream, create_graph=True, allow_unused=True))
     return tuple(next(found) if need else None for need in needs)
 
 
@@ -61,6 +76,9 @@ class Fused(torch.autograd.Function):
         result = run(*args)
         ctx.op = op
         save(op, ctx, args, result)
+        if op.passes_on:
+            ctx.passed_on = len(result)
+            return *result, args[0]
         return result
 
     @staticmethod

@@ -51,6 +51,23 @@ def dot(a: Block, b: Block, total: Block, PRECISION: tl.constexpr = _IEEE) -> Bl
 
 
 @triton.jit
+def fma(a: Block, b: Block, c: Block) -> Block:
+    """`a·b + c` in float32, for when it matters that it is rounded only once."""
+    if _INTERPRETED:  # it would round the product
+        return (a.to(tl.float64) * tl.cast(b, tl.float32) + c).to(tl.float32)
+    else:
+        return tl.fma(a, b, c)
+
+
+@triton.jit
+def pinned(x: Block) -> Block:
+    """Float32 `x`, worked out once. Triton may else redo it in every thread that feeds it to a product."""
+    if not _INTERPRETED and tl.target_info.is_cuda():
+        x = tl.inline_asm_elementwise("", "=f,0", [x], tl.float32, False, 1)
+    return x
+
+
+@triton.jit
 def silu(x: Block) -> Block:
     return x * tl.sigmoid(x)
 

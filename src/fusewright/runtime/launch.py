@@ -1,4 +1,4 @@
-"""The one way a kernel is launched, and the only file that touches Triton's private interface.
+"""The one way a kernel is launched.
 
 `kernel[grid](...)` spends about 15 µs finding its compiled code again on every call. A `Launch` fixes
 everything but the tensors, goes through that public call once, and from then on calls the compiled
@@ -21,7 +21,12 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 # The direct call has one signature in these versions. Any other, and ROCm, which also specialises on
 # the size of a tensor's storage, stays on the public call.
 _VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
-_DIRECT = (3, 6) <= _VERSION <= (3, 8) and not INTERPRETED and not torch.version.hip
+_DIRECT = (3, 6) <= _VERSION <= (3, 9) and not INTERPRETED and not torch.version.hip
+
+if INTERPRETED:
+    from fusewright.runtime.interpreter import mend
+
+    mend(_VERSION)
 
 _DIRECT_CALL = """
 def launch({tensors}):
@@ -31,6 +36,8 @@ def launch({tensors}):
         names.append(name)
     run(x, y, z, current_stream(index), {arguments})
 """
+
+Argument = Tensor | tuple[Tensor, ...] | None
 
 _recorders: list[list[str]] = []
 
@@ -63,7 +70,8 @@ def recorded_launches() -> Iterator[list[str]]:
 class Launch:
     """A kernel with its grid, numbers and options fixed. Call it with the kernel's leading tensors.
 
-    Every call must give the same dtypes, and None in the same places.
+    Every call must give the same dtypes, and None in the same places. An argument may also be a tuple
+    of tensors.
     """
 
     # With `__call__` as a slot, each instance can swap in its own function and be called with no detour.
@@ -80,26 +88,36 @@ class Launch:
         self._trailing = tuple(self.fixed[name] for name in kernel.arg_names if name in fixed)
         self.__call__ = self._general
 
-    def _general(self, *tensors: Tensor | None) -> None:
+    def _general(self, *tensors: Argument) -> None:
         if 0 in self.grid:
             return
         for names in _recorders:
             names.append(self.kernel.fn.__name__)
         kernel = self.through_triton(tensors)
-        if kernel is not None and _DIRECT and not any(t.data_ptr() % 16 for t in tensors if t is not None):
-            self.__call__ = self._direct(kernel, [tensor is not None for tensor in tensors])
+        each = (t for given in tensors for t in (given if isinstance(given, tuple) else (given,)))
+        if kernel is not None and _DIRECT and not any(t.data_ptr() % 16 for t in each if t is not None):
+            self.__call__ = self._direct(kernel, tensors)
 
-    def _direct(self, kernel: Any, present: list[bool]) -> Callable[..., None]:
+    def _direct(self, kernel: Any, tensors: tuple[Argument, ...]) -> Callable[..., None]:
         """Write out the function that hands `kernel` its arguments."""
         run, handles = _entry_point(kernel)
         values = {f"handle{i}": value for i, value in enumerate(handles)}
         trailing = {f"fixed{i}": value for i, value in enumerate(self._trailing)}
+        reads: list[str] = []
+
+        def address(name: str, given: Argument) -> str:
+            if isinstance(given, tuple):
+                return f"({''.join(address(f'{name}[{k}]', t) + ', ' for k, t in enumerate(given))})"
+            if given is None:
+                return "0"
+            reads.append(f"(p{len(reads)} := {name}.data_ptr())")
+            return f"p{len(reads) - 1}"
+
+        addresses = [address(f"t{i}", given) for i, given in enumerate(tensors)]
         source = _DIRECT_CALL.format(
-            tensors=", ".join(f"t{i}" for i in range(len(present))),
-            address_bits=" | ".join(f"(p{i} := t{i}.data_ptr())" for i, given in enumerate(present) if given),
-            arguments=", ".join(
-                [*values, *[f"p{i}" if given else "0" for i, given in enumerate(present)], *trailing]
-            ),
+            tensors=", ".join(f"t{i}" for i in range(len(tensors))),
+            address_bits=" | ".join(reads),
+            arguments=", ".join([*values, *addresses, *trailing]),
         )
         scope = {
             **values,
@@ -116,7 +134,7 @@ class Launch:
         exec(compiled(source, "exec"), scope)
         return scope["launch"]
 
-    def through_triton(self, tensors: tuple[Tensor | None, ...]) -> Any:
+    def through_triton(self, tensors: tuple[Argument, ...]) -> Any:
         """The public launch, which compiles if need be and returns the compiled kernel."""
         with torch.cuda.device(self._index):
             return self.kernel[self.grid](*tensors, **self.fixed)
@@ -141,23 +159,6 @@ def _entry_point(kernel: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
         flags = (launcher.launch_cooperative_grid, launcher.launch_pdl, None, None)
         return launcher.launch, (kernel.function, *flags, kernel.packed_metadata, *no_hooks)
     return launcher, (kernel.function, kernel.packed_metadata, *no_hooks)
-
-
-def _mend_interpreter() -> None:
-    """Triton 3.6 turns a loop's run-time bound into an integer in a way that NumPy 2.4 refuses."""
-    from triton.runtime import interpreter
-
-    patch_tensor = interpreter._patch_lang_tensor
-
-    def patched(tensor: Any, scope: Any) -> None:
-        patch_tensor(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
-
-    interpreter._patch_lang_tensor = patched
-
-
-if INTERPRETED and _VERSION == (3, 6):
-    _mend_interpreter()
 
 
 def _constants(settings: Any) -> Any:

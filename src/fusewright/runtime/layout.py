@@ -1,9 +1,15 @@
 """Small helpers for sizes, dtypes and strides."""
 
+import functools
 import math
+from collections.abc import Callable, Sequence
+from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
 def cdiv(a: int, b: int) -> int:
@@ -21,6 +27,36 @@ def clamp(n: int, low: int, high: int) -> int:
 def widened(x: Tensor) -> Tensor:
     """`x` in float32, unless it is already wider."""
     return x if x.dtype == torch.float64 else x.float()
+
+
+def widened_alike(first: Tensor, *others: Tensor) -> list[Tensor]:
+    """All in the dtype of `widened(first)`."""
+    first = widened(first)
+    return [first, *[other.to(first.dtype) for other in others]]
+
+
+def without_autocast(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """For a reference that chooses its own precision."""
+
+    @functools.wraps(function)
+    def unlowered(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        with torch._C._DisableAutocast():
+            return function(*args, **kwargs)
+
+    return unlowered
+
+
+def or_empty(grads: Sequence[Tensor | None], args: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """Gradients as an operator's results: one that was not asked for is an empty tensor."""
+    return tuple([arg.new_empty(0) if grad is None else grad for grad, arg in zip(grads, args, strict=True)])
+
+
+def emptied(grads: Sequence[Tensor], args: Sequence[Tensor], needs: Sequence[bool]) -> tuple[Tensor, ...]:
+    """`or_empty` for a reference, which works out every gradient, and in a wider dtype."""
+    wanted = [
+        grad.to(arg.dtype) if need else None for grad, arg, need in zip(grads, args, needs, strict=True)
+    ]
+    return or_empty(wanted, args)
 
 
 def matrix_shape(x: Tensor) -> tuple[int, int]:
@@ -41,9 +77,9 @@ class Rows:
         ghost = torch.empty_strided(x.shape, x.stride(), device="meta")
         try:
             row, column = ghost.view(self.count, self.width).stride()
-            self.strides, self._copies = (row if self.count > 1 else self.width, column), False
+            self.strides, self.copies = (row if self.count > 1 else self.width, column), False
         except RuntimeError:
-            self.strides, self._copies = (self.width, 1), True
+            self.strides, self.copies = (self.width, 1), True
 
     def __call__(self, x: Tensor) -> Tensor:
-        return x.contiguous() if self._copies else x
+        return x.contiguous() if self.copies else x

@@ -49,9 +49,13 @@ class Op:
             there is no gradient. Second derivatives are taken through the reference.
         unsaved: arguments that the result is linear in, and which `backward` gets as None.
         saved_outputs: results that exist only for `backward`.
+        passes_on: whether a fused call that records gradients also returns its first argument, last.
+            `backward` then gets that tensor's gradient from later ops, to add in its own pass.
+        from_result: whether `backward` gets the result too, last, and can itself be differentiated.
         fits: whether the kernel can take these arguments.
         wins: whether `auto` should let it.
-        in_parts: the op as other ops, for when the kernel does not fit or win. Else the reference runs.
+        in_parts: takes the arguments and returns the op as other ops, for when the kernel does not fit
+            or win. Without it the reference runs.
     """
 
     schema: str
@@ -62,6 +66,8 @@ class Op:
     backward: Function | None = None
     unsaved: tuple[int, ...] = ()
     saved_outputs: tuple[int, ...] = ()
+    passes_on: bool = False
+    from_result: bool = False
     fits: Function = lambda *args: True
     wins: Function = lambda *args: True
     in_parts: Function | None = None
@@ -85,15 +91,22 @@ class Op:
             return gradients.Fused.apply(self, plan.run, *args)
         return plan.run(*args)
 
+    def untransformed(self, *args: Any) -> Any:
+        """For a function that deals with `torch.func` and forward mode itself, and passes plain tensors."""
+        return self._plan_for(args).run(*args)
+
     def _traced(self, *args: Any) -> Any:
         self.check(*args)
         if self.in_parts is not None and not (self.fits(*args) and self.wins(*args)):
-            return self.in_parts(*args)
+            return self.in_parts(*args)(*args)
         return self.registered(*args)
 
     def _lookup(self, args: tuple[Any, ...]) -> _Plan:
-        if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        if is_transformed():
             return self._unfused(args, "under torch.func or forward-mode differentiation")
+        return self._plan_for(args)
+
+    def _plan_for(self, args: tuple[Any, ...]) -> _Plan:
         try:
             signature = (
                 requested_backend(),
@@ -127,7 +140,7 @@ class Op:
         if not uses_kernels(self.name, args[0].device, args[0].dtype):
             return _Plan(self.reference, mode, recogniser(args))
         if not self.fits(*args) or (mode[0] == "auto" and not self.wins(*args)):
-            return _Plan(self.in_parts or self.reference, mode, recogniser(args))
+            return _Plan(self.in_parts(*args) if self.in_parts else self.reference, mode, recogniser(args))
         module, _, function = (self.plan or f"{self.name}.kernels:plan").partition(":")
         run = getattr(importlib.import_module(f"fusewright.ops.{module}"), function)(*args)
         has_gradient = self.backward is not None and gradients.wanted(*args)
@@ -163,6 +176,11 @@ class Op:
                 setup_context=setup_context,
             )
         return getattr(torch.ops.fusewright, self.name).default
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def _contiguous(result: Any) -> Any:

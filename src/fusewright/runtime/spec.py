@@ -38,7 +38,8 @@ class Workload:
     backward: bool = False
     module: bool = False  # through the op's module, and beside PyTorch's
     forced: bool = True  # whether the kernel is forced, or `auto` may mix in PyTorch's
-    # For `loop`, `device` or `memory`: how many times better than the best rival, on an H100.
+    # For `loop`, `device` or `memory`: how many times better than the best rival, on an H100. A key such
+    # as "loop, eager" names the rival, and "device, ceiling" asks for a share of the hardware's ceiling.
     targets: Mapping[str, float] = field(default_factory=dict)
 
 

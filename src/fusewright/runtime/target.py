@@ -23,6 +23,11 @@ class Target:
     def is_nvidia(self) -> bool:
         return self.name.startswith("sm_")
 
+    @property
+    def float32_precision(self) -> str:
+        """Its quickest kind of product with float32 accuracy."""
+        return "tf32x3" if self.is_nvidia else "ieee"
+
 
 # The interpreter runs blocks one after another, so it poses as a very small card.
 INTERPRETER = Target("interpreter", processors=4, shared_memory=100 * 1024)

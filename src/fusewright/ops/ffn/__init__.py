@@ -10,12 +10,12 @@ from torch import Tensor
 from fusewright.ops.common.linear import as_matrix
 from fusewright.ops.dropout_add import dropout_add, new_seed
 from fusewright.ops.ffn import reference
-from fusewright.ops.linear_gelu import linear_activation
+from fusewright.ops.linear_gelu import plan_linear_activation
 from fusewright.ops.linear_gelu.reference import ACTIVATIONS
 from fusewright.runtime import gradients
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.layout import matrix_shape
-from fusewright.runtime.op import Op, autocast_like_linear
+from fusewright.runtime.op import Function, Op, autocast_like_linear
 
 MAX_FUSED_WIDTH = 256  # a block keeps whole rows of its input and output in registers
 
@@ -88,36 +88,31 @@ def _fits(x: Tensor, w1: Tensor, b1: Any, w2: Tensor, *_: object) -> bool:
 
 def _wins(x: Tensor, w1: Tensor, b1: Any, w2: Tensor, b2: Any, *_: object) -> bool:
     """By measurements on an H100."""
-    rows, width = matrix_shape(x)
-    # However few the tokens, every block reads all the weights. Up to this many, that takes less
-    # time than PyTorch's launches do.
-    light = w1.numel() + w2.numel() <= (300_000 if x.dtype == torch.float32 else 1_200_000)
-    if x.dtype != torch.float32:
-        return light or rows >= 4096
-    if rows <= 1024:
-        return light
-    # Split float32 products are only a little faster than cuBLAS: too little to pay for recomputing.
-    narrow = max(width, w2.shape[0]) <= 128
-    return narrow and (light if rows <= 4096 else not gradients.wanted(x, w1, b1, w2, b2))
+    rows, weights = matrix_shape(x)[0], w1.numel() + w2.numel()
+    narrow, training = max(x.shape[-1], w2.shape[0]) <= 128, gradients.wanted(x, w1, b1, w2, b2)
+    if x.dtype == torch.float32:
+        # Split float32 products are only a little faster than cuBLAS: too little to pay for recomputing.
+        if training:
+            return narrow and rows <= 2048 and weights <= 300_000
+        return (rows <= 2048 and weights <= 600_000) or (narrow and (rows > 4096 or weights <= 300_000))
+    if training and not narrow:
+        return rows >= 16_384  # at this width each layer's gradient recomputes the hidden one
+    return rows >= 4096 or weights <= 1_200_000  # few tokens leave too few blocks to read more weights
 
 
-def _in_parts(
-    x: Tensor,
-    w1: Tensor,
-    b1: Any,
-    w2: Tensor,
-    b2: Any,
-    residual: Any,
-    seed: Any,
-    skip: bool,
-    activation: str,
-    p: float,
-) -> Tensor:
-    y = F.linear(linear_activation(x, w1, b1, activation), w2, b2)
-    residual = x if skip else residual
-    if seed is not None:
-        return dropout_add(y, residual, seed, p)
-    return y if residual is None else residual + y
+def _in_parts(x: Tensor, w1: Tensor, b1: Any, *rest: Any) -> Function:
+    skip, activation, p = rest[-3:]
+    first = plan_linear_activation(x, w1, b1, activation)
+
+    def run(
+        x: Tensor, w1: Tensor, b1: Any, w2: Tensor, b2: Any, residual: Any, seed: Any, *_: object
+    ) -> Tensor:
+        y, residual = F.linear(first(x, w1, b1), w2, b2), x if skip else residual
+        if seed is not None:
+            return dropout_add(y, residual, seed, p)
+        return y if residual is None else residual + y
+
+    return run
 
 
 def _backward(
@@ -133,8 +128,7 @@ def _backward(
         grad_w1, grad_b1, grad_w2 = _weight_gradients(branch, x, w1, b1, w2, activation)
     if needs[4]:
         grad_b2 = as_matrix(branch).sum(0)
-    found = (grad_x, grad_w1, grad_b1, grad_w2, grad_b2, grad)
-    return *[g if need else None for g, need in zip(found, needs, strict=False)], None, None, None, None
+    return gradients.only_needed((grad_x, grad_w1, grad_b1, grad_w2, grad_b2, grad), needs)
 
 
 _op = Op(

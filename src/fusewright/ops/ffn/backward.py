@@ -4,47 +4,47 @@ With z = x @ w1.T + b1, a = activation(z) and dz = (grad @ w2) · slope(z):
 
     dx = dz @ w1          dw1 = dz.T @ x          dw2 = grad.T @ a
 
-dx sums over hidden units and the others over tokens, so each sum has its own kernel, and nothing needs
+dx sums over hidden units and the others over tokens, so each sum has its own kernel, and no sum needs
 an atomic: the results are the same on every run. The tokens are split among as many blocks as fill the
 GPU, and a last launch adds up their float32 sums and rounds once. a and dz are rounded for the products.
 """
 
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from fusewright.ops.common.activations import activate_with_slope
+from fusewright.ops.common.sums import adder
 from fusewright.ops.ffn import tiles
-from fusewright.ops.ffn.tiles import load_rows, load_units, store_rows
+from fusewright.ops.ffn.tiles import add_splits, join_splits, load_rows, load_units, store_rows
 from fusewright.runtime.language import Constants, Pointer, Scalar, dot, span
-from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import cdiv, clamp
 from fusewright.runtime.op import Function
 from fusewright.runtime.shortcuts import allocator
-
-SUM_BLOCK = 256
 
 
 @triton.jit(do_not_specialize=["rows"])
 def ffn_input_gradient_kernel(
     grad: Pointer, x: Pointer, w1: Pointer, b1: Pointer, w2: Pointer, carried: Pointer, out: Pointer,
-    rows: Scalar, S: Constants, TILE: Constants, KIND: Constants,
+    sums: Pointer, rows: Scalar, S: Constants, TILE: Constants, KIND: Constants,
 ) -> None:  # fmt: skip
-    m = span(tl.program_id(0), TILE.rows)
+    block, split, ticket = join_splits(sums, S.padded_inputs, TILE)
+    m = span(block, TILE.rows)
     tokens = load_rows(x, m, rows, S.inputs, S.padded_inputs)
     upstream = load_rows(grad, m, rows, S.outputs, S.padded_outputs)
     total = tl.zeros((TILE.rows, S.padded_inputs), tl.float32)
-    for start in tl.range(0, S.hidden, TILE.units, num_stages=TILE.stages):
+    for start in tl.range(split * TILE.units, S.hidden, TILE.splits * TILE.units, num_stages=TILE.stages):
         first, bias, second = load_units(w1, b1, w2, start + tl.arange(0, TILE.units), S)
         before = dot(tokens, tl.trans(first), None, TILE.precision) + bias[None, :]
         inner = dot(upstream, second, None, TILE.precision) * activate_with_slope(before, KIND)[1]
         total = dot(inner.to(tokens.dtype), first, total, TILE.precision)
-    if carried is not None:
-        total += load_rows(carried, m, rows, S.inputs, S.padded_inputs)
-    store_rows(out, m, rows, S.inputs, total)
+    last, total = add_splits(total, sums, ticket, TILE)
+    if last:
+        if carried is not None:
+            total += load_rows(carried, m, rows, S.inputs, S.padded_inputs)
+        store_rows(out, m, rows, S.inputs, total)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -89,28 +89,10 @@ def ffn_weight_gradients_kernel(
         tl.store(sums + S.hidden * S.inputs + e * S.hidden + h[:, None], for_w2, mask=inside)
 
 
-@triton.jit(do_not_specialize=["splits"])
-def sum_splits_kernel(
-    sums: Pointer, w1: Pointer, w2: Pointer, b1: Pointer, splits: Scalar, S: Constants, BLOCK: tl.constexpr
-) -> None:
-    W1: tl.constexpr = S.hidden * S.inputs
-    WEIGHTS: tl.constexpr = W1 + S.hidden * S.outputs
-    i = span(tl.program_id(0), BLOCK)
-    total = tl.zeros((8, BLOCK), tl.float32)
-    for start in range(0, splits, 8):
-        split = (start + tl.arange(0, 8)).to(tl.int64)[:, None]
-        inside = (split < splits) & (i < WEIGHTS + S.hidden)[None, :]
-        total += tl.load(sums + split * (WEIGHTS + S.hidden) + i[None, :], mask=inside, other=0.0)
-    result = tl.sum(total, 0)
-    tl.store(w1 + i, result, mask=i < W1)
-    tl.store(w2 + (i - W1), result, mask=(i >= W1) & (i < WEIGHTS))
-    tl.store(b1 + (i - WEIGHTS), result, mask=(i >= WEIGHTS) & (i < WEIGHTS + S.hidden))
-
-
 def plan_input(grad: Tensor, x: Tensor, w1: Tensor, b1: Any, w2: Tensor, _: Any, activation: str) -> Function:
     layout = tiles.Layout(tiles.input_tile, x, w1, b1, w2, activation)
-    launch = layout.launcher(ffn_input_gradient_kernel, layout.row_blocks)
-    new_out = allocator(x.shape, x.dtype, x.device)
+    launch = layout.launcher(ffn_input_gradient_kernel, layout.row_blocks * layout.tile.splits)
+    new_out, new_sums = allocator(x.shape, x.dtype, x.device), layout.new_sums(layout.sizes.padded_inputs)
 
     def run(grad: Tensor, x: Tensor, w1: Tensor, b1: Any, w2: Tensor, carried: Any, _: str) -> Tensor:
         out = new_out()
@@ -122,6 +104,7 @@ def plan_input(grad: Tensor, x: Tensor, w1: Tensor, b1: Any, w2: Tensor, _: Any,
             w2,
             None if carried is None else carried.contiguous(),
             out,
+            new_sums(),
         )
         return out
 
@@ -130,7 +113,7 @@ def plan_input(grad: Tensor, x: Tensor, w1: Tensor, b1: Any, w2: Tensor, _: Any,
 
 def plan_weights(grad: Tensor, x: Tensor, w1: Tensor, b1: Any, w2: Tensor, activation: str) -> Function:
     device, layout = x.device, tiles.Layout(tiles.weights_tile, x, w1, b1, w2, activation)
-    sizes, blocks = layout.sizes, cdiv(len(w1), layout.tile.units)
+    blocks = cdiv(len(w1), layout.tile.units)
     resident = layout.target.processors * 8 // layout.tile.warps  # these blocks use every register they can
     splits = clamp(resident // max(blocks, 1), 1, max(layout.row_blocks, 1))
     # The sums of both layers fit in registers only up to width 128.
@@ -138,19 +121,15 @@ def plan_weights(grad: Tensor, x: Tensor, w1: Tensor, b1: Any, w2: Tensor, activ
     launches = [
         layout.launcher(ffn_weight_gradients_kernel, blocks * splits, FIRST=a, SECOND=b) for a, b in parts
     ]
-    count = w1.numel() + w2.numel() + len(w1)
-    add_up = Launch(
-        sum_splits_kernel, (cdiv(count, SUM_BLOCK),), device, splits=splits, S=sizes, BLOCK=SUM_BLOCK
+    new_sums, add_up = adder(
+        splits, [(shape, x.dtype) for shape in (w1.shape, w2.shape, w1.shape[:1])], device
     )
-    new_sums = allocator((splits, count), torch.float32, device)
-    new_results = [allocator(shape, x.dtype, device) for shape in (w1.shape, w2.shape, w1.shape[:1])]
 
     def run(grad: Tensor, x: Tensor, w1: Tensor, b1: Any, w2: Tensor, _: str) -> tuple[Tensor, ...]:
         grad, x, sums = grad.contiguous(), x.contiguous(), new_sums()
         for launch in launches:
             launch(grad, x, w1, b1, w2, sums)
-        grad_w1, grad_w2, grad_b1 = (new() for new in new_results)
-        add_up(sums, grad_w1, grad_w2, grad_b1)
+        grad_w1, grad_w2, grad_b1 = add_up(sums)
         return grad_w1, grad_b1, grad_w2
 
     return run

@@ -9,9 +9,11 @@ import triton.language as tl
 from torch import Tensor
 
 from fusewright.ops.common.activations import Activation
+from fusewright.ops.common.sums import ends_last, take_ticket
 from fusewright.runtime.language import Block, Constants, Pointer, Scalar
 from fusewright.runtime.launch import Launch, by_precision
 from fusewright.runtime.layout import cdiv, matrix_shape, next_power_of_2
+from fusewright.runtime.shortcuts import allocator
 from fusewright.runtime.target import INTERPRETER, Target, target_of
 
 
@@ -45,12 +47,14 @@ class Tile(NamedTuple):
     stages: int
     registers: int = 0  # a cap per thread, so that a second block fits beside the first
     turned: bool = False  # compute the transpose, which lets a block take only 8 tokens
+    splits: int = 1  # blocks that share the hidden units of the same tokens
     precision: str = "ieee"  # of float32 products
 
 
-def forward_tile(rows: int, width: int, dtype: torch.dtype, target: Target) -> Tile:
-    """With few tokens a block's time is reading the weights, so small tiles, and many blocks, are free."""
+def forward_tile(rows: int, width: int, hidden: int, dtype: torch.dtype, target: Target) -> Tile:
     each = rows / target.processors
+    if shared := _sharing_tile(each, width, hidden, dtype):
+        return shared
     if dtype.itemsize == 2:
         if width > 128:
             return (
@@ -71,15 +75,37 @@ def forward_tile(rows: int, width: int, dtype: torch.dtype, target: Target) -> T
     return Tile(64, 32, 4, 2) if width < 128 else Tile(32, 64, 4, 2) if each <= 96 else Tile(128, 32, 8, 2)
 
 
-def input_tile(rows: int, width: int, dtype: torch.dtype, target: Target) -> Tile:
+def _sharing_tile(each: float, width: int, hidden: int, dtype: torch.dtype) -> Tile | None:
+    """With few tokens for `each` multiprocessor, a block's time is reading the weights. So they are shared
+    out, unless they are so few that allocating the partial sums would cost the host more than that saves.
+    """
+    if hidden < 512 or width * hidden * dtype.itemsize <= 2**17:
+        return None
+    if dtype.itemsize == 2:
+        if each <= 8:
+            return Tile(16 if each <= 4 else 32, 64, 4, 3, splits=8 if each <= 2 else 4)
+        if each <= 16:
+            return Tile(32, 64, 4, 3, splits=2) if hidden <= 1024 else Tile(64, 64, 4, 3, splits=4)
+        return Tile(64, 64, 4, 3, splits=2) if each <= 32 else None
+    if each <= 1:
+        return Tile(8, 64, 4, 2, turned=True, splits=8)
+    if width > 128:
+        return Tile(16, 32, 4, 2, splits=8 if each <= 4 else 4 if each <= 8 else 2) if each <= 16 else None
+    return Tile(16, 128, 8, 1, splits=4) if each <= 4 else Tile(16, 64, 4, 2, splits=4) if each <= 8 else None
+
+
+def input_tile(rows: int, width: int, hidden: int, dtype: torch.dtype, target: Target) -> Tile:
+    shared = _sharing_tile(rows / target.processors, width, hidden, dtype)
     if dtype.itemsize == 4:
-        return Tile(16, 64 if width <= 128 else 32, 4, 2)
+        return Tile(16, 64 if width <= 128 else 32, 4, 2, splits=shared.splits if shared else 1)
+    if shared:
+        return shared._replace(stages=2) if shared.rows == 64 else shared
     if rows <= 16 * target.processors:
         return Tile(16, 64, 4, 4 if width <= 128 else 3)
     return Tile(64, 32, 4, 2) if width <= 128 else Tile(128, 32, 8, 3)
 
 
-def weights_tile(rows: int, width: int, dtype: torch.dtype, target: Target) -> Tile:
+def weights_tile(rows: int, width: int, hidden: int, dtype: torch.dtype, target: Target) -> Tile:
     if dtype.itemsize == 4:
         return Tile(32 if width <= 128 else 16, 32, 4, 1)
     if width > 128:
@@ -87,10 +113,10 @@ def weights_tile(rows: int, width: int, dtype: torch.dtype, target: Target) -> T
     return Tile(64, 64, 4, 2) if rows <= 16 * target.processors else Tile(64, 128, 8, 3)
 
 
-def _modest_tile(rows: int, width: int, dtype: torch.dtype, target: Target) -> Tile:
+def _modest_tile(rows: int, width: int, hidden: int, dtype: torch.dtype, target: Target) -> Tile:
     """For cards without the H100's shared memory, on which nothing has been measured."""
     if target == INTERPRETER:  # it pays by the block
-        return Tile(64, 64, 4, 1, turned=rows < 32)
+        return Tile(64, 64, 4, 1, turned=rows < 32, splits=2 if rows <= 64 < hidden else 1)
     if width * dtype.itemsize > 256:
         return Tile(32, 32, 4, 1) if width * dtype.itemsize <= 512 else Tile(16, 16, 4, 1)
     return Tile(16 if rows <= 16 * target.processors else 64, 32, 4, 2)
@@ -112,10 +138,17 @@ class Layout:
         self.rows, self.sizes = matrix_shape(x)[0], Sizes.of(w1, b1, w2)
         self.width = max(self.sizes.padded_inputs, self.sizes.padded_outputs)
         self.tile = (choose if self.target.roomy else _modest_tile)(
-            self.rows, self.width, x.dtype, self.target
+            self.rows, self.width, len(w1), x.dtype, self.target
         )
         self.row_blocks = cdiv(self.rows, self.tile.rows)
         self.activation = Activation.of(activation, x.dtype, self.target)
+
+    def new_sums(self, padded_width: int) -> Callable[[], Tensor | None]:
+        """Allocates what `add_splits` needs, if anything."""
+        if self.tile.splits == 1:
+            return lambda: None
+        size = self.row_blocks * (self.tile.splits * self.tile.rows * padded_width + 2)
+        return allocator((size,), torch.float32, self.x.device)
 
     def launcher(self, kernel: Any, blocks: int, **fixed: Any) -> Callable[..., None]:
         def launch(tf32: bool) -> Launch:
@@ -128,6 +161,34 @@ class Layout:
             return Launch(kernel, (blocks,), self.x.device, **shared, **options, **fixed)
 
         return by_precision(self.x, launch)
+
+
+@triton.jit
+def join_splits(sums: Pointer, PADDED: tl.constexpr, TILE: Constants) -> tl.tuple:
+    """This block's tile of rows, which share of the hidden units it takes, and the tile's ticket.
+
+    `sums` has room for the result of every block, and after that for the tickets.
+    """
+    block, ticket = tl.program_id(0) // TILE.splits, 0
+    if TILE.splits > 1:
+        ticket = (sums + tl.num_programs(0) * TILE.rows * PADDED).to(tl.pointer_type(tl.int64)) + block
+        take_ticket(ticket)
+    return block, tl.program_id(0) % TILE.splits, ticket
+
+
+@triton.jit
+def add_splits(total: Block, sums: Pointer, ticket: Pointer, TILE: Constants) -> tl.tuple:
+    """Whether this block is the last of its tile to end, and if so the sum of all their totals."""
+    last = True
+    if TILE.splits > 1:
+        sums += tl.arange(0, TILE.rows)[:, None] * total.shape[1] + tl.arange(0, total.shape[1])[None, :]
+        tl.store(sums + tl.program_id(0) * total.numel, total)
+        last, first = ends_last(ticket, TILE.splits), tl.program_id(0) // TILE.splits * TILE.splits
+        if last:
+            total = tl.zeros_like(total)
+            for split in tl.static_range(TILE.splits):
+                total += tl.load(sums + (first + split) * total.numel, cache_modifier=".cg")
+    return last, total
 
 
 @triton.jit

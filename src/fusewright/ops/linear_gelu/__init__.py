@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_compiling
 
 from fusewright.ops.common.linear import linear_gradients
 from fusewright.ops.linear_gelu import reference
 from fusewright.runtime import gradients
+from fusewright.runtime.backend import requested_backend
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.layout import matrix_shape
-from fusewright.runtime.op import Op, autocast_like_linear
+from fusewright.runtime.op import Function, Op, autocast_like_linear
 
 _checks = Checks("linear_gelu")
 
@@ -31,6 +33,24 @@ def linear_activation(x: Tensor, weight: Tensor, bias: Tensor | None, activation
         is_compiling() or (getattr(x, "is_cuda", False) and torch.cuda.is_current_stream_capturing())
     )
     return _op(x, weight, bias, activation, keep, replayed)[0]
+
+
+def plan_linear_activation(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Function:
+    """`linear_activation` for checked arguments like these. Where PyTorch runs it, it adds no host time."""
+    activate = reference.ACTIVATIONS[activation]
+    left_to_pytorch = (
+        x.is_cuda
+        and not is_compiling()
+        and requested_backend() == "auto"
+        and not _wins(x, weight, bias, activation, gradients.wanted(x, weight, bias), False)
+    )
+
+    def run(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if left_to_pytorch and not torch._C._cuda_isCurrentStreamCapturing():
+            return activate(F.linear(x, weight, bias))
+        return linear_activation(x, weight, bias, activation)
+
+    return run
 
 
 def _check(x: Tensor, weight: Tensor, bias: Tensor | None, *_: object) -> None:

@@ -1,0 +1,64 @@
+"""Repairs to Triton's interpreter, made only when `TRITON_INTERPRET=1` has turned it on."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+
+
+def mend(version: tuple[int, ...]) -> None:
+    """A later version than these is left as it is, since the repairs rest on private names."""
+    if version == (3, 6):
+        _allow_loop_bounds()
+    if version <= (3, 9):
+        _keep_comparisons_boolean()
+        _prepare_each_module_once()
+        builder = interpreter.interpreter_builder  # it would work out overflow checks, and ignore them
+        builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+
+def _allow_loop_bounds() -> None:
+    """It turns a loop's run-time bound into an integer in a way that NumPy 2.4 refuses."""
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patched(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patched
+
+
+def _keep_comparisons_boolean() -> None:
+    """It gives a comparison the type of its operands, and 3.9 then refuses it as a mask."""
+    binary_op = interpreter.InterpreterBuilder.binary_op
+
+    def patched(*args: Any) -> Any:
+        result = binary_op(*args)
+        if result.data.dtype == np.bool_:
+            result.dtype = tl.int1
+        return result
+
+    interpreter.InterpreterBuilder.binary_op = patched
+
+
+def _prepare_each_module_once() -> None:
+    """It swaps the whole language in again at each call of a helper, which is most of a kernel's time."""
+    launch, call = interpreter.GridExecutor.__call__, interpreter.InterpretedFunction.__call__
+    prepared: set[str] = set()
+
+    def patched_launch(*args: Any, **kwargs: Any) -> None:
+        try:
+            launch(*args, **kwargs)
+        finally:
+            prepared.clear()
+
+    def patched_call(helper: Any, *args: Any, **kwargs: Any) -> Any:
+        if helper.fn.__module__ in prepared:
+            return helper.rewrite()(*args, **kwargs)
+        prepared.add(helper.fn.__module__)
+        return call(helper, *args, **kwargs)
+
+    interpreter.GridExecutor.__call__ = patched_launch
+    interpreter.InterpretedFunction.__call__ = patched_call
