@@ -4,7 +4,20 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from fusewright import nn, testing
-from fusewright.ops import ffn, gate_up_swiglu, linear_gelu, qkv_projection, sample, top_k
+from fusewright.nn import expand_streams, reduce_streams
+from fusewright.ops import (
+    ffn,
+    fourier_features,
+    gate_up_swiglu,
+    linear_gelu,
+    mhc_post,
+    mhc_pre,
+    qkv_projection,
+    sample,
+    sinkhorn,
+    stream_mix,
+    top_k,
+)
 from fusewright.runtime.backend import backend
 
 if TYPE_CHECKING:
@@ -18,13 +31,20 @@ __all__ = [
     "Completion",
     "Stream",
     "backend",
+    "expand_streams",
     "ffn",
+    "fourier_features",
     "gate_up_swiglu",
     "linear_gelu",
     "load",
+    "mhc_post",
+    "mhc_pre",
     "nn",
     "qkv_projection",
+    "reduce_streams",
     "sample",
+    "sinkhorn",
+    "stream_mix",
     "testing",
     "top_k",
 ]

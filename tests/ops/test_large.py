@@ -28,7 +28,24 @@ def ffn_gradients(x, w):
     return torch.autograd.grad(narrow_ffn(*leaves)[-256:].square().sum(), leaves)
 
 
+def hyper_connection(x, w):
+    """The result, and the gradients of the streams and of fn from its last rows."""
+    x, fn = x.detach().view(-1, 4, 1024).requires_grad_(), w[:24].detach().requires_grad_()
+    post, comb, collapsed, streams = fw.mhc_pre(x, fn, 64 * w[24, :3], 64 * w[25, :24])
+    out = fw.mhc_post(streams, collapsed, post, comb)
+    return out.detach(), *torch.autograd.grad(out[-8:].square().sum(), (x, fn))
+
+
+def static_mix(x, w):
+    x, matrix = x.detach().view(-1, 4, 1024).requires_grad_(), (64 * w[:4, :4]).requires_grad_()
+    out = fw.stream_mix(x, x.detach(), matrix, matrix, matrix)
+    return out.detach(), *torch.autograd.grad(out[-8:].square().sum(), (x, matrix))
+
+
 CALLS = {
+    **{f"mHC {i}": lambda x, w, i=i: hyper_connection(x, w)[i] for i in range(3)},
+    **{f"stream_mix {i}": lambda x, w, i=i: static_mix(x, w)[i] for i in range(3)},
+    "fourier_features": lambda x, w: fw.fourier_features(x[:, :2], w[:2, :2048]),
     "qkv rows": lambda x, w: fw.qkv_projection(x, w, w, w)[2],
     "qkv weights, one row": lambda x, w: fw.qkv_projection(w[:1], w, w, x)[2].T,
     "gate-up rows": lambda x, w: fw.gate_up_swiglu(x, w, w),

@@ -4,14 +4,32 @@ import importlib
 import pkgutil
 
 from fusewright.ops.ffn import ffn
+from fusewright.ops.fourier_features import fourier_features
 from fusewright.ops.gate_up_swiglu import gate_up_swiglu
 from fusewright.ops.linear_gelu import linear_gelu
+from fusewright.ops.mhc_post import mhc_post
+from fusewright.ops.mhc_pre import mhc_pre
 from fusewright.ops.qkv_projection import qkv_projection
 from fusewright.ops.sample import sample
+from fusewright.ops.sinkhorn import sinkhorn
+from fusewright.ops.stream_mix import stream_mix
 from fusewright.ops.top_k import top_k
 from fusewright.runtime.spec import Spec
 
-__all__ = ["ffn", "gate_up_swiglu", "linear_gelu", "qkv_projection", "sample", "specs", "top_k"]
+__all__ = [
+    "ffn",
+    "fourier_features",
+    "gate_up_swiglu",
+    "linear_gelu",
+    "mhc_post",
+    "mhc_pre",
+    "qkv_projection",
+    "sample",
+    "sinkhorn",
+    "specs",
+    "stream_mix",
+    "top_k",
+]
 
 
 def specs() -> dict[str, Spec]:

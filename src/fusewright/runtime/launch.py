@@ -82,6 +82,7 @@ class Launch:
         self.kernel = kernel
         self.grid = (*grid, 1, 1)[:3]
         self.fixed = {name: _constants(v) if hasattr(v, "_fields") else v for name, v in fixed.items()}
+        self.fixed["enable_fp_fusion"] = True  # the default, until Triton 3.10
         if not fixed.get("launch_pdl", True):
             del self.fixed["launch_pdl"]  # only NVIDIA's back end knows the option
         self._index = device.index if device.type == "cuda" else -1

@@ -1,0 +1,143 @@
+"""Residual connections widened into several streams (mHC, arXiv 2512.24880)."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusewright.ops.common.stream_checks import MAX_STREAMS, check_streams
+from fusewright.ops.mhc_post import mhc_post
+from fusewright.ops.mhc_pre import mhc_pre
+from fusewright.ops.sinkhorn import check_steps, sinkhorn
+from fusewright.ops.stream_mix import stream_mix
+from fusewright.runtime.checks import Checks
+
+
+def expand_streams(x: Tensor, streams: int = 4) -> Tensor:
+    """From `x[..., width]` to that many copies of it, `[..., streams, width]`."""
+    checks = Checks("expand_streams")
+    checks.floats("x", x)
+    checks.integer("streams", streams, 1, MAX_STREAMS)
+    return (
+        x.unsqueeze(-2)
+        .expand(*x.shape[:-1], streams, x.shape[-1])
+        .clone(memory_format=torch.contiguous_format)
+    )
+
+
+def reduce_streams(x: Tensor) -> Tensor:
+    """From `x[..., n, width]` to the mean of the streams, which undoes `expand_streams`."""
+    check_streams(Checks("reduce_streams"), "x", x)
+    return x.mean(-2)
+
+
+class StreamMix(nn.Module):
+    """`stream_mix` with learned matrices, called as `(x, transformed)`. At first it is about their sum.
+
+    `h_res` is the Sinkhorn of its logits. The other two are a softmax over the index that is summed.
+    """
+
+    def __init__(
+        self,
+        streams: int,
+        *,
+        iters: int = 20,
+        eps: float = 1e-6,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        checks = Checks("StreamMix")
+        checks.integer("streams", streams, 1, MAX_STREAMS)
+        check_steps(checks, iters, eps)
+        self.streams, self.iters, self.eps = streams, iters, eps
+        self.res_logits, self.pre_logits, self.post_logits = (
+            nn.Parameter(torch.empty(streams, streams, device=device, dtype=dtype)) for _ in range(3)
+        )
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        for logits in (self.res_logits, self.pre_logits, self.post_logits):
+            nn.init.eye_(logits).mul_(_diagonal_logit(self.streams))
+
+    def matrices(self) -> tuple[Tensor, Tensor, Tensor]:
+        """`h_res`, `h_pre` and `h_post`."""
+        h_res = sinkhorn(self.res_logits, iters=self.iters, eps=self.eps)
+        return h_res, self.pre_logits.softmax(0), self.post_logits.softmax(0)
+
+    def forward(self, x: Tensor, transformed: Tensor) -> Tensor:
+        return stream_mix(x, transformed, *self.matrices())
+
+    def extra_repr(self) -> str:
+        return f"streams={self.streams}, iters={self.iters}"
+
+
+class HyperConnection(nn.Module):
+    """A per-token hyper-connection around `branch`, from streams `[..., streams, dim]` to the same.
+
+    Further arguments go to the branch. If that returns a tuple, its first item is mixed in and the rest
+    are returned after the streams. At first the module adds about `branch(mean of the streams)` to each
+    stream. `fn`, `scale` and `base` are those of transformers' `DeepseekV4HyperConnection`.
+    """
+
+    def __init__(
+        self,
+        branch: nn.Module,
+        dim: int,
+        streams: int = 4,
+        *,
+        iters: int = 20,
+        eps: float = 1e-6,
+        norm_eps: float = 1e-6,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        checks = Checks("HyperConnection")
+        if not callable(branch):
+            checks.fail("branch", "be a module", type(branch).__name__, TypeError)
+        checks.integer("dim", dim, 1)
+        checks.integer("streams", streams, 1, MAX_STREAMS)
+        check_steps(checks, iters, eps)
+        checks.number("norm_eps", norm_eps, 0)
+        self.branch, self.dim, self.streams = branch, dim, streams
+        self.iters, self.eps, self.norm_eps = iters, eps, norm_eps
+        mixes = streams * (streams + 2)
+        self.fn, self.scale, self.base = (
+            nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+            for shape in ((mixes, streams * dim), (3,), (mixes,))
+        )
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """The branch is left as it is."""
+        n = self.streams
+        nn.init.normal_(self.fn, std=(n * self.dim) ** -0.5)  # which lets equal streams drift apart
+        nn.init.constant_(self.scale, 0.01)
+        for_pre, for_post, for_comb = self.base.split([n, n, n * n])
+        for_pre.fill_(-math.log(n - 1) if n > 1 else _diagonal_logit(1))  # pre = 1 / n
+        for_post.zero_()
+        nn.init.eye_(for_comb.view(n, n)).mul_(_diagonal_logit(n))
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(x, Tensor) and x.shape[-2:] != (self.streams, self.dim):
+            expected = f"have shape [..., {self.streams}, {self.dim}], as from expand_streams"
+            Checks("HyperConnection").fail("x", expected, list(x.shape))
+        post, comb, collapsed, streams = mhc_pre(
+            x, self.fn, self.scale, self.base, iters=self.iters, eps=self.eps, norm_eps=self.norm_eps
+        )
+        y = self.branch(collapsed, *args, **kwargs)
+        if isinstance(y, tuple):
+            return mhc_post(streams, y[0], post, comb), *y[1:]
+        return mhc_post(streams, y, post, comb)
+
+    def extra_repr(self) -> str:
+        return f"dim={self.dim}, streams={self.streams}, iters={self.iters}"
+
+
+def _diagonal_logit(n: int) -> float:
+    """Among n - 1 zeros it takes 99% of a softmax: near the identity, with a gradient left to learn by."""
+    return math.log(99 * max(n - 1, 1))

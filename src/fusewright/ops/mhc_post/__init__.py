@@ -1,0 +1,58 @@
+"""The second half of a per-token hyper-connection: mix the streams, and add the branch's output."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fusewright.ops.common.stream_checks import check_streams
+from fusewright.ops.mhc_post import reference
+from fusewright.ops.mhc_post.deferred import DeferredMix, can_defer
+from fusewright.runtime.checks import Checks
+from fusewright.runtime.gradients import only_needed
+from fusewright.runtime.op import Op
+
+_checks = Checks("mhc_post")
+
+
+def mhc_post(x: Tensor, y: Tensor, post: Tensor, comb: Tensor) -> Tensor:
+    """Return `out[m] = Σ_i comb[i, m]·x[i] + post[m]·y` for each token.
+
+    `x[..., n, width]` are the streams, at best as `mhc_pre` returned them, and `y[..., width]` is the
+    branch's output. `post[..., n]` and `comb[..., n, n]` may be float32 beside 16-bit streams.
+    """
+    if isinstance(x, Tensor) and isinstance(y, Tensor) and x.dtype != y.dtype:
+        if not torch._C._is_any_autocast_enabled():
+            _checks.floats("x", x)
+            _checks.fail("y", f"have the input's dtype, {x.dtype}", y.dtype, TypeError)
+        x = x.to(torch.promote_types(x.dtype, y.dtype))  # autocast leaves a sum to promotion
+    return _op(x, y, post, comb)
+
+
+def _check(x: Tensor, y: Tensor, post: Tensor, comb: Tensor) -> None:
+    n, leading = check_streams(_checks, "x", x), x.shape[:-2]
+    _checks.beside("y", y, x, (*leading, x.shape[-1]), any_float=True)
+    _checks.beside("post", post, x, (*leading, n), or_float32=True)
+    _checks.beside("comb", comb, x, (*leading, n, n), or_float32=True)
+
+
+def _backward(
+    needs: Sequence[bool], grads: Sequence[Tensor], x: Tensor, y: Tensor, post: Tensor, comb: Tensor
+) -> tuple[Tensor | None, ...]:
+    defer = needs[0] and can_defer(x, grads[0])
+    grad_x, *others = _gradients(grads[0], x, y, post, comb, needs[0] and not defer)
+    return only_needed((DeferredMix(comb, grads[0]) if defer else grad_x, *others), needs)
+
+
+_op = Op(
+    "mhc_post(Tensor x, Tensor y, Tensor post, Tensor comb) -> Tensor",
+    check=_check,
+    reference=reference.mhc_post,
+    backward=_backward,
+)
+_gradients = Op(
+    "mhc_post_gradients(Tensor grad, Tensor x, Tensor y, Tensor post, Tensor comb, bool for_x)"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
+    reference=reference.gradients,
+    plan="mhc_post.kernels:plan_backward",
+)

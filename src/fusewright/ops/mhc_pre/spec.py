@@ -1,0 +1,39 @@
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusewright.ops.mhc_pre import mhc_pre
+from fusewright.ops.sinkhorn.spec import eager as sinkhorn
+from fusewright.runtime.layout import widened
+from fusewright.runtime.spec import Random, Spec, Workload
+
+
+def eager(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, eps: float = 1e-6) -> tuple[Tensor, ...]:
+    # The product is in fn's dtype. With a 16-bit fn that is quicker, and less exact than the op.
+    n, flat = x.shape[-2], x.flatten(-2)
+    z = F.linear(flat.to(fn.dtype), fn).float() * (flat.float().square().mean(-1, keepdim=True) + eps).rsqrt()
+    pre = (z[..., :n] * scale[0] + base[:n]).sigmoid() + eps
+    post = 2 * (z[..., n : 2 * n] * scale[1] + base[n : 2 * n]).sigmoid()
+    comb = sinkhorn((z[..., 2 * n :] * scale[2] + base[2 * n :]).unflatten(-1, (n, n)))
+    return post, comb, (pre[..., None] * x).sum(-2).to(x.dtype), x
+
+
+def inputs(random: Random, tokens: int, n: int, width: int) -> tuple[Tensor, ...]:
+    mixes = n * (n + 2)
+    small = widened(random(3, scale=0.2, mean=1.0)), widened(random(mixes))
+    return random(tokens, n, width, scale=2.0), random.weight(mixes, n * width), *small
+
+
+def cost(size: int, tokens: int, n: int, width: int) -> tuple[int, int]:
+    return size * tokens * (n + 1) * width, 2 * tokens * n * width * n * (n + 2)
+
+
+SPEC = Spec(
+    mhc_pre,
+    dims=("tokens", "streams", "width"),
+    inputs=inputs,
+    cases=((2, 1, 3), (5, 9, 24), (37, 3, 50), (3, 2, 600), (70, 4, 64)),
+    workloads=(Workload((8192, 4, 4096)),),
+    cost=cost,
+    eager=eager,
+    differentiable=True,
+)

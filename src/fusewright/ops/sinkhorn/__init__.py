@@ -1,0 +1,60 @@
+"""From logits to a matrix whose rows and columns each sum to about 1."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusewright.ops.common.stream_checks import MAX_STREAMS
+from fusewright.ops.sinkhorn import reference
+from fusewright.runtime.checks import Checks
+from fusewright.runtime.layout import widened
+from fusewright.runtime.op import Op
+
+MAX_ITERS = 1000  # the backward pass recomputes, in time that grows with the square of this
+
+_checks = Checks("sinkhorn")
+
+
+def sinkhorn(logits: Tensor, *, iters: int = 20, eps: float = 1e-6) -> Tensor:
+    """Normalise `logits[..., n, n]` by rows and by columns in turn, `iters` times each.
+
+    The first step is a softmax over each row, plus `eps`. Every later one divides by a sum plus `eps`.
+    The gradient is that of these very steps, whether or not they have converged.
+    """
+    if torch.is_autocast_enabled("cuda") and isinstance(logits, Tensor) and logits.is_cuda:
+        _checks.floats("logits", logits)
+        logits = widened(logits)  # as for softmax
+    return _op(logits, iters, eps)
+
+
+def check_steps(checks: Checks, iters: Any, eps: Any) -> None:
+    checks.integer("iters", iters, 1, MAX_ITERS)
+    checks.number("eps", eps, 0)
+
+
+def _check(logits: Tensor, iters: int, eps: float) -> None:
+    _checks.floats("logits", logits)
+    if logits.ndim < 2 or logits.shape[-2] != logits.shape[-1] or not 1 <= logits.shape[-1] <= MAX_STREAMS:
+        _checks.fail("logits", f"have shape [..., n, n] with n from 1 to {MAX_STREAMS}", list(logits.shape))
+    check_steps(_checks, iters, eps)
+
+
+def _backward(
+    needs: Sequence[bool], grads: Sequence[Tensor], logits: Tensor, iters: int, eps: float
+) -> tuple[Tensor | None, ...]:
+    return _gradient(grads[0], logits, iters, eps), None, None
+
+
+_op = Op(
+    "sinkhorn(Tensor logits, int iters, float eps) -> Tensor",
+    check=_check,
+    reference=reference.sinkhorn,
+    backward=_backward,
+)
+_gradient = Op(
+    "sinkhorn_gradient(Tensor grad, Tensor logits, int iters, float eps) -> Tensor",
+    reference=reference.gradient,
+    plan="sinkhorn.kernels:plan_backward",
+)

@@ -1,0 +1,54 @@
+"""Hyper-connections whose mixing matrices are the same for every token."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fusewright.ops.common.stream_checks import check_streams
+from fusewright.ops.stream_mix import reference
+from fusewright.runtime.checks import Checks
+from fusewright.runtime.gradients import only_needed
+from fusewright.runtime.op import Op, autocast_like_linear
+
+_checks = Checks("stream_mix")
+
+
+def stream_mix(x: Tensor, transformed: Tensor, h_res: Tensor, h_pre: Tensor, h_post: Tensor) -> Tensor:
+    """Mix the streams `x[..., n, width]` and `transformed` by three `[n, n]` matrices.
+
+        out[m] = Σ_i h_res[i, m]·x[i] + Σ_j h_post[j, m]·Σ_i h_pre[i, j]·transformed[i]
+
+    The matrices may be float32 beside 16-bit streams.
+    """
+    if torch._C._is_any_autocast_enabled():
+        x, transformed = autocast_like_linear(x, transformed)
+    return _op(x, transformed, h_res, h_pre, h_post)
+
+
+def _check(x: Tensor, transformed: Tensor, *matrices: Tensor) -> None:
+    n = check_streams(_checks, "x", x)
+    _checks.beside("transformed", transformed, x, tuple(x.shape))
+    for name, matrix in zip(("h_res", "h_pre", "h_post"), matrices, strict=True):
+        _checks.beside(name, matrix, x, (n, n), or_float32=True)
+
+
+def _backward(needs: Sequence[bool], grads: Sequence[Tensor], *args: Tensor) -> tuple[Tensor | None, ...]:
+    found = _gradients(grads[0], *args, needs[0], needs[1], any(needs[2:]))
+    return only_needed(found, needs)
+
+
+_op = Op(
+    "stream_mix(Tensor x, Tensor transformed, Tensor h_res, Tensor h_pre, Tensor h_post) -> Tensor",
+    check=_check,
+    reference=reference.stream_mix,
+    backward=_backward,
+)
+# A gradient that is not asked for comes back empty.
+_gradients = Op(
+    "stream_mix_gradients(Tensor grad, Tensor x, Tensor transformed, Tensor h_res, Tensor h_pre,"
+    " Tensor h_post, bool for_x, bool for_transformed, bool for_matrices)"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    reference=reference.gradients,
+    plan="stream_mix.kernels:plan_backward",
+)

@@ -1,0 +1,33 @@
+import torch
+from torch import Tensor
+
+from fusewright.ops.stream_mix import stream_mix
+from fusewright.runtime.spec import Random, Spec, Workload
+
+
+def eager(x: Tensor, transformed: Tensor, h_res: Tensor, h_pre: Tensor, h_post: Tensor) -> Tensor:
+    gathered = torch.einsum("ij,...ic->...jc", h_pre, transformed)
+    return torch.einsum("im,...ic->...mc", h_res, x) + torch.einsum("jm,...jc->...mc", h_post, gathered)
+
+
+def inputs(random: Random, tokens: int, n: int, width: int) -> tuple[Tensor, ...]:
+    return random(tokens, n, width), random(tokens, n, width), *[random.weight(n, n) for _ in range(3)]
+
+
+SMALL, LARGE = (16 * 128, 8, 64), (8 * 2048, 4, 1024)
+
+SPEC = Spec(
+    stream_mix,
+    dims=("tokens", "streams", "width"),
+    inputs=inputs,
+    cases=((1, 1, 1), (5, 16, 24), (37, 3, 50), (3, 2, 1100), (200, 4, 128)),
+    workloads=(
+        Workload(SMALL, dtype=torch.float32, targets={"loop, eager": 8.0, "device, eager": 6.0}),
+        Workload(SMALL, dtype=torch.float32, backward=True),
+        Workload(LARGE, targets={"device, ceiling": 0.85}),
+        Workload(LARGE, backward=True),
+    ),
+    cost=lambda size, tokens, n, width: (3 * size * tokens * n * width, 0),
+    eager=eager,
+    differentiable=True,
+)

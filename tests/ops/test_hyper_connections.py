@@ -1,0 +1,256 @@
+"""`sinkhorn`, `stream_mix`, `mhc_pre` and `mhc_post`, beyond what their specs test."""
+
+import pytest
+import torch
+from support import DEVICE, DTYPES, assert_right, kernels
+from torch.utils.checkpoint import checkpoint
+
+import fusewright as fw
+from fusewright.ops import specs
+from fusewright.runtime.spec import Random
+
+pytestmark = pytest.mark.kernels
+
+SPECS = specs()
+
+
+def inputs(name, *shape, dtype=torch.float32):
+    return SPECS[name].leaves(SPECS[name].inputs(Random(dtype, DEVICE), *shape))
+
+
+def pair(x, *parameters, watch=lambda streams: 0, **options):
+    """`watch` gets the streams on their way from one op to the other, and its result is added."""
+    post, comb, collapsed, streams = fw.mhc_pre(x, *parameters, **{"iters": 3, **options})
+    return fw.mhc_post(streams, collapsed.tanh(), post, comb) + watch(streams)
+
+
+def mixed(x, transformed, res, pre, post):
+    return fw.stream_mix(x, transformed, fw.sinkhorn(res, iters=3), pre, post)
+
+
+FORMS = pytest.mark.parametrize(("name", "form"), [("stream_mix", mixed), ("mhc_pre", pair)])
+
+
+def test_a_cyclic_shift_moves_each_stream_to_the_next(path):
+    x, y = torch.randn(2, 5, 3, 8, device=DEVICE)
+    one, none = torch.eye(3, device=DEVICE), torch.zeros(3, 3, device=DEVICE)
+    shift = one.roll(1, 1)  # shift[i, i + 1] = 1
+    assert torch.equal(fw.stream_mix(x, y, shift, none, none), x.roll(1, -2))
+    assert torch.equal(fw.stream_mix(x, y, none, shift, one), y.roll(1, -2))
+    assert torch.equal(fw.stream_mix(x, y, none, one, shift), y.roll(1, -2))
+    out = fw.mhc_post(x, y[:, 0], one[2].expand(5, 3), shift.expand(5, 3, 3))
+    assert torch.equal(out, x.roll(1, -2) + one[2, :, None] * y[:, :1])
+
+
+@pytest.mark.parametrize("name", ["sinkhorn", "stream_mix", "mhc_pre", "mhc_post"])
+def test_the_reference_is_the_formula(name):
+    args = inputs(name, *SPECS[name].cases[2], dtype=torch.float64)
+    torch.testing.assert_close(SPECS[name].op(*args), SPECS[name].eager(*args), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("iters", [1, 2, 6, 7, 23])  # the backward pass goes five at a time
+def test_sinkhorn_differentiates_steps_that_have_not_converged(iters):
+    logits = (4 * torch.randn(6, 5, 5, device=DEVICE)).requires_grad_()
+    assert_right(fw.sinkhorn, logits, iters=iters, eps=1e-3)
+    assert (fw.sinkhorn(logits, iters=iters).sum(-1) - 1).abs().max() > 1e-3
+
+
+@pytest.mark.parametrize("size", [1e2, 1e4, 1e30])
+def test_extreme_logits_give_finite_results(size, path):
+    logits = (size * torch.randn(9, 3, 3, device=DEVICE)).requires_grad_()
+    x, fn, scale, base = args = inputs("mhc_pre", 4, 3, 8)
+    for out, leaves in ((fw.sinkhorn(logits), [logits]), (pair(x, fn, scale, base * size), args)):
+        grads = torch.autograd.grad(out, leaves, torch.randn_like(out))
+        assert all(tensor.isfinite().all() for tensor in (out, *grads))
+
+
+def test_each_direction_of_sinkhorn_is_one_launch_and_only_the_logits_are_saved():
+    (logits,), saved = inputs("sinkhorn", 7, 3), []
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t)
+    with kernels() as names, hooks:
+        fw.sinkhorn(logits).backward(logits.detach())
+    assert names == ["sinkhorn_kernel", "sinkhorn_backward_kernel"]
+    assert [t.data_ptr() for t in saved] == [logits.data_ptr()]
+
+
+@FORMS
+@pytest.mark.parametrize("n", range(1, 17) if DEVICE.type == "cuda" else [5, 8, 16])
+def test_every_number_of_streams(name, form, n):
+    assert_right(form, *inputs(name, 3, n, 20, dtype=DTYPES[-1]))
+
+
+@FORMS
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+def test_float32_parameters_beside_16_bit_streams(name, form, dtype):
+    args = [arg.detach().to(dtype) if arg.ndim == 3 else arg for arg in inputs(name, 21, 4, 40)]
+    assert_right(form, *SPECS[name].leaves(args))
+
+
+@FORMS
+def test_frozen_inputs(name, form):
+    args = inputs(name, 3, 2, 8)
+    for wanted in [[False] * len(args), *torch.eye(len(args), dtype=torch.bool).tolist()]:
+        assert_right(form, *[arg.requires_grad_(flag) for arg, flag in zip(args, wanted, strict=True)])
+
+
+@FORMS
+def test_leading_dimensions_are_free(name, form):
+    def reshaped(change):
+        return [change(arg) if arg.ndim == 3 else arg for arg in inputs(name, 6, 3, 8)]
+
+    assert_right(form, *reshaped(lambda x: x[0]))
+    assert_right(lambda *args: form(*args).sum(), *reshaped(lambda x: x.view(2, 3, 3, 8).transpose(0, 1)))
+    assert_right(form, *reshaped(lambda x: x[:1].expand(6, 3, 8)))
+    with fw.backend("triton"):
+        assert fw.testing.compare(form, *reshaped(lambda x: x.view(2, 3, 3, 8)[:, :0]))
+
+
+@FORMS
+def test_second_derivatives(name, form):
+    def penalty(*args):
+        return torch.autograd.grad(form(*args).square().sum(), args[0], create_graph=True)[0]
+
+    assert_right(penalty, *inputs(name, 3, 2, 8))
+
+
+@FORMS
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+def test_autocast(name, form, dtype):
+    """A static mix is a matrix product, which autocast lowers. A residual keeps its float32."""
+
+    def lowered(*args):
+        with torch.autocast(DEVICE.type, dtype=dtype):
+            if form is mixed:
+                return mixed(*args)
+            post, comb, collapsed, streams = fw.mhc_pre(*args, iters=3)
+            return fw.mhc_post(streams, collapsed @ args[1][:8, :8], post, comb)
+
+    args = inputs(name, 5, 2, 8)
+    assert lowered(*args).dtype == (dtype if form is mixed else torch.float32)
+    assert_right(lowered, *args)
+
+
+@FORMS
+def test_the_incoming_gradient_is_left_alone(name, form):
+    with kernels():
+        out = form(*inputs(name, 3, 2, 8))
+        upstream = torch.randn_like(out)
+        saved = upstream.clone()
+        out.backward(upstream)
+    assert torch.equal(upstream, saved)
+
+
+def test_the_gradient_of_the_streams_is_written_once():
+    x, *parameters = inputs("mhc_pre", 3, 4, 50)
+    whole = []
+
+    class Watch(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            if getattr(result, "shape", None) == x.shape and not function.is_view and not result.is_meta:
+                whole.append(function.__name__)
+            return result
+
+    with kernels("mhc_streams_backward_kernel"):
+        out = pair(x, *parameters)
+        upstream = torch.randn_like(out)
+        with Watch():
+            torch.autograd.grad(out, x, upstream)
+    by_the_interpreter = ("set_", "copy_")
+    assert [name for name in whole if not name.startswith(by_the_interpreter)] == ["empty_strided.default"]
+
+
+@pytest.mark.parametrize(
+    "watch",
+    [
+        torch.sin,
+        lambda streams: streams.register_hook(lambda grad: 2 * grad) and 0,
+        lambda streams: fw.mhc_post(streams, streams[:, 0], streams[:, :, 0], streams[:, :, :3]),
+    ],
+    ids=["another consumer", "a hook", "a second mhc_post"],
+)
+def test_the_streams_may_be_used_on_their_way(watch):
+    def function(x, *parameters):
+        post, comb, collapsed, streams = fw.mhc_pre(x, *parameters, iters=3)
+        streams = streams.view_as(x) if streams is x else streams  # the reference passes on x itself
+        return fw.mhc_post(streams, collapsed, post, comb) + watch(streams)
+
+    assert_right(function, *inputs("mhc_pre", 4, 3, 8))
+
+
+def test_the_gradient_of_the_streams_on_their_way_can_be_read():
+    args, kept = inputs("mhc_pre", 4, 3, 8), []
+    with kernels():
+        out = pair(*args, watch=lambda streams: kept.append(streams) or 0)
+        asked = torch.autograd.grad(out.sum(), [*kept, *args], retain_graph=True)[0]
+        kept[0].retain_grad()
+        out.sum().backward()
+    expected = fw.mhc_pre(*args, iters=3)[1].sum(-1, keepdim=True).expand_as(out)
+    torch.testing.assert_close([torch.tensor(asked.tolist()).to(DEVICE), kept[0].grad], [expected] * 2)
+
+
+def test_x_itself_may_stand_for_the_streams():
+    def function(x, *parameters):
+        post, comb, collapsed, _ = fw.mhc_pre(x, *parameters, iters=3)
+        return fw.mhc_post(x, collapsed, post, comb)
+
+    assert_right(function, *inputs("mhc_pre", 4, 3, 8))
+
+
+@pytest.mark.parametrize("used", range(4))
+def test_any_one_result_of_mhc_pre_may_be_the_only_one_used(used):
+    assert_right(lambda *args: fw.mhc_pre(*args, iters=3)[used] * 2, *inputs("mhc_pre", 4, 3, 8))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing(reentrant, monkeypatch):
+    monkeypatch.setenv("FUSEWRIGHT_BACKEND", "triton")  # the recomputation may run in autograd's thread
+    grads = []
+    for function in (pair, lambda *args: checkpoint(pair, *args, use_reentrant=reentrant)):
+        args = inputs("mhc_pre", 4, 3, 8)
+        with kernels("mhc_streams_backward_kernel"):
+            function(*args).square().sum().backward()
+        grads.append([arg.grad for arg in args])
+    torch.testing.assert_close(*grads, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "index", "change", "message"),
+    [
+        ("sinkhorn", 0, lambda t: t[:, :2], r"logits must have shape \[..., n, n\]"),
+        ("sinkhorn", 0, lambda t: t.new_ones(17, 17), "logits must .* n from 1 to 16"),
+        ("stream_mix", 0, lambda t: t.new_ones(2, 17, 8), "x must .* n from 1 to 16"),
+        ("stream_mix", 1, lambda t: t[:1], r"transformed must have shape \[2, 3, 8\]"),
+        ("stream_mix", 3, lambda t: t[:2], r"h_pre must have shape \[3, 3\], got \[2, 3\]"),
+        ("mhc_pre", 1, lambda t: t.T, r"fn must have shape \[15, 24\]"),
+        ("mhc_pre", 2, lambda t: t.half(), "scale must have the input's dtype"),
+        ("mhc_pre", 3, lambda t: None, "base must be a tensor"),
+        ("mhc_post", 1, lambda t: t.half(), "y must have the input's dtype"),
+        ("mhc_post", 3, lambda t: t[0], r"comb must have shape \[2, 3, 3\]"),
+    ],
+)
+def test_bad_tensors_are_named(name, index, change, message, path):
+    args = inputs(name, *(2, 3, 8)[: len(SPECS[name].dims)])
+    args[index] = change(args[index])
+    with pytest.raises((TypeError, ValueError), match=f"{name}: {message}"):
+        SPECS[name].op(*args)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("iters", 0), ("iters", 10**6), ("iters", 2.0), ("eps", -1), ("norm_eps", torch.nan)]
+)
+def test_bad_options_are_named(name, value):
+    with pytest.raises((TypeError, ValueError), match=f"mhc_pre: {name} must"):
+        fw.mhc_pre(*inputs("mhc_pre", 2, 3, 8), **{name: value})
+
+
+@pytest.mark.gpu
+@FORMS
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("shape", [(32_768, 4, 128), (700, 4, 4096), (900, 8, 1000)], ids=str)
+def test_real_sizes_are_right_and_the_same_every_time(name, form, dtype, shape):
+    args = inputs(name, *shape, dtype=dtype)
+    assert_right(form, *args)
+    with kernels():
+        first, second = (torch.autograd.grad(form(*args), args, args[0] / 64) for _ in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
