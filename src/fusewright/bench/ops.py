@@ -1,6 +1,5 @@
 """Timing an op beside its rivals, from its spec."""
 
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -8,13 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from fusewright.bench import timing
-from fusewright.bench.results import Mismatch, Result
+from fusewright.bench.race import Race, compiler, upstream_for, verify, with_backward
+from fusewright.bench.results import Result
 from fusewright.bench.timing import Call
 from fusewright.nn import FusedFFN
 from fusewright.runtime.backend import backend, requested_backend, uses_kernels
 from fusewright.runtime.layout import cdiv, clamp
 from fusewright.runtime.spec import Random, Spec, Workload
-from fusewright.testing import compare
 
 
 class PlainFFN(nn.Module):
@@ -38,7 +37,7 @@ MODULES = {"ffn": _ffn_modules}
 
 def time_op(
     spec: Spec, work: Workload, dtype: torch.dtype, device: torch.device, rivals: bool
-) -> Iterator[Result]:
+) -> list[Result]:
     on_gpu = device.type == "cuda"
     aimed = on_gpu and rivals and dtype == torch.bfloat16
     case = _describe(work)
@@ -49,7 +48,7 @@ def time_op(
     note = "reference path" if not fused else "" if path == "triton" else "auto"
     size, flops = (amount * (3 if work.backward else 1) for amount in spec.cost(dtype.itemsize, *work.shape))
     if not on_gpu and flops > 2e10:
-        return  # minutes of work for a CPU
+        return []  # minutes of work for a CPU
     least = timing.ceiling(device, dtype).least_time(size, flops)
     count = clamp(int(0.005 / least), 2, 64 if on_gpu else 4)
 
@@ -60,41 +59,18 @@ def time_op(
         for args in inputs:
             spec.leaves(args)
     with backend(path):
-        if not (comparison := compare(spec.op, *inputs[0], **options)):
-            raise Mismatch(f"{spec.name} {case} is wrong: {comparison.worst}")
-
-    contenders = _contenders(spec, work, inputs, options, rivals)
-    passes = [[calls[i % distinct] for i in range(count)] for calls in contenders.values()]
-    meters = {"loop": timing.loop_timer}
-    if on_gpu:
-        meters |= {
-            "device": timing.device_timer,
-            **({"memory": timing.memory_meter} if work.backward else {}),
-        }
-    with backend(path), torch.set_grad_enabled(work.backward):
-        figures = {
-            kind: timing.medians(*[meter(calls, device) for calls in passes])
-            for kind, meter in meters.items()
-        }
-
-    for kind, (ours, *others) in figures.items():
-        unit, scale = ("MiB", 2**-20) if kind == "memory" else ("µs", 1e6)
-        theirs = {name: figure * scale for name, figure in zip(list(contenders)[1:], others, strict=True)}
-        target = (
-            min(theirs.values()) / work.targets[kind] if aimed and fused and kind in work.targets else None
-        )
-        share = None if kind == "memory" else least / ours
-        yield Result(spec.name, f"{case}, {kind}", unit, ours * scale, theirs, share, target, note)
+        verify(f"{spec.name} {case}", spec.op, *inputs[0], **options)
+        contenders = _contenders(spec, work, inputs, options, rivals)
+        passes = {name: [calls[i % distinct] for i in range(count)] for name, calls in contenders.items()}
+        targets = work.targets if aimed and fused else {}
+        return Race(spec.name, case, device, work.backward, least, targets, note).run(passes)
 
 
 def _contenders(
     spec: Spec, work: Workload, inputs: list[tuple[Any, ...]], options: dict[str, Any], rivals: bool
 ) -> dict[str, list[Call]]:
     """For us and each rival, one call per set of inputs."""
-    if rivals:
-        torch.compiler.reset()
-        # The lambda, because a bare builtin such as torch.topk would not be compiled.
-        compiled = torch.compile(lambda function, *args, **kwargs: function(*args, **kwargs), dynamic=False)
+    compiled = compiler() if rivals else None
     contenders: dict[str, list[Call]] = {}
     for args in inputs:
         ours, theirs, given = (
@@ -102,19 +78,15 @@ def _contenders(
         )
         functions: dict[str, Any] = {
             "ours": ours,
-            **({"eager": theirs, "compiled": partial(compiled, theirs)} if rivals else {}),
+            **({"eager": theirs, "compiled": partial(compiled, theirs)} if compiled else {}),
         }
-        upstream = torch.randn_like(spec.eager(*args, **options)) if work.backward else None
+        upstream = upstream_for(spec.eager(*args, **options)) if work.backward else None
         for name, function in functions.items():
             call: Call = partial(function, *given, **options)
             if upstream is not None:
-                call = partial(_with_backward, call, spec.leaves(args), upstream)
+                call = partial(with_backward, call, spec.leaves(args), upstream)
             contenders.setdefault(name, []).append(call)
     return contenders
-
-
-def _with_backward(forward: Call, leaves: list[Tensor], upstream: Tensor) -> None:
-    torch.autograd.grad(forward(), leaves, upstream)
 
 
 def _describe(work: Workload) -> str:

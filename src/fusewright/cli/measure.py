@@ -12,7 +12,7 @@ import torch
 from rich.console import Console
 from rich.progress import Progress
 
-from fusewright.bench import machine, results, timing
+from fusewright.bench import hyper_connections, machine, pinn, results, timing
 from fusewright.bench.check import check_decode, check_op
 from fusewright.bench.ops import time_op
 from fusewright.bench.results import Job
@@ -24,6 +24,8 @@ from fusewright.runtime.devices import find_device
 from fusewright.runtime.spec import Shape, Spec, Workload, parse_sizes
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+# What `bench` times beyond single ops and the generator.
+SCENARIOS = {"hyper_connections": hyper_connections.jobs, "pinn": pinn.jobs}
 
 
 def add_commands(commands: Any) -> None:
@@ -33,10 +35,9 @@ def add_commands(commands: Any) -> None:
     for parser, run in ((info, _info), (check, _check), (bench, _bench)):
         parser.set_defaults(run=run)
         parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
-    for parser in (check, bench):
-        parser.add_argument(
-            "names", nargs="*", metavar="NAME", help=f"of {', '.join(_known())}; all by default"
-        )
+    for parser, known in ((check, _known()), (bench, [*_known(), *SCENARIOS])):
+        parser.set_defaults(known=known)
+        parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(known)}; all by default")
         parser.add_argument("--shape", help="your own sizes for one NAME, such as 1,1536,8960")
         parser.add_argument("--dtype", choices=DTYPES)
     bench.add_argument("--json", action="store_true", help="print JSON in place of the table")
@@ -107,6 +108,12 @@ def _bench(arguments: argparse.Namespace) -> int:
         for work in spec.workloads if own is None else [Workload(own)]:
             jobs.append(Job(spec.label(work.shape), partial(time_op, spec, work, *setting)))
 
+    for name in names:
+        if name in SCENARIOS:
+            if arguments.shape is not None:
+                raise ValueError(f"{name} has no --shape; the ops that it is made of do")
+            jobs += SCENARIOS[name](*setting)
+
     measured: list[results.Result] = []
     with torch.cuda.device(device.index if device.type == "cuda" else -1):
         try:
@@ -135,11 +142,11 @@ def _known() -> list[str]:
 
 
 def _names(arguments: argparse.Namespace) -> list[str]:
-    if unknown := [name for name in arguments.names if name not in _known()]:
-        raise ValueError(f"nothing is named {unknown[0]!r}; choose from {', '.join(_known())}")
+    if unknown := [name for name in arguments.names if name not in arguments.known]:
+        raise ValueError(f"nothing is named {unknown[0]!r}; choose from {', '.join(arguments.known)}")
     if arguments.shape is not None and len(arguments.names) != 1:
         raise ValueError("--shape needs exactly one NAME")
-    return arguments.names or _known()
+    return arguments.names or arguments.known
 
 
 def _chosen_ops(names: list[str], text: str | None) -> list[tuple[Spec, Shape | None]]:

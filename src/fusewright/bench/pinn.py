@@ -1,0 +1,95 @@
+"""Training a physics-informed network: 64 frequencies, 4 layers of 64, and 2 outputs, in float32."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusewright.bench.race import Race, compiler, verify, with_backward
+from fusewright.bench.results import Job, Result
+from fusewright.nn import FourierMLP
+from fusewright.ops.fourier_derivatives import fourier_derivatives
+from fusewright.ops.fourier_derivatives.spec import eager as recurrence
+from fusewright.ops.fourier_features.spec import eager as plain_features
+from fusewright.runtime.backend import uses_kernels
+
+NAME = "pinn"
+
+_STEP_TARGETS = {"loop, eager": 25.0, "device, eager": 10.0}
+_GRADIENT_TARGETS = {"device, compiled": 2.5, "memory, compiled": 4.0}
+
+Loss = tuple[Callable[[], Tensor], list[Tensor]]  # with the parameters that it depends on
+
+
+def jobs(_: torch.dtype, device: torch.device, rivals: bool) -> list[Job]:
+    cases = [(1024, True), (65_536, False)][: 2 if device.type == "cuda" else 1]
+    return [
+        Job(f"pinn, {points} points", partial(_race, points, step, device, rivals)) for points, step in cases
+    ]
+
+
+def _residual(u: Tensor, d2u: Tensor) -> Tensor:
+    return (u + 1e-3 * d2u[..., 0]).square().mean()
+
+
+def _by_recurrence(*args: Tensor) -> Tensor:
+    u, _, d2u = recurrence(*args)
+    return _residual(u, d2u)
+
+
+def _by_nested_autograd(points: Tensor, b: Tensor, *layers: Tensor) -> Tensor:
+    x = points.detach().requires_grad_()
+    u = plain_features(x, b)
+    for i in range(0, len(layers), 2):
+        u = F.linear(u.tanh() if i else u, *layers[i : i + 2])
+    slopes = [torch.autograd.grad(output.sum(), x, create_graph=True)[0] for output in u.unbind(-1)]
+    return _residual(
+        u, torch.stack([torch.autograd.grad(du.sum(), x, create_graph=True)[0] for du in slopes], 1)
+    )
+
+
+def _losses(x: Tensor, rivals: bool) -> dict[str, Loss]:
+    """Each contender has its own copy of the same network."""
+    torch.manual_seed(0)
+    model = FourierMLP(1, 2, device=x.device)
+    b, layers = model.features.b, list(model.parameters())
+    verify("FourierMLP.derivatives", fourier_derivatives, x, b, *layers)
+
+    def ours() -> Tensor:
+        found = model.derivatives(x)
+        return _residual(found.u, found.d2u)
+
+    losses: dict[str, Loss] = {"ours": (ours, list(model.parameters()))}
+    if rivals:
+        one_by_one = [*layers[:2], *[t for pair in zip(*layers[2:4], strict=True) for t in pair], *layers[4:]]
+        for name, function, tensors in (
+            ("eager", _by_nested_autograd, one_by_one),
+            ("compiled", partial(compiler(), _by_recurrence), layers),
+        ):
+            own = [tensor.detach().clone().requires_grad_() for tensor in tensors]
+            losses[name] = partial(function, x, b, *own), own
+    return losses
+
+
+def _step(loss: Callable[[], Tensor], optimizer: torch.optim.Optimizer) -> None:
+    optimizer.zero_grad()
+    loss().backward()
+    optimizer.step()
+
+
+def _race(points: int, whole_step: bool, device: torch.device, rivals: bool) -> list[Result]:
+    on_gpu, fused = device.type == "cuda", uses_kernels(NAME, device, torch.float32)
+    x = torch.linspace(0, 1, points, device=device)[:, None]
+    passes = {}
+    for name, (loss, parameters) in _losses(x, rivals).items():
+        if whole_step:
+            passes[name] = [
+                partial(_step, loss, torch.optim.Adam(parameters, fused=True, capturable=on_gpu))
+            ] * 4
+        else:
+            passes[name] = [partial(with_backward, loss, parameters, None)] * 4
+    case = f"{points} points, {'training step' if whole_step else 'loss and gradients'}"
+    targets = (_STEP_TARGETS if whole_step else _GRADIENT_TARGETS) if on_gpu and fused else {}
+    return Race(NAME, case, device, True, None, targets, "" if fused else "reference path").run(passes)
