@@ -1,6 +1,7 @@
 """What must hold for every op, driven by its spec."""
 
 import dataclasses
+import gc
 import importlib
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import DEVICE, DTYPES, assert_right, kernels
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import fusewright as fw
 from fusewright.ops import specs
@@ -40,11 +42,11 @@ def seeded_call(function, spec, args):
 
 def relaid(x, layout):
     """The same values, somewhere awkward in memory."""
-    values = x.detach()
+    values, poison = x.detach(), torch.nan if x.is_floating_point() else -1
     if layout == "transposed":
         moved = values.transpose(0, -1).contiguous().transpose(0, -1)
     elif layout == "sliced":
-        moved = values.new_full((*x.shape[:-1], 2 * x.shape[-1] + 3), torch.nan)[..., 1:-2:2].copy_(values)
+        moved = values.new_full((*x.shape[:-1], 2 * x.shape[-1] + 3), poison)[..., 1:-2:2].copy_(values)
     elif layout == "odd address":
         moved = values.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(values)
     else:
@@ -108,6 +110,16 @@ def test_inputs_are_left_alone(spec):
     with kernels():
         seeded_call(spec.op, spec, args)
     torch.testing.assert_close(args, before, rtol=0, atol=0)
+
+
+@every_op
+def test_no_plan_keeps_a_tensor_alive(spec):
+    args = mapped(lambda x: relaid(x, "sliced"), inputs(spec, spec.cases[1], torch.float16))
+    assert_right(spec.op, *args, **spec.options)
+    storages = [StorageWeakRef(arg.untyped_storage()) for arg in args if isinstance(arg, torch.Tensor)]
+    del args
+    gc.collect()
+    assert all(storage.expired() for storage in storages)
 
 
 @every_op

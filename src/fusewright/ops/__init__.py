@@ -3,31 +3,43 @@
 import importlib
 import pkgutil
 
+from fusewright.ops.add_rms_norm import add_rms_norm
+from fusewright.ops.cross_entropy import cross_entropy
 from fusewright.ops.ffn import ffn
 from fusewright.ops.fourier_features import fourier_features
 from fusewright.ops.gate_up_swiglu import gate_up_swiglu
+from fusewright.ops.linear_cross_entropy import linear_cross_entropy
 from fusewright.ops.linear_gelu import linear_gelu
 from fusewright.ops.mhc_post import mhc_post
 from fusewright.ops.mhc_pre import mhc_pre
 from fusewright.ops.qkv_projection import qkv_projection
+from fusewright.ops.rms_norm import rms_norm
+from fusewright.ops.rope import rope
 from fusewright.ops.sample import sample
 from fusewright.ops.sinkhorn import sinkhorn
 from fusewright.ops.stream_mix import stream_mix
+from fusewright.ops.swiglu import swiglu
 from fusewright.ops.top_k import top_k
 from fusewright.runtime.spec import Spec
 
 __all__ = [
+    "add_rms_norm",
+    "cross_entropy",
     "ffn",
     "fourier_features",
     "gate_up_swiglu",
+    "linear_cross_entropy",
     "linear_gelu",
     "mhc_post",
     "mhc_pre",
     "qkv_projection",
+    "rms_norm",
+    "rope",
     "sample",
     "sinkhorn",
     "specs",
     "stream_mix",
+    "swiglu",
     "top_k",
 ]
 

@@ -33,7 +33,8 @@ def passed_on_by(x: Tensor) -> str | None:
 def save(op: "Op", ctx: Any, args: tuple[Any, ...], result: Any) -> None:
     extras = [result[i] for i in op.saved_outputs]
     values = [None if i in op.unsaved else arg for i, arg in enumerate(args)] + extras
-    values += [result] * op.from_result
+    if op.from_result:
+        values.append(result if isinstance(result, Tensor) else result[-1])
     ctx.save_for_backward(*[value if isinstance(value, Tensor) else None for value in values])
     ctx.options = [None if isinstance(value, Tensor) else value for value in values]
     ctx.unsaved = {i: (args[i].shape, args[i].dtype) for i in op.unsaved if args[i] is not None}
@@ -77,8 +78,9 @@ class Fused(torch.autograd.Function):
         ctx.op = op
         save(op, ctx, args, result)
         if op.passes_on:
-            ctx.passed_on = len(result)
-            return *result, args[0]
+            results = (result,) if isinstance(result, Tensor) else result
+            ctx.passed_on = len(results)
+            return *results, args[0]
         return result
 
     @staticmethod

@@ -47,11 +47,11 @@ class Op:
             their signature. By default it is `<name>.kernels:plan`.
         backward: `(needs, grads, *args, *saved outputs)` to one gradient per argument, or None if
             there is no gradient. Second derivatives are taken through the reference.
-        unsaved: arguments that the result is linear in, and which `backward` gets as None.
+        unsaved: arguments that `backward` gets as None. Unless `from_result`, the op is linear in them.
         saved_outputs: results that exist only for `backward`.
         passes_on: whether a fused call that records gradients also returns its first argument, last.
             `backward` then gets that tensor's gradient from later ops, to add in its own pass.
-        from_result: whether `backward` gets the result too, last, and can itself be differentiated.
+        from_result: whether `backward` also gets the last result, last, and can itself be differentiated.
         fits: whether the kernel can take these arguments.
         wins: whether `auto` should let it.
         in_parts: takes the arguments and returns the op as other ops, for when the kernel does not fit
@@ -192,6 +192,14 @@ def autocast_like_linear(*args: Any) -> tuple[Any, ...]:
     if not torch._C._is_any_autocast_enabled():
         return args
     return tuple(_lowered(arg) for arg in args)
+
+
+def promoted_alike(a: Any, b: Any) -> tuple[Any, Any]:
+    """In the dtype of their sum, to which autocast leaves two floating-point tensors."""
+    if not all(isinstance(arg, Tensor) and arg.is_floating_point() for arg in (a, b)) or a.dtype == b.dtype:
+        return a, b
+    dtype = torch.promote_types(a.dtype, b.dtype)
+    return a.to(dtype), b.to(dtype)
 
 
 def _lowered(arg: Any) -> Any:

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusewright.runtime.layout import next_power_of_2
+
 _guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
 _TensorGuards = getattr(_guards, "TensorGuards", None)
 _empty_cuda = getattr(_guards, "_empty_strided_cuda", None)
@@ -35,6 +37,25 @@ def allocator(
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
     return allocate
+
+
+def scratch(size: int, device: torch.device) -> Callable[[], Tensor]:
+    """A function that returns at least `size` float32 numbers, for a single launch to write and read back.
+
+    Launches on the default stream never overlap and cannot be captured, so they share one tensor.
+    """
+    fresh = allocator((size,), torch.float32, device)
+    if device.type != "cuda":
+        return fresh
+    index, room, stream = device.index, next_power_of_2(size), torch._C._cuda_getCurrentRawStream
+    return lambda: (
+        fresh() if stream(index) or torch._C._get_deterministic_algorithms() else _shared(index, room)
+    )
+
+
+@functools.cache
+def _shared(index: int, size: int) -> Tensor:
+    return torch.empty(size, dtype=torch.float32, device=torch.device("cuda", index))
 
 
 def recogniser(example: tuple[Any, ...]) -> Callable[[tuple[Any, ...]], bool]:

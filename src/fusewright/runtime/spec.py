@@ -27,6 +27,11 @@ class Random:
         """A matrix that keeps its input's scale."""
         return self(outputs, inputs, scale=max(inputs, 1) ** -0.5)
 
+    def labels(self, count: int, classes: int) -> Tensor:
+        return torch.empty(count, dtype=torch.int64, device=self.device).random_(
+            classes, generator=self._generator
+        )
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -43,6 +48,17 @@ class Workload:
     targets: Mapping[str, float] = field(default_factory=dict)
 
 
+def memory_bound(large: Shape, small: Shape) -> tuple[Workload, ...]:
+    """For an op that only moves memory: near a copy's speed when large, and cheap to call when small."""
+    return (
+        *[
+            Workload(large, backward=b, targets={"device": 0.97, "device, ceiling": 0.9})
+            for b in (False, True)
+        ],
+        *[Workload(small, backward=b, targets={"loop, liger": 1.5}) for b in (False, True)],
+    )
+
+
 @dataclass(frozen=True)
 class Spec:
     op: Callable[..., Any]
@@ -54,6 +70,8 @@ class Spec:
     eager: Callable[..., Any]  # what a PyTorch user would write; also timed under torch.compile
     options: Mapping[str, Any] = field(default_factory=dict)  # keyword arguments for `op` and `eager`
     differentiable: bool = False
+    constants: tuple[int, ...] = ()  # float arguments that get no gradient even so
+    with_backward: float = 3  # how many times the cost is then
 
     @property
     def name(self) -> str:
@@ -61,7 +79,8 @@ class Spec:
 
     def leaves(self, args: Sequence[Any]) -> list[Tensor]:
         """Make every argument that can have a gradient require one, and return those."""
-        floats = [arg for arg in args if isinstance(arg, Tensor) and arg.is_floating_point()]
+        varied = [arg for i, arg in enumerate(args) if i not in self.constants]
+        floats = [arg for arg in varied if isinstance(arg, Tensor) and arg.is_floating_point()]
         return [arg.requires_grad_() for arg in floats if self.differentiable]
 
     def label(self, shape: Shape) -> str:

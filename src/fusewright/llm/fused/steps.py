@@ -137,7 +137,8 @@ class DecodeSteps:
         """
         if projection.normalises(self.rows, x.shape[1], x.dtype):
             return x, weight
-        rms_norm.launcher(x, self.model.config.eps, chained=self.chained)(x, weight, self.normed)
+        launch = rms_norm.launcher(x, self.model.config.eps, chained=self.chained)
+        launch(x, weight, self.normed, None, None, None)
         return self.normed, None
 
     def _linear(

@@ -52,6 +52,16 @@ def activate_with_slope(x: Block, KIND: Constants) -> tl.tuple:
 
 
 @triton.jit
+def tanh_with_slope(z: Block) -> tl.tuple:
+    """To float32 accuracy, both near 0 and far out."""
+    decay = tl.exp(-2 * tl.abs(z))
+    inverse, s = 1 / (1 + decay), z * z
+    far = tl.where(z < 0, decay - 1, 1 - decay) * inverse  # near 0 this would cancel
+    near = z + z * s * (-1 / 3 + s * (2 / 15 + s * (-17 / 315 + s * (62 / 2835))))
+    return tl.where(s < 0.09, near, far), 4 * decay * inverse * inverse
+
+
+@triton.jit
 def _argument(x: Block, NAME: tl.constexpr) -> tl.tuple:
     """u and du/dx."""
     if NAME == "silu":

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fusewright.runtime.layout import matrix_shape
+from fusewright.runtime.layout import matrix_shape, without_autocast
 
 
 def kernel_wins(x: Tensor, *_: object) -> bool:
@@ -17,6 +17,7 @@ def as_matrix(x: Tensor) -> Tensor:
     return x.reshape(matrix_shape(x))
 
 
+@without_autocast
 def linear_gradients(
     needs: Sequence[bool], grads: Sequence[Tensor], x: Tensor, weights: Sequence[Tensor]
 ) -> list[Tensor | None]:
@@ -26,7 +27,7 @@ def linear_gradients(
     if needs[0]:
         grad_x = matrices[0] @ weights[0]
         for grad, weight in zip(matrices[1:], weights[1:], strict=True):
-            grad_x = grad_x.addmm(grad, weight)
+            grad_x.addmm_(grad, weight)
         grad_x = grad_x.view(x.shape)
     wanted = zip(needs[1:], matrices, strict=False)
     return [grad_x, *[grad.T @ as_matrix(x) if need else None for need, grad in wanted]]

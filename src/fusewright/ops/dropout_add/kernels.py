@@ -22,13 +22,13 @@ _STEP, _FIRST, _SECOND = (tl.constexpr(word) for word in (reference.STEP, refere
 def drop(y: Block, seed: Pointer, rows: Block, columns: Block, threshold: Scalar, scale: Scalar) -> Block:
     """Dropout of the tile that lies at these int64 rows and these columns."""
     key = tl.load(seed)
-    keys = _mix(_mix((rows ^ key).to(tl.uint32)) + ((key >> 32) + (rows >> 32)).to(tl.uint32))
-    hashes = _mix(keys[:, None] + columns.to(tl.uint32)[None, :] * _STEP)
+    keys = mix(mix((rows ^ key).to(tl.uint32)) + ((key >> 32) + (rows >> 32)).to(tl.uint32))
+    hashes = mix(keys[:, None] + columns.to(tl.uint32)[None, :] * _STEP)
     return tl.where((hashes >> 8).to(tl.int32) >= threshold, y * scale, 0.0)
 
 
 @triton.jit
-def _mix(bits: Block) -> Block:
+def mix(bits: Block) -> Block:
     bits = (bits ^ (bits >> 16)) * _FIRST
     bits = (bits ^ (bits >> 13)) * _SECOND
     return bits ^ (bits >> 16)

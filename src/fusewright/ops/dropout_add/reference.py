@@ -18,15 +18,15 @@ def dropout_add(y: Tensor, residual: Tensor | None, seed: Tensor | None, p: floa
     if seed is not None:
         threshold, scale = threshold_and_scale(p)
         rows = torch.arange(math.prod(y.shape[:-1]), device=y.device)[:, None]
-        keys = _mix(_mix(rows ^ seed) + (seed >> 32) + (rows >> 32))
-        hashes = _mix(keys + torch.arange(y.shape[-1], device=y.device) * STEP)
+        keys = mix(mix(rows ^ seed) + (seed >> 32) + (rows >> 32))
+        hashes = mix(keys + torch.arange(y.shape[-1], device=y.device) * STEP)
         y = torch.where((hashes >> 8 >= threshold).view(y.shape), y * scale, 0)
     elif residual is None:
         return y.clone()
     return y if residual is None else residual + y
 
 
-def _mix(bits: Tensor) -> Tensor:
+def mix(bits: Tensor) -> Tensor:
     bits = bits & _WORD
     bits = (bits ^ (bits >> 16)) * FIRST & _WORD
     bits = (bits ^ (bits >> 13)) * SECOND & _WORD

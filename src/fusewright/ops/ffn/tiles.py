@@ -13,7 +13,7 @@ from fusewright.ops.common.sums import ends_last, take_ticket
 from fusewright.runtime.language import Block, Constants, Pointer, Scalar
 from fusewright.runtime.launch import Launch, by_precision
 from fusewright.runtime.layout import cdiv, matrix_shape, next_power_of_2
-from fusewright.runtime.shortcuts import allocator
+from fusewright.runtime.shortcuts import scratch
 from fusewright.runtime.target import INTERPRETER, Target, target_of
 
 
@@ -77,7 +77,7 @@ def forward_tile(rows: int, width: int, hidden: int, dtype: torch.dtype, target:
 
 def _sharing_tile(each: float, width: int, hidden: int, dtype: torch.dtype) -> Tile | None:
     """With few tokens for `each` multiprocessor, a block's time is reading the weights. So they are shared
-    out, unless they are so few that allocating the partial sums would cost the host more than that saves.
+    out, unless they are so few that adding up the shares would cost more than that saves.
     """
     if hidden < 512 or width * hidden * dtype.itemsize <= 2**17:
         return None
@@ -148,7 +148,7 @@ class Layout:
         if self.tile.splits == 1:
             return lambda: None
         size = self.row_blocks * (self.tile.splits * self.tile.rows * padded_width + 2)
-        return allocator((size,), torch.float32, self.x.device)
+        return scratch(size, self.x.device)
 
     def launcher(self, kernel: Any, blocks: int, **fixed: Any) -> Callable[..., None]:
         def launch(tf32: bool) -> Launch:

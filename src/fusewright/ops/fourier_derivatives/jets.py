@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusewright.ops.common.activations import tanh_with_slope
 from fusewright.ops.common.angles import sin_cos, sin_cos_of_products
 from fusewright.ops.fourier_derivatives.halves import largest, product, split, transposed
 from fusewright.runtime.language import Block, Constants, Pointer, Scalar
@@ -109,11 +110,7 @@ def activate(jet: tl.tuple, S: Constants) -> tl.tuple:
         value, slope = sin_cos(z)
         curve, third = -value, -slope
     else:
-        decay = tl.exp(-2 * tl.abs(z))
-        inverse, s = 1 / (1 + decay), z * z
-        far = tl.where(z < 0, decay - 1, 1 - decay) * inverse  # near 0 this would cancel
-        near = z + z * s * (-1 / 3 + s * (2 / 15 + s * (-17 / 315 + s * (62 / 2835))))
-        value, slope = tl.where(s < 0.09, near, far), 4 * decay * inverse * inverse
+        value, slope = tanh_with_slope(z)
         curve, third = -2 * value * slope, slope * (4 - 6 * slope)
     return (value, slope * first, slope * second + curve * first * first), (slope, curve, third)
 

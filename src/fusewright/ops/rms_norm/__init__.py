@@ -1,28 +1,74 @@
-"""RMS normalisation. Forward only, for the generator; not exported."""
+"""RMS normalisation."""
 
+from collections.abc import Sequence
+from typing import Any
+
+import torch
 from torch import Tensor
 
 from fusewright.ops.rms_norm import reference
 from fusewright.runtime.checks import Checks
+from fusewright.runtime.gradients import only_needed
+from fusewright.runtime.layout import widened
 from fusewright.runtime.op import Op
 
-MAX_WIDTH = 2**16
+WHOLE_ROW = 16_384  # the widest that a block holds at once
+
+_checks = Checks("rms_norm")
 
 
 def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
-    """Return `x / sqrt(mean(x²) + eps) * weight` over the last dimension."""
+    """Return `x / sqrt(mean(x²) + eps) * weight` over the last dimension, in the dtype of `x`."""
+    if torch._C._is_any_autocast_enabled():
+        weight = widened_if_unlike(weight, x)
     return _op(x, weight, eps)
 
 
-def _check(x: Tensor, weight: Tensor | None, eps: float) -> None:
-    check = Checks("rms_norm")
-    check.floats("x", x)
-    check.integer("the last dimension of x", x.shape[-1], 1, MAX_WIDTH)
-    check.number("eps", eps, 0)
+def rms_norm_and_input(x: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
+    """Also returns `x`, for a residual connection whose gradient the backward pass then adds in."""
+    result = _passing_on(x, weight, eps)
+    return result if isinstance(result, tuple) else (result, x)
+
+
+def widened_if_unlike(weight: Any, x: Any) -> Any:
+    """Autocast can bring any two dtypes together. Float32 weights go with every one."""
+    unlike = isinstance(weight, Tensor) and isinstance(x, Tensor) and weight.dtype != x.dtype
+    return widened(weight) if unlike and weight.is_floating_point() else weight
+
+
+def check(checks: Checks, x: Tensor, weight: Tensor | None, eps: float) -> None:
+    checks.floats("x", x)
+    checks.integer("the last dimension of x", x.shape[-1], 1)
+    checks.number("eps", eps, 0)
     if weight is not None:
-        check.beside("weight", weight, x, (x.shape[-1],), or_float32=True)
+        checks.beside("weight", weight, x, (x.shape[-1],), or_float32=True)
+
+
+def _backward(
+    needs: Sequence[bool], grads: Sequence[Any], x: Tensor, weight: Tensor | None, eps: float
+) -> tuple[Tensor | None, ...]:
+    carried = grads[1] if len(grads) > 1 else None
+    return only_needed(gradients(grads[0], x, weight, carried, eps, needs[1]), needs)
 
 
 _op = Op(
-    "rms_norm(Tensor x, Tensor? weight, float eps) -> Tensor", check=_check, reference=reference.rms_norm
+    "rms_norm(Tensor x, Tensor? weight, float eps) -> Tensor",
+    check=lambda *args: check(_checks, *args),
+    reference=reference.rms_norm,
+    backward=_backward,
+)
+_passing_on = Op(
+    "rms_norm_and_input(Tensor x, Tensor? weight, float eps) -> Tensor",
+    check=_op.check,
+    reference=reference.rms_norm,
+    plan="rms_norm.kernels:plan",
+    backward=_backward,
+    passes_on=True,
+)
+# `carried` is added to the gradient of x. That of the weight is empty unless it is asked for.
+gradients = Op(
+    "rms_norm_gradients(Tensor grad, Tensor x, Tensor? weight, Tensor? carried, float eps, bool for_weight)"
+    " -> (Tensor, Tensor)",
+    reference=reference.gradients,
+    plan="rms_norm.backward:plan",
 )

@@ -1,47 +1,101 @@
-"""out = x / sqrt(mean(x²) + eps) * weight
+"""total = x + residual,   out = total / sqrt(mean(total²) + eps) * weight
 
-A block holds whole rows, so x is read once. Everything is float32 until the store.
+A block holds whole rows, so each input is read once. Rows too wide for that are read twice, the first
+time for their means. Everything is float32 until the stores, but the norm is of `total` as stored.
 """
 
+from collections.abc import Callable
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusewright.ops.rms_norm import WHOLE_ROW
 from fusewright.runtime.language import Pointer, Scalar, Strides, let_next_start, span, wait_for_previous
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import Rows, cdiv, clamp, next_power_of_2
 from fusewright.runtime.op import Function
 from fusewright.runtime.shortcuts import allocator
 
+PIECE = 4096  # columns that a block takes of a row that is too wide for it
+
 
 @triton.jit(do_not_specialize=["rows"])
 def rms_norm_kernel(
-    x: Pointer, weight: Pointer, out: Pointer, rows: Scalar, width: Scalar, strides: Strides, eps: Scalar,
+    x: Pointer, weight: Pointer, out: Pointer, residual: Pointer, total: Pointer, means: Pointer,
+    rows: Scalar, width: Scalar, strides: Strides, residual_strides: Strides, eps: Scalar,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     let_next_start(CHAINED)
-    m, n = span(tl.program_id(0), ROWS)[:, None], span(0, COLUMNS)[None, :]
+    m, n = span(tl.program_id(0), ROWS)[:, None], span(tl.program_id(1), COLUMNS)[None, :]
     gain = 1.0
     if weight is not None:
         gain = tl.load(weight + n, mask=n < width)
     wait_for_previous(CHAINED)
     inside = (m < rows) & (n < width)
     values = tl.load(x + m * strides[0] + n * strides[1], mask=inside, other=0.0).to(tl.float32)
-    scale = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / width + eps)
-    tl.store(out + m * width + n, values * scale * gain, mask=inside)
+    if residual is not None:
+        values += tl.load(
+            residual + m * residual_strides[0] + n * residual_strides[1], mask=inside, other=0.0
+        )
+        values = values.to(total.dtype.element_ty).to(tl.float32)
+        tl.store(total + m * width + n, values, mask=inside)
+    if means is None:
+        mean_square = tl.sum(values * values, 1, keep_dims=True) / width
+    else:
+        mean_square = tl.load(means + 2 * m, mask=m < rows)
+    tl.store(out + m * width + n, values * tl.rsqrt(mean_square + eps) * gain, mask=inside)
 
 
-def launcher(x: Tensor, eps: float, *, chained: bool = False) -> Launch:
+@triton.jit
+def row_means_kernel(
+    x: Pointer, grad: Pointer, weight: Pointer, means: Pointer, width: Scalar, strides: Strides,
+    COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """`means[row]` gets that of x², and if there is a `grad`, which is contiguous, of x·grad·weight."""
+    m = tl.program_id(0).to(tl.int64)
+    squares, products = tl.zeros((COLUMNS,), tl.float32), tl.zeros((COLUMNS,), tl.float32)
+    for piece in range(tl.cdiv(width, COLUMNS)):
+        n = span(piece, COLUMNS)
+        values = tl.load(x + m * strides[0] + n * strides[1], mask=n < width, other=0.0).to(tl.float32)
+        squares += values * values
+        if grad is not None:
+            if weight is not None:
+                values *= tl.load(weight + n, mask=n < width, other=0.0)
+            products += values * tl.load(grad + m * width + n, mask=n < width, other=0.0)
+    tl.store(means + 2 * m, tl.sum(squares) / width)
+    tl.store(means + 2 * m + 1, tl.sum(products) / width)
+
+
+def plan_means(x: Tensor) -> Callable[[Tensor, Tensor | None, Tensor | None], Tensor]:
     rows = Rows(x)
-    columns = next_power_of_2(rows.width)
+    fixed = {"width": rows.width, "strides": rows.strides, "COLUMNS": PIECE, "num_warps": 8}
+    launch = Launch(row_means_kernel, (rows.count,), x.device, **fixed)
+    new_means = allocator((rows.count, 2), torch.float32, x.device)
+
+    def run(x: Tensor, grad: Tensor | None, weight: Tensor | None) -> Tensor:
+        means = new_means()
+        launch(x, grad, weight, means)
+        return means
+
+    return run
+
+
+def launcher(
+    x: Tensor, eps: float, residual: Tensor | None = None, *, whole: bool = True, chained: bool = False
+) -> Launch:
+    rows = Rows(x)
+    columns = next_power_of_2(rows.width) if whole else PIECE
     together = max(1, 1024 // columns)
     return Launch(
         rms_norm_kernel,
-        (cdiv(rows.count, together),),
+        (cdiv(rows.count, together), cdiv(rows.width, columns)),
         x.device,
         rows=rows.count,
         width=rows.width,
         strides=rows.strides,
+        residual_strides=(rows if residual is None else Rows(residual)).strides,
         eps=float(eps),
         ROWS=together,
         COLUMNS=columns,
@@ -52,11 +106,33 @@ def launcher(x: Tensor, eps: float, *, chained: bool = False) -> Launch:
 
 
 def plan(x: Tensor, _: Tensor | None, eps: float) -> Function:
-    rows, launch, new_out = Rows(x), launcher(x, eps), allocator(x.shape, x.dtype, x.device)
+    rows, new_out = Rows(x), allocator(x.shape, x.dtype, x.device)
+    find_means = plan_means(x) if rows.width > WHOLE_ROW else None
+    launch = launcher(x, eps, whole=find_means is None)
 
     def run(x: Tensor, weight: Tensor | None, _: float) -> Tensor:
-        out = new_out()
-        launch(rows(x), None if weight is None else weight.contiguous(), out)
+        x, out = rows(x), new_out()
+        means = None if find_means is None else find_means(x, None, None)
+        launch(x, None if weight is None else weight.contiguous(), out, None, None, means)
         return out
+
+    return run
+
+
+def plan_with_residual(x: Tensor, residual: Tensor, _: Tensor | None, eps: float) -> Function:
+    rows, residual_rows, launch = Rows(x), Rows(residual), launcher(x, eps, residual)
+    new_out = allocator(x.shape, torch.promote_types(x.dtype, residual.dtype), x.device)
+
+    def run(x: Tensor, residual: Tensor, weight: Tensor | None, _: float) -> tuple[Tensor, Tensor]:
+        out, total = new_out(), new_out()
+        launch(
+            rows(x),
+            None if weight is None else weight.contiguous(),
+            out,
+            residual_rows(residual),
+            total,
+            None,
+        )
+        return out, total
 
     return run

@@ -1,36 +1,64 @@
-"""Rotary position embedding. Forward only, for the generator; not exported."""
+"""Rotary position embedding."""
 
+from collections.abc import Sequence
+from typing import Any
+
+import torch
 from torch import Tensor
 
 from fusewright.ops.rope import reference
 from fusewright.runtime.checks import Checks
-from fusewright.runtime.op import Op
+from fusewright.runtime.gradients import only_needed
+from fusewright.runtime.layout import widened
+from fusewright.runtime.op import Op, promoted_alike
+
+_checks = Checks("rope")
 
 
 def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     """Rotate `q` and `k`, both `[batch, heads, tokens, D]`, by `cos` and `sin`, `[batch or 1, tokens, R]`.
 
-    Channel i pairs with channel i + R/2, and the channels from R on pass through.
+    Channel i pairs with channel i + R/2, and the channels from R on pass through. `k` may have fewer
+    heads. `cos` and `sin` get no gradient.
     """
-    return _op(q, k, cos, sin)
+    return _op(*prepared(q, k, cos, sin), False)
 
 
-def _check(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> None:
-    check = Checks("rope")
-    check.floats("q", q)
-    check.beside("q", q, q, ("batch", "heads", "tokens", "channels"))
+def prepared(q: Any, k: Any, cos: Any, sin: Any) -> tuple[Any, ...]:
+    if not all(isinstance(arg, Tensor) for arg in (q, cos, sin)):
+        return q, k, cos, sin  # for the checks to name
+    if cos.requires_grad or sin.requires_grad:
+        cos, sin = cos.detach(), sin.detach()
+    if torch._C._is_any_autocast_enabled():
+        q, k = promoted_alike(q, k)
+        if cos.dtype != q.dtype and cos.is_floating_point():
+            cos, sin = widened(cos), widened(sin)
+    return q, k, cos, sin
+
+
+def check(checks: Checks, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> None:
+    checks.floats("q", q)
+    checks.beside("q", q, q, ("batch", "heads", "tokens", "channels"))
     batch, _, tokens, channels = q.shape
-    check.beside("k", k, q, (batch, "heads", tokens, channels))
-    check.beside("cos", cos, q, ("batch or 1", tokens, "rotated"), or_float32=True)
-    check.beside("sin", sin, cos, tuple(cos.shape))
+    checks.beside("k", k, q, (batch, "heads", tokens, channels))
+    checks.beside("cos", cos, q, ("batch or 1", tokens, "rotated"), or_float32=True)
+    checks.beside("sin", sin, cos, tuple(cos.shape))
     if cos.shape[0] != 1 and cos.shape[0] != batch:
-        check.fail("cos", f"have a batch of 1 or {batch}", cos.shape[0])
+        checks.fail("cos", f"have a batch of 1 or {batch}", cos.shape[0])
     if cos.shape[2] % 2 or cos.shape[2] > channels:
-        check.fail("cos", f"have an even number of channels, at most {channels}", cos.shape[2])
+        checks.fail("cos", f"have an even number of channels, at most {channels}", cos.shape[2])
 
 
+def _backward(needs: Sequence[bool], grads: Sequence[Tensor], *saved: Any) -> tuple[Tensor | None, ...]:
+    *_, cos, sin, transposed = saved
+    return only_needed(_op(*grads, cos, sin, not transposed), needs)
+
+
+# The op is linear in q and k, so its gradient is its transpose.
 _op = Op(
-    "rope(Tensor q, Tensor k, Tensor cos, Tensor sin) -> (Tensor, Tensor)",
-    check=_check,
+    "rope(Tensor q, Tensor k, Tensor cos, Tensor sin, bool transposed) -> (Tensor, Tensor)",
+    check=lambda *args: check(_checks, *args[:4]),
     reference=reference.rope,
+    backward=_backward,
+    unsaved=(0, 1),
 )

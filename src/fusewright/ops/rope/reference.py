@@ -2,7 +2,9 @@ import torch
 from torch import Tensor
 
 
-def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, transposed: bool = False) -> tuple[Tensor, Tensor]:
+    if transposed:
+        sin = -sin.roll(sin.shape[-1] // 2, -1)
     return _rotated(q, cos[:, None], sin[:, None]), _rotated(k, cos[:, None], sin[:, None])
 
 

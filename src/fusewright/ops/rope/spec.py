@@ -1,7 +1,7 @@
 from torch import Tensor
 
 from fusewright.ops.rope import reference, rope
-from fusewright.runtime.spec import Random, Spec, Workload
+from fusewright.runtime.spec import Random, Spec, memory_bound
 
 
 def inputs(
@@ -21,7 +21,10 @@ SPEC = Spec(
     dims=("batch", "heads", "kv_heads", "tokens", "channels", "rotated"),
     inputs=inputs,
     cases=((1, 1, 1, 1, 2, 2), (2, 19, 3, 5, 80, 80), (2, 4, 2, 3, 64, 24)),
-    workloads=(Workload((1, 12, 2, 2048, 128, 128)),),
+    workloads=memory_bound(large=(8, 32, 8, 4096, 128, 128), small=(1, 32, 8, 512, 128, 128)),
     cost=cost,
     eager=reference.rope,
+    differentiable=True,
+    constants=(2, 3),
+    with_backward=2,
 )

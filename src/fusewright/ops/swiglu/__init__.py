@@ -1,21 +1,39 @@
-"""The SwiGLU activation. Forward only, for the generator; not exported."""
+"""The SwiGLU activation."""
 
+from collections.abc import Sequence
+
+import torch
 from torch import Tensor
 
 from fusewright.ops.swiglu import reference
 from fusewright.runtime.checks import Checks
-from fusewright.runtime.op import Op
+from fusewright.runtime.gradients import only_needed
+from fusewright.runtime.op import Op, promoted_alike
+
+_checks = Checks("swiglu")
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """Return `silu(gate) * up`."""
+    if torch._C._is_any_autocast_enabled():
+        gate, up = promoted_alike(gate, up)
     return _op(gate, up)
 
 
 def _check(gate: Tensor, up: Tensor) -> None:
-    check = Checks("swiglu")
-    check.floats("gate", gate)
-    check.beside("up", up, gate, tuple(gate.shape))
+    _checks.floats("gate", gate)
+    _checks.beside("up", up, gate, tuple(gate.shape))
 
 
-_op = Op("swiglu(Tensor gate, Tensor up) -> Tensor", check=_check, reference=reference.swiglu)
+def _backward(needs: Sequence[bool], grads: Sequence[Tensor], *args: Tensor) -> tuple[Tensor | None, ...]:
+    return only_needed(_gradients(grads[0], *args), needs)
+
+
+_op = Op(
+    "swiglu(Tensor gate, Tensor up) -> Tensor", check=_check, reference=reference.swiglu, backward=_backward
+)
+_gradients = Op(
+    "swiglu_gradients(Tensor grad, Tensor gate, Tensor up) -> (Tensor, Tensor)",
+    reference=reference.gradients,
+    plan="swiglu.kernels:plan_backward",
+)

@@ -1,13 +1,16 @@
 """out = silu(gate) * up
 
-Two reads and a write, where PyTorch makes three and two. Float32 until the store.
+Two reads and a write, where PyTorch makes three and two. The backward pass makes three and two, where
+PyTorch makes six and three. Float32 until the stores.
 """
+
+from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusewright.runtime.language import Pointer, Scalar, Strides, silu, span
+from fusewright.runtime.language import Block, Pointer, Scalar, Strides, silu, span
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import Rows, cdiv, clamp, next_power_of_2
 from fusewright.runtime.op import Function
@@ -19,29 +22,75 @@ def swiglu_kernel(
     gate: Pointer, up: Pointer, out: Pointer, width: Scalar, gate_strides: Strides, up_strides: Strides,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    place, inside, g, u = _load(gate, up, width, gate_strides, up_strides, BLOCK)
+    tl.store(out + place, silu(g) * u, mask=inside)
+
+
+@triton.jit
+def swiglu_backward_kernel(
+    grad: Pointer, gate: Pointer, up: Pointer, grad_gate: Pointer, grad_up: Pointer, out: Pointer,
+    width: Scalar, gate_strides: Strides, up_strides: Strides, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """`out`, which may be None or `grad` itself, gets the forward's result again."""
+    place, inside, g, u = _load(gate, up, width, gate_strides, up_strides, BLOCK)
+    for_gate, for_up, again = through_swiglu(tl.load(grad + place, mask=inside).to(tl.float32), g, u)
+    tl.store(grad_gate + place, for_gate, mask=inside)
+    tl.store(grad_up + place, for_up, mask=inside)
+    if out is not None:
+        tl.debug_barrier()  # a thread might else overwrite what another has yet to read
+        tl.store(out + place, again, mask=inside)
+
+
+@triton.jit
+def through_swiglu(grad: Block, gate: Block, up: Block) -> tl.tuple:
+    """The gradients of `gate` and `up`, and the result."""
+    share = tl.sigmoid(gate)
+    return grad * up * share * (1 + gate * (1 - share)), grad * gate * share, gate * share * up
+
+
+@triton.jit
+def _load(
+    gate: Pointer, up: Pointer, width: Scalar, gate_strides: Strides, up_strides: Strides, BLOCK: tl.constexpr
+) -> tl.tuple:
+    """This block's offsets in a contiguous tensor, their mask, and its share of both inputs."""
     across = tl.cdiv(width, BLOCK)
     m, n = (tl.program_id(0) // across).to(tl.int64), span(tl.program_id(0) % across, BLOCK)
     g = tl.load(gate + m * gate_strides[0] + n * gate_strides[1], mask=n < width)
     u = tl.load(up + m * up_strides[0] + n * up_strides[1], mask=n < width)
-    tl.store(out + m * width + n, silu(g.to(tl.float32)) * u, mask=n < width)
+    return m * width + n, n < width, g.to(tl.float32), u.to(tl.float32)
+
+
+def launcher(kernel: Any, gate: Tensor, up: Tensor) -> Launch:
+    rows = Rows(gate)
+    block = clamp(next_power_of_2(rows.width), 128, 1024)
+    fixed = {
+        "width": rows.width,
+        "gate_strides": rows.strides,
+        "up_strides": Rows(up).strides,
+        "BLOCK": block,
+    }
+    return Launch(kernel, (rows.count * cdiv(rows.width, block),), gate.device, **fixed)
 
 
 def plan(gate: Tensor, up: Tensor) -> Function:
     gate_rows, up_rows, new_out = Rows(gate), Rows(up), allocator(gate.shape, gate.dtype, gate.device)
-    block = clamp(next_power_of_2(gate_rows.width), 128, 1024)
-    launch = Launch(
-        swiglu_kernel,
-        (gate_rows.count * cdiv(gate_rows.width, block),),
-        gate.device,
-        width=gate_rows.width,
-        gate_strides=gate_rows.strides,
-        up_strides=up_rows.strides,
-        BLOCK=block,
-    )
+    launch = launcher(swiglu_kernel, gate, up)
 
     def run(gate: Tensor, up: Tensor) -> Tensor:
         out = new_out()
         launch(gate_rows(gate), up_rows(up), out)
         return out
+
+    return run
+
+
+def plan_backward(_: Tensor, gate: Tensor, up: Tensor) -> Function:
+    gate_rows, up_rows, new_grad = Rows(gate), Rows(up), allocator(gate.shape, gate.dtype, gate.device)
+    launch = launcher(swiglu_backward_kernel, gate, up)
+
+    def run(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+        found = new_grad(), new_grad()
+        launch(grad.contiguous(), gate_rows(gate), up_rows(up), *found, None)
+        return found
 
     return run

@@ -1,12 +1,14 @@
 from fusewright.ops.swiglu import reference, swiglu
-from fusewright.runtime.spec import Spec, Workload
+from fusewright.runtime.spec import Spec, memory_bound
 
 SPEC = Spec(
     swiglu,
     dims=("rows", "width"),
     inputs=lambda random, rows, width: (random(rows, width, scale=3.0), random(rows, width)),
     cases=((1, 1), (5, 77), (3, 2500)),
-    workloads=(Workload((2048, 8960)),),
+    workloads=memory_bound(large=(16_384, 8960), small=(512, 8960)),
     cost=lambda size, rows, width: (3 * size * rows * width, 0),
     eager=reference.swiglu,
+    differentiable=True,
+    with_backward=8 / 3,
 )

@@ -1,0 +1,56 @@
+"""A residual connection and the RMS norm after it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusewright.ops.rms_norm import WHOLE_ROW, check, gradients, reference, rms_norm, widened_if_unlike
+from fusewright.runtime.checks import Checks
+from fusewright.runtime.gradients import only_needed
+from fusewright.runtime.op import Op
+
+_checks = Checks("add_rms_norm")
+
+
+def add_rms_norm(
+    x: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float = 1e-6
+) -> tuple[Tensor, Tensor]:
+    """Return `(rms_norm(x + residual), x + residual)`. Under autocast the sum takes the wider dtype."""
+    if torch._C._is_any_autocast_enabled():
+        weight = widened_if_unlike(widened_if_unlike(weight, x), residual)
+    elif isinstance(x, Tensor) and isinstance(residual, Tensor) and x.dtype != residual.dtype:
+        _checks.floats("x", x)
+        _checks.fail("residual", f"have the input's dtype, {x.dtype}", residual.dtype, TypeError)
+    return _op(x, residual, weight, eps)
+
+
+def _check(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float) -> None:
+    check(_checks, x, weight, eps)
+    _checks.beside("residual", residual, x, tuple(x.shape), any_float=x.dtype != torch.float64)
+
+
+def _in_turn(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
+    total = x + residual
+    return rms_norm(total, weight, eps), total
+
+
+def _backward(needs: Sequence[bool], grads: Sequence[Any], *saved: Any) -> tuple[Tensor | None, ...]:
+    *_, weight, eps, total = saved
+    find = reference.gradients if torch.is_grad_enabled() else gradients
+    grad, grad_weight = find(grads[0], total, weight, grads[1], eps, needs[2])
+    return only_needed((grad, grad, grad_weight), needs)
+
+
+_op = Op(
+    "add_rms_norm(Tensor x, Tensor residual, Tensor? weight, float eps) -> (Tensor, Tensor)",
+    check=_check,
+    reference=reference.add_rms_norm,
+    plan="rms_norm.kernels:plan_with_residual",
+    backward=_backward,
+    unsaved=(0, 1),
+    from_result=True,
+    fits=lambda x, *_: x.shape[-1] <= WHOLE_ROW,
+    in_parts=lambda *args: _in_turn,
+)

@@ -1,0 +1,27 @@
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusewright.ops.add_rms_norm import add_rms_norm
+from fusewright.runtime.spec import Random, Spec, memory_bound
+
+
+def eager(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    total = x + residual
+    return F.rms_norm(total, weight.shape, weight, eps), total
+
+
+def inputs(random: Random, rows: int, width: int) -> tuple[Tensor, Tensor, Tensor, float]:
+    return random(rows, width), random(rows, width), random(width, mean=1.0, scale=0.3), 1e-6
+
+
+SPEC = Spec(
+    add_rms_norm,
+    dims=("rows", "width"),
+    inputs=inputs,
+    cases=((1, 2), (300, 80), (3, 1536), (2, 16_385), (2, 8192)),
+    workloads=memory_bound(large=(32_768, 4096), small=(512, 4096)),
+    cost=lambda size, rows, width: (4 * size * rows * width, 0),
+    eager=eager,
+    differentiable=True,
+    with_backward=2,
+)

@@ -1,0 +1,61 @@
+"""Cross-entropy over the last dimension, without a tensor of probabilities."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from fusewright.ops.cross_entropy import reference
+from fusewright.ops.cross_entropy.checks import check_labels, check_loss
+from fusewright.runtime.checks import Checks
+from fusewright.runtime.gradients import only_needed
+from fusewright.runtime.op import Op
+
+_checks = Checks("cross_entropy")
+
+
+def cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+) -> Tensor:
+    """The float32 loss of `logits[..., classes]` for the integer labels `target[...]`.
+
+    With `softcap`, the logits first become `softcap·tanh(logits / softcap)`. If every label is ignored,
+    the loss and gradients are 0. A label that is no class raises on the CPU, and gives NaN on a GPU.
+    """
+    args = (logits, target, ignore_index, reduction, label_smoothing, softcap)
+    if getattr(target, "is_cpu", False):
+        _check(*args)
+        check_labels(_checks, target, logits.shape[-1], ignore_index)
+    return _op(*args)[0]
+
+
+def _check(logits: Tensor, target: Tensor, *options: Any) -> None:
+    _checks.floats("logits", logits)
+    check_loss(_checks, logits, logits.shape[-1], target, *options)
+
+
+def _backward(needs: Sequence[bool], grads: Sequence[Tensor], *saved: Any) -> tuple[Tensor | None, ...]:
+    return only_needed([_gradient(*saved, grads[0])], needs)
+
+
+OPTIONS = "int ignore_index, str reduction, float label_smoothing, float? softcap"
+# The other results are each row's peak and log Σ exp(logits − peak), and what the sum was divided by.
+_op = Op(
+    f"cross_entropy(Tensor logits, Tensor target, {OPTIONS}) -> (Tensor, Tensor, Tensor)",
+    check=_check,
+    reference=reference.cross_entropy,
+    backward=_backward,
+    saved_outputs=(1, 2),
+)
+_gradient = Op(
+    f"cross_entropy_gradient(Tensor logits, Tensor target, {OPTIONS}, Tensor record, Tensor divisor,"
+    " Tensor grad) -> Tensor",
+    reference=reference.gradient,
+    plan="cross_entropy.kernels:plan_backward",
+)

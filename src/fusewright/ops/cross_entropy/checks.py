@@ -1,0 +1,42 @@
+"""The checks that both losses make."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusewright.runtime.checks import Checks
+from fusewright.runtime.op import is_transformed
+
+REDUCTIONS = ("mean", "sum", "none")
+
+
+def check_options(checks: Checks, ignore_index: Any, reduction: Any, smoothing: Any, softcap: Any) -> None:
+    checks.integer("ignore_index", ignore_index, -(2**63), 2**63 - 1)
+    checks.choice("reduction", reduction, REDUCTIONS)
+    checks.number("label_smoothing", smoothing, 0, 1)
+    if softcap is not None:
+        checks.number("softcap", softcap, 1e-30, 1e30)
+
+
+def check_loss(checks: Checks, x: Tensor, classes: int, target: Any, *options: Any) -> None:
+    """`target` has a label for each row of `x`."""
+    checks.integer("the number of classes", classes, 1, 2**30)
+    if not isinstance(target, Tensor):
+        checks.fail("target", "be a tensor", type(target).__name__, TypeError)
+    if target.dtype not in (torch.int64, torch.int32):
+        checks.fail("target", "hold int64 or int32 labels", target.dtype, TypeError)
+    if target.device != x.device:
+        checks.fail("target", f"be on the input's device, {x.device}", target.device)
+    if target.shape != x.shape[:-1]:
+        checks.fail("target", f"have shape {list(x.shape[:-1])}, as classes come last", list(target.shape))
+    check_options(checks, *options)
+
+
+def check_labels(checks: Checks, target: Tensor, classes: int, ignore_index: int) -> None:
+    """For labels on the CPU, where reading them costs no wait. Traced code gives NaN, as a GPU does."""
+    if torch.compiler.is_compiling() or is_transformed() or type(target) is not Tensor:
+        return
+    wrong = target[((target < 0) | (target >= classes)) & (target.long() != ignore_index)]
+    if len(wrong):
+        checks.fail("target", f"hold labels from 0 to {classes - 1}, or {ignore_index}", int(wrong[0]))

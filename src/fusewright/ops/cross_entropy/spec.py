@@ -1,0 +1,23 @@
+import torch.nn.functional as F
+
+from fusewright.ops.cross_entropy import cross_entropy
+from fusewright.runtime.spec import Spec, Workload
+
+LARGE = (8192, 151_936)
+
+SPEC = Spec(
+    cross_entropy,
+    dims=("tokens", "classes"),
+    inputs=lambda random, tokens, classes: (
+        random(tokens, classes, scale=3.0),
+        random.labels(tokens, classes),
+    ),
+    cases=((1, 1), (300, 10), (7, 333), (3, 9000)),
+    workloads=(
+        Workload(LARGE, targets={"device, compiled": 1.6}),
+        Workload(LARGE, backward=True, targets={"device, compiled": 1.25}),
+    ),
+    cost=lambda size, tokens, classes: (size * tokens * classes, 0),
+    eager=lambda logits, target: F.cross_entropy(logits.float(), target),
+    differentiable=True,
+)

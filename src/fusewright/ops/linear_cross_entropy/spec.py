@@ -1,0 +1,28 @@
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusewright.ops.linear_cross_entropy import linear_cross_entropy
+from fusewright.runtime.spec import Random, Spec, Workload
+
+
+def inputs(random: Random, tokens: int, width: int, classes: int) -> tuple[Tensor, ...]:
+    return random(tokens, width), random.weight(classes, width), random.labels(tokens, classes)
+
+
+SPEC = Spec(
+    linear_cross_entropy,
+    dims=("tokens", "width", "classes"),
+    inputs=inputs,
+    cases=((2, 3, 2), (300, 24, 10), (7, 50, 333), (3, 16, 9000)),
+    workloads=(
+        Workload(
+            (8192, 1536, 151_936), backward=True, targets={"loop, liger": 3.0, "loop, liger tuned": 0.95}
+        ),
+    ),
+    cost=lambda size, tokens, width, classes: (
+        size * width * (tokens + classes),
+        2 * tokens * width * classes,
+    ),
+    eager=lambda x, weight, target: F.cross_entropy(F.linear(x, weight).float(), target),
+    differentiable=True,
+)

@@ -1,0 +1,50 @@
+"""An RMS norm of each head and then rotary position embedding, as in Qwen3. For `patch`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from fusewright.ops.qk_norm_rope import reference
+from fusewright.ops.rms_norm import widened_if_unlike
+from fusewright.ops.rope import check, prepared
+from fusewright.runtime.checks import Checks
+from fusewright.runtime.gradients import only_needed
+from fusewright.runtime.op import Op
+
+_checks = Checks("qk_norm_rope")
+
+
+def qk_norm_rope(
+    q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor, eps: float = 1e-6
+) -> tuple[Tensor, Tensor]:
+    """Return `rope(rms_norm(q, q_weight, eps), rms_norm(k, k_weight, eps), cos, sin)`."""
+    q, k, cos, sin = prepared(q, k, cos, sin)
+    return _op(q, k, widened_if_unlike(q_weight, q), widened_if_unlike(k_weight, q), cos, sin, eps)
+
+
+def _check(
+    q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor, eps: float
+) -> None:
+    check(_checks, q, k, cos, sin)
+    _checks.beside("q_weight", q_weight, q, (q.shape[-1],), or_float32=True)
+    _checks.beside("k_weight", k_weight, q, (q.shape[-1],), or_float32=True)
+    _checks.number("eps", eps, 0)
+
+
+def _backward(needs: Sequence[bool], grads: Sequence[Tensor], *args: Any) -> tuple[Tensor | None, ...]:
+    return only_needed(_gradients(*grads, *args), needs)
+
+
+_ARGUMENTS = "Tensor q, Tensor k, Tensor q_weight, Tensor k_weight, Tensor cos, Tensor sin, float eps"
+_op = Op(
+    f"qk_norm_rope({_ARGUMENTS}) -> (Tensor, Tensor)",
+    check=_check,
+    reference=reference.qk_norm_rope,
+    backward=_backward,
+)
+_gradients = Op(
+    f"qk_norm_rope_gradients(Tensor grad_q, Tensor grad_k, {_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)",
+    reference=reference.gradients,
+    plan="qk_norm_rope.kernels:plan_backward",
+)

@@ -1,0 +1,111 @@
+"""With r = 1 / sqrt(mean(x²) + eps) and g = grad·weight:
+
+    dx = r·(g − x·r²·mean(g·x)) + carried          dweight = Σ_rows grad·x·r
+
+One pass, which works r out again. Each block walks through its share of the rows and sums the weight's
+gradient in float32, and a second launch adds those sums up: the same bits on every run.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusewright.ops.common.sums import adder
+from fusewright.ops.rms_norm.kernels import PIECE, plan_means
+from fusewright.runtime.language import Block, Constants, Pointer, Scalar, Strides, span
+from fusewright.runtime.launch import Launch
+from fusewright.runtime.layout import Rows, cdiv, clamp, next_power_of_2
+from fusewright.runtime.op import Function
+from fusewright.runtime.shortcuts import allocator
+from fusewright.runtime.target import Target, target_of
+
+WHOLE_ROW = 8192  # less than forward, since a block holds four times as much of each
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+    stages: int
+    resident: int  # blocks to launch for each multiprocessor
+
+
+def choose_tile(width: int, target: Target) -> Tile:
+    columns = next_power_of_2(width) if width <= WHOLE_ROW else PIECE
+    warps = clamp(columns // 512, 4, 16)
+    return Tile(max(1, 2048 // columns), columns, warps, 1, 16 // warps)
+
+
+@triton.jit
+def through_norm(weighted: Block, x: Block, mean_square: Block, mean_product: Block, eps: Scalar) -> tl.tuple:
+    """The gradient of x, and x normalised."""
+    scale = tl.rsqrt(mean_square + eps)
+    normed = x * scale
+    return scale * (weighted - normed * (scale * mean_product)), normed
+
+
+@triton.jit(do_not_specialize=["rows"])
+def rms_norm_backward_kernel(
+    grad: Pointer, x: Pointer, weight: Pointer, carried: Pointer, means: Pointer, grad_x: Pointer,
+    sums: Pointer, rows: Scalar, width: Scalar, strides: Strides, eps: Scalar, TILE: Constants,
+) -> None:  # fmt: skip
+    n = span(tl.program_id(1), TILE.columns)[None, :]
+    gain = 1.0
+    if weight is not None:
+        gain = tl.load(weight + n, mask=n < width, other=0.0)
+    for_weight = tl.zeros((TILE.rows, TILE.columns), tl.float32)
+    tiles = tl.cdiv(rows, TILE.rows)
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=TILE.stages):
+        m = span(tile, TILE.rows)[:, None]
+        place, inside = m * width + n, (m < rows) & (n < width)
+        values = tl.load(x + m * strides[0] + n * strides[1], mask=inside, other=0.0).to(tl.float32)
+        upstream = tl.load(grad + place, mask=inside, other=0.0).to(tl.float32)
+        later = 0.0
+        if carried is not None:
+            later = tl.load(carried + place, mask=inside)
+        weighted = upstream * gain
+        if means is None:
+            both = tl.join(values * values, weighted * values)  # so that they share one exchange of threads
+            mean_square, mean_product = tl.split(tl.sum(both, 1, keep_dims=True) / width)
+        else:
+            mean_square = tl.load(means + 2 * m, mask=m < rows)
+            mean_product = tl.load(means + 2 * m + 1, mask=m < rows)
+        result, normed = through_norm(
+            weighted, values, tl.where(m < rows, mean_square, 1.0), mean_product, eps
+        )
+        tl.store(grad_x + place, result + later, mask=inside)
+        for_weight += upstream * normed
+    if sums is not None:
+        place = tl.program_id(0).to(tl.int64) * width + n
+        tl.store(sums + place, tl.sum(for_weight, 0, keep_dims=True), mask=n < width)
+
+
+def plan(grad: Tensor, x: Tensor, weight: Tensor | None, _: object, eps: float, for_weight: bool) -> Function:
+    device, rows, target = x.device, Rows(x), target_of(x.device)
+    tile = choose_tile(rows.width, target)
+    pieces = cdiv(rows.width, tile.columns)
+    blocks = clamp(cdiv(rows.count, tile.rows), 1, cdiv(tile.resident * target.processors, pieces))
+    fixed = {
+        "rows": rows.count,
+        "width": rows.width,
+        "strides": rows.strides,
+        "eps": float(eps),
+        "TILE": tile,
+    }
+    launch = Launch(rms_norm_backward_kernel, (blocks, pieces), device, num_warps=tile.warps, **fixed)
+    find_means, new_grad_x = plan_means(x) if pieces > 1 else None, allocator(x.shape, x.dtype, device)
+    new_sums, add_up = adder(blocks, [((rows.width,), (x if weight is None else weight).dtype)], device)
+    nothing = allocator((0,), x.dtype, device)
+
+    def run(
+        grad: Tensor, x: Tensor, weight: Tensor | None, carried: Tensor | None, *_: object
+    ) -> tuple[Tensor, Tensor]:
+        grad, x, grad_x, sums = grad.contiguous(), rows(x), new_grad_x(), new_sums() if for_weight else None
+        weight = None if weight is None else weight.contiguous()
+        means = None if find_means is None else find_means(x, grad, weight)
+        launch(grad, x, weight, None if carried is None else carried.contiguous(), means, grad_x, sums)
+        return grad_x, nothing() if sums is None else add_up(sums)[0]
+
+    return run

@@ -1,0 +1,46 @@
+"""A Llama's whole MLP, which works its activation out again instead of saving it. For `patch`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from fusewright.ops.swiglu_mlp import reference
+from fusewright.runtime.checks import Checks
+from fusewright.runtime.gradients import only_needed
+from fusewright.runtime.op import Op, autocast_like_linear
+
+_checks = Checks("swiglu_mlp")
+
+
+def swiglu_mlp(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor) -> Tensor:
+    """Return `(silu(x @ w_gate.T) * (x @ w_up.T)) @ w_down.T`."""
+    return _op(*autocast_like_linear(x, w_gate, w_up, w_down))[0]
+
+
+def _check(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor) -> None:
+    _checks.floats("x", x)
+    _checks.beside("w_gate", w_gate, x, ("hidden", x.shape[-1]))
+    _checks.beside("w_up", w_up, x, tuple(w_gate.shape))
+    _checks.beside("w_down", w_down, x, ("outputs", w_gate.shape[0]))
+
+
+def _backward(needs: Sequence[bool], grads: Sequence[Tensor], *saved: Any) -> tuple[Tensor | None, ...]:
+    return only_needed(_gradients(grads[0], *saved, *needs), needs)
+
+
+_TENSORS = "Tensor x, Tensor w_gate, Tensor w_up, Tensor w_down"
+# The last two results are the gate and up projections.
+_op = Op(
+    f"swiglu_mlp({_TENSORS}) -> (Tensor, Tensor, Tensor)",
+    check=_check,
+    reference=reference.swiglu_mlp,
+    backward=_backward,
+    saved_outputs=(1, 2),
+)
+_gradients = Op(
+    f"swiglu_mlp_gradients(Tensor grad, {_TENSORS}, Tensor gate, Tensor up, bool for_x, bool for_gate,"
+    " bool for_up, bool for_down) -> (Tensor, Tensor, Tensor, Tensor)",
+    reference=reference.gradients,
+    plan="swiglu_mlp.kernels:plan_backward",
+)

@@ -1,0 +1,43 @@
+"""out = (silu(gate) * up) @ w_down.T, where gate = x @ w_gate.T and up = x @ w_up.T
+
+cuBLAS around the SwiGLU kernels. Of the hidden layer's size it saves two tensors, where PyTorch saves
+four: the backward kernel writes the activation again, over the gradient that it has just read.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusewright.ops.common.linear import as_matrix
+from fusewright.ops.swiglu import kernels as swiglu
+from fusewright.ops.swiglu_mlp.reference import gradients_by
+from fusewright.runtime.layout import without_autocast
+from fusewright.runtime.op import Function
+
+
+def plan(x: Tensor, w_gate: Tensor, *_: Tensor) -> Function:
+    example = x.new_empty(*x.shape[:-1], len(w_gate))
+    activate = swiglu.plan(example, example)
+
+    @without_autocast
+    def run(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor) -> tuple[Tensor, ...]:
+        gate, up = F.linear(x, w_gate).contiguous(), F.linear(x, w_up).contiguous()
+        return F.linear(activate(gate, up), w_down), gate, up
+
+    return run
+
+
+def plan_backward(*args: Any) -> Function:
+    gate, up, for_down = as_matrix(args[5]), as_matrix(args[6]), args[-1]
+    launch = swiglu.launcher(swiglu.swiglu_backward_kernel, gate, up)
+
+    def through_activation(grad: Tensor, w_down: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, ...]:
+        hidden = grad @ w_down
+        found = torch.empty_like(hidden), torch.empty_like(hidden)
+        launch(hidden, gate, up, *found, hidden if for_down else None)
+        return *found, hidden
+
+    return partial(gradients_by, through_activation)

@@ -1,0 +1,210 @@
+"""`cross_entropy` and `linear_cross_entropy`, beyond what their specs test."""
+
+import importlib
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import DEVICE, DTYPES, GPU, assert_right, kernels
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import fusewright as fw
+from fusewright.runtime.spec import Random
+
+pytestmark = pytest.mark.kernels
+
+TOKENS, WIDTH, CLASSES = 300, 16, 37
+
+
+@pytest.fixture(autouse=True)
+def three_chunks(monkeypatch):
+    home = "fusewright.ops.linear_cross_entropy"
+    monkeypatch.setattr(importlib.import_module(f"{home}.kernels"), "CHUNK_BYTES", 0)
+    monkeypatch.setattr(importlib.import_module(f"{home}.reference"), "LOGITS", 128 * CLASSES)
+
+
+def inputs(dtype=torch.float32, ignored=-100):
+    random = Random(dtype, DEVICE)
+    target = random.labels(TOKENS, CLASSES)
+    target[::3] = ignored
+    floats = random(2, TOKENS // 2, WIDTH, scale=2.0), random.weight(CLASSES, WIDTH), random(CLASSES)
+    return *[t.requires_grad_() for t in floats], target.view(2, -1)
+
+
+def together(x, weight, bias, target, **options):
+    return fw.linear_cross_entropy(x, weight, target, linear_bias=bias, **options)
+
+
+def in_turn(x, weight, bias, target, **options):
+    return fw.cross_entropy(F.linear(x, weight, bias), target, **options)
+
+
+def by_pytorch(x, weight, bias, target, softcap=None, **options):
+    logits = F.linear(x.double(), weight.double(), bias.double())
+    logits = logits if softcap is None else softcap * (logits / softcap).tanh()
+    return F.cross_entropy(logits.movedim(-1, 1), target, **options)
+
+
+both = pytest.mark.parametrize("loss", [in_turn, together])
+
+
+@both
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize(
+    "options", [{}, {"label_smoothing": 0.2, "softcap": 3.0, "ignore_index": 5}], ids=str
+)
+def test_every_option_means_what_it_does_in_pytorch(loss, reduction, options, path):
+    args, results = inputs(ignored=options.get("ignore_index", -100)), []
+    upstream = torch.randn(args[3].shape if reduction == "none" else (), device=DEVICE)
+    for function in (loss, by_pytorch):
+        out = function(*args, reduction=reduction, **options).float()
+        results.append((out, *torch.autograd.grad(out, args[:3], upstream)))
+    assert all((a - b).norm() < 2e-6 * b.norm() for a, b in zip(*results, strict=True))
+
+
+@both
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_16_bits_give_a_float32_loss(loss, dtype, reduction):
+    assert loss(*inputs(dtype)).dtype == torch.float32
+    assert_right(loss, *inputs(dtype), reduction=reduction, label_smoothing=0.1, softcap=30.0)
+
+
+@both
+@pytest.mark.parametrize("tokens", [0, 5])
+def test_with_no_label_that_counts_loss_and_gradients_are_zero(loss, tokens, path):
+    x, weight, bias, target = inputs()
+    out = loss(x[:, :tokens], weight, bias, torch.full_like(target[:, :tokens], -100))
+    assert not any(t.any() for t in (out, *torch.autograd.grad(out, (x, weight, bias))))
+
+
+@both
+@pytest.mark.parametrize("label", [CLASSES, -1, 2**32, -(2**62)])
+def test_a_label_that_is_no_class_never_passes(loss, label, path, monkeypatch):
+    x, weight, bias, target = inputs()
+    target[1, 1] = label
+    if not GPU:
+        with pytest.raises(ValueError, match=f"target must hold labels from 0 to 36, or -100, got {label}"):
+            loss(x, weight, bias, target)
+        checks = importlib.import_module("fusewright.ops.cross_entropy.checks")
+        monkeypatch.setattr(checks, "is_transformed", lambda: True)  # to reach what a GPU does
+    losses, mean = loss(x, weight, bias, target, reduction="none"), loss(x, weight, bias, target)
+    assert losses.isnan().nonzero().tolist() == [[1, 1]] and mean.isnan()
+    assert torch.autograd.grad(mean, weight)[0].isnan().any()
+
+
+def test_masked_classes_huge_logits_and_garbage_in_ignored_rows(path):
+    logits = torch.randn(4, 5000, device=DEVICE)
+    logits[0, :4500], logits[1], logits[2, 7] = -torch.inf, logits[1] + 1e6, 1e30
+    target, clean = torch.tensor([4999, 3, 7, -100], device=DEVICE), logits.clone().requires_grad_()
+    logits[3] = torch.nan
+    ours, theirs = fw.cross_entropy(logits.requires_grad_(), target), F.cross_entropy(clean, target)
+    torch.testing.assert_close(
+        (ours, torch.autograd.grad(ours, logits)), (theirs, torch.autograd.grad(theirs, clean))
+    )
+
+
+def test_a_confident_token_keeps_its_gradient():
+    logits = torch.zeros(4, 32_000, device=DEVICE, dtype=DTYPES[-1])
+    logits[:, 9], target = 17.25, torch.full((4,), 9, device=DEVICE)
+    with kernels("cross_entropy_backward_kernel"):
+        fw.cross_entropy(logits.requires_grad_(), target, reduction="sum").backward()
+    assert logits.grad[0, 9].item() == pytest.approx(-31_999 / (31_999 + torch.e**17.25), rel=0.01)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_float16_gradients_do_not_underflow_before_the_loss_scale(reduction):
+    random = Random(torch.float16, DEVICE)
+    x, weight = (t.requires_grad_() for t in (random(4, 8, scale=0.01), random.weight(128_256, 8)))
+    target = random.labels(4, 100)
+    with kernels("linear_cross_entropy_kernel"):
+        (fw.linear_cross_entropy(x, weight, target, reduction=reduction).mean() * 65_536).backward()
+    exact = torch.autograd.grad(
+        F.cross_entropy(F.linear(x.double(), wide := weight.double()), target) * 65_536, wide
+    )[0]
+    assert (weight.grad - exact)[100:].norm() < 2e-3 * exact[100:].norm()  # of the classes that are no label
+
+
+def test_predictions_are_the_argmax_even_where_the_label_is_ignored(path):
+    x, weight, bias, target = (arg.detach() for arg in inputs())
+    weight[20], bias[20] = weight[3], bias[3]
+    loss, predictions = together(x, weight, bias, target.int(), return_predictions=True)
+    assert torch.equal(predictions, F.linear(x, weight, bias).argmax(-1)) and (predictions == 3).any()
+    torch.testing.assert_close(loss, together(x, weight, bias, target))
+
+
+class Work(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.products, self.largest = 0, 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        self.products += function.__name__.startswith(("mm.", "addmm."))
+        if isinstance(result, torch.Tensor) and result.is_floating_point():
+            self.largest = max(self.largest, result.numel())
+        return result
+
+
+def test_only_the_products_that_are_needed_are_made():
+    def products(x, weight, target):
+        with kernels("linear_cross_entropy_kernel"), Work() as work:
+            if (loss := fw.linear_cross_entropy(x, weight, target)).requires_grad:
+                loss.backward()
+        return work.products
+
+    x, weight, _, target = inputs()
+    assert (products(x, weight, target), products(x, weight.detach(), target)) == (9, 6)
+    with torch.no_grad():
+        assert products(x, weight, target) == 3
+
+
+def test_all_the_logits_are_never_held(path):
+    saved, args = [], inputs()
+    with Work() as work:
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()) or t, lambda t: t):
+            loss = together(*args)
+        loss.backward()
+    assert max(work.largest, sum(saved) - 2 * args[0].numel()) < 0.6 * TOKENS * CLASSES  # x, and its gradient
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_compiled_on_the_reference_path(reduction):
+    torch.compiler.reset()
+    args, results = inputs(), []
+    for run in (together, torch.compile(together, fullgraph=True, backend="aot_eager", dynamic=True)):
+        with fw.backend("reference"):
+            out = run(*args, reduction=reduction, label_smoothing=0.1, softcap=3.0)
+            results.append((out, torch.autograd.grad(out.square().sum(), args[:3])))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("shape", [(7,), (5, 7), (2, 7, 3)], ids=str)
+def test_the_module_is_pytorchs(shape):
+    logits = torch.randn(shape, device=DEVICE)
+    target = logits.argmin(min(len(shape) - 1, 1))
+    for options in ({"reduction": "none", "label_smoothing": 0.1}, {"weight": torch.rand(7, device=DEVICE)}):
+        ours, theirs = fw.nn.CrossEntropyLoss(**options), torch.nn.CrossEntropyLoss(**options)
+        with kernels("cross_entropy_kernel"):
+            fw.nn.CrossEntropyLoss()(logits, target)
+            for wanted in (target, logits.softmax(-1)):
+                torch.testing.assert_close(ours(logits, wanted), theirs(logits, wanted))
+
+
+@both
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda t: {"target": t.float()}, "target must hold int64 or int32 labels"),
+        (lambda t: {"target": t.flatten()}, r"target must have shape \[2, 150\], as classes come last"),
+        (lambda t: {"target": t.tolist()}, "target must be a tensor"),
+        (lambda t: {"reduction": "avg"}, "reduction must be one of mean, sum, none"),
+        (lambda t: {"label_smoothing": 1.5}, "label_smoothing must be from 0 to 1"),
+        (lambda t: {"softcap": 0}, "softcap must"),
+        (lambda t: {"ignore_index": None}, "ignore_index must be an integer"),
+    ],
+)
+def test_bad_arguments_are_named(loss, change, message):
+    *args, target = inputs()
+    with pytest.raises((TypeError, ValueError), match=f"cross_entropy: {message}"):
+        loss(*args, **{"target": target, **change(target)})
