@@ -69,7 +69,14 @@ def run_op(spec, shape, dtype):
     leaves = spec.leaves(args)
     result = spec.op(*args, **spec.options)
     if leaves:
-        (result[0] if isinstance(result, tuple) else result).sum().backward()
+        outputs = result if isinstance(result, tuple) else (result,)
+        torch.autograd.backward(outputs, [torch.empty_like(output) for output in outputs])
+
+
+def run_optimizer(dtype):
+    param = torch.empty(10**5, dtype=dtype, device="meta")
+    param.grad = torch.empty_like(param)
+    fw.optim.AdamW([param]).step()
 
 
 def run_prompt(model, length):
@@ -111,6 +118,8 @@ def main(card):
                 (spec.cases[-1], dtype) for dtype in (torch.float16, torch.float32)
             ]:
                 run_op(spec, shape, dtype)
+        run_op(specs()["rms_norm"], (4, 2**18), torch.bfloat16)
+        run_optimizer(torch.bfloat16)
         for name in ("qkv_projection", "gate_up_swiglu"):  # from here, the largest tiles
             run_op(specs()[name], (10**5, *specs()[name].workloads[0].shape[1:]), torch.bfloat16)
         x, weight, bias = specs()["linear_gelu"].inputs(Random(torch.bfloat16, "meta"), 8192, 768, 3072)

@@ -3,24 +3,31 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fusewright import nn, testing
+from fusewright import nn, optim, testing
 from fusewright.nn import expand_streams, reduce_streams
 from fusewright.ops import (
+    add_rms_norm,
+    cross_entropy,
     ffn,
     fourier_features,
     gate_up_swiglu,
+    linear_cross_entropy,
     linear_gelu,
     mhc_post,
     mhc_pre,
     qkv_projection,
+    rms_norm,
+    rope,
     sample,
     sinkhorn,
     stream_mix,
+    swiglu,
     top_k,
 )
 from fusewright.runtime.backend import backend
 
 if TYPE_CHECKING:
+    from fusewright.hf import PatchReport, patch, unpatch
     from fusewright.llm import LLM, Chat, Completion, Stream, load
 
 __version__ = "0.1.0"
@@ -29,31 +36,42 @@ __all__ = [
     "LLM",
     "Chat",
     "Completion",
+    "PatchReport",
     "Stream",
+    "add_rms_norm",
     "backend",
+    "cross_entropy",
     "expand_streams",
     "ffn",
     "fourier_features",
     "gate_up_swiglu",
+    "linear_cross_entropy",
     "linear_gelu",
     "load",
     "mhc_post",
     "mhc_pre",
     "nn",
+    "optim",
+    "patch",
     "qkv_projection",
     "reduce_streams",
+    "rms_norm",
+    "rope",
     "sample",
     "sinkhorn",
     "stream_mix",
+    "swiglu",
     "testing",
     "top_k",
+    "unpatch",
 ]
 
 
 def __getattr__(name: str) -> Any:
-    # The generator imports transformers, which takes seconds, so it loads on first use.
+    # These import transformers, which takes seconds, so they load on first use.
     if name in __all__:
-        return getattr(importlib.import_module("fusewright.llm"), name)
+        home = "hf" if name in ("PatchReport", "patch", "unpatch") else "llm"
+        return getattr(importlib.import_module(f"fusewright.{home}"), name)
     raise AttributeError(f"module 'fusewright' has no attribute {name!r}")
 
 

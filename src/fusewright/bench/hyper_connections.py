@@ -1,6 +1,5 @@
 """Hyper-connections as a model uses them: a deep stack of `StreamMix`, and `mhc_pre` with `mhc_post`."""
 
-import importlib.util
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusewright.bench import timing
+from fusewright.bench import liger, timing
 from fusewright.bench.race import Race, compiler, upstream_for, verify, with_backward
 from fusewright.bench.results import Job, Result
 from fusewright.bench.timing import Call
@@ -114,7 +113,7 @@ def _pair(
     if rivals:
         calls["eager"] = partial(_for_eager, *args), args
         calls["compiled"] = partial(compiler(), _for_compiler, *args), args
-    if rivals and importlib.util.find_spec("liger_kernel") and fn_dtype.itemsize == 2:
+    if rivals and liger.is_installed(device) and fn_dtype.itemsize == 2:
         from liger_kernel.transformers import LigerMHC
 
         module = LigerMHC(nn.Identity(), hc=n, c=width, phi_dtype=fn_dtype).to(device)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusewright.bench import timing
+from fusewright.bench import liger, timing
 from fusewright.bench.race import Race, compiler, upstream_for, verify, with_backward
 from fusewright.bench.results import Result
 from fusewright.bench.timing import Call
@@ -46,14 +46,17 @@ def time_op(
     # Unless the workload says otherwise, PyTorch is never timed under our name without a word.
     path = "triton" if fused and work.forced else requested_backend()
     note = "reference path" if not fused else "" if path == "triton" else "auto"
-    size, flops = (amount * (3 if work.backward else 1) for amount in spec.cost(dtype.itemsize, *work.shape))
+    size, flops = (
+        amount * (spec.with_backward if work.backward else 1)
+        for amount in spec.cost(dtype.itemsize, *work.shape)
+    )
     if not on_gpu and flops > 2e10:
         return []  # minutes of work for a CPU
     least = timing.ceiling(device, dtype).least_time(size, flops)
     count = clamp(int(0.005 / least), 2, 64 if on_gpu else 4)
 
     # An input comes round again only after three cachefuls of others.
-    distinct = min(cdiv(3 * timing.cache_bytes(device), size) + 1, count)
+    distinct = min(cdiv(3 * timing.cache_bytes(device), int(size)) + 1, count)
     inputs = [spec.inputs(Random(dtype, device, seed), *work.shape) for seed in range(distinct)]
     if work.backward:
         for args in inputs:
@@ -63,30 +66,32 @@ def time_op(
         contenders = _contenders(spec, work, inputs, options, rivals)
         passes = {name: [calls[i % distinct] for i in range(count)] for name, calls in contenders.items()}
         targets = work.targets if aimed and fused else {}
-        return Race(spec.name, case, device, work.backward, least, targets, note).run(passes)
+        uncaptured = ("liger", "liger tuned") if spec.name in liger.UNCAPTURED else ()
+        return Race(spec.name, case, device, work.backward, least, targets, note, uncaptured).run(passes)
 
 
 def _contenders(
     spec: Spec, work: Workload, inputs: list[tuple[Any, ...]], options: dict[str, Any], rivals: bool
 ) -> dict[str, list[Call]]:
     """For us and each rival, one call per set of inputs."""
-    compiled = compiler() if rivals else None
+    compiled, others = (compiler(), liger.op_rivals(spec.name, inputs[0])) if rivals else (None, {})
     contenders: dict[str, list[Call]] = {}
     for args in inputs:
-        ours, theirs, given = (
-            (*MODULES[spec.name](*args), args[:1]) if work.module else (spec.op, spec.eager, args)
-        )
-        functions: dict[str, Any] = {
-            "ours": ours,
-            **({"eager": theirs, "compiled": partial(compiled, theirs)} if compiled else {}),
-        }
-        upstream = upstream_for(spec.eager(*args, **options)) if work.backward else None
+        ours, theirs = MODULES[spec.name](*args) if work.module else (spec.op, spec.eager)
+        functions: dict[str, Any] = {"ours": ours}
+        if compiled:
+            functions |= {"eager": theirs, "compiled": partial(compiled, theirs), **others}
         for name, function in functions.items():
-            call: Call = partial(function, *given, **options)
-            if upstream is not None:
-                call = partial(with_backward, call, spec.leaves(args), upstream)
+            own = [_copy(arg) for arg in args] if name in others else args
+            call: Call = partial(function, *(own[:1] if work.module else own), **options)
+            if work.backward:
+                call = partial(with_backward, call, spec.leaves(own), upstream_for(spec.op(*args, **options)))
             contenders.setdefault(name, []).append(call)
     return contenders
+
+
+def _copy(arg: Any) -> Any:
+    return arg.detach().clone() if isinstance(arg, Tensor) else arg
 
 
 def _describe(work: Workload) -> str:

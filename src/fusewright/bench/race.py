@@ -22,6 +22,7 @@ class Race:
     least: float | None = None  # seconds at the hardware's ceiling
     targets: Mapping[str, float] = field(default_factory=dict)  # as in a `Workload`
     note: str = ""
+    uncaptured: tuple[str, ...] = ()  # rivals that cannot run in a CUDA graph, and so have no device time
 
     def run(self, passes: Mapping[str, Sequence[Call]]) -> list[Result]:
         """`passes` has the calls that each contender makes in one timed pass. Ours come first."""
@@ -32,9 +33,10 @@ class Race:
             )
         results = []
         for kind, meter in meters.items():
+            names = [name for name in passes if kind != "device" or name not in self.uncaptured]
             with torch.set_grad_enabled(self.backward):
-                ours, *others = timing.medians(*[meter(calls, self.device) for calls in passes.values()])
-            rivals = dict(zip(list(passes)[1:], others, strict=True))
+                ours, *others = timing.medians(*[meter(passes[name], self.device) for name in names])
+            rivals = dict(zip(names[1:], others, strict=True))
             unit, scale = ("MiB", 2**-20) if kind == "memory" else ("µs", 1e6)
             share = None if kind == "memory" or self.least is None else self.least / ours
             target, shown = (

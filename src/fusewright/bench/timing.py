@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-REPEATS = 21
+REPEATS, FEWEST, PATIENCE = 21, 7, 4.0  # after that many seconds, the fewest repeats will do
 
 Call = Callable[[], Any]
 Meter = Callable[[], float]
@@ -76,7 +76,10 @@ def memory_meter(calls: Sequence[Call], device: torch.device) -> Meter:
 def medians(*meters: Meter) -> list[float]:
     """The meters take turns, in rotating order, so that a card or host that drifts favours none."""
     readings: list[list[float]] = [[] for _ in meters]
+    start = time.perf_counter()
     for repeat in range(REPEATS):
+        if repeat >= FEWEST and time.perf_counter() - start > PATIENCE:
+            break
         for turn in range(len(meters)):
             i = (repeat + turn) % len(meters)
             readings[i].append(meters[i]())

@@ -12,7 +12,7 @@ import torch
 from rich.console import Console
 from rich.progress import Progress
 
-from fusewright.bench import hyper_connections, machine, pinn, results, timing
+from fusewright.bench import hyper_connections, machine, pinn, results, timing, training
 from fusewright.bench.check import check_decode, check_op
 from fusewright.bench.ops import time_op
 from fusewright.bench.results import Job
@@ -25,7 +25,7 @@ from fusewright.runtime.spec import Shape, Spec, Workload, parse_sizes
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 # What `bench` times beyond single ops and the generator.
-SCENARIOS = {"hyper_connections": hyper_connections.jobs, "pinn": pinn.jobs}
+SCENARIOS = {"hyper_connections": hyper_connections.jobs, "pinn": pinn.jobs, "training": training.jobs}
 
 
 def add_commands(commands: Any) -> None:

@@ -3,13 +3,16 @@
 from fusewright.nn.ffn import FusedFFN
 from fusewright.nn.fourier import Derivatives, FourierFeatures, FourierMLP
 from fusewright.nn.hyper_connections import HyperConnection, StreamMix, expand_streams, reduce_streams
+from fusewright.nn.training import CrossEntropyLoss, RMSNorm
 
 __all__ = [
+    "CrossEntropyLoss",
     "Derivatives",
     "FourierFeatures",
     "FourierMLP",
     "FusedFFN",
     "HyperConnection",
+    "RMSNorm",
     "StreamMix",
     "expand_streams",
     "reduce_streams",

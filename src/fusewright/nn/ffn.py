@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from fusewright.nn.plain import is_plain_linear
 from fusewright.ops.dropout_add import dropout_add, new_seed
 from fusewright.ops.ffn import ffn
 from fusewright.ops.linear_gelu.reference import ACTIVATIONS
@@ -85,7 +86,8 @@ class FusedFFN(nn.Module):
         layers: dict[str, Any] = self._modules
         first, second = layers["fc1"], layers["fc2"]
         residual, p = x if self.residual else None, self.dropout if self.training else 0.0
-        if (a := _plain_parameters(first)) and (b := _plain_parameters(second)):
+        if is_plain_linear(first) and is_plain_linear(second):
+            a, b = first._parameters, second._parameters
             return ffn(
                 x,
                 a["weight"],
@@ -102,15 +104,3 @@ class FusedFFN(nn.Module):
 
     def extra_repr(self) -> str:
         return f"activation={self.activation!r}, dropout={self.dropout}, residual={self.residual}"
-
-
-def _plain_parameters(layer: nn.Module) -> dict[str, Any] | None:
-    """The layer's weight and bias, if calling it would do nothing but `F.linear` with them."""
-    own = layer.__dict__
-    hooked = (
-        own["_forward_hooks"]
-        or own["_forward_pre_hooks"]
-        or own["_backward_hooks"]
-        or own["_backward_pre_hooks"]
-    )
-    return None if hooked or type(layer) is not nn.Linear or "forward" in own else own["_parameters"]

@@ -1,0 +1,147 @@
+"""Fine-tuning: a whole step of a transformers model, and the optimizer alone."""
+
+import contextlib
+import gc
+import statistics
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusewright.bench import liger, timing
+from fusewright.bench.race import Race
+from fusewright.bench.results import Job, Mismatch, Result
+from fusewright.optim import AdamW
+from fusewright.runtime.backend import uses_kernels
+from fusewright.runtime.spec import Random
+
+NAME, MODEL, BATCH = "training", "qwen2.5-1.5b", (4, 2048)
+TARGETS = {"ms": 158.0, "MiB": 23.0 * 1024}
+
+Step = Callable[..., Tensor]  # returns the loss and the gradient norm
+
+
+def jobs(dtype: torch.dtype, device: torch.device, rivals: bool) -> list[Job]:
+    return [
+        Job("clip and AdamW", partial(_optimizers, device, rivals)),
+        Job("training step", partial(_steps, dtype, device, rivals)),
+    ]
+
+
+def _ours(params: list[Tensor], lr: float) -> Callable[[], Any]:
+    optimizer = AdamW(params, lr, max_grad_norm=1.0)
+    return lambda: optimizer.step() or optimizer.grad_norm
+
+
+def _pytorchs(params: list[Tensor], lr: float) -> Callable[[], Any]:
+    optimizer = torch.optim.AdamW(params, lr, fused=True, capturable=params[0].is_cuda)
+
+    def step() -> Tensor:
+        norm = torch.nn.utils.clip_grad_norm_(params, 1.0)
+        optimizer.step()
+        return norm
+
+    return step
+
+
+def _optimizers(device: torch.device, rivals: bool) -> list[Result]:
+    count, side = (128, 2048) if device.type == "cuda" else (8, 256)
+    steps, firsts = {}, []
+    for name, make in (("ours", _ours), ("eager", _pytorchs)):
+        random = Random(torch.float32, device)
+        params = [random(side, side) for _ in range(count)]
+        for param in params:
+            param.grad = random(side, side)
+        steps[name] = make(params, 1e-3)
+        steps[name]()
+        firsts.append(params[-1])
+    if not torch.allclose(firsts[0], firsts[1], rtol=1e-6, atol=1e-6):
+        raise Mismatch("AdamW's step is not PyTorch's")
+    fused = uses_kernels(NAME, device, torch.float32)
+    least = timing.ceiling(device, torch.float32).least_time(8 * 4 * count * side**2, 0)
+    case, targets = f"clip and AdamW, {count} × {side}², float32", {"loop, eager": 1.3} if fused else {}
+    race = Race(NAME, case, device, False, least, targets, "" if fused else "reference path")
+    return race.run({name: [step] * 4 for name, step in steps.items() if rivals or name == "ours"})
+
+
+@contextlib.contextmanager
+def _training(name: str, settings: dict[str, Any], dtype: torch.dtype, ids: Tensor) -> Iterator[Step]:
+    from fusewright.bench.shapes import random_model
+    from fusewright.hf import patch
+
+    model = random_model(settings, dtype, ids.device).train()
+    if name == "ours":
+        patch(model)
+    elif name == "compiled":
+        torch.compiler.reset()
+        for layer in model.model.layers:
+            layer.compile()
+        model.loss_function = torch.compile(model.loss_function)
+    update = (_ours if name == "ours" else _pytorchs)(list(model.parameters()), 1e-5)
+
+    def step(**options: Any) -> Tensor:
+        (loss := model(input_ids=ids, labels=ids, use_cache=False, **options).loss).backward()
+        norm = update()
+        model.zero_grad()
+        return torch.stack([loss.detach().float(), norm.float()])
+
+    with liger.patched(model) if name == "liger" else contextlib.nullcontext():
+        yield step
+
+
+def _measure(step: Step, device: torch.device) -> dict[str, float]:
+    """The steps are timed in pairs, so that the host can run ahead as it does in training."""
+    step()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    times = [timing.wall_time(lambda: (step(), step()), device) / 2 for _ in range(5)]
+    peak = {"MiB": torch.cuda.max_memory_allocated(device) / 2**20} if device.type == "cuda" else {}
+    return {"ms": 1e3 * statistics.median(times), **peak}
+
+
+def _steps(dtype: torch.dtype, device: torch.device, rivals: bool) -> list[Result]:
+    """One model at a time, as they would not fit together. Each starts from the same weights."""
+    from fusewright.bench.shapes import SHAPES, TINY
+
+    on_gpu = device.type == "cuda"
+    label, settings, shape = (
+        (MODEL, SHAPES[MODEL], BATCH) if on_gpu else ("tiny-llama", TINY["tiny-llama"], (2, 64))
+    )
+    ids = Random(dtype, device).labels(shape[0] * shape[1], settings["vocab_size"]).view(shape)
+    figures, firsts, fused = {}, {}, uses_kernels(NAME, device, dtype)
+    note = "" if fused else "reference path"
+    for name in [
+        "ours",
+        *["eager", "compiled"] * rivals,
+        *["liger"] * (rivals and liger.is_installed(device)),
+    ]:
+        gc.collect()
+        torch.cuda.empty_cache()
+        with _training(name, settings, dtype, ids) as step:
+            firsts[name] = step()
+            if not torch.allclose(firsts["ours"], firsts[name], rtol=0.02):
+                ours, theirs = firsts["ours"].tolist(), firsts[name].tolist()
+                raise Mismatch(f"our first loss and gradient norm are {ours}, but {name} gives {theirs}")
+            figures[name] = _measure(step, device)
+            if name == "liger":
+                best = liger.fastest_chunking(lambda size, step=step: step(chunk_mem_const=size), device)  # type: ignore[misc]
+                figures["liger tuned"] = _measure(partial(step, chunk_mem_const=best), device)
+                note = f"chunk_mem_const={best}"
+        del step
+    own, aimed = figures.pop("ours"), on_gpu and fused and dtype == torch.bfloat16
+    case = f"step, {label}, {'×'.join(map(str, shape))} tokens"
+    return [
+        Result(
+            NAME,
+            case,
+            unit,
+            figure,
+            {name: other[unit] for name, other in figures.items()},
+            None,
+            TARGETS[unit] if aimed else None,
+            note,
+        )
+        for unit, figure in own.items()
+    ]

@@ -1,0 +1,5 @@
+"""Optimizers."""
+
+from fusewright.optim.adamw import AdamW
+
+__all__ = ["AdamW"]

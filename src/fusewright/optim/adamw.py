@@ -1,0 +1,166 @@
+"""AdamW with the gradient norm and clipping folded into its step."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from fusewright.optim.step import Entry, take_step
+from fusewright.runtime.checks import FLOAT_DTYPES, Checks
+
+_checks = Checks("AdamW")
+
+
+class AdamW(torch.optim.Optimizer):
+    """`torch.optim.AdamW`, after `clip_grad_norm_(parameters, max_grad_norm)` if that is given.
+
+    The norm is one over all groups, and `.grad` is left as it is. A step whose norm is not finite changes
+    nothing. Moments have their parameter's dtype unless `state_dtype`, which a group may set too, says
+    otherwise. What is kept in bfloat16 is rounded stochastically, so that small updates add up.
+
+    Attributes:
+        grad_norm: the last step's norm before clipping, as a tensor; None before the first step.
+    """
+
+    _step_supports_amp_scaling = True  # so `GradScaler` hands over its scale, and need not wait for the GPU
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        *,
+        max_grad_norm: float | None = None,
+        state_dtype: torch.dtype | None = None,
+    ) -> None:
+        if max_grad_norm is not None and max_grad_norm != torch.inf:
+            _checks.number("max_grad_norm", max_grad_norm, 1e-30)
+        self.max_grad_norm = max_grad_norm
+        self.grad_norm: Tensor | None = None
+        self._skipped = torch.zeros((), dtype=torch.int64, device="cpu")  # it follows the parameters
+        options = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, {**options, "state_dtype": state_dtype})
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many steps had a norm that was not finite. Reading it waits for the GPU."""
+        return int(self._skipped)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict):
+            _check_group({**self.defaults, **param_group})
+        super().add_param_group(param_group)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._step()
+        return loss
+
+    @torch._disable_dynamo
+    @torch.no_grad()
+    def _step(self) -> None:
+        if entries := list(self._entries()):
+            self._skipped = self._skipped.to(entries[0].param.device)
+            from_scaler = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+            self.grad_norm = take_step(entries, self.max_grad_norm or torch.inf, *from_scaler, self._skipped)
+
+    def _entries(self) -> Iterator[Entry]:
+        for number, (group, param) in enumerate(self._parameters()):
+            if (grad := param.grad) is None:
+                continue
+            if grad.layout != torch.strided:
+                _checks.fail("each gradient", "be dense", grad.layout, TypeError)
+            if not (state := self.state[param]):
+                _checks.floats("each parameter", param[None])
+                dtype = group["state_dtype"] or param.dtype
+                state["step"] = torch.zeros((), dtype=torch.float32, device=param.device)
+                state["exp_avg"], state["exp_avg_sq"] = (
+                    torch.zeros_like(param, dtype=dtype) for _ in range(2)
+                )
+            yield Entry(param, grad, state["exp_avg"], state["exp_avg_sq"], state["step"], number, group)
+
+    def _parameters(self) -> list[tuple[dict[str, Any], Tensor]]:
+        return [(group, param) for group in self.param_groups for param in group["params"]]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "skipped_steps": self.skipped_steps}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes ours or `torch.optim.AdamW`'s. If it raises, the optimizer is as it was."""
+        own_dtypes, states = [group["state_dtype"] for group in self.param_groups], {}
+
+        def read(_: Any, given: dict[str, Any]) -> dict[str, Any]:
+            """The base class would round the moments to their parameters' dtype, so it gets none."""
+            for group in given["param_groups"]:
+                _check_group({**self.defaults, **group})
+            keys = [key for group in given["param_groups"] for key in group["params"]]
+            for key, (_, param) in zip(keys, self._parameters(), strict=False):
+                if state := given["state"].get(key):
+                    states[param] = _checked_state(key, state, param)
+            return {**given, "state": {}}
+
+        def install(_: Any) -> None:
+            for group, dtype in zip(self.param_groups, own_dtypes, strict=True):
+                group["state_dtype"] = dtype or group.get("state_dtype")
+            for group, param in self._parameters():
+                if param in states:
+                    self.state[param] = _placed(states[param], param, group["state_dtype"] or param.dtype)
+            self._skipped.fill_(state_dict.get("skipped_steps", 0))
+
+        with (
+            self.register_load_state_dict_pre_hook(read),
+            self.register_load_state_dict_post_hook(install, True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in ("max_grad_norm", "grad_norm", "_skipped")}
+        return {**super().__getstate__(), **own}
+
+
+def _check_group(group: dict[str, Any]) -> None:
+    lr, betas = group["lr"], group["betas"]
+    if not isinstance(lr, Tensor) or lr.numel() != 1:
+        _checks.number("lr", lr, 0)
+    if not isinstance(betas, (tuple, list)) or len(betas) != 2:
+        _checks.fail("betas", "be two numbers", repr(betas), TypeError)
+    for beta in betas:
+        _checks.number("each of betas", beta.item() if isinstance(beta, Tensor) else beta, 0, 1)
+        if beta == 1:
+            _checks.fail("each of betas", "be below 1", beta)
+    _checks.number("eps", group["eps"], 0)
+    _checks.number("weight_decay", group["weight_decay"], 0)
+    if group["state_dtype"] not in (None, *FLOAT_DTYPES):
+        _checks.fail(
+            "state_dtype", "be None or a floating-point dtype", repr(group["state_dtype"]), TypeError
+        )
+    for name in ("amsgrad", "maximize"):
+        if group.get(name):
+            _checks.fail(name, "be off, as it is not supported", group[name])
+
+
+def _checked_state(key: Any, state: dict[str, Any], param: Tensor) -> dict[str, Any]:
+    if missing := [name for name in ("step", "exp_avg", "exp_avg_sq") if name not in state]:
+        _checks.fail(f"the state of parameter {key}", f"have {missing[0]}", ", ".join(state))
+    for name in ("exp_avg", "exp_avg_sq"):
+        if state[name].shape != param.shape:
+            _checks.fail(
+                f"{name} of parameter {key}", f"have shape {list(param.shape)}", list(state[name].shape)
+            )
+    return state
+
+
+@torch.no_grad()
+def _placed(state: dict[str, Any], param: Tensor, dtype: torch.dtype) -> dict[str, Any]:
+    """A copy, laid out as `param` is."""
+    moments = {
+        name: torch.empty_like(param, dtype=dtype).copy_(state[name]) for name in ("exp_avg", "exp_avg_sq")
+    }
+    return {"step": torch.tensor(float(state["step"]), dtype=torch.float32, device=param.device), **moments}
