@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 import fusewright as fw
 
-WIDTH, HEADS, STREAMS, LENGTH, SYMBOLS, BATCH = 64, 4, 4, 16, 32, 16
+WIDTH, HEADS, STREAMS, LENGTH, SYMBOLS = 64, 4, 4, 16, 32
 
 
 class Attention(nn.Module):
@@ -81,10 +81,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--layers", type=int, default=48)
+    parser.add_argument("--batch", type=int, default=16)
     arguments, device = parser.parse_args(), "cuda" if torch.cuda.is_available() else "cpu"
     steps, layers = max(arguments.steps, 1), max(arguments.layers, 1)
     torch.manual_seed(1)
-    batches = torch.randint(SYMBOLS, (steps, BATCH, LENGTH), device=device)
+    batches = torch.randint(SYMBOLS, (steps, max(arguments.batch, 1), LENGTH), device=device)
 
     runs = {"residual": train("residual", Model(layers, hyper=False).to(device), batches)}
     with fw.backend("reference"):

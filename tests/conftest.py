@@ -25,6 +25,15 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("support")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="compile every dtype and tile for every card")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest go first, so that the workers end together."""
+    items.sort(key=lambda item: item.path.name != "test_offline_compile.py")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")

@@ -1,4 +1,4 @@
-"""Compiles every kernel for a GPU that need not be present: `python offline_compiler.py sm_90`.
+"""Compiles every kernel for a GPU that need not be present: `offline_compiler.py sm_90 [--exhaustive]`.
 
 The public functions run on meta tensors, with each launch swapped for a compilation, so the kernels
 get exactly the settings that the card would give them. It cannot share a process with the interpreter.
@@ -15,6 +15,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import fusewright as fw
+from fusewright.bench.shapes import SHAPES
+from fusewright.ops import specs
 from fusewright.runtime import backend, launch, target
 from fusewright.runtime.spec import Random
 from fusewright.runtime.target import Target
@@ -95,14 +97,41 @@ def run_decode(model, rows):
     FusedDecoder(model, rows).launch_step()
 
 
-def main(card):
-    compiled = pretend(card)
-    from fusewright.bench.shapes import SHAPES
-    from fusewright.ops import specs
+def run_every_kernel(qwen):
+    """Once, in bfloat16, on a real size."""
     from fusewright.ops.linear_gelu.kernels import plan_after_cublas
 
-    qwen = meta_model(SHAPES["qwen2.5-1.5b"], torch.bfloat16)
+    for spec in specs().values():
+        run_op(spec, spec.workloads[0].shape, torch.bfloat16)
+    run_op(specs()["rms_norm"], (4, 2**18), torch.bfloat16)
+    x, weight, bias = specs()["linear_gelu"].inputs(Random(torch.bfloat16, "meta"), 8192, 768, 3072)
+    plan_after_cublas(x, weight, "gelu")(x, weight, bias)
+    run_optimizer(torch.bfloat16)
+    run_prompt(qwen, 100)
+
+
+def run_every_variant(limits):
+    """The other dtypes, and each choice of tile."""
+    for spec, dtype in itertools.product(specs().values(), (torch.float16, torch.float32)):
+        run_op(spec, spec.cases[-1], dtype)
+    for name in ("qkv_projection", "gate_up_swiglu"):
+        run_op(specs()[name], (10**5, *specs()[name].workloads[0].shape[1:]), torch.bfloat16)
+    counts = (100, 500, 1000, 2000, 4000, 5000, 10**5) if limits.roomy else (10**5,)
+    for rows, width, dtype in itertools.product(counts, (128, 256), (torch.bfloat16, torch.float32)):
+        run_op(specs()["ffn"], (rows, width, 2048), dtype)
+    for n, dtype in itertools.product((4, 16), (torch.bfloat16, torch.float32)):
+        run_op(specs()["mhc_pre"], (8192, n, 1024), dtype)
+    run_op(specs()["fourier_derivatives"], (10**5, 4, 64, 128, 8, 1), torch.float32)
     widest = meta_model({**SHAPES["qwen3-0.6b"], "head_dim": 256}, torch.float16)
+    for model in (widest, meta_model(SHAPES["smollm2-135m"], torch.float32)):
+        run_prompt(model, 100)
+        run_decode(model, 1)
+        run_decode(model, 8)
+
+
+def main(card, exhaustive):
+    compiled = pretend(card)
+    qwen = meta_model(SHAPES["qwen2.5-1.5b"], torch.bfloat16)
     with fw.backend("triton"):
         run_decode(qwen, 1)
         run_decode(qwen, 8)
@@ -112,31 +141,17 @@ def main(card):
             for k in compiled.values()
             if len(re.findall(r"ld\.global\S*\.b16", k.asm.get("ptx", ""))) > 16
         ]
-
-        for spec in specs().values():
-            for shape, dtype in [(spec.workloads[0].shape, torch.bfloat16)] + [
-                (spec.cases[-1], dtype) for dtype in (torch.float16, torch.float32)
-            ]:
-                run_op(spec, shape, dtype)
-        run_op(specs()["rms_norm"], (4, 2**18), torch.bfloat16)
-        run_optimizer(torch.bfloat16)
-        for name in ("qkv_projection", "gate_up_swiglu"):  # from here, the largest tiles
-            run_op(specs()[name], (10**5, *specs()[name].workloads[0].shape[1:]), torch.bfloat16)
-        x, weight, bias = specs()["linear_gelu"].inputs(Random(torch.bfloat16, "meta"), 8192, 768, 3072)
-        plan_after_cublas(x, weight, "gelu")(x, weight, bias)
-        counts = (500, 2000, 5000, 10**5) if CARDS[card][1].roomy else (10**5,)  # one for each tile
-        for rows, width, dtype in itertools.product(counts, (128, 256), (torch.bfloat16, torch.float32)):
-            run_op(specs()["ffn"], (rows, width, 512), dtype)
-        for model in (qwen, widest, meta_model(SHAPES["smollm2-135m"], torch.float32)):
-            run_prompt(model, 100)
-            run_decode(model, 1)
-            run_decode(model, 8)
+        run_every_kernel(qwen)
+        if exhaustive:
+            run_every_variant(CARDS[card][1])
 
         before = len(compiled)
         for length in (*range(1, 40), 64, 255, 256, 300):
             run_prompt(qwen, length)
         for rows in range(2, 17):
             run_decode(qwen, rows)
+        for tokens, name in itertools.product((1, 16, 17, 300), ("add_rms_norm", "swiglu", "cross_entropy")):
+            run_op(specs()[name], (tokens, *specs()[name].workloads[0].shape[1:]), torch.bfloat16)
     kernels = [
         {
             "name": kernel.name,
@@ -153,4 +168,4 @@ def main(card):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1], "--exhaustive" in sys.argv)

@@ -9,6 +9,7 @@ from models import build, byte_tokenizer
 from support import GPU, python
 
 import fusewright as fw
+from fusewright.bench import timing
 from fusewright.cli import main, measure
 from fusewright.ops import specs
 from fusewright.runtime.backend import requested_backend
@@ -69,6 +70,7 @@ def test_chat_remembers_resets_and_outlives_an_error(run, folder):
         (("check", "nothing"), "nothing is named 'nothing'"),
         (("bench", "top_k", "--shape", "3,4"), "rows,width,k"),
         (("bench", "--shape", "3,4"), "exactly one NAME"),
+        (("bench", "pinn", "--shape", "3"), "pinn has no --shape"),
         (("bench", "decode", "--shape", "huge"), "qwen2.5-1.5b"),
     ],
 )
@@ -119,6 +121,17 @@ def test_bench_reports_rivals_as_a_table_and_as_json(run, monkeypatch):
     )
     assert result["share"] > 0 and document["machine"]["bandwidth"] > 0
     assert "speed-up" in run("bench", "top_k", "--shape", "2,64,3")[1]
+
+
+@pytest.mark.parametrize("name", measure.SCENARIOS)
+def test_bench_times_each_scenario_beside_its_rivals(name, run, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    monkeypatch.setattr(timing, "REPEATS", 1)
+    monkeypatch.setattr(measure.hyper_connections, "MODULES", 2)
+    code, out, err = run("bench", name, "--device", "cpu", "--json")
+    assert code == 0, err
+    results = json.loads(out)["results"]
+    assert results and all(r["name"] == name and r["ours"] > 0 and r["rivals"]["eager"] > 0 for r in results)
 
 
 def test_bench_decode_times_the_public_generator(run):

@@ -15,8 +15,11 @@ KERNELS = {
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("card", ["sm_80", "sm_89", "sm_90", "sm_120", "gfx942"])
-def test_compiles_for(card):
-    done = python(str(ROOT / "tests" / "offline_compiler.py"), card)
+def test_compiles_for(card, pytestconfig):
+    exhaustive = pytestconfig.getoption("exhaustive")
+    if card in ("sm_80", "sm_120") and not exhaustive:
+        pytest.skip("has sm_89's tiles; needs --exhaustive")
+    done = python(str(ROOT / "tests" / "offline_compiler.py"), card, *["--exhaustive"] * exhaustive)
     assert done.returncode == 0, done.stderr[-4000:]
     report = json.loads(done.stdout.splitlines()[-1])
     assert {kernel["name"] for kernel in report["kernels"]} == KERNELS

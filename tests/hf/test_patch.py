@@ -95,6 +95,8 @@ def test_deepseek_v4():
     assert_alike(
         patched, plain, "mhc_post_kernel", "mhc_streams_backward_kernel", *NORMS, within=1e-3, **batch()
     )
+    patched.gradient_checkpointing_enable()
+    assert assert_alike(patched, plain, within=1e-3, **batch()).count("mhc_project_kernel") == 4
     patched.model.layers[0].ffn_hc.register_forward_hook(lambda module, args, out: None)
     assert "mhc_post_kernel" not in assert_alike(patched, plain, "mhc_weigh_kernel", within=1e-3, **batch())
 
@@ -252,24 +254,22 @@ def test_a_wrapper_added_later_outlives_unpatching():
 
 def test_what_is_unknown_is_left_and_reported(monkeypatch):
     model = build({**SMALLEST, "hidden_act": "gelu"}).train()
-    layer = model.model.layers[0]
-    original = type(layer).forward
-
-    def forward(self, hidden_states, novelty=None, **kwargs):
-        return original(self, hidden_states, **kwargs)
-
-    forward.__module__ = original.__module__
-    monkeypatch.setattr(type(layer), "forward", forward)
+    signature = inspect.signature(lambda self, hidden_states, novelty: None)
+    monkeypatch.setattr(type(model.model.layers[0]).forward, "__signature__", signature, raising=False)
+    attention = type(model.model.layers[0].self_attn)
+    original = attention.forward
+    monkeypatch.setattr(attention, "forward", functools.wraps(original)(lambda *a, **k: original(*a, **k)))
     model.loss_function = lambda logits, **_: logits.square().mean()
     plain = copy.deepcopy(model)
     model.model.norm.forward = functools.partial(type(model.model.norm).forward, model.model.norm)
     assert fw.patch(model).skipped == {
         "LlamaForCausalLM": "it has a loss function of its own",
         "model.layers.0": "its forward has an unknown signature, (hidden_states, novelty)",
+        "model.layers.0.self_attn": f"its class has another forward, from {__name__}",
         "model.layers.0.mlp": "its activation is GELUActivation, and not SiLU",
         "model.norm": "something else has replaced its forward",
     }
-    assert_alike(model, plain, "rope_kernel")
+    assert_alike(model, plain, *NORMS)
 
 
 def test_another_head_and_an_unknown_model():

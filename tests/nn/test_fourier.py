@@ -50,8 +50,7 @@ def assert_like_nested_autograd(model, x):
     with fw.backend("reference"):
         plain, exact = by_autograd(model, x), by_autograd(copy.deepcopy(model).double(), x.detach().double())
     for i, results in enumerate(zip(ours, plain, exact, strict=True)):
-        difference = Difference.between(f"result {i}", *results)
-        assert difference.error <= 2 * difference.allowed, difference  # split products keep 22 bits of 24
+        assert (difference := Difference.between(f"result {i}", *results, wide_units=32)).ok, difference
 
 
 @pytest.mark.kernels

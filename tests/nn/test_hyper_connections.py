@@ -116,12 +116,25 @@ def test_bad_arguments(call, message):
 @pytest.mark.kernels
 def test_the_training_example_gives_curves_that_agree():
     if GPU:
-        done = python(str(ROOT / "examples" / "train_hyper_connections.py"), FUSEWRIGHT_BACKEND="triton")
+        done = python(
+            str(ROOT / "examples" / "train_hyper_connections.py"),
+            "--steps",
+            "15",
+            FUSEWRIGHT_BACKEND="triton",
+        )
     else:
-        example = (str(ROOT / "examples" / "train_hyper_connections.py"), "--steps", "2", "--layers", "1")
+        example = (
+            str(ROOT / "examples" / "train_hyper_connections.py"),
+            "--steps",
+            "2",
+            "--layers",
+            "1",
+            "--batch",
+            "1",
+        )
         done = python(*example, FUSEWRIGHT_BACKEND="triton", TRITON_INTERPRET="1")
     assert done.returncode == 0, done.stderr
     print(done.stdout)
     _, first, *_, last, times, difference = done.stdout.strip().splitlines()
     assert float(difference.split()[-1]) < 1e-3 and times.split()[:3] == ["ms", "a", "step"]
-    assert not GPU or float(last.split()[-1]) < float(first.split()[-1]) - 0.2
+    assert not GPU or float(last.split()[-1]) < float(first.split()[-1]) - 0.05

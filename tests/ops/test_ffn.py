@@ -60,6 +60,14 @@ def test_any_sizes_with_any_parts_missing(data):
     assert_right(block, *args, dropout_p=data.draw(st.sampled_from([0.0, 0.3])))
 
 
+@pytest.mark.parametrize("p", [0.0, 0.3])
+def test_few_tokens_share_their_hidden_units_and_give_the_same_bits_every_time(p):
+    args = inputs(20, 128, 600)
+    assert_right(block, *args, dropout_p=p)
+    with fw.backend("triton"):  # with the scratch memory as the call before left it
+        assert torch.equal(block(*args, dropout_p=p), block(*args, dropout_p=p))
+
+
 def test_the_forward_is_one_launch_and_saves_no_activation_but_its_input():
     args, saved = inputs(), []
     with (

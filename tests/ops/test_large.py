@@ -1,5 +1,7 @@
 """Tensors of more than 2³¹ elements, where a 32-bit offset would wrap. The last rows show it."""
 
+from functools import partial
+
 import pytest
 import torch
 from support import DEVICE, kernels
@@ -42,7 +44,24 @@ def static_mix(x, w):
     return out.detach(), *torch.autograd.grad(out[-8:].square().sum(), (x, matrix))
 
 
+def gradient(op, x, *others):
+    """Of x, for the sum of the result."""
+    out = op(x := x.detach().requires_grad_(), *others)
+    return torch.autograd.grad(out, x, torch.ones_like(out))[0]
+
+
+def labels(x):
+    return x[:, 0].abs().long()
+
+
 CALLS = {
+    "rms_norm gradient": lambda x, w: gradient(rms_norm, x, 64 * w[0]),
+    "add_rms_norm": lambda x, w: fw.add_rms_norm(x, x)[0],
+    "swiglu gradient": lambda x, w: gradient(swiglu, x, x),
+    "cross_entropy": lambda x, w: fw.cross_entropy(x, labels(x), reduction="none"),
+    "cross_entropy gradient": lambda x, w: gradient(
+        partial(fw.cross_entropy, reduction="none"), x, labels(x)
+    ),
     **{f"mHC {i}": lambda x, w, i=i: hyper_connection(x, w)[i] for i in range(3)},
     **{f"stream_mix {i}": lambda x, w, i=i: static_mix(x, w)[i] for i in range(3)},
     "fourier_features": lambda x, w: fw.fourier_features(x[:, :2], w[:2, :2048]),
@@ -74,5 +93,10 @@ def test_the_last_rows_are_right():
             plain, exact = call(x[-8:], w)[-8:], call(x[-8:].double(), w.double())[-8:]
         difference = Difference.between(name, ours, plain, exact)
         assert difference.ok, difference
+    x.grad, before = torch.zeros_like(x), x[-2:].clone()
+    x.grad[-1] = 1
+    with kernels("adamw_update_kernel"):
+        fw.optim.AdamW([x], lr=1.0, weight_decay=0).step()
+    torch.testing.assert_close(before - x[-2:], x.grad[-2:], rtol=0, atol=0.04)
     del x
     torch.cuda.empty_cache()

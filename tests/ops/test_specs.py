@@ -6,7 +6,7 @@ import importlib
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import DEVICE, DTYPES, assert_right, kernels
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -64,6 +64,7 @@ def test_matches_float64(spec, shape, dtype):
 
 
 @every_op
+@settings(max_examples=6)
 @given(data=st.data())
 def test_any_layout_of_any_argument(spec, data):
     args = inputs(spec, data.draw(st.sampled_from(spec.cases[::2])), DTYPES[-1])

@@ -87,7 +87,7 @@ def _race(points: int, whole_step: bool, device: torch.device, rivals: bool) -> 
         if whole_step:
             passes[name] = [
                 partial(_step, loss, torch.optim.Adam(parameters, fused=True, capturable=on_gpu))
-            ] * 4
+            ] * 16
         else:
             passes[name] = [partial(with_backward, loss, parameters, None)] * 4
     case = f"{points} points, {'training step' if whole_step else 'loss and gradients'}"

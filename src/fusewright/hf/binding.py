@@ -19,7 +19,7 @@ _REPLICATE = "_replicate_for_data_parallel"
 
 
 def bind(module: nn.Module, owner: Any, fused: Forward, settings: dict[str, Any]) -> None:
-    """`owner` is the class whose `forward` this stands in for."""
+    """`owner` is the class whose signature it takes."""
     own = module.__dict__
     if not _is_wrapped(module):
         own["forward"] = MethodType(_method(owner, fused), module)
@@ -66,7 +66,7 @@ def _has_our_forward(module: nn.Module) -> bool:
 def _method(owner: Any, fused: Forward) -> Callable[..., Any]:
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         result = fused(self, *args, **kwargs) if _SETTINGS in self.__dict__ else NotImplemented
-        return owner.forward(self, *args, **kwargs) if result is NotImplemented else result
+        return type(self).forward(self, *args, **kwargs) if result is NotImplemented else result
 
     # Its own code object, because torch.compile limits how often it compiles each.
     forward.__code__ = forward.__code__.replace()

@@ -5,11 +5,14 @@ been hooked or wrapped, as by LoRA, and if so calls it after all.
 """
 
 import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from fusewright.hf.binding import is_bound, settings_of
@@ -19,6 +22,9 @@ from fusewright.ops.qk_norm_rope import qk_norm_rope
 from fusewright.ops.rms_norm import rms_norm_and_input, widened_if_unlike
 from fusewright.ops.swiglu_mlp import swiglu_mlp
 from fusewright.runtime.layout import widened
+
+# Older versions of transformers checkpoint around the whole call of a layer.
+_FORWARD_CHECKPOINTS = "__call__" not in vars(GradientCheckpointingLayer)
 
 
 def norm(module: Any, hidden_states: Tensor) -> Tensor:
@@ -99,6 +105,11 @@ def decoder_layer(module: Any, hidden_states: Tensor, *args: Any, **kwargs: Any)
     x, first, second = hidden_states, module.input_layernorm, module.post_attention_layernorm
     if args or not all(_can_skip(part) and part.weight.dtype == x.dtype for part in (first, second)):
         return NotImplemented
+    return _checkpointed(_decoder_layer, module, x, kwargs)
+
+
+def _decoder_layer(module: Any, x: Tensor, **kwargs: Any) -> Tensor:
+    first, second = module.input_layernorm, module.post_attention_layernorm
     normed, x = rms_norm_and_input(x, first.weight, first.variance_epsilon)
     attended, _ = module.self_attn(hidden_states=normed, **{"attention_mask": None, **kwargs})
     normed, x = add_rms_norm(attended, x, second.weight, second.variance_epsilon)
@@ -116,7 +127,11 @@ def hyper_connected_layer(
         _can_skip(hc) and not is_hooked(hc.input_norm) for hc in (module.attn_hc, module.ffn_hc)
     ):
         return NotImplemented
-    post, comb, x, streams = _weigh(module.attn_hc, hidden_states)
+    return _checkpointed(_hyper_connected_layer, module, hidden_states, {**kwargs, "input_ids": input_ids})
+
+
+def _hyper_connected_layer(module: Any, streams: Tensor, input_ids: Any, **kwargs: Any) -> Tensor:
+    post, comb, x, streams = _weigh(module.attn_hc, streams)
     streams = mhc_post(streams, module.self_attn(module.input_layernorm(x), **kwargs)[0], post, comb)
     post, comb, x, streams = _weigh(module.ffn_hc, streams)
     return mhc_post(streams, module.mlp(module.post_attention_layernorm(x), input_ids=input_ids), post, comb)
@@ -126,8 +141,20 @@ def _weigh(module: Any, streams: Tensor) -> tuple[Tensor, ...]:
     parameters = [
         p if p.dtype == streams.dtype else widened(p) for p in (module.fn, module.scale, module.base)
     ]
-    options = {"iters": module.hc_sinkhorn_iters, "eps": module.hc_eps, "norm_eps": module.input_norm.eps}
-    return mhc_pre(streams, *parameters, **options)
+    norm_eps = (
+        module.input_norm.eps if hasattr(module.input_norm, "eps") else module.input_norm.variance_epsilon
+    )
+    return mhc_pre(streams, *parameters, iters=module.hc_sinkhorn_iters, eps=module.hc_eps, norm_eps=norm_eps)
+
+
+def _checkpointed(layer: Callable[..., Tensor], module: Any, x: Tensor, kwargs: dict[str, Any]) -> Tensor:
+    """Run `layer`, under gradient checkpointing if the `forward` that it stands in for would be."""
+    if not (
+        _FORWARD_CHECKPOINTS and module.gradient_checkpointing and module.training and torch.is_grad_enabled()
+    ):
+        return layer(module, x, **kwargs)
+    unwritten = {"cache": None, "use_cache": False}  # or the second run would append to the cache again
+    return module._gradient_checkpointing_func(partial(layer, module, **{**kwargs, **unwritten}), x)
 
 
 def _can_skip(module: Any) -> bool:

@@ -1,5 +1,6 @@
 """`patch` and `unpatch`."""
 
+import inspect
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -76,11 +77,20 @@ def _transformers_model(checks: Checks, model: Any) -> Any:
 
 
 def _obstacle(module: nn.Module, part: Part) -> str | None:
-    forward = type(module).forward
-    if forward is not part.owner.forward or not forward.__module__.startswith("transformers."):
-        return f"its class has another forward, from {forward.__module__}"
+    if author := _other_author(type(module).forward, part.owner.forward):
+        return f"its class has another forward, from {author}"
     if " ".join(arguments := arguments_of(part.owner)) not in part.arguments:
         return f"its forward has an unknown signature, ({', '.join(arguments)})"
     if binding.is_foreign(module):
         return "something else has replaced its forward"
     return part.obstacle(module)
+
+
+def _other_author(forward: Any, known: Any) -> str | None:
+    """The module that has overridden or wrapped `known`, unless transformers itself did."""
+    author = getattr(forward, "__globals__", {}).get("__name__", type(forward).__module__)
+    if not author.startswith(("transformers.", "kernels.")):
+        return author
+    if hasattr(forward, "__wrapped__"):
+        return _other_author(forward.__wrapped__, known)
+    return None if forward is inspect.unwrap(known) else author

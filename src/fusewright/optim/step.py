@@ -1,5 +1,6 @@
 """One step over any mix of dtypes, devices and shards: a norm of everything, and then the updates."""
 
+import functools
 import importlib
 from collections import defaultdict
 from typing import Any, NamedTuple
@@ -36,7 +37,7 @@ def take_step(
     buckets, squares, home, path = [], [], skipped.device, reference
     for (sharding, device, kinds), members in alike.items():
         fused = all(uses_kernels("AdamW", device, dtype) for dtype in kinds)
-        own: Any = importlib.import_module("fusewright.optim.kernels") if fused else reference
+        own: Any = _fused() if fused else reference
         buckets.append(own.Bucket(members))
         squares.append(_over_all_shards(buckets[-1].squares(), sharding).to(home))
         path = own if len(buckets) == 1 else path
@@ -48,6 +49,11 @@ def take_step(
         bucket.update(factor)
     torch.autograd.graph.increment_version([entry.param for entry in entries])
     return norm
+
+
+@functools.cache
+def _fused() -> Any:
+    return importlib.import_module("fusewright.optim.fused")  # which imports Triton
 
 
 def _local(entry: Entry) -> tuple[Entry, tuple[Any, ...]]:

@@ -4,8 +4,9 @@ import contextlib
 import functools
 import importlib.util
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from typing import Any
 
 import torch
 
@@ -27,6 +28,15 @@ def backend(name: str) -> Iterator[None]:
     token = _chosen.set(_validated(name, "backend"))
     try:
         yield
+    finally:
+        _chosen.reset(token)
+
+
+def on_triton(function: Callable[..., Any], *args: Any) -> Any:
+    """Call it as under `backend("triton")`, which takes several times as long to enter."""
+    token = _chosen.set("triton")
+    try:
+        return function(*args)
     finally:
         _chosen.reset(token)
 

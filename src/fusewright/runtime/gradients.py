@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from fusewright.runtime.backend import backend
+from fusewright.runtime.backend import on_triton
 
 if TYPE_CHECKING:
     from fusewright.runtime.op import Op
@@ -31,30 +31,37 @@ def passed_on_by(x: Tensor) -> str | None:
 
 
 def save(op: "Op", ctx: Any, args: tuple[Any, ...], result: Any) -> None:
-    extras = [result[i] for i in op.saved_outputs]
-    values = [None if i in op.unsaved else arg for i, arg in enumerate(args)] + extras
+    values = list(args)
+    if op.unsaved:
+        ctx.unsaved = {i: (args[i].shape, args[i].dtype) for i in op.unsaved if args[i] is not None}
+        for i in op.unsaved:
+            values[i] = None
+    if op.saved_outputs:
+        values += [result[i] for i in op.saved_outputs]
+        ctx.mark_non_differentiable(*values[len(args) :])
+        ctx.set_materialize_grads(False)  # or each would get a tensor of zeros
     if op.from_result:
         values.append(result if isinstance(result, Tensor) else result[-1])
-    ctx.save_for_backward(*[value if isinstance(value, Tensor) else None for value in values])
-    ctx.options = [None if isinstance(value, Tensor) else value for value in values]
-    ctx.unsaved = {i: (args[i].shape, args[i].dtype) for i in op.unsaved if args[i] is not None}
-    if extras:
-        ctx.mark_non_differentiable(*extras)
-        ctx.set_materialize_grads(False)  # or each would get a tensor of zeros
+    ctx.options = {i: value for i, value in enumerate(values) if not isinstance(value, Tensor)}
+    for i in ctx.options:
+        values[i] = None
+    ctx.save_for_backward(*values)
 
 
 def backward(op: "Op", ctx: Any, needs: tuple[bool, ...], grads: tuple[Any, ...]) -> tuple[Any, ...]:
     assert op.backward is not None
-    if all(grad is None for grad in grads):
+    if grads[0] is None and all(grad is None for grad in grads):
         return (None,) * len(needs)
-    values = [other if t is None else t for t, other in zip(ctx.saved_tensors, ctx.options, strict=True)]
+    values = list(ctx.saved_tensors)
+    for i, option in ctx.options.items():
+        values[i] = option
     if op.from_result or not torch.is_grad_enabled():
         return op.backward(needs, grads, *values)
 
     # The gradient is to be differentiated in turn, so it is taken through the reference. Views tell
     # apart one tensor given twice, and any value will do for an argument that the result is linear in.
     args = [value.view_as(value) if isinstance(value, Tensor) else value for value in values[: len(needs)]]
-    for i, (shape, dtype) in ctx.unsaved.items():
+    for i, (shape, dtype) in ctx.unsaved.items() if op.unsaved else ():
         args[i] = grads[0].new_zeros(shape, dtype=dtype, requires_grad=True)
     result = op.reference(*args)
     outputs = (result,) if isinstance(result, Tensor) else result
@@ -85,5 +92,9 @@ class Fused(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        with backend("triton"):  # as the forward was, whatever holds now in autograd's thread
-            return None, None, *backward(ctx.op, ctx, ctx.needs_input_grad[2:], grads)
+        # On the forward's path, whatever holds now in autograd's thread.
+        return None, None, *on_triton(backward, ctx.op, ctx, ctx.needs_input_grad[2:], grads)
+
+
+# `Fused.apply` without its Python wrapper, which is there for `torch.func`: no kernel is planned under that.
+apply_fused: Callable[..., Any] = super(torch.autograd.Function, Fused).apply  # type: ignore[attr-defined]

@@ -88,7 +88,7 @@ class Op:
         ):
             plan = self._lookup(args)
         if plan.has_gradient:
-            return gradients.Fused.apply(self, plan.run, *args)
+            return gradients.apply_fused(self, plan.run, *args)
         return plan.run(*args)
 
     def untransformed(self, *args: Any) -> Any:

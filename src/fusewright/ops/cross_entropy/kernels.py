@@ -45,7 +45,7 @@ class Tile(NamedTuple):
         return Tile(max(1, 1024 // columns), columns, clamp(columns // 256, 4, warps))
 
 
-FORWARD, BACKWARD = (4096, 8), (2048, 4)  # the most columns and warps of a block
+FORWARD, BACKWARD = (2048, 8), (2048, 4)  # the most columns and warps of a block, by a sweep on an H100
 
 
 @triton.jit

@@ -2,7 +2,7 @@
 
 A block runs its points forward, keeping each layer's jet in a scratch area that it reuses and the L2
 cache holds, and then goes back through the layers. So memory does not grow with the points. Each block
-sums gradients in a row of its own, which a second launch adds up: the same bits on every run.
+sums gradients in a row of its own, which a last launch adds up: the same bits on every run.
 """
 
 from typing import Any
@@ -21,17 +21,22 @@ from fusewright.ops.fourier_derivatives.jets import (
     activate,
     feature_jets,
     first_layer,
-    first_layer_tile,
     hidden_layer,
-    hidden_layer_tile,
-    load_matrix,
     load_row,
     load_wide,
     multiply,
     split_jet,
 )
+from fusewright.ops.fourier_derivatives.weights import (
+    first_layer_tile,
+    first_matrix,
+    hidden_layer_tile,
+    hidden_matrix,
+    split_weights_kernel,
+)
 from fusewright.runtime.language import Block, Constants, Pointer, Scalar, span
-from fusewright.runtime.layout import clamp, or_empty
+from fusewright.runtime.launch import Launch
+from fusewright.runtime.layout import cdiv, clamp, or_empty
 from fusewright.runtime.op import Function
 from fusewright.runtime.shortcuts import allocator
 
@@ -39,17 +44,17 @@ from fusewright.runtime.shortcuts import allocator
 def backward_tile(width: int, each: float) -> Tile:
     if width > 64:
         return Tile(16 if each <= 16 else 32, 32, 8)
-    return Tile(16, 64, 4) if each <= 32 else Tile(32, 32, 4)
+    return Tile(16, 64, 4)  # 32 points would spill registers and outgrow the instruction cache
 
 
 # Every loop turns hoisting off: the addresses that would be kept cost more registers than there are.
 @triton.jit(do_not_specialize=["points"])
 def fourier_derivatives_backward_kernel(
-    upstream: tl.tuple, x: Pointer, b: Pointer, layers: tl.tuple, scratch: Pointer, sums: Pointer,
-    x_sums: Pointer, points: Scalar, S: Constants, TILE: Constants,
+    upstream: tl.tuple, x: Pointer, b: Pointer, layers: tl.tuple, ready: tl.tuple, scratch: Pointer,
+    sums: Pointer, x_sums: Pointer, points: Scalar, S: Constants, TILE: Constants,
 ) -> None:  # fmt: skip
     """`x_sums[axis]` must be zeros, and gets a share of x's gradient. If it is None, b gets none either."""
-    first, first_bias, hidden, hidden_bias, last, _ = layers
+    first, _, hidden, _, last, _ = layers
     JET: tl.constexpr = 3 * S.padded * TILE.points
     scratch += tl.program_id(0).to(tl.int64) * (S.depth - 1) * JET
     row = _cleared_row(sums, S)
@@ -59,10 +64,10 @@ def fourier_derivatives_backward_kernel(
     for task in tl.range(tl.program_id(0), tasks, tl.num_programs(0), disable_licm=True):
         axis, p = tl.cast(task, tl.int32) % S.inputs, span(task // S.inputs, TILE.points)[:, None]
         live = p < points
-        jet = first_layer(x, b, first, first_bias, p, live, axis, S, TILE)
+        jet = first_layer(x, b, layers, ready, p, live, axis, S, TILE)
         for i in tl.range(S.depth - 1, disable_licm=True):
             _keep(scratch + i * JET, jet, S, TILE)
-            jet = hidden_layer(jet, hidden, hidden_bias, i, S, TILE)
+            jet = hidden_layer(jet, layers, ready, i, S, TILE)
         tl.debug_barrier()  # the threads that read a jet back may not be those that kept it
 
         after, slopes = activate(jet, S)
@@ -76,21 +81,20 @@ def fourier_derivatives_backward_kernel(
             _add_units(for_hidden_bias + i * S.width, grad[0], S)
             terms = _split_gradient(grad)
             _add(for_hidden + place, _outer(terms, after), inside)
-            grad = _through_activation(
-                multiply(terms, load_matrix(hidden + place, inside), None), jet, slopes
-            )
+            matrix = hidden_matrix(hidden, ready, i, S, TILE)
+            grad = _through_activation(multiply(terms, matrix, None), jet, slopes)
 
         _add_units(for_first_bias, grad[0], S)
         terms = _split_gradient(grad)
-        for start in tl.range(0, S.frequencies, TILE.frequencies, disable_licm=True):
-            f = tl.arange(0, TILE.frequencies)[None, :] + start
+        for k in tl.range(tl.cdiv(S.frequencies, TILE.frequencies), disable_licm=True):
+            f = tl.arange(0, TILE.frequencies)[None, :] + k * TILE.frequencies
             sines, cosines, rate = feature_jets(x, b, p, live, f, axis, S)
-            columns, exists = first_layer_tile(f, S)
+            columns, exists = first_layer_tile(2 * k, S, TILE)
             _add(for_first + columns, _outer(terms, sines), exists)
             _add(for_first + columns + S.frequencies, _outer(terms, cosines), exists)
             if x_sums is not None:
-                for_sin = multiply(terms, load_matrix(first + columns, exists), None)
-                for_cos = multiply(terms, load_matrix(first + columns + S.frequencies, exists), None)
+                for_sin = multiply(terms, first_matrix(first, ready, 2 * k, S, TILE), None)
+                for_cos = multiply(terms, first_matrix(first, ready, 2 * k + 1, S, TILE), None)
                 for_phase, for_rate = _through_features(for_sin, for_cos, sines[0], cosines[0], rate)
                 for d in range(S.inputs):
                     entry, known = f + d * S.frequencies, f < S.frequencies
@@ -211,29 +215,32 @@ def _kept(scratch: Pointer, S: Constants, TILE: Constants) -> tl.tuple:
 
 
 def plan(*args: Any) -> Function:
-    x, b, *layers, activation, for_features = args[3:]
-    layout = Layout(backward_tile, x, b, *layers, activation)
+    x, b, *weights, activation, for_features = args[3:]
+    layout = Layout(backward_tile, x, b, *weights, activation)
     device, sizes, tile = x.device, layout.sizes, layout.tile
     blocks = clamp(layout.tasks, 1, layout.target.processors * 8 // tile.warps)  # as many as fit at once
     launch = layout.launch(fourier_derivatives_backward_kernel, blocks)
     new_scratch = allocator(
         (blocks, max(sizes.depth - 1, 1), 3, sizes.padded, tile.points), torch.float32, device
     )
-    new_sums, add_up = adder(blocks, [(arg.shape, arg.dtype) for arg in (*layers, b)], device, padded=True)
+    slots = sizes.depth - 1 + 2 * cdiv(sizes.frequencies, tile.frequencies)
+    split_weights = Launch(split_weights_kernel, (slots,), device, S=sizes, TILE=tile)
+    new_halves = allocator(
+        (slots, 2, sizes.padded, max(sizes.padded, tile.frequencies)), torch.float16, device
+    )
+    new_scales = allocator((slots,), torch.float32, device)
+    new_sums, add_up = adder(blocks, [(arg.shape, arg.dtype) for arg in (*weights, b)], device, padded=True)
 
     def run(*args: Any) -> tuple[Tensor, ...]:
         *upstream, x, b = [arg.contiguous() for arg in args[:5]]
-        sums = new_sums()
-        x_sums = x.new_zeros((sizes.inputs, *x.shape), dtype=torch.float32) if for_features else None
-        launch(
-            tuple(upstream),
-            x,
-            b,
+        layers, ready, sums = (
             tuple([arg.contiguous() for arg in args[5:11]]),
-            new_scratch(),
-            sums,
-            x_sums,
+            (new_halves(), new_scales()),
+            new_sums(),
         )
+        x_sums = x.new_zeros((sizes.inputs, *x.shape), dtype=torch.float32) if for_features else None
+        split_weights(layers[0], layers[2], ready)
+        launch(tuple(upstream), x, b, layers, ready, new_scratch(), sums, x_sums)
         *for_layers, for_b = add_up(sums)
         found = (None, None) if x_sums is None else (x_sums.sum(0).to(x.dtype), for_b)
         return *or_empty(found, (x, b)), *for_layers

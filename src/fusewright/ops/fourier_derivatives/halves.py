@@ -23,8 +23,8 @@ def split(x: Block, bound: Scalar) -> tl.tuple:
 
 @triton.jit
 def largest(x: Block) -> Block:
-    """The largest finite magnitude over the first two axes. Joined blocks share one exchange of threads."""
-    size = tl.where(tl.abs(x) < float("inf"), tl.abs(x), 0.0)
+    """The largest magnitude over the first two axes. Joined blocks share one exchange of threads."""
+    size = tl.abs(x)
     COUNT: tl.constexpr = x.shape[0] * x.shape[1]
     if x.numel == COUNT:
         return tl.max(size.reshape(COUNT), 0)

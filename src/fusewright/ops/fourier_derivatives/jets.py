@@ -15,6 +15,7 @@ from torch import Tensor
 from fusewright.ops.common.activations import tanh_with_slope
 from fusewright.ops.common.angles import sin_cos, sin_cos_of_products
 from fusewright.ops.fourier_derivatives.halves import largest, product, split, transposed
+from fusewright.ops.fourier_derivatives.weights import first_matrix, hidden_matrix
 from fusewright.runtime.language import Block, Constants, Pointer, Scalar
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import cdiv, clamp, matrix_shape, next_power_of_2
@@ -36,7 +37,7 @@ class Sizes(NamedTuple):
 class Tile(NamedTuple):
     points: int
     frequencies: int
-    warps: int
+    warps: int  # 8 only at width 128: at 64, Triton 3.6 made code with them that faulted
 
 
 class Layout:
@@ -64,29 +65,27 @@ class Layout:
 
 @triton.jit
 def first_layer(
-    x: Pointer, b: Pointer, weight: Pointer, bias: Pointer, p: Block, live: Block, axis: Scalar,
+    x: Pointer, b: Pointer, layers: tl.tuple, ready: tl.tuple, p: Block, live: Block, axis: Scalar,
     S: Constants, TILE: Constants,
 ) -> tl.tuple:  # fmt: skip
     """The jet before the first activation, of the column of points `p` and the input `axis`."""
-    jet = _bias_alone(bias, S, TILE)
-    for start in tl.range(0, S.frequencies, TILE.frequencies, disable_licm=True):
-        f = tl.arange(0, TILE.frequencies)[None, :] + start
+    jet = _bias_alone(layers[1], S, TILE)
+    for k in tl.range(tl.cdiv(S.frequencies, TILE.frequencies), disable_licm=True):
+        f = tl.arange(0, TILE.frequencies)[None, :] + k * TILE.frequencies
         sines, cosines, _ = feature_jets(x, b, p, live, f, axis, S)
-        place, inside = first_layer_tile(f, S)
-        for_sines = load_matrix(weight + place, inside)
+        for_sines = first_matrix(layers[0], ready, 2 * k, S, TILE)
         jet = multiply(split_jet(sines), transposed(for_sines), jet)
-        for_cosines = load_matrix(weight + place + S.frequencies, inside)
+        for_cosines = first_matrix(layers[0], ready, 2 * k + 1, S, TILE)
         jet = multiply(split_jet(cosines), transposed(for_cosines), jet)
     return jet
 
 
 @triton.jit
 def hidden_layer(
-    jet: tl.tuple, weight: Pointer, bias: Pointer, i: Scalar, S: Constants, TILE: Constants
+    jet: tl.tuple, layers: tl.tuple, ready: tl.tuple, i: Scalar, S: Constants, TILE: Constants
 ) -> tl.tuple:
     """From the jet before one activation to that before the next, by matrix `i` of the stack."""
-    place, inside = hidden_layer_tile(i, S)
-    matrix, total = load_matrix(weight + place, inside), _bias_alone(bias + i * S.width, S, TILE)
+    matrix, total = hidden_matrix(layers[2], ready, i, S, TILE), _bias_alone(layers[3] + i * S.width, S, TILE)
     return multiply(split_jet(activate(jet, S)[0]), transposed(matrix), total)
 
 
@@ -130,26 +129,6 @@ def multiply(jet: tl.tuple, matrix: tl.tuple, total: tl.tuple) -> tl.tuple:
         found = product(jet[part], matrix)
         result += (found if total is None else total[part] + found,)
     return result
-
-
-@triton.jit
-def first_layer_tile(f: Block, S: Constants) -> tl.tuple:
-    """Offsets and a mask for the weights of the sines of frequencies `f`."""
-    unit = tl.arange(0, S.padded)[:, None]
-    return unit * (2 * S.frequencies) + f, (unit < S.width) & (f < S.frequencies)
-
-
-@triton.jit
-def hidden_layer_tile(i: Scalar, S: Constants) -> tl.tuple:
-    unit = tl.arange(0, S.padded)
-    place = (unit[:, None] + i * S.width) * S.width + unit[None, :]
-    return place, (unit[:, None] < S.width) & (unit[None, :] < S.width)
-
-
-@triton.jit
-def load_matrix(place: Pointer, inside: Block) -> tl.tuple:
-    matrix = load_wide(place, inside)
-    return split(matrix, largest(matrix))
 
 
 @triton.jit

@@ -33,11 +33,11 @@ def fourier_derivatives_kernel(
     x: Pointer, b: Pointer, layers: tl.tuple, u: Pointer, du: Pointer, d2u: Pointer, points: Scalar,
     S: Constants, TILE: Constants,
 ) -> None:  # fmt: skip
-    first, first_bias, hidden, hidden_bias, last, last_bias = layers
+    last, last_bias = layers[4], layers[5]
     axis, p = tl.program_id(0) % S.inputs, span(tl.program_id(0) // S.inputs, TILE.points)
-    jet = first_layer(x, b, first, first_bias, p[:, None], p[:, None] < points, axis, S, TILE)
+    jet = first_layer(x, b, layers, None, p[:, None], p[:, None] < points, axis, S, TILE)
     for i in range(S.depth - 1):
-        jet = hidden_layer(jet, hidden, hidden_bias, i, S, TILE)
+        jet = hidden_layer(jet, layers, None, i, S, TILE)
     jet, _ = activate(jet, S)
 
     for output in range(S.outputs):  # too few for a tensor core

@@ -32,10 +32,12 @@ class Tile(NamedTuple):
     resident: int  # blocks to launch for each multiprocessor
 
 
-def choose_tile(width: int, target: Target) -> Tile:
+def choose_tile(width: int, itemsize: int, target: Target) -> Tile:
+    """By a sweep on an H100. Each stage after the first loads three inputs' tiles ahead, if there is room."""
     columns = next_power_of_2(width) if width <= WHOLE_ROW else PIECE
-    warps = clamp(columns // 512, 4, 16)
-    return Tile(max(1, 2048 // columns), columns, warps, 1, 16 // warps)
+    rows, warps = max(1, 2048 // columns), clamp(columns // 512, 4, 16)
+    stages = 3 if 7 * rows * columns * itemsize < target.shared_memory else 1
+    return Tile(rows, columns, warps, stages, min(16 // warps, 3))
 
 
 @triton.jit
@@ -67,8 +69,8 @@ def rms_norm_backward_kernel(
             later = tl.load(carried + place, mask=inside)
         weighted = upstream * gain
         if means is None:
-            both = tl.join(values * values, weighted * values)  # so that they share one exchange of threads
-            mean_square, mean_product = tl.split(tl.sum(both, 1, keep_dims=True) / width)
+            mean_square = tl.sum(values * values, 1, keep_dims=True) / width
+            mean_product = tl.sum(weighted * values, 1, keep_dims=True) / width
         else:
             mean_square = tl.load(means + 2 * m, mask=m < rows)
             mean_product = tl.load(means + 2 * m + 1, mask=m < rows)
@@ -84,7 +86,7 @@ def rms_norm_backward_kernel(
 
 def plan(grad: Tensor, x: Tensor, weight: Tensor | None, _: object, eps: float, for_weight: bool) -> Function:
     device, rows, target = x.device, Rows(x), target_of(x.device)
-    tile = choose_tile(rows.width, target)
+    tile = choose_tile(rows.width, x.itemsize, target)
     pieces = cdiv(rows.width, tile.columns)
     blocks = clamp(cdiv(rows.count, tile.rows), 1, cdiv(tile.resident * target.processors, pieces))
     fixed = {
