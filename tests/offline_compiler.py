@@ -104,6 +104,7 @@ def run_every_kernel(qwen):
     for spec in specs().values():
         run_op(spec, spec.workloads[0].shape, torch.bfloat16)
     run_op(specs()["rms_norm"], (4, 2**18), torch.bfloat16)
+    run_op(specs()["linear_cross_entropy"], (512, 64, 32_000), torch.float16)
     x, weight, bias = specs()["linear_gelu"].inputs(Random(torch.bfloat16, "meta"), 8192, 768, 3072)
     plan_after_cublas(x, weight, "gelu")(x, weight, bias)
     run_optimizer(torch.bfloat16)

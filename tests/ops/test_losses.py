@@ -93,6 +93,26 @@ def test_a_label_that_is_no_class_never_passes(loss, label, path, monkeypatch):
     assert torch.autograd.grad(mean, weight)[0].isnan().any()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, *[torch.bfloat16] * GPU], ids=str)
+@pytest.mark.parametrize("options", [{}, {"reduction": "none", "softcap": 80.0}], ids=str)
+def test_a_large_vocabulary_takes_one_pass_however_unlikely_the_label(dtype, options):
+    random = Random(dtype, DEVICE)
+    x, weight, bias = random(6, 8), random.weight(20_001, 8), random(20_001)
+    bias[[10, 9000, 9001, 19_000, 20_000]] += torch.tensor([40, 80, 79, 120, 118], device=DEVICE, dtype=dtype)
+    target = torch.tensor([0, 10, 9001, 19_000, 20_000, -100], device=DEVICE)
+    for shift in (bias, random(20_001)):
+        with kernels("unnormalised_gradient_kernel"):
+            assert_right(together, *[t.requires_grad_() for t in (x, weight, shift)], target, **options)
+
+
+@pytest.mark.gpu
+def test_one_pass_does_not_let_a_label_that_is_no_class_pass():
+    x, weight = (torch.randn(n, 8, device=DEVICE, requires_grad=True) for n in (3, 2000))
+    with kernels("unnormalised_gradient_kernel"):
+        (loss := fw.linear_cross_entropy(x, weight, torch.tensor([1, 2000, -100], device=DEVICE))).backward()
+    assert loss.isnan() and x.grad.isnan().all(1).tolist() == [False, True, False] and not x.grad[2].any()
+
+
 def test_masked_classes_huge_logits_and_garbage_in_ignored_rows(path):
     logits = torch.randn(4, 5000, device=DEVICE)
     logits[0, :4500], logits[1], logits[2, 7] = -torch.inf, logits[1] + 1e6, 1e30
@@ -189,6 +209,18 @@ def test_the_module_is_pytorchs(shape):
             fw.nn.CrossEntropyLoss()(logits, target)
             for wanted in (target, logits.softmax(-1)):
                 torch.testing.assert_close(ours(logits, wanted), theirs(logits, wanted))
+
+
+def test_the_head_module_fuses_unless_its_linear_is_hooked():
+    x, weight, bias, target = inputs()
+    module = fw.nn.LinearCrossEntropyLoss(WIDTH, CLASSES, bias=True, label_smoothing=0.1, device=DEVICE)
+    module.load_state_dict({"linear.weight": weight, "linear.bias": bias})
+    with kernels("linear_cross_entropy_kernel"):
+        plain = module(x, target)
+        module.linear.register_forward_hook(lambda layer, args, out: 2 * out)
+        hooked = module(x, target)
+    expected = [by_pytorch(x, k * weight, k * bias, target, label_smoothing=0.1).float() for k in (1, 2)]
+    torch.testing.assert_close([plain, hooked], expected)
 
 
 @both

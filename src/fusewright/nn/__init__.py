@@ -3,7 +3,7 @@
 from fusewright.nn.ffn import FusedFFN
 from fusewright.nn.fourier import Derivatives, FourierFeatures, FourierMLP
 from fusewright.nn.hyper_connections import HyperConnection, StreamMix, expand_streams, reduce_streams
-from fusewright.nn.training import CrossEntropyLoss, RMSNorm
+from fusewright.nn.training import CrossEntropyLoss, LinearCrossEntropyLoss, RMSNorm
 
 __all__ = [
     "CrossEntropyLoss",
@@ -12,6 +12,7 @@ __all__ = [
     "FourierMLP",
     "FusedFFN",
     "HyperConnection",
+    "LinearCrossEntropyLoss",
     "RMSNorm",
     "StreamMix",
     "expand_streams",

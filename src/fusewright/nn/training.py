@@ -3,7 +3,10 @@
 import torch
 from torch import Tensor, nn
 
+from fusewright.nn.plain import is_dense_linear
 from fusewright.ops.cross_entropy import cross_entropy
+from fusewright.ops.cross_entropy.checks import check_options
+from fusewright.ops.linear_cross_entropy import linear_cross_entropy
 from fusewright.ops.rms_norm import rms_norm
 from fusewright.runtime.checks import Checks
 
@@ -41,3 +44,39 @@ class CrossEntropyLoss(nn.CrossEntropyLoss):
             reduction=self.reduction,
             label_smoothing=self.label_smoothing,
         )
+
+
+class LinearCrossEntropyLoss(nn.Module):
+    """A head, `linear`, with its loss, for `input[..., in_features]`. As in newer versions of PyTorch.
+
+    If `linear` is hooked or wrapped, as by LoRA, it is called, and so all the logits are held.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        *,
+        bias: bool = False,
+        reduction: str = "mean",
+        ignore_index: int | None = None,
+        label_smoothing: float = 0.0,
+        softcap: float | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        checks = Checks("LinearCrossEntropyLoss")
+        checks.integer("in_features", in_features, 1)
+        checks.integer("num_classes", num_classes, 1)
+        self.ignore_index = -100 if ignore_index is None else ignore_index
+        self.reduction, self.label_smoothing, self.softcap = reduction, label_smoothing, softcap
+        check_options(checks, self.ignore_index, reduction, label_smoothing, softcap)
+        self.linear = nn.Linear(in_features, num_classes, bias, device, dtype)
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        names, head = ("ignore_index", "reduction", "label_smoothing", "softcap"), self.linear
+        options = {name: getattr(self, name) for name in names}
+        if is_dense_linear(head):
+            return linear_cross_entropy(input, head.weight, target, linear_bias=head.bias, **options)
+        return cross_entropy(head(input), target, **options)

@@ -97,4 +97,4 @@ class Fused(torch.autograd.Function):
 
 
 # `Fused.apply` without its Python wrapper, which is there for `torch.func`: no kernel is planned under that.
-apply_fused: Callable[..., Any] = super(torch.autograd.Function, Fused).apply  # type: ignore[attr-defined]
+apply_fused: Callable[..., Any] = super(torch.autograd.Function, Fused).apply

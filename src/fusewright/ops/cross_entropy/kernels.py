@@ -19,7 +19,7 @@ from fusewright.runtime.layout import Rows, cdiv, clamp, next_power_of_2
 from fusewright.runtime.op import Function
 from fusewright.runtime.shortcuts import allocator
 
-_LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
+LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 
 
 class Loss(NamedTuple):
@@ -65,12 +65,12 @@ def scan_rows(
     Each lane keeps a peak and a sum of its own, so that threads need not meet until the end.
     """
     label, counted, known = labels
-    chosen = _capped(tl.load(first + label.to(tl.int64) * step, mask=known, other=0.0), L)[0]
-    peaks = tl.full((TILE.rows, TILE.columns), _LOWEST, tl.float32)
+    chosen = capped(tl.load(first + label.to(tl.int64) * step, mask=known, other=0.0), L)[0]
+    peaks = tl.full((TILE.rows, TILE.columns), LOWEST, tl.float32)
     totals, plain, best = tl.zeros_like(peaks), tl.zeros_like(peaks), tl.zeros(peaks.shape, tl.int32)
     for start in range(0, L.room, TILE.columns):
         n = tl.arange(0, TILE.columns)[None, :] + start
-        z = _capped(tl.load(first + n.to(tl.int64) * step, mask=wanted & (n < L.room), other=0.0), L)[0]
+        z = capped(tl.load(first + n.to(tl.int64) * step, mask=wanted & (n < L.room), other=0.0), L)[0]
         plain += tl.where(n < L.classes, z, 0.0)
         z = tl.where(n < L.classes, z, -float("inf"))
         higher, ratio = z > peaks, tl.exp(-tl.abs(z - peaks))
@@ -93,7 +93,7 @@ def slopes(
 ) -> Block:
     """`weight` times the gradient of each row's loss, at columns `n`."""
     label, counted, known = labels
-    z, slope = _capped(logits, L)
+    z, slope = capped(logits, L)
     found = (
         tl.exp(z - peak - log_total) - tl.where(n == label, 1 - L.smoothing, 0.0) - L.smoothing / L.classes
     )
@@ -101,7 +101,7 @@ def slopes(
 
 
 @triton.jit
-def _capped(logits: Block, L: Constants) -> tl.tuple:
+def capped(logits: Block, L: Constants) -> tl.tuple:
     """In float32, with the cap's derivative."""
     if L.softcap > 0:
         value, slope = tanh_with_slope(logits.to(tl.float32) * (1 / L.softcap))

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from fusewright.ops.rms_norm.reference import gradients as norm_gradients
 from fusewright.ops.rms_norm.reference import rms_norm
+from fusewright.ops.rope.reference import gradients as rope_gradients
 from fusewright.ops.rope.reference import rope
 
 
@@ -15,7 +16,7 @@ def qk_norm_rope(
 
 def gradients(grad_q: Tensor, grad_k: Tensor, *args: Any) -> tuple[Tensor, ...]:
     q, k, q_weight, k_weight, cos, sin, eps = args
-    grad_q, grad_k = rope(grad_q, grad_k, cos, sin, transposed=True)
+    grad_q, grad_k = rope_gradients(grad_q, grad_k, cos, sin)
     grad_q, for_q_weight = norm_gradients(grad_q, q, q_weight, None, eps, True)
     grad_k, for_k_weight = norm_gradients(grad_k, k, k_weight, None, eps, True)
     return grad_q, grad_k, for_q_weight, for_k_weight

@@ -21,11 +21,11 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor
     Channel i pairs with channel i + R/2, and the channels from R on pass through. `k` may have fewer
     heads. `cos` and `sin` get no gradient.
     """
-    return _op(*prepared(q, k, cos, sin), False)
+    return _op(*prepared(q, k, cos, sin))
 
 
 def prepared(q: Any, k: Any, cos: Any, sin: Any) -> tuple[Any, ...]:
-    if not all(isinstance(arg, Tensor) for arg in (q, cos, sin)):
+    if not (isinstance(q, Tensor) and isinstance(cos, Tensor) and isinstance(sin, Tensor)):
         return q, k, cos, sin  # for the checks to name
     if cos.requires_grad or sin.requires_grad:
         cos, sin = cos.detach(), sin.detach()
@@ -50,15 +50,18 @@ def check(checks: Checks, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Non
 
 
 def _backward(needs: Sequence[bool], grads: Sequence[Tensor], *saved: Any) -> tuple[Tensor | None, ...]:
-    *_, cos, sin, transposed = saved
-    return only_needed(_op(*grads, cos, sin, not transposed), needs)
+    return only_needed(_gradients(*grads, *saved[2:]), needs)
 
 
-# The op is linear in q and k, so its gradient is its transpose.
 _op = Op(
-    "rope(Tensor q, Tensor k, Tensor cos, Tensor sin, bool transposed) -> (Tensor, Tensor)",
-    check=lambda *args: check(_checks, *args[:4]),
+    "rope(Tensor q, Tensor k, Tensor cos, Tensor sin) -> (Tensor, Tensor)",
+    check=lambda *args: check(_checks, *args),
     reference=reference.rope,
     backward=_backward,
     unsaved=(0, 1),
+)
+_gradients = Op(
+    "rope_gradients(Tensor grad_q, Tensor grad_k, Tensor cos, Tensor sin) -> (Tensor, Tensor)",
+    reference=reference.gradients,
+    plan="rope.kernels:plan_backward",
 )

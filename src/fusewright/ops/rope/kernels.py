@@ -130,14 +130,18 @@ def _rotate(
     store_heads(out, place, h, own * angles[0] + partner * angles[1], HEADS, S)
 
 
-def plan(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> Function:
+def plan(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, transposed: bool = False) -> Function:
     layout = Layout(q, k, cos, sin)
     launch = layout.launch(rope_kernel, (layout.places * layout.across,), eps=0.0, TRANSPOSED=transposed)
     new_q, new_k = layout.allocators
 
-    def run(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, _: bool) -> tuple[Tensor, Tensor]:
+    def run(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         q_out, k_out = new_q(), new_k()
         launch(q, k, cos, sin, None, None, q_out, k_out)
         return q_out, k_out
 
     return run
+
+
+def plan_backward(grad_q: Tensor, grad_k: Tensor, cos: Tensor, sin: Tensor) -> Function:
+    return plan(grad_q, grad_k, cos, sin, transposed=True)
