@@ -21,7 +21,6 @@ from fusewright.ops import add_rms_norm, mhc_post, mhc_pre, rms_norm, rope, swig
 from fusewright.ops.qk_norm_rope import qk_norm_rope
 from fusewright.ops.rms_norm import rms_norm_and_input, widened_if_unlike
 from fusewright.ops.swiglu_mlp import swiglu_mlp
-from fusewright.runtime.layout import widened
 
 # Older versions of transformers checkpoint around the whole call of a layer.
 _FORWARD_CHECKPOINTS = "__call__" not in vars(GradientCheckpointingLayer)
@@ -62,13 +61,11 @@ def attention(
     q, k = _positioned(module, q, k, *position_embeddings)
     v = v.transpose(1, 2)
     if cache is not None:
-        k, v = cache.update(
-            k, v, module.layer_idx, **({"kwargs": kwargs} if settings["cache"] == "cache" else {})
-        )
+        extras = {"kwargs": kwargs} if settings["cache"] == "cache" else {}  # that came with the new name
+        k, v = cache.update(k, v, module.layer_idx, **extras)
     if settings["window"]:
-        kwargs["sliding_window"] = (
-            module if settings["window"] == "module" else module.config
-        ).sliding_window
+        holder = module if settings["window"] == "module" else module.config
+        kwargs["sliding_window"] = holder.sliding_window
     eager = sys.modules[settings["source"]].eager_attention_forward
     attend = ALL_ATTENTION_FUNCTIONS.get_interface(module.config._attn_implementation, eager)
     dropout = module.attention_dropout if module.training else 0.0
@@ -82,10 +79,8 @@ def _projections(module: Any, x: Tensor) -> tuple[Tensor, ...]:
     biases = [layer.bias for layer in layers if is_dense_linear(layer) and layer.weight.requires_grad]
     if x.numel() < 2 * x.shape[-1] ** 2 or len(biases) < 3 or len({bias is None for bias in biases}) > 1:
         return tuple(layer(x) for layer in layers)
-    weight, bias = (
-        torch.cat([layer.weight for layer in layers]),
-        None if biases[0] is None else torch.cat(biases),
-    )
+    weight = torch.cat([layer.weight for layer in layers])
+    bias = None if biases[0] is None else torch.cat(biases)
     q, k, v = F.linear(x, weight, bias).split([layer.weight.shape[0] for layer in layers], -1)
     return q, k, v.contiguous()  # attention saves v, and a view would keep q and k alive too
 
@@ -123,9 +118,8 @@ def hyper_connection(module: Any, hidden_streams: Tensor) -> Any:
 def hyper_connected_layer(
     module: Any, hidden_states: Tensor, input_ids: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
-    if args or not all(
-        _can_skip(hc) and not is_hooked(hc.input_norm) for hc in (module.attn_hc, module.ffn_hc)
-    ):
+    connections = module.attn_hc, module.ffn_hc
+    if args or not all(_can_skip(hc) and not is_hooked(hc.input_norm) for hc in connections):
         return NotImplemented
     return _checkpointed(_hyper_connected_layer, module, hidden_states, {**kwargs, "input_ids": input_ids})
 
@@ -138,20 +132,16 @@ def _hyper_connected_layer(module: Any, streams: Tensor, input_ids: Any, **kwarg
 
 
 def _weigh(module: Any, streams: Tensor) -> tuple[Tensor, ...]:
-    parameters = [
-        p if p.dtype == streams.dtype else widened(p) for p in (module.fn, module.scale, module.base)
-    ]
-    norm_eps = (
-        module.input_norm.eps if hasattr(module.input_norm, "eps") else module.input_norm.variance_epsilon
-    )
+    parameters = [widened_if_unlike(p, streams) for p in (module.fn, module.scale, module.base)]
+    inner = module.input_norm
+    norm_eps = inner.eps if hasattr(inner, "eps") else inner.variance_epsilon
     return mhc_pre(streams, *parameters, iters=module.hc_sinkhorn_iters, eps=module.hc_eps, norm_eps=norm_eps)
 
 
 def _checkpointed(layer: Callable[..., Tensor], module: Any, x: Tensor, kwargs: dict[str, Any]) -> Tensor:
     """Run `layer`, under gradient checkpointing if the `forward` that it stands in for would be."""
-    if not (
-        _FORWARD_CHECKPOINTS and module.gradient_checkpointing and module.training and torch.is_grad_enabled()
-    ):
+    wanted = module.gradient_checkpointing and module.training and torch.is_grad_enabled()
+    if not (wanted and _FORWARD_CHECKPOINTS):
         return layer(module, x, **kwargs)
     unwritten = {"cache": None, "use_cache": False}  # or the second run would append to the cache again
     return module._gradient_checkpointing_func(partial(layer, module, **{**kwargs, **unwritten}), x)
