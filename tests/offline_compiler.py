@@ -107,8 +107,14 @@ def run_every_kernel(qwen):
     run_op(specs()["linear_cross_entropy"], (512, 64, 32_000), torch.float16)
     x, weight, bias = specs()["linear_gelu"].inputs(Random(torch.bfloat16, "meta"), 8192, 768, 3072)
     plan_after_cublas(x, weight, "gelu")(x, weight, bias)
+    run_training_ops(300)  # ROCm compiles apart for tensors under 2 GiB
     run_optimizer(torch.bfloat16)
     run_prompt(qwen, 100)
+
+
+def run_training_ops(tokens):
+    for name in ("add_rms_norm", "swiglu", "cross_entropy"):
+        run_op(specs()[name], (tokens, *specs()[name].workloads[0].shape[1:]), torch.bfloat16)
 
 
 def run_every_variant(limits):
@@ -151,8 +157,8 @@ def main(card, exhaustive):
             run_prompt(qwen, length)
         for rows in range(2, 17):
             run_decode(qwen, rows)
-        for tokens, name in itertools.product((1, 16, 17, 300), ("add_rms_norm", "swiglu", "cross_entropy")):
-            run_op(specs()[name], (tokens, *specs()[name].workloads[0].shape[1:]), torch.bfloat16)
+        for tokens in (1, 16, 17):
+            run_training_ops(tokens)
     kernels = [
         {
             "name": kernel.name,

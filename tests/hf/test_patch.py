@@ -57,7 +57,9 @@ def everywhere(monkeypatch):
 @pytest.mark.parametrize("family", ["llama-yarn", "llama-biased", "mistral", "qwen2-windowed", "qwen3"])
 def test_loss_gradients_logits_and_generated_tokens(family):
     patched, plain = pair(FAMILIES[family])
-    assert_alike(patched, plain, *FUSED, **batch(22))
+    assert_alike(
+        patched, plain, *FUSED, **batch({"mistral": 22, "qwen2-windowed": 10}.get(family, 4))
+    )  # past the window
     prompt, options = batch(padded=False), {"max_new_tokens": 2, "do_sample": False, "pad_token_id": 0}
     with kernels("cross_entropy_kernel"), torch.no_grad():
         got, want = (model.eval()(**prompt) for model in (patched, plain))

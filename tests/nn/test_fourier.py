@@ -204,9 +204,16 @@ def test_bad_arguments(call, message):
 
 def test_elastography_finds_the_wave_and_the_modulus(tmp_path):
     pytest.importorskip("matplotlib")
+    steps = "4000" if GPU else "1500"
     cases, plot = ["forward", "inverse", *["plane"] * GPU], tmp_path / "waves.png"
     done = python(
-        str(ROOT / "examples" / "elastography.py"), *cases, "--plot", str(plot), OMP_NUM_THREADS="1"
+        str(ROOT / "examples" / "elastography.py"),
+        *cases,
+        "--steps",
+        steps,
+        "--plot",
+        str(plot),
+        OMP_NUM_THREADS="1",
     )
     assert done.returncode == 0, done.stderr
     print(done.stdout)

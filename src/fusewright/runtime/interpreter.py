@@ -15,6 +15,7 @@ def mend(version: tuple[int, ...]) -> None:
     if version <= (3, 9):
         _keep_comparisons_boolean()
         _prepare_each_module_once()
+        _remember_numpy_dtypes()
         builder = interpreter.interpreter_builder  # it would work out overflow checks, and ignore them
         builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
@@ -41,6 +42,18 @@ def _keep_comparisons_boolean() -> None:
         return result
 
     interpreter.InterpreterBuilder.binary_op = patched
+
+
+def _remember_numpy_dtypes() -> None:
+    """It builds a table of them for every operation."""
+    find, known = interpreter._get_np_dtype, dict[str, Any]()
+
+    def patched(dtype: Any) -> Any:
+        if dtype.name not in known:
+            known[dtype.name] = find(dtype)
+        return known[dtype.name]
+
+    interpreter._get_np_dtype = patched
 
 
 def _prepare_each_module_once() -> None:
