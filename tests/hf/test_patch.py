@@ -139,6 +139,11 @@ def test_logits_are_skipped_only_when_training_with_labels():
         torch.testing.assert_close(out.logits, want.logits, rtol=1e-4, atol=1e-4)
 
 
+def test_labels_of_another_shape_are_named():
+    with pytest.raises(ValueError, match=r"LlamaForCausalLM: labels must have shape \[2, 6\], got \[2, 4\]"):
+        pair()[0](batch()["input_ids"], labels=batch(4)["labels"])
+
+
 def test_hidden_states_and_attention_weights_are_still_returned():
     patched, plain = pair()
     for model in (patched, plain):

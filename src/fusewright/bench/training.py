@@ -112,11 +112,8 @@ def _steps(dtype: torch.dtype, device: torch.device, rivals: bool) -> list[Resul
     ids = Random(dtype, device).labels(shape[0] * shape[1], settings["vocab_size"]).view(shape)
     figures, firsts, fused = {}, {}, uses_kernels(NAME, device, dtype)
     note = "" if fused else "reference path"
-    for name in [
-        "ours",
-        *["eager", "compiled"] * rivals,
-        *["liger"] * (rivals and liger.is_installed(device)),
-    ]:
+    names = ["eager", "compiled", *["liger"] * liger.is_installed(device)] if rivals else []
+    for name in ("ours", *names):
         gc.collect()
         torch.cuda.empty_cache()
         with _training(name, settings, dtype, ids) as step:
@@ -132,16 +129,8 @@ def _steps(dtype: torch.dtype, device: torch.device, rivals: bool) -> list[Resul
         del step
     own, aimed = figures.pop("ours"), on_gpu and fused and dtype == torch.bfloat16
     case = f"step, {label}, {'×'.join(map(str, shape))} tokens"
-    return [
-        Result(
-            NAME,
-            case,
-            unit,
-            figure,
-            {name: other[unit] for name, other in figures.items()},
-            None,
-            TARGETS[unit] if aimed else None,
-            note,
-        )
-        for unit, figure in own.items()
-    ]
+    results = []
+    for unit, figure in own.items():
+        others = {name: other[unit] for name, other in figures.items()}
+        results.append(Result(NAME, case, unit, figure, others, None, TARGETS[unit] if aimed else None, note))
+    return results
