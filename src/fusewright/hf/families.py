@@ -12,6 +12,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from fusewright.hf import layers, loss
 from fusewright.hf.binding import Forward
 from fusewright.nn.plain import is_dense_linear, is_hooked
+from fusewright.ops.common.stream_checks import MAX_STREAMS
 
 # The start of each family's class names, and whose attribute its attention window is.
 FAMILIES = {
@@ -110,7 +111,7 @@ def _activation(mlp: Any) -> str | None:
 
 
 def _streams(connection: Any) -> str | None:
-    return None if connection.hc_mult <= 16 else "it has more than 16 streams"
+    return None if connection.hc_mult <= MAX_STREAMS else f"it has more than {MAX_STREAMS} streams"
 
 
 def _loss(model: Any) -> str | None:
@@ -118,9 +119,7 @@ def _loss(model: Any) -> str | None:
 
 
 def _projections(mlp: Any) -> str | None:
-    if all(
-        is_dense_linear(layer) and layer.bias is None for layer in (mlp.gate_proj, mlp.up_proj, mlp.down_proj)
-    ):
+    if layers.recomputes_activation(mlp):
         return None
     return "a projection has a bias, an adapter or a hook, so the activation is saved and not recomputed"
 

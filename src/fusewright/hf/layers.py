@@ -27,8 +27,7 @@ _FORWARD_CHECKPOINTS = "__call__" not in vars(GradientCheckpointingLayer)
 
 
 def norm(module: Any, hidden_states: Tensor) -> Tensor:
-    weight = module.weight
-    out = rms_norm(hidden_states, widened_if_unlike(weight, hidden_states), module.variance_epsilon)
+    weight, out = module.weight, norm_in_input_dtype(module, hidden_states)
     return out if weight.dtype == out.dtype else out.to(torch.promote_types(weight.dtype, out.dtype))
 
 
@@ -37,12 +36,18 @@ def norm_in_input_dtype(module: Any, hidden_states: Tensor) -> Tensor:
 
 
 def mlp(module: Any, x: Tensor) -> Any:
-    gate, up, down = layers = module.gate_proj, module.up_proj, module.down_proj
+    gate, up, down = module.gate_proj, module.up_proj, module.down_proj
     if is_hooked(module.act_fn):
         return NotImplemented
-    if all(is_dense_linear(layer) and layer.bias is None for layer in layers):
+    if recomputes_activation(module):
         return swiglu_mlp(x, gate.weight, up.weight, down.weight)
     return down(swiglu(gate(x), up(x)))
+
+
+def recomputes_activation(module: Any) -> bool:
+    """Whether an MLP's projections are nothing but their weights, so that it can run as one op."""
+    layers = module.gate_proj, module.up_proj, module.down_proj
+    return all(is_dense_linear(layer) and layer.bias is None for layer in layers)
 
 
 def attention(
