@@ -110,6 +110,12 @@ def run_every_kernel(qwen):
     run_training_ops(300)  # ROCm compiles apart for tensors under 2 GiB
     run_optimizer(torch.bfloat16)
     run_prompt(qwen, 100)
+    run_attention(128, torch.bfloat16, cu_seqlens=torch.empty(9, dtype=torch.int32, device="meta"))
+
+
+def run_attention(channels, dtype, **options):
+    spec = dataclasses.replace(specs()["attention"], options=options)
+    run_op(spec, (1, 32, 8, 4096, 4096, channels), dtype)
 
 
 def run_training_ops(tokens):
@@ -128,6 +134,11 @@ def run_every_variant(limits):
         run_op(specs()["ffn"], (rows, width, 2048), dtype)
     for n, dtype in itertools.product((4, 16), (torch.bfloat16, torch.float32)):
         run_op(specs()["mhc_pre"], (8192, n, 1024), dtype)
+    for channels, dtype in itertools.product((64, 128, 256), (torch.bfloat16, torch.float32)):
+        run_attention(channels, dtype)
+        run_attention(
+            channels, dtype, mask=torch.empty(4096, 4096, device="meta"), softcap=30.0, dropout_p=0.1
+        )
     run_op(specs()["fourier_derivatives"], (10**5, 4, 64, 128, 8, 1), torch.float32)
     widest = meta_model({**SHAPES["qwen3-0.6b"], "head_dim": 256}, torch.float16)
     for model in (widest, meta_model(SHAPES["smollm2-135m"], torch.float32)):
@@ -158,6 +169,7 @@ def main(card, exhaustive):
         for rows in range(2, 17):
             run_decode(qwen, rows)
         for tokens in (1, 16, 17):
+            run_op(specs()["attention"], (1, 32, 8, tokens, 2 * tokens + 1, 128), torch.bfloat16)
             run_training_ops(tokens)
     kernels = [
         {

@@ -7,6 +7,7 @@ from fusewright import nn, optim, testing
 from fusewright.nn import expand_streams, reduce_streams
 from fusewright.ops import (
     add_rms_norm,
+    attention,
     cross_entropy,
     ffn,
     fourier_features,
@@ -39,6 +40,7 @@ __all__ = [
     "PatchReport",
     "Stream",
     "add_rms_norm",
+    "attention",
     "backend",
     "cross_entropy",
     "expand_streams",

@@ -25,7 +25,7 @@ DECODE_KERNELS = (
 def assert_matches(model, ids, prefill):
     llm = fw.load(model, device=DEVICE, dtype=model.dtype)
     if llm.backend == "triton":
-        watch = kernels(*DECODE_KERNELS, *["prompt_attention_kernel"] * (prefill > 0))
+        watch = kernels(*DECODE_KERNELS, *["attention_kernel"] * (prefill > 0))
     else:
         watch = poisoned_outputs()  # a fresh cache is full of NaN either way
     with watch:

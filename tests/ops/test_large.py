@@ -38,6 +38,17 @@ def hyper_connection(x, w):
     return out.detach(), *torch.autograd.grad(out[-8:].square().sum(), (x, fn))
 
 
+def packed_attention(x, w):
+    """The result and the gradient, with the last 8 tokens as a document of their own."""
+    tokens, x = len(x), x.detach().requires_grad_()
+    heads = x.view(1, tokens, 32, 128).transpose(1, 2)
+    borders = torch.tensor([0, tokens - 8, tokens], device=DEVICE)
+    out = fw.attention(heads, heads[:, :8], heads[:, 8:16], window=4, scale=0.02, cu_seqlens=borders)[
+        0
+    ].transpose(0, 1)
+    return out.detach(), *torch.autograd.grad(out[-8:].square().sum(), x)
+
+
 def static_mix(x, w):
     x, matrix = x.detach().view(-1, 4, 1024).requires_grad_(), (64 * w[:4, :4]).requires_grad_()
     out = fw.stream_mix(x, x.detach(), matrix, matrix, matrix)
@@ -64,6 +75,7 @@ CALLS = {
     ),
     **{f"mHC {i}": lambda x, w, i=i: hyper_connection(x, w)[i] for i in range(3)},
     **{f"stream_mix {i}": lambda x, w, i=i: static_mix(x, w)[i] for i in range(3)},
+    **{f"attention {i}": lambda x, w, i=i: packed_attention(x, w)[i] for i in range(2)},
     "fourier_features": lambda x, w: fw.fourier_features(x[:, :2], w[:2, :2048]),
     "qkv rows": lambda x, w: fw.qkv_projection(x, w, w, w)[2],
     "qkv weights, one row": lambda x, w: fw.qkv_projection(w[:1], w, w, x)[2].T,
@@ -83,8 +95,8 @@ CALLS = {
 
 
 def test_the_last_rows_are_right():
-    if torch.cuda.mem_get_info()[0] < 30 * 2**30:
-        pytest.skip("needs 30 GiB of GPU memory")
+    if torch.cuda.mem_get_info()[0] < 40 * 2**30:
+        pytest.skip("needs 40 GiB of GPU memory")
     x, w = torch.randn(524_296, 4096, device=DEVICE, dtype=torch.bfloat16), small(32, 4096)
     for name, call in CALLS.items():
         with kernels():

@@ -4,6 +4,7 @@ import importlib
 import pkgutil
 
 from fusewright.ops.add_rms_norm import add_rms_norm
+from fusewright.ops.attention import attention
 from fusewright.ops.cross_entropy import cross_entropy
 from fusewright.ops.ffn import ffn
 from fusewright.ops.fourier_features import fourier_features
@@ -24,6 +25,7 @@ from fusewright.runtime.spec import Spec
 
 __all__ = [
     "add_rms_norm",
+    "attention",
     "cross_entropy",
     "ffn",
     "fourier_features",

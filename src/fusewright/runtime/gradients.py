@@ -38,7 +38,7 @@ def save(op: "Op", ctx: Any, args: tuple[Any, ...], result: Any) -> None:
             values[i] = None
     if op.saved_outputs:
         values += [result[i] for i in op.saved_outputs]
-        ctx.mark_non_differentiable(*values[len(args) :])
+        ctx.mark_non_differentiable(*[result[i] for i in op.saved_outputs if i])
         ctx.set_materialize_grads(False)  # or each would get a tensor of zeros
     if op.from_result:
         values.append(result if isinstance(result, Tensor) else result[-1])

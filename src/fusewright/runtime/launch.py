@@ -7,12 +7,13 @@ tensors' alignment is left to look at; a misaligned one takes the public call.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 import triton
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fusewright.runtime.shortcuts import compiled
 
@@ -71,7 +72,7 @@ class Launch:
     """A kernel with its grid, numbers and options fixed. Call it with the kernel's leading tensors.
 
     Every call must give the same dtypes, and None in the same places. An argument may also be a tuple
-    of tensors.
+    of tensors, or what a `describer` makes.
     """
 
     # With `__call__` as a slot, each instance can swap in its own function and be called with no detour.
@@ -96,7 +97,11 @@ class Launch:
             names.append(self.kernel.fn.__name__)
         kernel = self.through_triton(tensors)
         each = (t for given in tensors for t in (given if isinstance(given, tuple) else (given,)))
-        if kernel is not None and _DIRECT and not any(t.data_ptr() % 16 for t in each if t is not None):
+        if (
+            kernel is not None
+            and _DIRECT
+            and not any(t.data_ptr() % 16 for t in each if isinstance(t, Tensor))
+        ):
             self.__call__ = self._direct(kernel, tensors)
 
     def _direct(self, kernel: Any, tensors: tuple[Argument, ...]) -> Callable[..., None]:
@@ -111,6 +116,8 @@ class Launch:
                 return f"({''.join(address(f'{name}[{k}]', t) + ', ' for k, t in enumerate(given))})"
             if given is None:
                 return "0"
+            if isinstance(given, TensorDescriptor):
+                return name
             reads.append(f"(p{len(reads)} := {name}.data_ptr())")
             return f"p{len(reads) - 1}"
 
@@ -139,6 +146,20 @@ class Launch:
         """The public launch, which compiles if need be and returns the compiled kernel."""
         with torch.cuda.device(self._index):
             return self.kernel[self.grid](*tensors, **self.fixed)
+
+
+def describer(shape: Sequence[int], strides: Sequence[int], block: Sequence[int]) -> Callable[[Tensor], Any]:
+    """A function from an aligned tensor to the descriptor by which Hopper's copy engine loads blocks."""
+    spare = 16 * max(strides)  # for a dimension of size 1, whose own stride may be anything
+    outer = [stride if size > 1 else spare for size, stride in zip(shape[:-1], strides, strict=False)]
+    fields = vars(TensorDescriptor(torch.empty(0, dtype=torch.float16), [*shape], [*outer, 1], [*block]))
+
+    def describe(x: Tensor) -> Any:
+        descriptor = object.__new__(TensorDescriptor)  # its checks have passed once, and take 4 µs
+        descriptor.__dict__.update(fields, base=x)
+        return descriptor
+
+    return describe
 
 
 def by_precision(x: Tensor, launcher: Callable[[bool], Launch]) -> Callable[..., None]:

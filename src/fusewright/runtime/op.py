@@ -48,7 +48,8 @@ class Op:
         backward: `(needs, grads, *args, *saved outputs)` to one gradient per argument, or None if
             there is no gradient. Second derivatives are taken through the reference.
         unsaved: arguments that `backward` gets as None. Unless `from_result`, the op is linear in them.
-        saved_outputs: results that exist only for `backward`.
+        saved_outputs: results that `backward` gets. All but the first result exist only for that.
+        results: makes empty results for traced code. By default they are the reference's, made contiguous.
         passes_on: whether a fused call that records gradients also returns its first argument, last.
             `backward` then gets that tensor's gradient from later ops, to add in its own pass.
         from_result: whether `backward` also gets the last result, last, and can itself be differentiated.
@@ -66,6 +67,7 @@ class Op:
     backward: Function | None = None
     unsaved: tuple[int, ...] = ()
     saved_outputs: tuple[int, ...] = ()
+    results: Function | None = None
     passes_on: bool = False
     from_result: bool = False
     fits: Function = lambda *args: True
@@ -157,11 +159,15 @@ class Op:
         qualified = f"fusewright::{self.name}"
 
         def real(*args: Any) -> Any:
-            return _contiguous(self._lookup(args).run(*args))
+            result = self._lookup(args).run(*args)
+            if self.results is None:
+                return _contiguous(result)
+            pairs = zip(result, self.results(*args), strict=True)
+            return tuple(got if got.stride() == like.stride() else like.copy_(got) for got, like in pairs)
 
         def fake(*args: Any) -> Any:
             self.check(*args)
-            return _contiguous(self.reference(*args))
+            return self.results(*args) if self.results else _contiguous(self.reference(*args))
 
         def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
             gradients.save(self, ctx, inputs, output)

@@ -1,29 +1,32 @@
-"""The prompt path: cuBLAS for the products, and causal attention that reads straight from the cache.
+"""The prompt path: cuBLAS for the products, and our attention op.
 
-Scores never reach memory, tiles outside the causal window are skipped, and grouped heads share their
-keys without copies. No length is compiled in, so a new one costs nothing.
+Prompts that start in this chunk are attended to in one launch, as packed documents. Otherwise each span
+reads its cache in place. It is always our kernel: cuDNN would plan again for every new length.
 """
 
 from collections.abc import Sequence
+from functools import partial
+from itertools import accumulate
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from fusewright.llm.cache import Span
 from fusewright.llm.eager import EagerSteps
-from fusewright.llm.fused.softmax import NOTHING, absorb, load_tile, padded, score_scale
+from fusewright.llm.fused.softmax import padded
 from fusewright.llm.weights import Layer, Model
+from fusewright.ops.attention import attention
+from fusewright.runtime.backend import on_triton
 from fusewright.runtime.language import Pointer, Scalar, span
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import cdiv
-from fusewright.runtime.target import Target, target_of
 
-_PER_SPAN = ["offset", "start", "length", "capacity"]
 _STORED_TOGETHER = 16
 
 
-@triton.jit(do_not_specialize=_PER_SPAN)
+@triton.jit(do_not_specialize=["offset", "start", "length", "capacity"])
 def extend_cache_kernel(
     k: Pointer, v: Pointer, cache: Pointer, offset: Scalar, start: Scalar, length: Scalar, capacity: Scalar,
     KV_HEADS: tl.constexpr, D: tl.constexpr, PADDED: tl.constexpr, TOKENS: tl.constexpr,
@@ -41,84 +44,40 @@ def extend_cache_kernel(
     tl.store(cache + (KV_HEADS + head) * capacity * D, tl.load(v + source, mask=inside), mask=inside)
 
 
-@triton.jit(do_not_specialize=[*_PER_SPAN, "window"])
-def prompt_attention_kernel(
-    q: Pointer, cache: Pointer, out: Pointer, offset: Scalar, start: Scalar, length: Scalar, capacity: Scalar,
-    window: Scalar, scale: Scalar, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr,
-    PADDED: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
-) -> None:  # fmt: skip
-    head = tl.program_id(0)
-    first = (tl.num_programs(1) - 1 - tl.program_id(1)) * QUERIES  # the longest blocks start first
-    t, d = first + tl.arange(0, QUERIES), tl.arange(0, PADDED)[None, :]
-    place = ((offset + t[:, None]).to(tl.int64) * HEADS + head) * D + d
-    inside = (t < length)[:, None] & (d < D)
-    queries = tl.load(q + place, mask=inside, other=0.0)
-    keys = cache + (head // (HEADS // KV_HEADS)).to(tl.int64) * capacity * D
-    values = keys + capacity.to(tl.int64) * (KV_HEADS * D)
-
-    state = (
-        tl.full((QUERIES,), NOTHING, tl.float32),
-        tl.zeros((QUERIES,), tl.float32),
-        tl.zeros((QUERIES, PADDED), tl.float32),
-    )
-    end = start + tl.minimum(first + QUERIES, length)
-    for tile in range(tl.maximum(start + first + 1 - window, 0), end, KEYS):
-        positions = tile + tl.arange(0, KEYS)
-        k, v = load_tile(keys, values, positions, end, D, PADDED)
-        distance = (start + t)[:, None] - positions[None, :]
-        state = absorb(state, queries, k, v, (distance >= 0) & (distance < window), scale)
-    _, weight, total = state
-    tl.store(out + place, total / tl.maximum(weight, 1.0)[:, None], mask=inside)
-
-
-def config(head_dim: int, itemsize: int, target: Target) -> dict[str, int]:
-    if itemsize == 4:  # no tensor cores: small tiles keep registers and compile time down
-        return {"QUERIES": 16, "KEYS": 16, "num_warps": 4, "num_stages": 1}
-    roomy = target.shared_memory >= 160 * 1024
-    keys = 64 if head_dim <= 64 or (roomy and head_dim <= 128) else 32
-    return {"QUERIES": 64, "KEYS": keys, "num_warps": 4, "num_stages": 2}
-
-
 class PromptSteps(EagerSteps):
     def __init__(self, model: Model, spans: Sequence[Span]) -> None:
         super().__init__(model, spans)
-        c, device = model.config, model.device
-        tiles = config(c.head_dim, model.dtype.itemsize, target_of(device))
-        self._launches: list[tuple[Launch, dict[int, Launch]]] = []
-        offset = 0
-        for piece in spans:
-            length = len(piece.tokens)
-            common = {
-                "offset": offset,
-                "start": piece.start,
-                "length": length,
-                "capacity": piece.cache.capacity,
-            }
-            common |= {"KV_HEADS": c.kv_heads, "D": c.head_dim, "PADDED": padded(c.head_dim)}
-            grid = (cdiv(length, _STORED_TOGETHER), c.kv_heads)
-            extend = Launch(extend_cache_kernel, grid, device, **common, TOKENS=_STORED_TOGETHER)
-            grid, scale = (c.heads, cdiv(length, tiles["QUERIES"])), score_scale(c.head_dim)
-            attend = {
-                window: Launch(
-                    prompt_attention_kernel,
-                    grid,
-                    device,
-                    **common,
-                    **tiles,
-                    window=window,
-                    scale=scale,
-                    HEADS=c.heads,
-                )
-                for window in set(c.windows)
-            }
-            self._launches.append((extend, attend))
-            offset += length
+        c, self._lengths = model.config, [len(piece.tokens) for piece in spans]
+        offsets = [0, *accumulate(self._lengths)]
+        self._extensions = [
+            Launch(
+                extend_cache_kernel,
+                (cdiv(length, _STORED_TOGETHER), c.kv_heads),
+                model.device,
+                offset=offset,
+                start=piece.start,
+                length=length,
+                capacity=piece.cache.capacity,
+                KV_HEADS=c.kv_heads,
+                D=c.head_dim,
+                PADDED=padded(c.head_dim),
+                TOKENS=_STORED_TOGETHER,
+            )
+            for piece, offset, length in zip(spans, offsets, self._lengths, strict=False)
+        ]
+        self._all_fresh, self._borders = not any(piece.start for piece in spans), None
+        if self._all_fresh and len(spans) > 1:
+            self._borders = torch.tensor(offsets, device="cpu").to(model.device, non_blocking=True)
 
     def attend_rotated(self, q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
-        # The RoPE kernel has stored q and k token by token, as v is.
-        out = v.new_empty(v.shape[0], self.config.heads * self.config.head_dim)
-        for piece, (extend, attend) in zip(self.spans, self._launches, strict=True):
-            cache = piece.cache.layers[layer.index]
-            extend(k, v, cache)
-            attend[self.config.windows[layer.index]](q, cache, out)
-        return out
+        caches = [piece.cache.layers[layer.index] for piece in self.spans]
+        for extend, cache in zip(self._extensions, caches, strict=True):
+            extend(k, v, cache)  # the RoPE kernel has stored k token by token, as v is
+        attend = partial(
+            attention, causal=True, window=self.config.windows[layer.index], cu_seqlens=self._borders
+        )
+        if self._all_fresh:
+            return on_triton(attend, q, k, self._heads(v))[0].transpose(0, 1).flatten(1)
+        parts = zip(self.spans, q.split(self._lengths, 2), caches, strict=True)
+        outs = [on_triton(attend, own, *cache[:, :, : piece.end].split(1)) for piece, own, cache in parts]
+        return torch.cat([out[0].transpose(0, 1) for out in outs]).flatten(1)

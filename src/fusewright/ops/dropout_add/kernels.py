@@ -21,10 +21,18 @@ _STEP, _FIRST, _SECOND = (tl.constexpr(word) for word in (reference.STEP, refere
 @triton.jit
 def drop(y: Block, seed: Pointer, rows: Block, columns: Block, threshold: Scalar, scale: Scalar) -> Block:
     """Dropout of the tile that lies at these int64 rows and these columns."""
+    return tl.where(is_kept(row_keys(seed, rows)[:, None], columns[None, :], threshold), y * scale, 0.0)
+
+
+@triton.jit
+def row_keys(seed: Pointer, rows: Block) -> Block:
     key = tl.load(seed)
-    keys = mix(mix((rows ^ key).to(tl.uint32)) + ((key >> 32) + (rows >> 32)).to(tl.uint32))
-    hashes = mix(keys[:, None] + columns.to(tl.uint32)[None, :] * _STEP)
-    return tl.where((hashes >> 8).to(tl.int32) >= threshold, y * scale, 0.0)
+    return mix(mix((rows ^ key).to(tl.uint32)) + ((key >> 32) + (rows >> 32)).to(tl.uint32))
+
+
+@triton.jit
+def is_kept(keys: Block, columns: Block, threshold: Scalar) -> Block:
+    return (mix(keys + columns.to(tl.uint32) * _STEP) >> 8).to(tl.int32) >= threshold
 
 
 @triton.jit

@@ -16,14 +16,18 @@ def threshold_and_scale(p: float) -> tuple[int, float]:
 
 def dropout_add(y: Tensor, residual: Tensor | None, seed: Tensor | None, p: float) -> Tensor:
     if seed is not None:
-        threshold, scale = threshold_and_scale(p)
-        rows = torch.arange(math.prod(y.shape[:-1]), device=y.device)[:, None]
-        keys = mix(mix(rows ^ seed) + (seed >> 32) + (rows >> 32))
-        hashes = mix(keys + torch.arange(y.shape[-1], device=y.device) * STEP)
-        y = torch.where((hashes >> 8 >= threshold).view(y.shape), y * scale, 0)
+        rows = torch.arange(math.prod(y.shape[:-1]), device=y.device).view(*y.shape[:-1], 1)
+        y = drop(y, seed, rows, torch.arange(y.shape[-1], device=y.device), p)
     elif residual is None:
         return y.clone()
     return y if residual is None else residual + y
+
+
+def drop(y: Tensor, seed: Tensor, rows: Tensor, columns: Tensor, p: float) -> Tensor:
+    """Dropout of the elements that lie at these rows and columns."""
+    threshold, scale = threshold_and_scale(p)
+    keys = mix(mix(rows ^ seed) + (seed >> 32) + (rows >> 32))
+    return torch.where(mix(keys + columns * STEP) >> 8 >= threshold, y * scale, 0)
 
 
 def mix(bits: Tensor) -> Tensor:

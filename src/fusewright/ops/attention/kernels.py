@@ -1,0 +1,204 @@
+"""The launches of attention and of its gradients."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusewright.ops.attention import cudnn, documents
+from fusewright.ops.attention.backward import key_gradient_kernel, query_gradient_kernel
+from fusewright.ops.attention.config import Tile, config
+from fusewright.ops.attention.forward import attention_kernel
+from fusewright.ops.attention.layout import Operand, grain, steps, strides_like
+from fusewright.ops.attention.reference import Options
+from fusewright.ops.attention.tiles import Settings
+from fusewright.ops.dropout_add.reference import threshold_and_scale
+from fusewright.runtime.launch import Launch, describer
+from fusewright.runtime.layout import cdiv, next_power_of_2
+from fusewright.runtime.op import Function
+from fusewright.runtime.shortcuts import allocator
+from fusewright.runtime.target import target_of
+
+CACHED = 24 * 2**20  # bytes of keys and values that the blocks running at one time should share
+
+
+class _Problem:
+    """What the three launches have in common."""
+
+    def __init__(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> None:
+        self.batch, self.heads, self.queries, channels = q.shape
+        self.keys, self.group = k.shape[2], self.heads // k.shape[1]
+        self.device, self.target, self.operands = (
+            q.device,
+            target_of(q.device),
+            [Operand(x) for x in (q, k, v)],
+        )
+        padded, short, cap = max(next_power_of_2(channels), 16), q.element_size() == 2, options.softcap
+        mask_rows, plain = (
+            mask is not None and mask.shape[2] > 1,
+            mask is None and not (cap or options.dropout_p),
+        )
+        self.tiles = config(channels, q.element_size(), self.target, plain=plain, mask_rows=mask_rows)
+        self.head_bytes = 2 * max(self.keys, self.queries) * channels * q.element_size()
+        additive = mask is not None and mask.is_floating_point()
+        self.settings: dict[str, Any] = {
+            "heads": self.heads,
+            "group": self.group,
+            "channels": channels,
+            "padded": padded,
+            "grain": grain(q),
+            "precision": "ieee" if short else self.target.float32_precision,
+            "cap": "none" if cap is None else "quick" if short and cap <= 256 else "exact",
+            "raw": short and cap is None and not additive and options.scale > 1e-30,
+            "mask_rows": mask_rows,
+            "described": self.tiles.described,
+        }
+        before, after = options.reach(self.queries, self.keys)
+        threshold, kept_scale = threshold_and_scale(options.dropout_p)
+        self.numbers = {
+            "queries": self.queries,
+            "keys": self.keys,
+            "before": before,
+            "after": after,
+            "scale": float(options.scale),
+            "softcap": float(cap or 1),
+            "threshold": threshold,
+            "kept_scale": float(kept_scale),
+            "mask_layout": None if mask is None else (*steps(mask.shape, mask.stride()), self.keys),
+        }
+
+    def launcher(
+        self, kernel: Any, tile: Tile, operands: list[Operand], owns: tuple[int, ...], *, length: int,
+        pairs: int, sharing: float, strides: list[tuple[int, ...]], **more: Any,
+    ) -> Callable[..., None]:  # fmt: skip
+        """Blocks split the operands in `owns`, of that `length`. `sharing` pairs walk along one head."""
+        launch = Launch(
+            kernel,
+            (pairs * cdiv(length, tile.own),),
+            self.device,
+            pairs=pairs,
+            together=min(max(int(CACHED // self.head_bytes * sharing), int(sharing), 1), pairs),
+            strides=(*[operand.strides for operand in operands], *strides),
+            S=Settings(tile.own, tile.tile, **self.settings),
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+            **({"maxnreg": tile.registers} if tile.registers else {}),
+            **self.numbers,
+            **more,
+        )
+        if not self.tiles.described:
+            return launch
+        rows = [tile.own if i in owns else tile.tile for i in range(len(operands))]
+        describers = [
+            describer(operand.shape, operand.full, (1, 1, count, self.settings["padded"]))
+            for operand, count in zip(operands, rows, strict=True)
+        ]
+        return lambda *tensors: launch(
+            *[describe(x) for describe, x in zip(describers, tensors, strict=False)], *tensors[len(rows) :]
+        )
+
+
+def _result(x: Tensor) -> tuple[Callable[[], Tensor], tuple[int, ...]]:
+    strides = strides_like(x)
+    return allocator(x.shape, x.dtype, x.device, strides), steps(x.shape, strides)[:3]
+
+
+def plan(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None, _: Any, *rest: Any
+) -> Function:
+    options, (new_out, out_strides) = Options(*rest), _result(q)
+    new_record = allocator((2, *q.shape[:3]), torch.float32, q.device)
+    if not q.numel() or not k.numel():
+        return lambda *args: (new_out().zero_(), new_record().zero_())
+    problem, find = _Problem(q, k, v, mask, options), documents.finder(cu_seqlens, k.shape[2])
+    read_q, read_k, read_v = problem.operands
+    launch = problem.launcher(
+        attention_kernel,
+        problem.tiles.forward,
+        problem.operands,
+        owns=(0,),
+        length=problem.queries,
+        pairs=problem.batch * problem.heads,
+        sharing=problem.group,
+        strides=[out_strides],
+    )
+
+    def run(q: Tensor, k: Tensor, v: Tensor, mask: Any, cu_seqlens: Any, seed: Any, *_: Any) -> Any:
+        out, record = new_out(), new_record()
+        launch(read_q(q), read_k(k), read_v(v), mask, find(cu_seqlens), seed, out, record)
+        return out, record
+
+    return cudnn.or_else(run, cudnn.forward, q, k, v, mask, cu_seqlens, options)
+
+
+def plan_backward(
+    grad: Tensor, out: Tensor, record: Tensor, for_mask: bool, q: Tensor, k: Tensor, v: Tensor, mask: Any,
+    cu_seqlens: Tensor | None, _: Any, *rest: Any,
+) -> Function:  # fmt: skip
+    options, results = Options(*rest), [_result(x) for x in (q, k, v)]
+    if not q.numel() or not k.numel():
+        new_mask = allocator(mask.shape if for_mask else (0,), (mask if for_mask else q).dtype, q.device)
+        return lambda *args: (*[new().zero_() for new, _ in results], new_mask().zero_())
+    problem, find = _Problem(q, k, v, mask, options), documents.finder(cu_seqlens, k.shape[2])
+    operands, read_out, pairs = (
+        [*problem.operands, Operand(grad)],
+        Operand(out),
+        problem.batch * problem.heads,
+    )
+    for_queries = problem.launcher(
+        query_gradient_kernel,
+        problem.tiles.queries,
+        operands,
+        owns=(0, 3),
+        length=problem.queries,
+        pairs=pairs,
+        sharing=problem.group,
+        strides=[read_out.strides, results[0][1]],
+    )
+
+    # A block sums over a key head's whole group, unless that would leave too few blocks to fill the card.
+    tile = problem.tiles.keys
+    blocks = problem.batch * k.shape[1] * cdiv(problem.keys, tile.own)
+    parts = 1 if blocks * tile.own >= 192 * problem.target.processors else problem.group
+    shape = (problem.batch, k.shape[1] * parts, *k.shape[2:])
+    new_parts = allocator((2, *shape), torch.float32, q.device)
+    whole, in_parts = [results[1][1], results[2][1]], [torch.empty(shape, device="meta").stride()[:3]] * 2
+    for_keys = problem.launcher(
+        key_gradient_kernel,
+        tile,
+        operands,
+        owns=(1, 2),
+        length=problem.keys,
+        pairs=shape[0] * shape[1],
+        sharing=parts / problem.group,
+        strides=whole if parts == 1 else in_parts,
+        SUMMED=problem.group // parts,
+    )
+    room = cdiv(problem.queries, 16) * 16
+    new_notes = allocator((3 * pairs, room), torch.float32, q.device)
+    describe = describer((3 * pairs, room), (room, 1), (1, tile.tile))
+
+    def run(grad: Tensor, out: Tensor, record: Tensor, _: bool, *args: Any) -> tuple[Tensor, ...]:
+        q, k, v, mask, cu_seqlens, seed = args[:6]
+        inputs: list[Any] = [read(x) for read, x in zip(operands, (q, k, v, grad), strict=True)]
+        inputs += [mask, find(cu_seqlens), seed]
+        (grad_q, grad_k, grad_v), notes, record = (
+            [new() for new, _ in results],
+            new_notes(),
+            record.contiguous(),
+        )
+        grad_scores = record.new_zeros(*q.shape[:3], k.shape[2]) if for_mask else None
+        for_queries(*inputs, read_out(out), record, notes, grad_q, grad_scores)
+        inputs.append(describe(notes) if problem.tiles.described else notes)
+        if parts == 1:
+            for_keys(*inputs, grad_k, grad_v)
+        else:
+            for_keys(*inputs, *(partial := new_parts()))
+            torch._foreach_copy_([grad_k, grad_v], partial.unflatten(2, (-1, parts)).sum(3).unbind())
+        grad_mask = (
+            q.new_empty(0) if grad_scores is None else grad_scores.sum_to_size(mask.shape).to(mask.dtype)
+        )
+        return grad_q, grad_k, grad_v, grad_mask
+
+    return cudnn.or_else(run, cudnn.backward, q, k, v, mask, cu_seqlens, options)
