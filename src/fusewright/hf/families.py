@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from fusewright.hf import layers, loss
+from fusewright.hf import attention, layers, loss
 from fusewright.hf.binding import Forward
 from fusewright.nn.plain import is_dense_linear, is_hooked
 from fusewright.ops.common.stream_checks import MAX_STREAMS
@@ -78,7 +78,8 @@ def parts_of(family: str, skip_logits: bool) -> list[Part]:
             layers.attention,
             "QK norm + RoPE" if family == "qwen3" else "RoPE",
             spelled("hidden_states position_embeddings attention_mask {}"),
-            {"cache": cache, "window": window, "source": source.__name__},
+            # Unpickling `interface` registers it, in a process that has never called `patch`.
+            {"cache": cache, "window": window, "source": source.__name__, "interface": attention.attend},
         ),
         Part(
             named("DecoderLayer"),

@@ -8,8 +8,9 @@ from typing import Any
 import transformers
 from torch import nn
 
-from fusewright.hf import binding
+from fusewright.hf import attention, binding, layers
 from fusewright.hf.families import FAMILIES, Part, arguments_of, parts_of
+from fusewright.ops.attention.checks import MAX_CHANNELS
 from fusewright.runtime.checks import Checks
 
 
@@ -59,6 +60,9 @@ def patch(model: nn.Module, *, skip_logits: bool = True) -> PatchReport:
                 report.skipped[name] = shortfall
     if not report.fused and not report.skipped:
         checks.fail("model", f"be built of transformers' own {family} layers", type(inner).__qualname__)
+    if owner := next((part.owner for part in parts if part.forward is layers.attention), None):
+        modules = {name: module for name, module in model.named_modules() if isinstance(module, owner)}
+        _switch_attention(modules, report)
     return report
 
 
@@ -67,6 +71,24 @@ def unpatch(model: nn.Module) -> None:
     _transformers_model(Checks("unpatch"), model)
     for module in model.modules():
         binding.unbind(module)
+        if getattr(config := vars(module).get("config"), "_attn_implementation", None) == attention.NAME:
+            config._attn_implementation = "sdpa"  # type: ignore[union-attr]
+
+
+def _switch_attention(modules: dict[str, Any], report: PatchReport) -> None:
+    """In all layers or in none, since they share their mask. Only the default, `sdpa`, is replaced."""
+    for name, module in modules.items():
+        if (chosen := module.config._attn_implementation) not in ("sdpa", attention.NAME):
+            obstacle = f"its attention stays {chosen}, as the model was loaded"
+        elif module.head_dim > MAX_CHANNELS:
+            obstacle = f"its heads have more than {MAX_CHANNELS} channels, so its attention stays sdpa"
+        elif not all(other in report.fused for other in modules):
+            obstacle = "not every layer's attention could be fused, so it stays sdpa"
+        else:
+            module.config._attn_implementation = attention.NAME
+            report.fused[name] += " + flash attention"
+            continue
+        report.skipped.setdefault(name, obstacle)
 
 
 def _transformers_model(checks: Checks, model: Any) -> Any:
