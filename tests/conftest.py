@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ.pop("FUSEWRIGHT_BACKEND", None)
+os.environ.setdefault("GALLIVM_PERF", "nopt")  # halves the time that lavapipe takes to compile
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
@@ -39,6 +40,11 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA GPU")
     if item.get_closest_marker("kernels") and importlib.util.find_spec("triton") is None:
         pytest.skip("needs Triton")
+    if item.get_closest_marker("webgpu") and not os.environ.get("FUSEWRIGHT_REQUIRE_WEBGPU"):
+        from fusewright.webgpu import adapters
+
+        if not adapters():
+            pytest.skip("needs wgpu and an adapter")
 
 
 @pytest.fixture(autouse=True)
@@ -53,3 +59,23 @@ def path(request):
 
     with fw.backend(request.param):
         yield request.param
+
+
+@pytest.fixture(scope="session")
+def engine():
+    from fusewright.webgpu import ComputeEngine
+
+    return ComputeEngine()
+
+
+@pytest.fixture(scope="session")
+def baseline():
+    """An engine with no optional feature, at WebGPU's default limits."""
+    from fusewright.webgpu import ComputeEngine
+
+    return ComputeEngine(baseline=True)
+
+
+@pytest.fixture(params=["engine", "baseline"])
+def each_engine(request):
+    return request.getfixturevalue(request.param)

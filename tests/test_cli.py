@@ -10,7 +10,7 @@ from support import GPU, python
 
 import fusewright as fw
 from fusewright.bench import timing
-from fusewright.cli import main, measure
+from fusewright.cli import bench, check, main
 from fusewright.ops import specs
 from fusewright.runtime.backend import requested_backend
 
@@ -102,7 +102,8 @@ def test_a_wrong_kernel_fails_check_and_is_not_timed(run, monkeypatch):
     def swiglu(gate, up):
         return spec.op(gate, up) * (1 if requested_backend() == "reference" else 1.05)
 
-    monkeypatch.setattr(measure, "specs", lambda: {"swiglu": dataclasses.replace(spec, op=swiglu)})
+    for command in (check, bench):
+        monkeypatch.setattr(command, "specs", lambda: {"swiglu": dataclasses.replace(spec, op=swiglu)})
     code, out, _ = run("check", "swiglu", "--shape", "3x50")
     assert code == 1 and "MISMATCH" in out
     monkeypatch.setenv("FUSEWRIGHT_BACKEND", "triton")
@@ -123,15 +124,17 @@ def test_bench_reports_rivals_as_a_table_and_as_json(run, monkeypatch):
     assert "speed-up" in run("bench", "top_k", "--shape", "2,64,3")[1]
 
 
-@pytest.mark.parametrize("name", measure.SCENARIOS)
+@pytest.mark.parametrize("name", bench.SCENARIOS)
 def test_bench_times_each_scenario_beside_its_rivals(name, run, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     monkeypatch.setattr(timing, "REPEATS", 1)
-    monkeypatch.setattr(measure.hyper_connections, "MODULES", 2)
+    monkeypatch.setattr(bench.hyper_connections, "MODULES", 2)
     code, out, err = run("bench", name, "--device", "cpu", "--json")
     assert code == 0, err
     results = json.loads(out)["results"]
-    assert results and all(r["name"] == name and r["ours"] > 0 and r["rivals"]["eager"] > 0 for r in results)
+    assert results and all(
+        r["name"] == name and min(r["ours"], min(r["rivals"].values())) > 0 for r in results
+    )
 
 
 def test_bench_decode_times_the_public_generator(run):

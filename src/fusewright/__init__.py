@@ -28,6 +28,7 @@ from fusewright.ops import (
 from fusewright.runtime.backend import backend
 
 if TYPE_CHECKING:
+    from fusewright import webgpu
     from fusewright.hf import PatchReport, patch, unpatch
     from fusewright.llm import LLM, Chat, Completion, Stream, load
 
@@ -66,10 +67,13 @@ __all__ = [
     "testing",
     "top_k",
     "unpatch",
+    "webgpu",
 ]
 
 
 def __getattr__(name: str) -> Any:
+    if name == "webgpu":
+        return importlib.import_module("fusewright.webgpu")
     # These import transformers, which takes seconds, so they load on first use.
     if name in __all__:
         home = "hf" if name in ("PatchReport", "patch", "unpatch") else "llm"

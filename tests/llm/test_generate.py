@@ -12,6 +12,7 @@ from support import DEVICE, GPU, kernels
 import fusewright as fw
 from fusewright.bench.shapes import SHAPES, random_model
 from fusewright.llm import cache, decoder, engine, request
+from fusewright.llm.weights import Model
 
 NEW = 40 if GPU else 4
 PROMPT = token_ids(5)
@@ -56,7 +57,7 @@ def test_the_cache_grows_under_way(path, monkeypatch):
 def test_a_batch_with_different_lengths_and_ends_queues_for_rows(path, monkeypatch):
     if path == "triton" and not GPU:
         monkeypatch.setattr(engine, "MAX_ROWS", 2)
-    monkeypatch.setattr(decoder, "PROMPT_CHUNK", 16)
+    monkeypatch.setattr(Model, "prompt_chunk", 16)
     model = build(FAMILIES["qwen3"] if GPU else SMALLEST)
     prompts = [token_ids(1 + i * 11 % 30, seed=i) for i in range(engine.MAX_ROWS * 2 + 1)]
     model.generation_config.eos_token_id = [their_tokens(model, prompts[i], i + 1)[-1] for i in (0, 1)]

@@ -11,7 +11,7 @@ from support import DEVICE, DTYPES, GPU, kernels
 import fusewright as fw
 from fusewright.bench.check import poisoned_outputs
 from fusewright.bench.shapes import SHAPES, random_model, shape
-from fusewright.llm import decoder
+from fusewright.llm.weights import Model
 from fusewright.testing import Difference
 
 DECODE_KERNELS = (
@@ -58,7 +58,7 @@ def test_far_positions_with_many_tiles_a_split(path):
 
 @pytest.mark.parametrize("window", [None, 1, 12])
 def test_a_prompt_in_chunks(window, path, monkeypatch):
-    monkeypatch.setattr(decoder, "PROMPT_CHUNK", 17)
+    monkeypatch.setattr(Model, "prompt_chunk", 17)
     assert_matches(
         build({**SMALLEST, "model_type": "mistral", "sliding_window": window}), token_ids(41), prefill=40
     )

@@ -44,14 +44,15 @@ def check_op(spec: Spec, shape: Shape, dtype: torch.dtype, device: torch.device)
 
 
 def check_decode(
-    name: str, settings: dict[str, Any], dtype: torch.dtype, device: torch.device
+    name: str, settings: dict[str, Any], dtype: torch.dtype, target: torch.device | str
 ) -> Iterator[Verdict]:
     """The prompt path, the decode step and a batch, against transformers in float64."""
     from fusewright.bench.shapes import random_model
     from fusewright.llm import load
 
+    device = target if isinstance(target, torch.device) else torch.device("cpu")
     model = random_model(settings, dtype, device)
-    exact_model, llm = copy.deepcopy(model).double(), load(model, device=device, dtype=dtype)
+    exact_model, llm = copy.deepcopy(model).double(), load(model, device=target, dtype=dtype)
 
     def theirs(ids: list[int]) -> tuple[Tensor, Tensor]:
         with torch.no_grad():

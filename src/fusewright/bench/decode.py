@@ -87,9 +87,12 @@ class Bench:
     def model(self) -> Any:
         return random_model(self.settings, self.dtype, self.device)
 
+    def load(self) -> LLM:
+        return load(self.model, device=self.device, dtype=self.dtype)
+
     @functools.cached_property
     def llm(self) -> LLM:
-        llm = load(self.model, device=self.device, dtype=self.dtype)
+        llm = self.load()
         ids = self._prompts(Case("check", prompt=96))
         with torch.no_grad():
             plain = self.model(ids).logits[0].cpu()
@@ -103,6 +106,16 @@ class Bench:
     def aimed(self) -> bool:
         """Whether the targets were set for this model and dtype."""
         return self.name in TARGETS and self.dtype == torch.bfloat16 and self.device.type == "cuda"
+
+    @property
+    def targets(self) -> Mapping[str, float]:
+        if not self.aimed:
+            return {}
+        return {**TARGETS[self.name], SAMPLED.label: SAMPLED_SHARE * self.measured.get(GREEDY.label, 0)}
+
+    @property
+    def ceiling(self) -> timing.Ceiling:
+        return timing.ceiling(self.device, self.dtype)
 
     def jobs(self, cases: list[Case]) -> list[Job]:
         return [
@@ -120,14 +133,10 @@ class Bench:
             )
 
         rate = self.measured[case.label] = self._rate(case, generate, repeats=5)
-        target: float | None = TARGETS[self.name].get(case.label) if self.aimed else None
-        if self.aimed and case == SAMPLED:
-            target = SAMPLED_SHARE * self.measured[GREEDY.label]
+        share, target = self._least_time(case) * rate or None, self.targets.get(case.label)
         rivals = self._transformers(case) if self.rivals and case.rivals else {}
         note = "" if case.new == 1 else self._launches(case.rows)
-        yield Result(
-            self.name, case.label, "tokens/s", rate, rivals, self._least_time(case) * rate, target, note
-        )
+        yield Result(self.name, case.label, "tokens/s", rate, rivals, share, target, note)
 
     def _transformers(self, case: Case) -> dict[str, float]:
         ids, options = (
@@ -212,7 +221,7 @@ class Bench:
 
     def _least_time(self, case: Case) -> float:
         """Per token: reading the weights and the cache, or for a prompt the layers' products."""
-        c, ceiling = self.llm.config, timing.ceiling(self.device, self.dtype)
+        c, ceiling = self.llm.config, self.ceiling
         head = c.vocabulary * c.width
         layers = self._weights() - head * (1 if c.tied else 2)
         if case.new == 1:
@@ -223,7 +232,7 @@ class Bench:
         return ceiling.least_time(size, 2 * (layers + head))
 
     def _launches(self, rows: int) -> str:
-        if self.llm.backend != "triton":
+        if self.llm.backend == "reference":
             return "reference path"
         return f"{self.llm._engine.launches_per_step(rows)} launches a step"
 

@@ -8,11 +8,13 @@ import torch
 
 import fusewright
 from fusewright.runtime.backend import requested_backend, triton_obstacle
+from fusewright.runtime.devices import WEBGPU
+from fusewright.webgpu import ComputeEngine, adapters
 
 
-def describe(device: torch.device) -> dict[str, Any]:
+def describe(device: torch.device | ComputeEngine) -> dict[str, Any]:
     versions = {"fusewright": fusewright.__version__, "python": platform.python_version()}
-    versions |= {name: _version(name) for name in ("torch", "triton", "transformers")}
+    versions |= {name: _version(name) for name in ("torch", "triton", "transformers", "wgpu")}
     devices = {"cpu": f"{platform.machine()}, {torch.get_num_threads()} threads"}
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         card = torch.cuda.get_device_properties(index)
@@ -20,8 +22,14 @@ def describe(device: torch.device) -> dict[str, Any]:
             f"{card.name}, compute capability {card.major}.{card.minor},"
             f" {card.multi_processor_count} multiprocessors, {card.total_memory / 2**30:.0f} GiB"
         )
-    path, reason = _path(device)
-    chosen = {"device": str(device), "backend": requested_backend(), "path": path, "reason": reason}
+    devices |= {f"{WEBGPU}:{index}": str(adapter) for index, adapter in enumerate(adapters())}
+    if isinstance(device, ComputeEngine):
+        limits, name = device.limits, f"{WEBGPU}:{adapters().index(device.adapter)}"
+        subgroups = "with" if limits.subgroups else "without"
+        path, reason = WEBGPU, f"{subgroups} subgroups, {limits.binding_bytes / 2**20:,.0f} MiB a binding"
+    else:
+        name, (path, reason) = str(device), _path(device)
+    chosen = {"device": name, "backend": requested_backend(), "path": path, "reason": reason}
     return {"versions": versions, "devices": devices, **chosen}
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import fusewright
-from fusewright.cli import generate, measure
+from fusewright.cli import bench, check, generate
 from fusewright.cli.errors import USER_ERRORS, report
 
 
@@ -22,8 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(prog="fusewright", description=fusewright.__doc__)
     parser.add_argument("--version", action="version", version=f"fusewright {fusewright.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    generate.add_commands(commands)
-    measure.add_commands(commands)
+    for module in (generate, check, bench):
+        module.add_commands(commands)
     arguments = parser.parse_args(argv)
 
     for stream in (sys.stdout, sys.stderr):

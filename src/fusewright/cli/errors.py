@@ -5,8 +5,9 @@ import sys
 import torch
 
 from fusewright.bench.results import Mismatch
+from fusewright.webgpu import NoAdapterError
 
-USER_ERRORS = (ValueError, TypeError, OSError, MemoryError, torch.OutOfMemoryError, Mismatch)
+USER_ERRORS = (ValueError, TypeError, OSError, MemoryError, torch.OutOfMemoryError, Mismatch, NoAdapterError)
 
 
 def report(problem: object, kind: str = "error") -> None:

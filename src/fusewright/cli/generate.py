@@ -30,7 +30,7 @@ def add_commands(commands: Any) -> None:
     for parser, run in ((generate, _generate), (chat, _chat)):
         parser.set_defaults(run=run)
         parser.add_argument("model", metavar="MODEL", help="a Hub name or a folder")
-        parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+        parser.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:N or webgpu")
         parser.add_argument("--dtype", default="auto", help="auto, bfloat16, float16 or float32")
         parser.add_argument(
             "--max-context", type=int, metavar="N", help="the most tokens of prompt and answer"

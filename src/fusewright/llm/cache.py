@@ -1,6 +1,7 @@
 """The keys and values of one sequence."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from fusewright.llm.weights import Model
 from fusewright.runtime.layout import cdiv
@@ -10,15 +11,15 @@ HEADROOM = 256  # positions set aside for new tokens when a request starts
 
 
 class Cache:
-    """One tensor `[2, kv_heads, capacity, head_dim]` per layer: keys, then values.
+    """One tensor per layer, as `Model.cache_layer` makes it.
 
     Each sequence has its own, so a long one does not make the others of its batch pay for its length.
     Positions that have not been written hold garbage, and are never read.
     """
 
     def __init__(self, model: Model) -> None:
-        config = model.config
-        self.layers = [model.embedding.new_empty(2, config.kv_heads, 0, config.head_dim)] * config.layers
+        self._model = model
+        self.layers: list[Any] = [None] * model.config.layers
         self.capacity = 0
         self.tokens: list[int] = []  # those that a later request may count on finding here
 
@@ -30,10 +31,7 @@ class Cache:
         capacity = cdiv(max(positions, self.capacity * 3 // 2), GRAIN) * GRAIN
         try:
             for index, old in enumerate(self.layers):  # one at a time, so both are never held whole
-                new = old.new_empty(2, old.shape[1], capacity, old.shape[3])
-                if self.capacity:
-                    new[:, :, : self.capacity] = old
-                self.layers[index] = new
+                self.layers[index] = self._model.cache_layer(old if self.capacity else None, capacity)
         except BaseException:  # layers of two sizes would be misread
             self.capacity, self.tokens = 0, []
             raise

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -14,15 +14,13 @@ from fusewright.llm.request import Request
 from fusewright.llm.weights import Model
 from fusewright.ops.sample import reference as sampling
 
-PROMPT_CHUNK = 2048  # tokens that go through the prompt path at once, which bounds its memory
-
 
 class Decoder(Protocol):
     """A fixed number of rows, each of which decodes one request at a time."""
 
     rows: int
     lookahead: int  # how many steps may be started before the first one's tokens are read
-    logits: Tensor  # of the latest step; row i belongs to row i if every row took part
+    logits: Any  # of the latest step; row i belongs to row i if every row took part
 
     def prompt_steps(self, spans: Sequence[Span]) -> Steps:
         """The steps that take these tokens in together."""
@@ -40,7 +38,7 @@ class Decoder(Protocol):
         """Vacate every row and wait for steps under way. The decoder can then be used again."""
 
 
-def read_prompts(model: Model, decoder: Decoder, spans: Sequence[Span]) -> Iterator[tuple[Steps, Tensor]]:
+def read_prompts(model: Model, decoder: Decoder, spans: Sequence[Span]) -> Iterator[tuple[Steps, Any]]:
     """Fill the caches, in chunks that pack short prompts and cut long ones. Yields each chunk's result."""
     chunks: list[list[Span]] = []
     room = 0
@@ -49,7 +47,7 @@ def read_prompts(model: Model, decoder: Decoder, spans: Sequence[Span]) -> Itera
         while done < len(span.tokens):
             if room == 0:
                 chunks.append([])
-                room = PROMPT_CHUNK
+                room = model.prompt_chunk
             piece = span.tokens[done : done + room]
             chunks[-1].append(Span(span.cache, span.start + done, piece))
             done, room = done + len(piece), room - len(piece)

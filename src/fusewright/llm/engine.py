@@ -17,10 +17,12 @@ from fusewright.llm.decoder import Decoder, ReferenceDecoder, read_prompts
 from fusewright.llm.options import Options
 from fusewright.llm.request import Request
 from fusewright.llm.scheduler import MAX_ROWS, Scheduler
+from fusewright.llm.webgpu.decoder import WebGPUDecoder
+from fusewright.llm.webgpu.model import WebGPUModel, require_auto
 from fusewright.llm.weights import Model
 from fusewright.runtime.backend import backend, requested_backend, uses_kernels
 
-LOGITS_CHUNK = 256  # rows of logits that exist on the device at once
+LOGITS_CHUNK = 128  # rows of logits that exist on the device at once
 
 
 class Engine:
@@ -33,6 +35,9 @@ class Engine:
     @property
     def fused(self) -> bool:
         """Whether a call made now would run on our kernels."""
+        if isinstance(self.model, WebGPUModel):
+            require_auto("generate")
+            return True
         return uses_kernels("generate", self.model.device, self.model.dtype)
 
     def run(self, requests: Sequence[Request]) -> Generator[None, None, None]:
@@ -54,24 +59,25 @@ class Engine:
                 request.cache = Cache(self.model)
 
     def logits(self, tokens: list[int], prefill: int) -> Tensor:
-        chosen, cache = requested_backend(), Cache(self.model)
+        model, chosen, cache = self.model, requested_backend(), Cache(self.model)
         result = torch.empty(len(tokens), self.model.config.vocabulary, dtype=torch.float32, device="cpu")
         with self._decoder(1, chosen, self.fused) as decoder, self._on_device(chosen):
             cache.reserve(len(tokens))
             done = 0
             for steps, hidden in read_prompts(self.model, decoder, [Span(cache, 0, tokens[:prefill])]):
-                for part in hidden.split(LOGITS_CHUNK):
-                    result[done : done + len(part)] = steps.norm_logits(part)
+                for first in range(0, hidden.shape[0], LOGITS_CHUNK):
+                    part = model.on_host(steps.norm_logits(model.rows_of(hidden, first, LOGITS_CHUNK)))
+                    result[done : done + len(part)] = part
                     done += len(part)
             for position in range(prefill, len(tokens)):
                 request = Request(tokens[: position + 1], 1, cache, Options())
                 decoder.seat(0, request)
                 decoder.step({0: request})()
-                result[position] = decoder.logits[0]
+                result[position] = model.on_host(decoder.logits)[0]
         return result
 
     def launches_per_step(self, rows: int) -> int | None:
-        """Kernels in the graph of a decoder that has run."""
+        """Kernels in the graph or plan of a decoder that has run."""
         return getattr(self._spare.get((True, rows)), "launches", None)
 
     @contextlib.contextmanager
@@ -88,6 +94,8 @@ class Engine:
             self._spare[fused, rows] = decoder
 
     def _new_decoder(self, rows: int, fused: bool) -> Decoder:
+        if isinstance(self.model, WebGPUModel):
+            return WebGPUDecoder(self.model, rows)
         if not fused:
             return ReferenceDecoder(self.model, rows)
         from fusewright.llm.fused.decoder import FusedDecoder  # imports Triton

@@ -1,10 +1,10 @@
 """The model, written once, as steps of the size that one kernel can fuse."""
 
-from typing import Protocol
-
-from torch import Tensor
+from typing import Any, Protocol, TypeAlias
 
 from fusewright.llm.weights import Layer, Linear, Model
+
+Tensor: TypeAlias = Any  # PyTorch's, or the WebGPU engine's
 
 
 class Steps(Protocol):

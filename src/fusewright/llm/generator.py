@@ -13,8 +13,10 @@ from fusewright.llm.prompts import Encoder, Prompt
 from fusewright.llm.request import Request
 from fusewright.llm.streams import Completion, Stream
 from fusewright.llm.text import Transcript
+from fusewright.llm.webgpu.model import WebGPUModel
 from fusewright.llm.weights import Model
 from fusewright.runtime.checks import Checks
+from fusewright.runtime.devices import WEBGPU
 
 
 class LLM:
@@ -28,7 +30,7 @@ class LLM:
         self, model: Model, tokenizer: Any | None, generation: Mapping[str, Any], context: int
     ) -> None:
         self.config, self.tokenizer, self.max_context = model.config, tokenizer, context
-        self.device: torch.device = model.device
+        self.device: torch.device | str = WEBGPU if isinstance(model, WebGPUModel) else model.device
         self.dtype: torch.dtype = model.dtype
         self._engine = Engine(model)
         self._encoder = Encoder(tokenizer, model.config.vocabulary, context)
@@ -36,7 +38,9 @@ class LLM:
 
     @property
     def backend(self) -> str:
-        """The path that a call made now would take: `triton` or `reference`."""
+        """The path that a call made now would take: `triton`, `webgpu` or `reference`."""
+        if self.device == WEBGPU:
+            return WEBGPU
         return "triton" if self._engine.fused else "reference"
 
     def generate(self, prompt: Prompt, **options: Unpack[Keywords]) -> Completion:

@@ -12,10 +12,13 @@ from fusewright.llm.config import read_config
 from fusewright.llm.generator import LLM
 from fusewright.llm.options import warn_of_unsupported
 from fusewright.llm.prompts import load_tokenizer
-from fusewright.llm.weights import EMBEDDING, place, select_weights
+from fusewright.llm.webgpu import model as on_webgpu
+from fusewright.llm.weights import EMBEDDING, Model, place, select_weights
 from fusewright.runtime.backend import requested_backend, triton_obstacle, uses_kernels
 from fusewright.runtime.checks import FLOAT_DTYPES, Checks
-from fusewright.runtime.devices import find_device
+from fusewright.runtime.devices import WEBGPU, find_device
+from fusewright.webgpu import ComputeEngine
+from fusewright.webgpu.adapters import prefers_webgpu
 
 _check = Checks("load")
 
@@ -34,7 +37,8 @@ def load(
     Args:
         source: a Hub name, a folder, or a transformers model. A model is left unchanged, and shares
             those of its weights that already have the wanted device and dtype.
-        device: `cpu`, `cuda`, `cuda:N`, or `auto` for a CUDA GPU if there is one.
+        device: `cpu`, `cuda`, `cuda:N`, `webgpu`, or `auto`: CUDA if Triton works there, else a hardware
+            WebGPU adapter, else PyTorch.
         dtype: `auto` is the checkpoint's own on a GPU, and float32 on a CPU.
         quantize: must be None; quantised weights are not supported.
         max_context: the most tokens of a prompt and its completion. None is the model's own limit.
@@ -42,7 +46,9 @@ def load(
     """
     if quantize is not None:
         _check.fail("quantize", "be None, as quantised weights are not supported", repr(quantize))
-    target, wanted = find_device(_check, device), _parse_dtype(dtype)
+    wanted = _parse_dtype(dtype)
+    engine = _webgpu_engine(device, wanted)
+    target = find_device(_check, "cpu" if engine else device)
     checkpoint = open_checkpoint(source)
     config = read_config(checkpoint.config)
     if max_context is not None:
@@ -51,11 +57,31 @@ def load(
     tokenizer = _find_tokenizer(tokenizer, checkpoint)
 
     tensors = select_weights(config, checkpoint.open_tensors())
-    wanted = wanted or _automatic_dtype(tensors[EMBEDDING].dtype, target)
-    if not uses_kernels("load", target, wanted) and device == "auto" and requested_backend() == "auto":
-        _advise(target)
-    model = place(config, tensors, target, wanted, share=checkpoint.files is None)
-    return LLM(model, tokenizer, checkpoint.generation, max_context or config.context)
+    stored = tensors[EMBEDDING].dtype
+    if engine is not None:
+        wanted = wanted or (torch.float32 if stored == torch.float64 else stored)
+        model: Model = on_webgpu.place(config, tensors, wanted, engine)
+        if max_context is not None and max_context > model.context:
+            _check.fail("max_context", f"be at most {model.context} on {engine.adapter}", max_context)
+    else:
+        wanted = wanted or _automatic_dtype(stored, target)
+        if not uses_kernels("load", target, wanted) and device == "auto" and requested_backend() == "auto":
+            _advise(target)
+        model = place(config, tensors, target, wanted, share=checkpoint.files is None)
+    return LLM(model, tokenizer, checkpoint.generation, max_context or model.context)
+
+
+def _webgpu_engine(device: Any, dtype: torch.dtype | None) -> ComputeEngine | None:
+    """An engine, if that is where the model should run."""
+    if device == "auto":
+        usable = requested_backend() == "auto" and dtype != torch.float64
+        return ComputeEngine() if usable and prefers_webgpu() else None
+    if device != WEBGPU:
+        return None
+    on_webgpu.require_auto("load")
+    if dtype == torch.float64:
+        _check.fail("dtype", "be bfloat16, float16 or float32 on webgpu", dtype)
+    return ComputeEngine()
 
 
 def _parse_dtype(dtype: Any) -> torch.dtype | None:
@@ -91,6 +117,7 @@ def _find_tokenizer(given: Any, checkpoint: Checkpoint) -> Any | None:
 
 @functools.cache  # so that it is said once
 def _advise(device: torch.device) -> None:
-    reason = "the fused kernels need a CUDA GPU" if device.type == "cpu" else triton_obstacle(device)
+    on_cpu = "the fused kernels need a CUDA GPU, or any other GPU and `pip install 'fusewright[webgpu]'`"
+    reason = on_cpu if device.type == "cpu" else triton_obstacle(device)
     if reason:
         logging.getLogger("fusewright").warning("Running on the slower PyTorch reference path: %s.", reason)

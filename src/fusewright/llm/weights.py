@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -38,20 +39,41 @@ class Layer:
 
 @dataclass(frozen=True)
 class Model:
+    """The weights, and what else depends on the kind of tensor that they are."""
+
     config: ModelConfig
-    embedding: Tensor
+    embedding: Any
     layers: tuple[Layer, ...]
     norm: Tensor
-    head: Tensor
+    head: Any
     frequencies: Tensor  # float32, whatever the weights are
+
+    prompt_chunk: ClassVar[int] = 2048  # tokens that take the prompt path at once, which bounds its memory
 
     @property
     def device(self) -> torch.device:
-        return self.embedding.device
+        return self.norm.device
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.embedding.dtype
+        return self.norm.dtype
+
+    @property
+    def context(self) -> int:
+        return self.config.context
+
+    def cache_layer(self, old: Any, capacity: int) -> Any:
+        """`[2, kv_heads, capacity, head_dim]`: keys, then values. It begins with what `old` holds."""
+        new = self.norm.new_empty(2, self.config.kv_heads, capacity, self.config.head_dim)
+        if old is not None:
+            new[:, :, : old.shape[2]] = old
+        return new
+
+    def rows_of(self, x: Any, first: int, count: int) -> Any:
+        return x[first : first + count]
+
+    def on_host(self, x: Any) -> Tensor:
+        return x.cpu()
 
 
 def _layer_parts(c: ModelConfig) -> dict[str, tuple[str, tuple[int, ...], bool]]:
@@ -127,6 +149,12 @@ def place(
             name: t.detach().to(device, dtype, copy=name in moving).contiguous()
             for name, t in tensors.items()
         }
+    frequencies = torch.tensor(config.rotary.frequencies, dtype=torch.float32, device=device)
+    return Model(**assemble(config, placed), frequencies=frequencies)
+
+
+def assemble(config: ModelConfig, placed: Mapping[str, Any]) -> dict[str, Any]:
+    """From weights by their names in a checkpoint to the fields of a `Model`."""
 
     def layer(index: int) -> Layer:
         fields: dict = {"q_norm": None, "k_norm": None}
@@ -136,11 +164,10 @@ def place(
             fields[field] = Linear(weight, bias) if len(shape) == 2 else weight
         return Layer(index, **fields)
 
-    return Model(
-        config,
-        placed[EMBEDDING],
-        tuple(layer(index) for index in range(config.layers)),
-        placed[FINAL_NORM],
-        placed.get(HEAD, placed[EMBEDDING]),
-        torch.tensor(config.rotary.frequencies, dtype=torch.float32, device=device),
-    )
+    return {
+        "config": config,
+        "embedding": placed[EMBEDDING],
+        "layers": tuple(layer(index) for index in range(config.layers)),
+        "norm": placed[FINAL_NORM],
+        "head": placed.get(HEAD, placed[EMBEDDING]),
+    }

@@ -1,0 +1,1 @@
+"""`check` and `bench` for the WebGPU engine."""

@@ -1,0 +1,48 @@
+"""Timing the generator on WebGPU."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from fusewright.bench.decode import BATCH, GREEDY, LONG, PROMPT, SAMPLED, SHORT, Bench
+from fusewright.bench.results import Job
+from fusewright.bench.shapes import SHAPES
+from fusewright.bench.timing import Ceiling
+from fusewright.bench.webgpu.speed import bandwidth
+from fusewright.llm import LLM, load
+from fusewright.runtime.devices import WEBGPU
+from fusewright.webgpu import ComputeEngine
+
+TARGETS = {"qwen2.5-1.5b": {SHORT.label: 400}}
+
+
+@dataclass
+class WebGPUBench(Bench):
+    """`device` is where PyTorch makes the weights and the logits to check against."""
+
+    engine: Any = None
+
+    def load(self) -> LLM:
+        return load(self.model, device=WEBGPU, dtype=self.dtype)
+
+    @property
+    def targets(self) -> Mapping[str, float]:
+        return TARGETS.get(self.name, {}) if self.dtype.itemsize == 2 else {}
+
+    @property
+    def ceiling(self) -> Ceiling:
+        return Ceiling(bandwidth(self.engine), float("inf"))
+
+
+def jobs(engine: ComputeEngine, shape: tuple[str, dict[str, Any]] | None, dtype: torch.dtype) -> list[Job]:
+    name, cases = "qwen2.5-1.5b", [SHORT, GREEDY, SAMPLED, LONG, BATCH, PROMPT]
+    if engine.adapter.is_software:
+        name, cases = "smollm2-135m", [replace(GREEDY, label="greedy, 8 tokens", prompt=8, new=8)]
+    maker = (
+        torch.device("cuda", torch.cuda.current_device())
+        if torch.cuda.is_available()
+        else torch.device("cpu")
+    )
+    return WebGPUBench(*(shape or (name, SHAPES[name])), dtype, maker, False, engine=engine).jobs(cases)

@@ -1,0 +1,79 @@
+"""What `check` and `bench` share: their arguments, and running their jobs."""
+
+import argparse
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import Progress
+
+from fusewright.bench.results import Job
+from fusewright.runtime.backend import requested_backend
+from fusewright.runtime.checks import Checks
+from fusewright.runtime.devices import WEBGPU, find_device
+from fusewright.runtime.spec import Shape, parse_sizes
+from fusewright.webgpu import ComputeEngine
+from fusewright.webgpu.adapters import prefers_webgpu
+
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:N or webgpu")
+
+
+def add_selection(parser: argparse.ArgumentParser, known: Sequence[str]) -> None:
+    add_device(parser)
+    meaning = f"of {', '.join(known)}; on webgpu, of the engine's methods; all by default"
+    parser.add_argument("names", nargs="*", metavar="NAME", help=meaning)
+    parser.add_argument("--shape", help="your own sizes for one NAME, such as 1,1536,8960")
+    parser.add_argument("--dtype", choices=DTYPES)
+
+
+def chosen_device(command: str, arguments: argparse.Namespace, webgpu_names: Sequence[str] = ()) -> Any:
+    """A PyTorch device, or a WebGPU engine. `auto` chooses as `load` does, if WebGPU has all that is named."""
+    known = set(getattr(arguments, "names", ())) <= set(webgpu_names)
+    automatic = arguments.device == "auto" and known and requested_backend() == "auto"
+    if arguments.device == WEBGPU or (automatic and prefers_webgpu()):
+        return ComputeEngine()
+    return find_device(Checks(command), arguments.device)
+
+
+def chosen_names(arguments: argparse.Namespace, known: Sequence[str]) -> list[str]:
+    if unknown := [name for name in arguments.names if name not in known]:
+        raise ValueError(f"nothing is named {unknown[0]!r}; choose from {', '.join(known)}")
+    if arguments.shape is not None and len(arguments.names) != 1:
+        raise ValueError("--shape needs exactly one NAME")
+    return arguments.names or list(known)
+
+
+def with_shapes(
+    table: Mapping[str, Any], names: list[str], text: str | None
+) -> list[tuple[str, Any, Shape | None]]:
+    """The named entries, each with the user's shape if there is one."""
+    chosen = [(name, entry) for name, entry in table.items() if name in names]
+    return [
+        (name, entry, None if text is None else parse_sizes(name, text, entry.dims)) for name, entry in chosen
+    ]
+
+
+def run_jobs(jobs: list[Job], *, announce: bool = False) -> Iterator[Any]:
+    """Run the jobs under a progress bar, letting go of each, and so of its tensors, when it is done.
+
+    Where there is no terminal to draw on, `announce` gives each job a line in its place.
+    """
+    console = Console(stderr=True)
+    # It redraws between jobs only: a drawing thread would disturb the timings.
+    with Progress(
+        console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
+    ) as progress:
+        bar = progress.add_task("", total=(total := len(jobs)))
+        for done in range(total):
+            job = jobs.pop(0)
+            progress.update(bar, description=job.label, refresh=True)
+            if announce and not console.is_terminal:
+                print(f"[{done + 1}/{total}] {job.label}", file=sys.stderr, flush=True)
+            yield from job.run()
+            progress.advance(bar)
