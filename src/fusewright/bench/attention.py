@@ -95,6 +95,8 @@ def _time(name: str, dtype: torch.dtype, device: torch.device, rivals: bool) -> 
             _verify(name, contenders, args, options)
             for backward in (False, True):
                 calls = {who: partial(attend, *args) for who, attend in contenders.items()}
+                if path == "auto" and "flex" in calls:  # the race before has shown which is the best rival
+                    del calls["masked"]
                 if backward:
                     calls = {who: partial(with_backward, call, args, upstream) for who, call in calls.items()}
                 work = flops * (3.5 if backward else 1)

@@ -1,7 +1,7 @@
 """A wgpu device, and every call that is made to it.
 
 wgpu's Python layer adds 4 µs to each dispatch, and can only wait for everything submitted so far. So for
-the version whose C interface is known, encoding and waiting go straight to that.
+the version whose C interface is known, compiling, encoding and waiting go straight to that.
 """
 
 import functools
@@ -11,13 +11,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import wgpu
-from wgpu.backends.wgpu_native._api import libf
+from wgpu.backends.wgpu_native._api import GPUShaderModule, libf
 from wgpu.backends.wgpu_native._ffi import ffi, lib
 
 from fusewright.webgpu.adapters import Adapter
 from fusewright.webgpu.limits import DEFAULT_LIMITS, SLOT, Limits
 
 DIRECT = wgpu.version_info[:2] == (0, 33)
+_BOUNDS_CHECKS = 1
 _USAGES = {
     "storage": "STORAGE|COPY_SRC|COPY_DST",
     "numbers": "UNIFORM|COPY_DST",
@@ -89,11 +90,24 @@ class Device:
             label=name,
             layout=self.native.create_pipeline_layout(bind_group_layouts=[layout]),
             compute={
-                "module": self.native.create_shader_module(label=name, code=source),
+                "module": self._module(name, source),
                 "entry_point": "main",
             },
         )
         return Pipeline(name, native, layout)
+
+    def _module(self, name: str, source: str) -> Any:
+        """Bounds checks stay on, as shaders rely on them. The counter that wgpu adds to each loop costs 7%."""
+        if not DIRECT:
+            return self.native.create_shader_module(label=name, code=source)
+        text = ffi.new("char[]", source.encode())
+        code = {"chain": {"sType": lib.WGPUSType_ShaderSourceWGSL}, "code": [text, len(text) - 1]}
+        chain = ffi.new("WGPUShaderSourceWGSL *", code)
+        request = ffi.new(
+            "WGPUShaderModuleDescriptor *", {"nextInChain": ffi.cast("WGPUChainedStruct *", chain)}
+        )
+        handle = libf.wgpuDeviceCreateShaderModuleTrusted(self.native._internal, request, _BOUNDS_CHECKS)
+        return GPUShaderModule(name, handle, self.native)
 
     def bind(self, layout: Any, numbers: Any, buffers: Sequence[Any]) -> Any:
         resources = [{"buffer": numbers, "offset": 0, "size": SLOT}, *buffers]

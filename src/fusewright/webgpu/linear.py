@@ -30,14 +30,17 @@ class Matrices(NamedTuple):
     start: int = 0
 
 
-def gemv_tile(rows: int, chunks: int, outputs: int, matrices: int) -> tuple[int, int, int]:
+def gemv_tile(rows: int, chunks: int, chunk: int, matrices: int) -> tuple[int, int, int]:
     """A workgroup's threads, its rows of x and its rows of each matrix."""
-    threads = clamp(next_power_of_2(cdiv(chunks, 4)), 32, 256)
-    return (
-        threads,
-        min(next_power_of_2(rows), 4),
-        (2 if rows == 1 and threads > 64 else 4) // min(matrices, 2) or 1,
-    )
+    threads = clamp(next_power_of_2(cdiv(chunks, 4)), 32 if chunks <= 32 else 64, 256)
+    return threads, min(next_power_of_2(rows), 4), 2 if rows == 1 else 4 // matrices
+
+
+def matmul_tile(batch: int, m: int, n: int, workgroup_bytes: int) -> dict[str, Any]:
+    if min(m, n) > 64 and batch * cdiv(m, 128) * cdiv(n, 128) >= LARGE_TILES:
+        stages = 2 if workgroup_bytes >= 32 * 1024 else 1
+        return {"TILE": 128, "SIDE": 2, "DEPTH": 16, "STAGES": stages, "PREFETCH": True, "THREADS": 256}
+    return {"TILE": 64, "SIDE": 1, "DEPTH": 32, "STAGES": 1, "PREFETCH": True, "THREADS": 256}
 
 
 class Linear(Rows):
@@ -81,7 +84,7 @@ class Linear(Rows):
         outs: list[Tensor], rows: int, column: int, activation: str | None, adds: bool,
     ) -> None:  # fmt: skip
         width, chunk, counts = x.shape[-1], 8, [job[0].weight.shape[0] for job in jobs]
-        threads, together, outputs = gemv_tile(rows, cdiv(width, chunk), sum(counts), len(jobs[0]))
+        threads, together, outputs = gemv_tile(rows, cdiv(width, chunk), chunk, len(jobs[0]))
         reads: dict[str, Any] = {"x": x, "gains": norm and norm[0]}
         numbers, blocks = {"rows": rows, "column": column, "eps": float(norm[1]) if norm else 0.0}, 0
         for j, job in enumerate(jobs):
@@ -112,23 +115,23 @@ class Linear(Rows):
     ) -> None:  # fmt: skip
         """`sizes` is (batch, m, n, k). The result fills `out` from `column` on, or `adds` to it."""
         batch, m, n, k = sizes
-        tile = 128 if min(m, n) > 64 and batch * cdiv(m, 128) * cdiv(n, 128) >= LARGE_TILES else 64
+        tile = matmul_tile(batch, m, n, self.limits.workgroup_bytes)
         numbers = {"m": m, "n": n, "k": k, "column": column, "stride": out.shape[-1]}
         for name, x in (("a", a), ("b", b)):
             numbers |= {f"{name}_stride": x.stride, f"{name}_batch": x.batch_stride, f"{name}_start": x.start}
         runs = (m if a.transposed else k, k if b.transposed else n)
         self.run(
             "matmul",
-            batch * cdiv(m, tile) * cdiv(n, tile),
+            batch * cdiv(m, tile["TILE"]) * cdiv(n, tile["TILE"]),
             {"a": a.tensor, "b": b.tensor, "bias": bias},
             {"out": out},
             numbers,
             flops=2.0 * batch * m * n * k,
-            TILE=tile,
-            STAGES=2 if self.limits.workgroup_bytes >= 256 * tile else 1,
+            RAGGED=k % tile["DEPTH"] != 0,
             ALONG_K=(not a.transposed, b.transposed),
             ALIGNED=tuple((x.stride | x.start | run) % 4 == 0 for x, run in zip((a, b), runs, strict=True)),
             ALIGNED_OUT=(n | column | out.shape[-1]) % 4 == 0,
             ACTIVATION=activation,
             ADDS=adds,
+            **tile,
         )

@@ -10,6 +10,7 @@ from fusewright.webgpu.elementwise import Elementwise
 from fusewright.webgpu.tensor import Tensor
 
 MAX_RANKED = 2**24  # shaders count entries in float32
+HELD = 8192  # the widest row that stays in registers
 CHUNK = 32  # entries that share a peak in `survey`
 
 
@@ -134,7 +135,8 @@ class Rows(Elementwise):
         """One workgroup for each row of `x`."""
         width = x.shape[-1]
         threads = clamp(next_power_of_2(cdiv(width, 16)), 32, 256)
-        settings = {"ALIGNED": width % 4 == 0, "THREADS": threads, **(constants or {})}
+        pieces = next_power_of_2(cdiv(width, 4 * threads)) if width <= HELD else 0
+        settings = {"ALIGNED": width % 4 == 0, "THREADS": threads, "PIECES": pieces, **(constants or {})}
         self.run(
             shader,
             x.size and x.size // width,

@@ -36,7 +36,7 @@ def _alike(reference: Callable[..., Any], count: int, **more: Any) -> Method:
     def inputs(random: Random, rows: int, width: int) -> tuple[Tensor, ...]:
         return tuple(random(rows, width, scale=3.0) for _ in range(count))
 
-    return Method(reference, ("rows", "width"), inputs, ((1, 1), (3, 77), (5, 4100)), **more)
+    return Method(reference, ("rows", "width"), inputs, ((1, 1), (3, 77), (2, 1028), (2, 8200)), **more)
 
 
 def _labels(random: Random, count: int, rows: int) -> Tensor:
@@ -109,8 +109,8 @@ def methods() -> dict[str, Method]:
             lambda random, batch, c, length, taps: (random(batch, c, length), random(c, taps), random(c)),
             ((1, 1, 2, 5), (2, 5, 77, 4)),
         ),
-        "rms_norm": _like("rms_norm", shapes=((3, 77), (300, 8), (2, 4100)), gradients=2),
-        "add_rms_norm": _like("add_rms_norm", shapes=((3, 77), (2, 4100)), gradients=3),
+        "rms_norm": _like("rms_norm", shapes=((3, 77), (300, 8), (2, 8200)), gradients=2),
+        "add_rms_norm": _like("add_rms_norm", shapes=((3, 77), (2, 8200)), gradients=3),
         "softmax": _alike(lambda x: x.softmax(-1), 1, gradients=1),
         "rope": _like("rope", gradients=2),
         "top_k": _like("top_k"),
@@ -120,7 +120,7 @@ def methods() -> dict[str, Method]:
             ops.cross_entropy,
             ("rows", "classes"),
             lambda random, rows, classes: (random(rows, classes, scale=3.0), _labels(random, rows, classes)),
-            ((3, 77), (5, 4100)),
+            ((3, 77), (5, 8200)),
             gradients=1,
         ),
         "dequantize_u8": Method(

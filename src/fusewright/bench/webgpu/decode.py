@@ -37,7 +37,8 @@ class WebGPUBench(Bench):
 
 
 def jobs(engine: ComputeEngine, shape: tuple[str, dict[str, Any]] | None, dtype: torch.dtype) -> list[Job]:
-    name, cases = "qwen2.5-1.5b", [SHORT, GREEDY, SAMPLED, LONG, BATCH, PROMPT]
+    later = replace(LONG, label="decode only after 2,048", prompt=2048)
+    name, cases = "qwen2.5-1.5b", [SHORT, GREEDY, SAMPLED, later, BATCH, PROMPT]
     if engine.adapter.is_software:
         name, cases = "smollm2-135m", [replace(GREEDY, label="greedy, 8 tokens", prompt=8, new=8)]
     maker = (

@@ -20,7 +20,7 @@ from fusewright.runtime.spec import Random, Shape
 from fusewright.webgpu import ComputeEngine
 
 PASS_SECONDS = 0.05  # long enough for the start and the end of a submission not to count
-LARGE = (8192, 4096)  # 128 MiB, the most that one binding must hold
+LARGE = (32_768, 4096)  # or as many of its rows as fit a binding
 SHARE_OF_COPY, DISPATCH_MICROSECONDS = 0.8, 10
 
 
@@ -78,7 +78,8 @@ def seconds(engine: ComputeEngine, call: Callable[[], Any]) -> float:
 @cache
 def bandwidth(engine: ComputeEngine) -> float:
     """Bytes read and written a second by a large copy: ours, or CUDA's on the same card if that is faster."""
-    source = engine.tensor(torch.randn(2**20 if engine.adapter.is_software else 2**25))
+    rows = 256 if engine.adapter.is_software else min(LARGE[0], engine.limits.binding_bytes // (4 * LARGE[1]))
+    source = _repeated(engine, torch.randn(64, LARGE[1]), (rows, LARGE[1]))
     own = 2 * source.nbytes / seconds(engine, partial(engine.copy, source, engine.empty(source.shape)))
     if torch.cuda.is_available() and torch.cuda.get_device_name() == engine.adapter.name:
         return max(
@@ -99,10 +100,12 @@ def _time(
 
     shape = own or (work.small if engine.adapter.is_software else work.shape)
     aimed = shape == work.shape and dtype == torch.float32
-    maker = "cuda" if torch.cuda.is_available() else "cpu"  # random numbers take seconds on a CPU
-    args = [
-        engine.tensor(x) if isinstance(x, Tensor) else x for x in method.inputs(Random(dtype, maker), *shape)
-    ]
+    if own is None and shape == LARGE:  # the small inputs, repeated on the device
+        shape = (min(LARGE[0], engine.limits.binding_bytes // (4 * LARGE[1])), LARGE[1])
+        args = [_repeated(engine, x, shape) if isinstance(x, Tensor) else x for x in small]
+    else:
+        given = method.inputs(Random(dtype, "cpu"), *shape)
+        args = [engine.tensor(x) if isinstance(x, Tensor) else x for x in given]
     taken, case = (
         seconds(engine, call := partial(getattr(engine, name), *args, **options)),
         "×".join(map(str, shape)),
@@ -122,6 +125,12 @@ def _time(
     yield Result(
         name, case, "GB/s", rate / 1e9, {}, rate / ceiling, SHARE_OF_COPY * ceiling / 1e9 if aimed else None
     )
+
+
+def _repeated(engine: ComputeEngine, x: Tensor, shape: Shape) -> Any:
+    if x.ndim < 2:
+        return engine.tensor(x)
+    return engine.gather(engine.tensor(x), (shape[0] // len(x), x.numel()), (0, 1)).reshape(-1, shape[1])
 
 
 def _dispatch(engine: ComputeEngine) -> Iterator[Result]:

@@ -24,11 +24,12 @@ fn run_of(query: i32) -> vec2i {
 
 // Over the 16 threads that share these four rows.
 fn across_row(own: vec4f, adding: bool) -> vec4f {
-    stage[16 * quad_x() + quad_y()] = own;
+    put(quad_x(), quad_y(), own);
     workgroupBarrier();
-    var result = stage[quad_y() & 15];
+    var result = stage[0][0][quad_y()];
 #for i in range(1, 16)
-    result = select(max(result, stage[{{ 16 * i }} + (quad_y() & 15)]), result + stage[{{ 16 * i }} + (quad_y() & 15)], adding);
+    let other{{ i }} = stage[{{ i }} / DEPTHS][{{ i }} % DEPTHS][quad_y()];
+    result = select(max(result, other{{ i }}), result + other{{ i }}, adding);
 #endfor
     workgroupBarrier();
     return result;

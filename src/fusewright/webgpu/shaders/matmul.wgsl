@@ -1,45 +1,69 @@
 // out = activation(a · b + bias), one TILE × TILE block for each workgroup.
 //
-// Slices 16 deep pass through workgroup memory, stored depth first. Each thread keeps 4 × 4 blocks of the
-// result in registers, and fetches the next slice while it multiplies the present one.
+// Slices DEPTH deep pass through workgroup memory, stored depth first. Each thread keeps SIDE × SIDE blocks of
+// 4 × 4 results in registers, and fetches the next slice while it multiplies the present one.
 #from "common/tensors.wgsl" import bind with context
 #include "common/functions.wgsl"
-#set SIDE = TILE // 64
-#set DEPTHS = [UNROLL, 16] | min
+#set ACROSS = TILE // 4 // SIDE
+#set BLOCKS = TILE * DEPTH // 16
+#set DEPTHS = [UNROLL, DEPTH] | min
 {{ bind("a", ALIGNED[0]) }}
 {{ bind("b", ALIGNED[1]) }}
 {{ bind("bias") }}
 {{ bind("out", ALIGNED_OUT) }}
 
 const TILE = {{ TILE }};
-const QUADS = TILE / 4;  // vectors in one depth of a slice
-const SLICE = 16 * QUADS;
-var<workgroup> slices: array<vec4f, {{ 2 * STAGES }} * SLICE>;  // of a, then of b
+const DEPTH = {{ DEPTH }};
+const ACROSS = {{ ACROSS }};  // threads along either side
 
-// The first TILE threads of each half of the workgroup fetch 4 × 4 elements each. This is which: the quad of
-// rows or columns, and of depths. Neighbours in memory go to neighbouring threads, without bank conflicts.
-fn share(loader: i32, along_k: bool) -> vec2i {
-    return select(vec2i(loader % QUADS, loader / QUADS), vec2i(loader / 32 * 8 + loader % 8, loader / 8 % 4), along_k);
-}
+// [stage][depth][side][thread]. Nested, so that constant indices need no bounds check.
+alias Slices = array<array<array<array<vec4f, ACROSS>, {{ SIDE }}>, DEPTH>, {{ STAGES }}>;
 
 #for x in "ab"
-// Column j of the result holds depth k + j of four rows of a, or columns of b.
-fn fetch_{{ x }}(base: i32, first: i32, count: i32, k: i32) -> mat4x4f {
-#if ALONG_K[loop.index0]
-    return transpose(mat4x4f(
-#for j in range(4)
-        {{ x }}_at(base + min(first + {{ j }}, count - 1) * p.{{ x }}_stride + k, p.k - k),
-#endfor
-    ));
+#set along_k = ALONG_K[loop.index0]
+var<workgroup> slices_{{ x }}: Slices;
+
+// A thread fetches 4 × 4 elements. This is which: the quad of rows of a or columns of b, and the first depth.
+// Neighbours in memory go to neighbouring threads, without bank conflicts.
+fn share_{{ x }}() -> vec2i {
+    let i = thread % {{ BLOCKS }};
+#if along_k
+    return vec2i(i / (2 * DEPTH) * 8 + i % 8, i / 8 % (DEPTH / 4) * 4);
 #else
-    return mat4x4f(
-#for j in range(4)
-        {{ x }}_at(base + (k + {{ j }}) * p.{{ x }}_stride + first, select(0, count - first, k + {{ j }} < p.k)),
-#endfor
-    );
+    return vec2i(i % (TILE / 4), i / (TILE / 4) * 4);
 #endif
 }
+
+// Nothing here may use the values, or the thread would wait for them.
+fn fetch_{{ x }}(batch: i32, corner: i32, k: i32) -> mat4x4f {
+    let own = vec2i(corner + 4 * share_{{ x }}().x, k + share_{{ x }}().y).{{ "xy" if along_k else "yx" }};
+    let first = p.{{ x }}_start + batch * p.{{ x }}_batch + own.x * p.{{ x }}_stride + own.y;
+    return mat4x4f({% for j in range(4) %}{{ x }}_at(first + {{ j }} * p.{{ x }}_stride, 4), {% endfor %});
+}
+
+// Depths past the end become 0. Rows and columns past it give results that are not stored.
+fn stage_{{ x }}(fetched: mat4x4f, stage: i32, k: i32) {
+    let own = share_{{ x }}();
+    let by_depth = {{ "transpose(fetched)" if along_k else "fetched" }};
+#for j in range(4)
+    slices_{{ x }}[stage][own.y + {{ j }}][own.x / ACROSS][own.x % ACROSS] =
+        {{ "select(vec4f(), by_depth[%d], k + own.y + %d < p.k)" % (j, j) if RAGGED else "by_depth[%d]" % j }};
 #endfor
+}
+#endfor
+
+#macro fetch(k)
+#if BLOCKS == THREADS
+        fetched = fetch_a(batch, top, {{ k }});
+        fetched_b = fetch_b(batch, side, {{ k }});
+#else
+        if t < {{ BLOCKS }} {
+            fetched = fetch_a(batch, top, {{ k }});
+        } else if t < {{ 2 * BLOCKS }} {
+            fetched = fetch_b(batch, side, {{ k }});
+        }
+#endif
+#endmacro
 
 fn run(group: i32, t: i32) {
     // Eight rows of tiles advance together, to share b in the cache.
@@ -50,38 +74,48 @@ fn run(group: i32, t: i32) {
     let height = min(tiles.x - band, 8);
     let top = (band + within % (8 * tiles.y) % height) * TILE;
     let side = within % (8 * tiles.y) / height * TILE;
-
-    let of_a = t < 128;
-    let loads = t % 128 < TILE;
-    let own = share(t % 128, select({{ ALONG_K[1] | lower }}, {{ ALONG_K[0] | lower }}, of_a));
-    let slot = select(SLICE, 0, of_a) + 4 * own.y * QUADS + own.x;
-    // A warp covers 4 × 8 blocks, so that its reads of a slice are mostly broadcasts.
-    let y = t / 64 * 4 + t % 32 / 8;
-    let x = t / 32 % 2 * 8 + t % 8;
+    // A warp covers 4 × 8 threads' blocks, so that its reads of a slice are mostly broadcasts.
+    let y = t / (4 * ACROSS) * 4 + t % 32 / 8;
+    let x = t / 32 % (ACROSS / 8) * 8 + t % 8;
 
 #for i in range(4 * SIDE)
 #for j in range(SIDE)
     var total{{ i }}{{ j }} = vec4f();
 #endfor
 #endfor
-    var fetched = mat4x4f();
-    var stage = 0;
-    for (var k = -16; k < p.k; k += 16) {
-        if loads && k + 16 < p.k {
-            if of_a {
-                fetched = fetch_a(p.a_start + batch * p.a_batch, top + 4 * own.x, p.m, k + 16 + 4 * own.y);
-            } else {
-                fetched = fetch_b(p.b_start + batch * p.b_batch, side + 4 * own.x, p.n, k + 16 + 4 * own.y);
-            }
+    var fetched: mat4x4f;
+    var fetched_b: mat4x4f;
+#if PREFETCH
+{{ fetch("0") }}
+#endif
+    for (var k = 0; k < p.k; k += DEPTH) {
+        let stage = k / DEPTH % {{ STAGES }};
+#if not PREFETCH
+{{ fetch("k") }}
+#endif
+#if STAGES == 1
+        workgroupBarrier();
+#endif
+#if BLOCKS == THREADS
+        stage_a(fetched, stage, k);
+        stage_b(fetched_b, stage, k);
+#else
+        if t < {{ BLOCKS }} {
+            stage_a(fetched, stage, k);
+        } else if t < {{ 2 * BLOCKS }} {
+            stage_b(fetched, stage, k);
         }
-        for (var first = 0; first < 16 && k >= 0; first += {{ DEPTHS }}) {
-            // The mask changes nothing, but lets the compiler drop its bounds check on every read.
-            let at = vec2u(stage + first * QUADS + vec2i(y, x)) & vec2u({{ 15 + (16 - DEPTHS) * TILE // 4 + (STAGES - 1) * 8 * TILE }}u);
+#endif
+        workgroupBarrier();
+#if PREFETCH
+{{ fetch("k + DEPTH") }}
+#endif
+        {{ "for (var first = 0; first < DEPTH; first += %d) {" % DEPTHS if DEPTHS < DEPTH else "{ const first = 0;" }}
 #for depth in range(DEPTHS)
             {
 #for s in range(SIDE)
-                let left{{ s }} = slices[at.x + {{ depth * TILE // 4 + 16 * s }}u];
-                let right{{ s }} = slices[at.y + {{ (16 + depth) * TILE // 4 + 16 * s }}u];
+                let left{{ s }} = slices_a[stage][first + {{ depth }}][{{ s }}][y];
+                let right{{ s }} = slices_b[stage][first + {{ depth }}][{{ s }}][x];
 #endfor
 #for i in range(4 * SIDE)
 #for j in range(SIDE)
@@ -91,22 +125,11 @@ fn run(group: i32, t: i32) {
             }
 #endfor
         }
-#if STAGES == 1
-        workgroupBarrier();
-#else
-        stage ^= 2 * SLICE;
-#endif
-        if loads {
-#for j in range(4)
-            slices[stage + slot + {{ j }} * QUADS] = fetched[{{ j }}];
-#endfor
-        }
-        workgroupBarrier();
     }
 
 #for i in range(4 * SIDE)
 #for j in range(SIDE)
-    finish(batch, top + {{ i // 4 * 64 + i % 4 }} + 4 * y, side + {{ 64 * j }} + 4 * x, total{{ i }}{{ j }});
+    finish(batch, top + {{ i // 4 * 4 * ACROSS + i % 4 }} + 4 * y, side + {{ 4 * ACROSS * j }} + 4 * x, total{{ i }}{{ j }});
 #endfor
 #endfor
 }

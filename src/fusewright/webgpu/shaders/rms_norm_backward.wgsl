@@ -13,20 +13,17 @@ fn weighted(base: i32, c: i32, left: i32) -> vec4f {
 fn run(row: i32, t: i32) {
     let base = row * p.width;
     var sums = vec4f();
-#call along_row()
-    let v = x_at(base + c, left);
-    sums += vec4f(dot(v, v), dot(v, weighted(base, c, left)), 0.0, 0.0);
+#call along_row("x_at(base + c, left)")
+    sums += vec4f(dot(value, value), dot(value, weighted(base, c, left)), 0.0, 0.0);
 #endcall
     let means = group_sum(sums) / f32(p.width);
     let scale = inverseSqrt(means.x + p.eps);
-#call along_row()
-    if left > 0 {
-        let normed = x_at(base + c, left) * scale;
-        let slope = scale * (weighted(base, c, left) - normed * (means.y * scale));
-        out_put(base + c, left, slope{{ " + carried_at(base + c, left)" if "carried" in tensors }});
+#call along_row("x_at(base + c, left)", again=true)
+    let normed = value * scale;
+    let slope = scale * (weighted(base, c, left) - normed * (means.y * scale));
+    out_put(base + c, left, slope{{ " + carried_at(base + c, left)" if "carried" in tensors }});
 #if "terms" in tensors
-        terms_put(base + c, left, grad_at(base + c, left) * normed);
+    terms_put(base + c, left, grad_at(base + c, left) * normed);
 #endif
-    }
 #endcall
 }

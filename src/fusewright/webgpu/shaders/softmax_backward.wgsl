@@ -8,13 +8,11 @@
 fn run(row: i32, t: i32) {
     let base = row * p.width;
     var products = vec4f();
-#call along_row()
-    products += x_at(base + c, left) * grad_at(base + c, left);
+#call along_row("x_at(base + c, left)")
+    products += value * grad_at(base + c, left);
 #endcall
     let mean = total_of(products);
-#call along_row()
-    if left > 0 {
-        out_put(base + c, left, x_at(base + c, left) * (grad_at(base + c, left) - mean));
-    }
+#call along_row("x_at(base + c, left)", again=true)
+    out_put(base + c, left, value * (grad_at(base + c, left) - mean));
 #endcall
 }

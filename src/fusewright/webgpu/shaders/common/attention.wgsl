@@ -10,7 +10,13 @@
 {{ bind("mask") }}
 
 const CHANNELS = {{ CHANNELS }};
-var<workgroup> stage: array<vec4f, 1024>;  // [32 deep][64 own rows], and then [32 deep][64 columns]
+#set DEPTHS = [UNROLL, 8] | min
+const DEPTHS = {{ DEPTHS }};
+// 32 lines for the own rows and 32 for the columns, of 16 vectors each. Nested, so that the constant indices of an
+// unrolled step need no bounds check.
+var<workgroup> stage: array<array<array<vec4f, 16>, DEPTHS>, 64 / DEPTHS>;
+
+fn put(line: i32, quad: i32, value: vec4f) { stage[line / DEPTHS][line % DEPTHS][quad] = value; }
 
 // This thread's quad of rows, and of columns. A warp covers 4 × 8 of them.
 fn quad_y() -> i32 { return thread / 64 * 4 + thread % 32 / 8; }
@@ -19,13 +25,11 @@ fn quad_x() -> i32 { return thread / 32 % 2 * 8 + thread % 8; }
 fn multiply(start: mat4x4f) -> mat4x4f {
     var total = start;
     workgroupBarrier();
-    for (var first = 0; first < 32; first += {{ UNROLL }}) {
-        // The mask changes nothing, but lets the compiler drop its bounds check on every read.
-        let at = vec2u(16 * first + vec2i(quad_y(), quad_x())) & vec2u({{ 15 + 16 * (32 - UNROLL) }}u);
-#for depth in range(UNROLL)
+    for (var step = 0; step < 32 / DEPTHS; step++) {
+#for depth in range(DEPTHS)
         {
-            let left = stage[at.x + {{ 16 * depth }}u];
-            let right = stage[at.y + {{ 512 + 16 * depth }}u];
+            let left = stage[step][{{ depth }}][quad_y()];
+            let right = stage[32 / DEPTHS + step][{{ depth }}][quad_x()];
 #for i in range(4)
             total[{{ i }}] = fma(vec4f(left[{{ i }}]), right, total[{{ i }}]);
 #endfor
@@ -69,12 +73,15 @@ fn weigh_{{ name }}(start: mat4x4f, weights: mat4x4f, rows: Rows, first: i32) ->
     var total = start;
     let by_column = transpose(weights);
     for (var half = 0; half < 2; half++) {
-        for (var i = thread; i < 512; i += THREADS) {
-            stage[512 + i] = read_{{ name }}(rows, 32 * half + i / 16, first + i % 16 * 4);
+#for start in (0, 256)
+        {
+            let i = {{ start }} + thread;
+            put(32 + i / 16, i % 16, read_{{ name }}(rows, 32 * half + i / 16, first + i % 16 * 4));
         }
+#endfor
         if quad_x() / 8 == half {
 #for j in range(4)
-            stage[(quad_x() % 8 * 4 + {{ j }}) * 16 + quad_y()] = by_column[{{ j }}];
+            put(quad_x() % 8 * 4 + {{ j }}, quad_y(), by_column[{{ j }}]);
 #endfor
         }
         total = multiply(total);
@@ -99,7 +106,7 @@ fn {{ own }}_by_{{ other }}(own: Rows, tile: Rows) -> mat4x4f {
         }
         block = transpose(block);
 #for j in range(4)
-        stage[thread / 128 * 512 + (depth + {{ j }}) * 16 + quad] = block[{{ j }}];
+        put(thread / 128 * 32 + depth + {{ j }}, quad, block[{{ j }}]);
 #endfor
         total = multiply(total);
     }

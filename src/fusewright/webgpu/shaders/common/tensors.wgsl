@@ -91,14 +91,28 @@ fn {{ name }}_put(i: i32, left: i32, v: vec4f) {
 #endif
 #endmacro
 
-// The threads of a workgroup share out a row of `p.width` elements, four at a time. The body sees the
-// column `c`, and how many elements are `left`. It is unrolled, so that several loads are under way.
-#macro along_row()
-for (var start = 4 * t; start < p.width; start += 16 * THREADS) {
-#for u in range(4)
+// The threads of a workgroup share out a row of `p.width` elements, four at a time. The body sees the column `c`,
+// and how many elements are `left`. It is unrolled, so that several loads are under way.
+//
+// It also sees `value`, if an expression for that is given. A row of at most PIECES vectors a thread stays in
+// registers, for a pass that needs the same value `again`. A longer one (PIECES is 0) is read again.
+#macro along_row(value=none, again=false)
+#if PIECES and value and not again
+#for u in range(PIECES)
+var held{{ u }}: vec4f;
+#endfor
+#endif
+{{ "{ let start = 4 * t;" if PIECES else "for (var start = 4 * t; start < p.width; start += 16 * THREADS) {" }}
+#for u in range(PIECES or 4)
     {
         let c = start + {{ 4 * u }} * THREADS;
         let left = p.width - c;
+#if PIECES and value
+        {{ "" if again else "held%d = %s;" % (u, value) }}
+        let value = held{{ u }};
+#elif value
+        let value = {{ value }};
+#endif
         {{ caller() }}
     }
 #endfor
