@@ -54,15 +54,17 @@ def pretend(card):
     return compiled
 
 
-def meta_model(settings, dtype):
+def meta_model(settings, dtype, quantize=None):
     import transformers
 
     from fusewright.llm.config import read_config
-    from fusewright.llm.weights import expected_shapes, place
+    from fusewright.llm.placing import place, to_be_quantized
+    from fusewright.llm.weights import expected_shapes
 
     config = read_config(transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(dict(settings)))
     config = dataclasses.replace(config, windows=config.windows[:1])
     tensors = {name: torch.empty(shape, device="meta") for name, shape in expected_shapes(config).items()}
+    tensors = to_be_quantized(tensors, quantize) if quantize else tensors
     return place(config, tensors, torch.device("meta"), dtype, share=False)
 
 

@@ -9,7 +9,7 @@ from models import build, byte_tokenizer
 from support import GPU, python
 
 import fusewright as fw
-from fusewright.bench import timing
+from fusewright.bench import hyper_connections, timing
 from fusewright.cli import bench, check, main
 from fusewright.ops import specs
 from fusewright.runtime.backend import requested_backend
@@ -128,13 +128,12 @@ def test_bench_reports_rivals_as_a_table_and_as_json(run, monkeypatch):
 def test_bench_times_each_scenario_beside_its_rivals(name, run, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     monkeypatch.setattr(timing, "REPEATS", 1)
-    monkeypatch.setattr(bench.hyper_connections, "MODULES", 2)
+    monkeypatch.setattr(hyper_connections, "MODULES", 2)
     code, out, err = run("bench", name, "--device", "cpu", "--json")
     assert code == 0, err
     results = json.loads(out)["results"]
-    assert results and all(
-        r["name"] == name and min(r["ours"], min(r["rivals"].values())) > 0 for r in results
-    )
+    assert results and all(r["name"] == name and min([r["ours"], *r["rivals"].values()]) > 0 for r in results)
+    assert name == "quantized" or all(r["rivals"] for r in results)
 
 
 def test_bench_decode_times_the_public_generator(run):

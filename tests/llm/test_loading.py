@@ -223,7 +223,7 @@ def test_too_little_memory(folder, monkeypatch):
         *[("device", value) for value in ("tpu", "cuda:99", 0)],
         *[("dtype", value) for value in ("int8", "nn", torch.int64)],
         *[("max_context", value) for value in (0, 1025)],
-        ("quantize", "int8"),
+        ("quantize", "int3"),
         ("tokenizer", 3),
     ],
 )

@@ -123,16 +123,7 @@ class Bench:
         ]
 
     def speed(self, case: Case) -> Iterator[Result]:
-        prompts, llm = self._prompts(case).tolist(), self.llm
-
-        def generate(new: int) -> int:
-            if case.rows == 1:
-                return len(llm.generate(prompts[0], max_new_tokens=new, **case.options).token_ids)
-            return sum(
-                len(c.token_ids) for c in llm.generate_batch(prompts, max_new_tokens=new, **case.options)
-            )
-
-        rate = self.measured[case.label] = self._rate(case, generate, repeats=5)
+        rate = self.measured[case.label] = rate_of(self.llm, case, self.device)
         share, target = self._least_time(case) * rate or None, self.targets.get(case.label)
         rivals = self._transformers(case) if self.rivals and case.rivals else {}
         note = "" if case.new == 1 else self._launches(case.rows)
@@ -150,7 +141,7 @@ class Bench:
             )
             return out[:, case.prompt :].numel()
 
-        rates = {"eager": self._rate(case, generate, repeats=1)}
+        rates = {"eager": _rate(case, self.device, generate, repeats=1)}
         if self.device.type == "cuda":  # given a static cache, it compiles its decode step into a CUDA graph
             if case != SAMPLED:  # which has the shapes of the case before it
                 # Give it a cache of just the right length, and a compilation for just these shapes.
@@ -158,8 +149,8 @@ class Bench:
                     vars(self.model).pop(kept, None)
                 torch.compiler.reset()
             try:
-                rates["compiled"] = self._rate(
-                    case, functools.partial(generate, cache_implementation="static"), 3
+                rates["compiled"] = _rate(
+                    case, self.device, functools.partial(generate, cache_implementation="static"), 3
                 )
             except RuntimeError as error:
                 warnings.warn(f"transformers could not compile {case.label}: {error}", stacklevel=1)
@@ -188,29 +179,8 @@ class Bench:
                 case = f"to first token, {state} kernel cache"
                 yield Result(self.name, case, "s", seconds, target=target if self.aimed else None)
 
-    def _rate(self, case: Case, generate: Callable[[int], int], repeats: int) -> float:
-        def seconds(new: int, times: int) -> float:
-            def run() -> None:
-                if (count := generate(new)) != new * case.rows:
-                    raise Mismatch(f"{case.label}: {count} tokens came, not {new * case.rows}")
-
-            return statistics.median(timing.wall_time(run, self.device) for _ in range(times))
-
-        seconds(case.new, 1)  # compiles, and lets libraries plan for every length
-        if case.new == 1:
-            return case.prompt / seconds(1, 5)
-        whole = seconds(case.new, repeats)
-        return (
-            case.rows * (case.new - 1) / (whole - seconds(1, 3))
-            if case.decode_only
-            else case.rows * case.new / whole
-        )
-
     def _prompts(self, case: Case) -> torch.Tensor:
-        generator = torch.Generator().manual_seed(0)
-        return torch.randint(self.settings["vocab_size"], (case.rows, case.prompt), generator=generator).to(
-            self.device
-        )
+        return _prompts(case, self.settings["vocab_size"]).to(self.device)
 
     def _weights(self) -> int:
         return sum(parameter.numel() for parameter in self.model.parameters())
@@ -235,6 +205,41 @@ class Bench:
         if self.llm.backend == "reference":
             return "reference path"
         return f"{self.llm._engine.launches_per_step(rows)} launches a step"
+
+
+def rate_of(llm: LLM, case: Case, device: torch.device) -> float:
+    """Our tokens a second."""
+    prompts = _prompts(case, llm.config.vocabulary).tolist()
+
+    def generate(new: int) -> int:
+        if case.rows == 1:
+            return len(llm.generate(prompts[0], max_new_tokens=new, **case.options).token_ids)
+        return sum(len(c.token_ids) for c in llm.generate_batch(prompts, max_new_tokens=new, **case.options))
+
+    return _rate(case, device, generate, repeats=5)
+
+
+def _prompts(case: Case, vocabulary: int) -> torch.Tensor:
+    return torch.randint(vocabulary, (case.rows, case.prompt), generator=torch.Generator().manual_seed(0))
+
+
+def _rate(case: Case, device: torch.device, generate: Callable[[int], int], repeats: int) -> float:
+    def seconds(new: int, times: int) -> float:
+        def run() -> None:
+            if (count := generate(new)) != new * case.rows:
+                raise Mismatch(f"{case.label}: {count} tokens came, not {new * case.rows}")
+
+        return statistics.median(timing.wall_time(run, device) for _ in range(times))
+
+    seconds(case.new, 1)  # compiles, and lets libraries plan for every length
+    if case.new == 1:
+        return case.prompt / seconds(1, 5)
+    whole = seconds(case.new, repeats)
+    return (
+        case.rows * (case.new - 1) / (whole - seconds(1, 3))
+        if case.decode_only
+        else case.rows * case.new / whole
+    )
 
 
 def _first_token(settings: dict[str, Any], dtype: str, device: str) -> float:

@@ -1,6 +1,7 @@
 """`bench`."""
 
 import argparse
+import importlib
 import json
 import sys
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from rich.console import Console
 
-from fusewright.bench import hyper_connections, machine, pinn, results, timing, training
+from fusewright.bench import machine, results, timing
 from fusewright.bench.ops import time_op
 from fusewright.bench.results import Job
 from fusewright.bench.webgpu import speed
@@ -21,19 +22,13 @@ from fusewright.runtime.spec import Workload
 from fusewright.webgpu import ComputeEngine
 
 
-def _attention(*setting: Any) -> list[Job]:
-    from fusewright.bench import attention  # imports the compiler
-
-    return attention.jobs(*setting)
+def _scenario(name: str, *setting: Any) -> list[Job]:
+    """Its module is imported only now, as some bring in transformers or the compiler."""
+    return importlib.import_module(f"fusewright.bench.{name}").jobs(*setting)
 
 
 # What `bench` times beyond single ops and the generator.
-SCENARIOS = {
-    "attention": _attention,
-    "hyper_connections": hyper_connections.jobs,
-    "pinn": pinn.jobs,
-    "training": training.jobs,
-}
+SCENARIOS = ("attention", "hyper_connections", "pinn", "quantized", "training")
 
 
 def add_commands(commands: Any) -> None:
@@ -49,7 +44,7 @@ def _known() -> list[str]:
 
 
 def _bench(arguments: argparse.Namespace) -> int:
-    webgpu_names = ["decode", "dispatch", *methods()]
+    webgpu_names = ["decode", "dispatch", "quantized", *methods()]
     device = chosen_device("bench", arguments, webgpu_names)
     if isinstance(device, ComputeEngine):
         dtype, index = arguments.dtype or "float32", -1
@@ -80,7 +75,7 @@ def _jobs(arguments: argparse.Namespace, names: list[str], *setting: Any) -> lis
             jobs.append(Job(spec.label(work.shape), partial(time_op, spec, work, *setting)))
     for name in names:
         if name in SCENARIOS and arguments.shape is None:
-            jobs += SCENARIOS[name](*setting)
+            jobs += _scenario(name, *setting)
         elif name in SCENARIOS and name not in specs():
             raise ValueError(f"{name} has no --shape; the ops that it is made of do")
     return jobs
@@ -100,6 +95,8 @@ def _webgpu_jobs(arguments: argparse.Namespace, names: list[str], engine: Comput
 
         shape = shapes.parse_shape(arguments.shape) if arguments.shape else None
         jobs += decode.jobs(engine, shape, DTYPES[arguments.dtype or "bfloat16"])
+    if "quantized" in names:
+        jobs += _scenario("quantized", DTYPES[arguments.dtype or "bfloat16"], engine, False)
     return jobs
 
 

@@ -29,9 +29,10 @@ def add_commands(commands: Any) -> None:
     )
     for parser, run in ((generate, _generate), (chat, _chat)):
         parser.set_defaults(run=run)
-        parser.add_argument("model", metavar="MODEL", help="a Hub name or a folder")
+        parser.add_argument("model", metavar="MODEL", help="a Hub name, a folder or a .gguf file")
         parser.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:N or webgpu")
         parser.add_argument("--dtype", default="auto", help="auto, bfloat16, float16 or float32")
+        parser.add_argument("--quantize", choices=("int8", "int4"), help="quantise the weights while loading")
         parser.add_argument(
             "--max-context", type=int, metavar="N", help="the most tokens of prompt and answer"
         )
@@ -106,6 +107,7 @@ def _prepare(arguments: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
         arguments.model,
         device=arguments.device,
         dtype=arguments.dtype,
+        quantize=arguments.quantize,
         max_context=arguments.max_context,
         tokenizer=arguments.tokenizer,
     )

@@ -1,6 +1,6 @@
 """Where a model comes from: a folder, the Hub, or a transformers model in memory.
 
-Only JSON, safetensors and tokenizer files are ever opened. No checkpoint's code runs, and nothing is
+Only JSON, safetensors, GGUF and tokenizer files are ever opened. No checkpoint's code runs, and nothing is
 unpickled.
 """
 
@@ -12,14 +12,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import torch
 import transformers
-from huggingface_hub import errors as hub_errors
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fusewright.llm.config import FAMILIES, MAX_LAYERS, check_family
+from fusewright.llm.files import Files
+from fusewright.llm.prompts import load_tokenizer
 from fusewright.runtime.checks import Checks
 
 _MERGE_FIRST = (
@@ -31,42 +31,10 @@ _MERGE_FIRST = (
 class Checkpoint:
     config: Any  # a transformers config
     generation: Mapping[str, Any]  # the generation config's settings
-    open_tensors: Callable[[], Mapping[str, Tensor]]  # may download, so it is called last
-    files: "Files | None"
-
-
-class Files:
-    """The files of a folder or of a Hub repository. Those of the Hub are fetched one by one."""
-
-    def __init__(self, source: str | os.PathLike[str]) -> None:
-        self.name = os.fspath(source)
-        path = Path(self.name).expanduser()
-        self.folder = path if path.is_dir() else None
-        if self.name.lower().endswith(".gguf"):
-            raise ValueError(f"{self.name}: GGUF files are not supported; use a safetensors checkpoint")
-        if path.is_file():
-            raise ValueError(f"{self.name} is a file; give the folder that holds it and config.json")
-
-    def find(self, name: str) -> Path | None:
-        if self.folder is not None:
-            return self.folder / name if (self.folder / name).is_file() else None
-        try:
-            return Path(huggingface_hub.hf_hub_download(self.name, name))
-        except hub_errors.EntryNotFoundError:  # also when offline and the file is not in the cache
-            return None
-        except hub_errors.GatedRepoError as error:
-            raise PermissionError(
-                f"{self.name} is gated: accept its licence, then run `hf auth login`"
-            ) from error
-        except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError) as error:
-            raise FileNotFoundError(f"{self.name} is neither a folder nor a model on the Hub") from error
-
-    def require(self, name: str) -> Path:
-        if path := self.find(name):
-            return path
-        if self.folder is not None:
-            raise FileNotFoundError(f"{self.name} has no {name}")
-        raise FileNotFoundError(f"{self.name} is not a folder, and its {name} could not be had from the Hub")
+    open_tensors: Callable[[], Mapping[str, Any]]  # may download, so it is called last
+    open_tokenizer: Callable[[], Any]
+    in_memory: bool = False
+    rope_divisors: Tensor | None = None  # of each frequency, on top of what the config says
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -96,12 +64,14 @@ def _from_memory(model: Any) -> Checkpoint:
     if model.get_output_embeddings() is None:
         expected = FAMILIES[model.config.model_type]
         raise ValueError(f"unsupported architecture {type(model).__name__}: it needs to be a {expected}")
-    return Checkpoint(model.config, model.generation_config.to_dict(), model.state_dict, None)
+    return Checkpoint(model.config, model.generation_config.to_dict(), model.state_dict, lambda: None, True)
 
 
 def _from_files(files: Files) -> Checkpoint:
     if files.find("adapter_config.json"):
         raise ValueError(f"{files.name}: {_MERGE_FIRST}")
+    if files.folder and not files.find("config.json") and (others := sorted(files.folder.glob("*.gguf"))):
+        raise ValueError(f"{files.name} has no config.json; to load a GGUF file, name it: {others[0]}")
     path = files.require("config.json")
     settings = read_json(path)
     check_family(settings.get("model_type"))
@@ -116,7 +86,9 @@ def _from_files(files: Files) -> Checkpoint:
     except Exception as error:  # its validators raise types of their own
         raise ValueError(f"{path} is not a valid config: {error}") from error
     generation = read_json(found) if (found := files.find("generation_config.json")) else settings
-    return Checkpoint(config, generation, partial(_map_tensors, files), files)
+    return Checkpoint(
+        config, generation, partial(_map_tensors, files), partial(load_tokenizer, files, config)
+    )
 
 
 def _map_tensors(files: Files) -> dict[str, Tensor]:

@@ -65,7 +65,7 @@ def read_config(source: Any) -> ModelConfig:
     if source.hidden_act not in ("silu", "swish"):
         check.fail("hidden_act", "be silu", repr(source.hidden_act))
     if getattr(source, "quantization_config", None):
-        raise ValueError("config: quantised checkpoints (quantization_config) are not supported")
+        raise ValueError("config: quantised checkpoints (quantization_config) are not supported; GGUF is")
     if not getattr(source, "is_causal", True):
         raise ValueError("config: bidirectional attention (is_causal=false) is not supported")
 

@@ -1,6 +1,7 @@
 """The steps as PyTorch products and our row-wise ops: the reference, and the prompt path's base."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from fusewright.llm.cache import Span
 from fusewright.llm.weights import Layer, Linear, Model
+from fusewright.ops.quantized_linear import QuantizedWeight, quantized_linear, rows_of
 from fusewright.ops.rms_norm import rms_norm
 from fusewright.ops.rope import rope
 from fusewright.ops.swiglu import swiglu
@@ -31,7 +33,9 @@ class EagerSteps:
         )
 
     def embed(self) -> Tensor:
-        return F.embedding(self.tokens, self.model.embedding)
+        if isinstance(table := self.model.embedding, QuantizedWeight):
+            return rows_of(table, self.tokens, self.model.dtype)
+        return F.embedding(self.tokens, table)
 
     def norm_qkv(self, x: Tensor, layer: Layer) -> tuple[Tensor, Tensor, Tensor]:
         x = rms_norm(x, layer.attention_norm, self.config.eps)
@@ -62,6 +66,8 @@ class EagerSteps:
         return torch.cat(outputs, 2)[0].transpose(0, 1).flatten(1)
 
     def project_add(self, x: Tensor, linear: Linear, residual: Tensor) -> Tensor:
+        if isinstance(linear.weight, QuantizedWeight):
+            return residual.add_(_apply(linear, x))
         if linear.bias is not None:
             residual += linear.bias
         return residual.addmm_(x, linear.weight.T)
@@ -71,7 +77,7 @@ class EagerSteps:
         return swiglu(_apply(layer.gate, x), _apply(layer.up, x))
 
     def norm_logits(self, x: Tensor) -> Tensor:
-        return widened(F.linear(rms_norm(x, self.model.norm, self.config.eps), self.model.head))
+        return widened(_apply(Linear(self.model.head), rms_norm(x, self.model.norm, self.config.eps)))
 
     def _heads(self, x: Tensor, norm: Tensor | None = None) -> Tensor:
         x = x.view(1, x.shape[0], -1, self.config.head_dim)
@@ -79,4 +85,5 @@ class EagerSteps:
 
 
 def _apply(linear: Linear, x: Tensor) -> Tensor:
-    return F.linear(x, linear.weight, linear.bias)
+    product: Any = quantized_linear if isinstance(linear.weight, QuantizedWeight) else F.linear
+    return product(x, linear.weight, linear.bias)

@@ -32,6 +32,7 @@ class LLM:
         self.config, self.tokenizer, self.max_context = model.config, tokenizer, context
         self.device: torch.device | str = WEBGPU if isinstance(model, WebGPUModel) else model.device
         self.dtype: torch.dtype = model.dtype
+        self.weight_bytes = model.nbytes  # on the device
         self._engine = Engine(model)
         self._encoder = Encoder(tokenizer, model.config.vocabulary, context)
         self._generation = generation

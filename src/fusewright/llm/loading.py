@@ -3,17 +3,21 @@
 import functools
 import logging
 import os
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from fusewright.llm.checkpoint import Checkpoint, Files, open_checkpoint
+from fusewright.llm.checkpoint import Checkpoint, open_checkpoint
 from fusewright.llm.config import read_config
+from fusewright.llm.files import Files
 from fusewright.llm.generator import LLM
 from fusewright.llm.options import warn_of_unsupported
+from fusewright.llm.placing import place, to_be_quantized
 from fusewright.llm.prompts import load_tokenizer
 from fusewright.llm.webgpu import model as on_webgpu
-from fusewright.llm.weights import EMBEDDING, Model, place, select_weights
+from fusewright.llm.weights import EMBEDDING, Deferred, Model, select_weights
+from fusewright.ops.quantized_linear.weight import BITS
 from fusewright.runtime.backend import requested_backend, triton_obstacle, uses_kernels
 from fusewright.runtime.checks import FLOAT_DTYPES, Checks
 from fusewright.runtime.devices import WEBGPU, find_device
@@ -35,29 +39,34 @@ def load(
     """Load a Llama, Mistral, Qwen2 or Qwen3 model for generation.
 
     Args:
-        source: a Hub name, a folder, or a transformers model. A model is left unchanged, and shares
-            those of its weights that already have the wanted device and dtype.
+        source: a Hub name, a folder, a `.gguf` file (on the Hub, `owner/repository/file.gguf`), or a
+            transformers model. A model is left unchanged, and shares those of its weights that already
+            have the wanted device and dtype.
         device: `cpu`, `cuda`, `cuda:N`, `webgpu`, or `auto`: CUDA if Triton works there, else a hardware
             WebGPU adapter, else PyTorch.
         dtype: `auto` is the checkpoint's own on a GPU, and float32 on a CPU.
-        quantize: must be None; quantised weights are not supported.
+        quantize: "int8" or "int4", to quantise the matrices while loading.
         max_context: the most tokens of a prompt and its completion. None is the model's own limit.
         tokenizer: a transformers tokenizer, or the name or folder of one, in place of the checkpoint's.
     """
     if quantize is not None:
-        _check.fail("quantize", "be None, as quantised weights are not supported", repr(quantize))
+        _check.choice("quantize", quantize, tuple(BITS))
     wanted = _parse_dtype(dtype)
     engine = _webgpu_engine(device, wanted)
     target = find_device(_check, "cpu" if engine else device)
-    checkpoint = open_checkpoint(source)
+    checkpoint = _open(source)
     config = read_config(checkpoint.config)
+    if checkpoint.rope_divisors is not None:
+        config = replace(config, rotary=config.rotary.slowed(checkpoint.rope_divisors))
     if max_context is not None:
         _check.integer("max_context", max_context, 1, config.context)
     warn_of_unsupported(checkpoint.generation)
     tokenizer = _find_tokenizer(tokenizer, checkpoint)
 
     tensors = select_weights(config, checkpoint.open_tensors())
-    stored = tensors[EMBEDDING].dtype
+    packed = any(isinstance(tensor, Deferred) for tensor in tensors.values())
+    stored = torch.bfloat16 if packed else tensors[EMBEDDING].dtype
+    tensors = tensors if quantize is None else to_be_quantized(tensors, quantize)
     if engine is not None:
         wanted = wanted or (torch.float32 if stored == torch.float64 else stored)
         model: Model = on_webgpu.place(config, tensors, wanted, engine)
@@ -67,8 +76,17 @@ def load(
         wanted = wanted or _automatic_dtype(stored, target)
         if not uses_kernels("load", target, wanted) and device == "auto" and requested_backend() == "auto":
             _advise(target)
-        model = place(config, tensors, target, wanted, share=checkpoint.files is None)
+        model = place(config, tensors, target, wanted, share=checkpoint.in_memory)
     return LLM(model, tokenizer, checkpoint.generation, max_context or model.context)
+
+
+def _open(source: Any) -> Checkpoint:
+    named = isinstance(source, (str, os.PathLike)) and os.fspath(source).lower().endswith(".gguf")
+    if not named or os.path.isdir(source):
+        return open_checkpoint(source)
+    from fusewright.llm.gguf.checkpoint import open_gguf  # imports gguf
+
+    return open_gguf(source)
 
 
 def _webgpu_engine(device: Any, dtype: torch.dtype | None) -> ComputeEngine | None:
@@ -103,7 +121,7 @@ def _automatic_dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
 
 def _find_tokenizer(given: Any, checkpoint: Checkpoint) -> Any | None:
     if given is None:
-        return checkpoint.files and load_tokenizer(checkpoint.files, checkpoint.config)
+        return checkpoint.open_tokenizer()
     if isinstance(given, (str, os.PathLike)):
         if (loaded := load_tokenizer(Files(given), None)) is None:
             raise FileNotFoundError(f"no tokenizer was found in {given}")

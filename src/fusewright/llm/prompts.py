@@ -10,7 +10,7 @@ from typing import Any
 
 import transformers
 
-from fusewright.llm.checkpoint import Files
+from fusewright.llm.files import Files
 from fusewright.runtime.checks import INTEGERS
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]

@@ -1,6 +1,6 @@
 """RoPE frequencies, with the scalings that stretch a model's context."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,6 +17,14 @@ class Rotary:
     frequencies: tuple[float, ...]  # radians per position, for each channel of a head
     amplitude: float  # what cos and sin are multiplied by
     context: int  # the positions that the model is meant for
+
+    def slowed(self, divisors: torch.Tensor) -> "Rotary":
+        """With a divisor for each pair of channels, which is how a GGUF file gives Llama 3's scaling."""
+        if divisors.shape != (pairs := len(self.frequencies) // 2,) or not (divisors > 0).all():
+            Checks("config").fail("rope_freqs.weight", f"be {pairs} positive numbers", list(divisors.shape))
+        return replace(
+            self, frequencies=tuple((torch.tensor(self.frequencies) / divisors.repeat(2)).tolist())
+        )
 
 
 def read_rotary(source: Any, head_dim: int) -> Rotary:

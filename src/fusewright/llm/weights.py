@@ -1,23 +1,37 @@
-"""The table of weight names, and the checked weights on their device."""
+"""The table of weight names, and the checked weights of a model."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from fusewright.llm import memory
 from fusewright.llm.config import ModelConfig
+from fusewright.ops.quantized_linear import QuantizedWeight
+from fusewright.ops.quantized_linear.format import Format, Layout
 from fusewright.runtime.checks import FLOAT_DTYPES
 
 EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
 
 
 @dataclass(frozen=True)
+class Deferred:
+    """A quantised matrix that is made only when it is placed, and on that device."""
+
+    shape: tuple[int, ...]
+    format: Format
+    make: Callable[[torch.device], QuantizedWeight]
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * self.shape[0] * Layout.of(self.format, self.shape[1]).words
+
+
+@dataclass(frozen=True)
 class Linear:
-    weight: Tensor
+    weight: Any  # a tensor, or a QuantizedWeight
     bias: Tensor | None = None
 
 
@@ -61,6 +75,13 @@ class Model:
     @property
     def context(self) -> int:
         return self.config.context
+
+    @property
+    def nbytes(self) -> int:
+        parts = [part for layer in self.layers for part in vars(layer).values()]
+        parts += [tensor for part in parts if isinstance(part, Linear) for tensor in (part.weight, part.bias)]
+        unique = {id(part): part for part in (self.embedding, self.norm, self.head, *parts)}
+        return sum(getattr(part, "nbytes", 0) for part in unique.values())
 
     def cache_layer(self, old: Any, capacity: int) -> Any:
         """`[2, kv_heads, capacity, head_dim]`: keys, then values. It begins with what `old` holds."""
@@ -107,7 +128,7 @@ def expected_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def select_weights(config: ModelConfig, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def select_weights(config: ModelConfig, tensors: Mapping[str, Any]) -> dict[str, Any]:
     """The tensors that the config calls for, checked before any of them is moved."""
     tensors, shapes = dict(tensors), expected_shapes(config)
     if config.tied and HEAD in tensors:
@@ -120,8 +141,12 @@ def select_weights(config: ModelConfig, tensors: Mapping[str, Tensor]) -> dict[s
             raise ValueError(f"the checkpoint is missing the weight {name}")
         if tensors[name].shape != shape:
             raise ValueError(f"weight {name} must have shape {list(shape)}, got {list(tensors[name].shape)}")
+        if isinstance(tensors[name], Deferred):
+            continue
         if tensors[name].dtype not in FLOAT_DTYPES:
-            raise ValueError(f"weight {name} is {tensors[name].dtype}; quantised weights are not supported")
+            raise ValueError(
+                f"weight {name} is {tensors[name].dtype}; of quantised checkpoints, only GGUF is supported"
+            )
         if tensors[name].is_meta:
             raise ValueError(f"weight {name} has no values: it is offloaded or on the meta device")
     if unused := [
@@ -131,26 +156,6 @@ def select_weights(config: ModelConfig, tensors: Mapping[str, Tensor]) -> dict[s
             f"the config has no use for {len(unused)} of the weights, such as {unused[0]}", stacklevel=3
         )
     return {name: tensors[name] for name in shapes}
-
-
-def place(
-    config: ModelConfig,
-    tensors: Mapping[str, Tensor],
-    device: torch.device,
-    dtype: torch.dtype,
-    *,
-    share: bool,
-) -> Model:
-    """Put the weights on `device`. With `share`, those already there in `dtype` are not copied."""
-    moving = {name for name, t in tensors.items() if not (share and t.device == device and t.dtype == dtype)}
-    memory.require(sum(tensors[name].numel() for name in moving) * dtype.itemsize, device, "the weights")
-    with memory.explained(device, "loading the weights"):
-        placed = {
-            name: t.detach().to(device, dtype, copy=name in moving).contiguous()
-            for name, t in tensors.items()
-        }
-    frequencies = torch.tensor(config.rotary.frequencies, dtype=torch.float32, device=device)
-    return Model(**assemble(config, placed), frequencies=frequencies)
 
 
 def assemble(config: ModelConfig, placed: Mapping[str, Any]) -> dict[str, Any]:

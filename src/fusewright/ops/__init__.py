@@ -14,6 +14,7 @@ from fusewright.ops.linear_gelu import linear_gelu
 from fusewright.ops.mhc_post import mhc_post
 from fusewright.ops.mhc_pre import mhc_pre
 from fusewright.ops.qkv_projection import qkv_projection
+from fusewright.ops.quantized_linear import QuantizedWeight, dequantize, quantize, quantized_linear
 from fusewright.ops.rms_norm import rms_norm
 from fusewright.ops.rope import rope
 from fusewright.ops.sample import sample
@@ -24,9 +25,11 @@ from fusewright.ops.top_k import top_k
 from fusewright.runtime.spec import Spec
 
 __all__ = [
+    "QuantizedWeight",
     "add_rms_norm",
     "attention",
     "cross_entropy",
+    "dequantize",
     "ffn",
     "fourier_features",
     "gate_up_swiglu",
@@ -35,6 +38,8 @@ __all__ = [
     "mhc_post",
     "mhc_pre",
     "qkv_projection",
+    "quantize",
+    "quantized_linear",
     "rms_norm",
     "rope",
     "sample",

@@ -162,8 +162,12 @@ class Op:
             result = self._lookup(args).run(*args)
             if self.results is None:
                 return _contiguous(result)
-            pairs = zip(result, self.results(*args), strict=True)
-            return tuple(got if got.stride() == like.stride() else like.copy_(got) for got, like in pairs)
+            likes = self.results(*args)
+            return (
+                _laid_out(result, likes)
+                if isinstance(likes, Tensor)
+                else tuple(map(_laid_out, result, likes))
+            )
 
         def fake(*args: Any) -> Any:
             self.check(*args)
@@ -191,6 +195,10 @@ def is_transformed() -> bool:
 
 def _contiguous(result: Any) -> Any:
     return result.contiguous() if isinstance(result, Tensor) else tuple(t.contiguous() for t in result)
+
+
+def _laid_out(result: Tensor, like: Tensor) -> Tensor:
+    return result if result.stride() == like.stride() else like.copy_(result)
 
 
 def autocast_like_linear(*args: Any) -> tuple[Any, ...]:

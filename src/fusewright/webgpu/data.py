@@ -25,7 +25,7 @@ class Data(Core):
             Checks("tensor").fail("data", f"have at most {MAX_DIMS} dimensions", list(shape))
         return self.upload(shape, name, raw)
 
-    def upload(self, shape: Shape, dtype: str, raw: np.ndarray) -> Tensor:
+    def upload(self, shape: Shape, dtype: Any, raw: np.ndarray) -> Tensor:
         """From its bytes. A matrix too large for one binding is split into parts."""
         if raw.size <= self.limits.binding_bytes:
             with self.queue.lock:

@@ -4,6 +4,7 @@ With few rows the time goes into reading the weights, and `gemv` reads them once
 works on tiles. Either takes weights in any float dtype, and in parts.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from fusewright.webgpu.rows import Rows
 from fusewright.webgpu.tensor import Tensor
 
 FEW_ROWS = 16
+UNPACKED_BYTES = 64 * 2**20
 LARGE_TILES = 96  # the fewest that pay; below that, tiles of 64 fill more of the GPU
 
 
@@ -28,6 +30,11 @@ class Matrices(NamedTuple):
     transposed: bool  # whether those run along the other dimension than in `a @ b`
     batch_stride: int = 0
     start: int = 0
+
+
+def _chunk(weights: Sequence[Tensor]) -> int:
+    """The columns that a thread reads at once."""
+    return 8 if all(weight.is_plain for weight in weights) else 32
 
 
 def gemv_tile(rows: int, chunks: int, chunk: int, matrices: int) -> tuple[int, int, int]:
@@ -72,6 +79,8 @@ class Linear(Rows):
             for first, part in weight.pieces():
                 if few:
                     self._gemv(x, norm, [[Projection(part, bias)]], [out], rows, first, activation, adds)
+                elif not part.is_plain:
+                    self._unpacked_matmul(x, Projection(part, bias), out, first, activation, adds)
                 else:
                     operands = Matrices(x, width, False), Matrices(part, width, True)
                     self._matmul(
@@ -79,11 +88,47 @@ class Linear(Rows):
                     )
         return outs
 
+    def look_up(self, ids: Tensor | None, weight: Tensor, out: Tensor, first_row: int = 0) -> None:
+        """Rows of a matrix, without checks: those that `ids` names, or else a run that fills `out`."""
+        (rows, width), chunk, tokens = weight.shape, _chunk([weight]), math.prod(out.shape[:-1])
+        for first, part in weight.pieces():
+            numbers = {
+                "tokens": tokens,
+                "rows": rows,
+                "from_row": first,
+                "to_row": first + part.shape[0],
+                "skipped": first_row,
+            }
+            groups, constants = cdiv(tokens * cdiv(width, chunk), 64), {"WIDTH": width, "CHUNK": chunk}
+            self.run(
+                "embedding", groups, {"ids": ids, "w": part}, {"out": out}, numbers, THREADS=64, **constants
+            )
+
+    def _unpacked_matmul(
+        self, x: Tensor, projection: Projection, out: Tensor, column: int, activation: str | None, adds: bool
+    ) -> None:
+        """A quantised matrix is written out in float32, a strip at a time."""
+        (weight, bias), width = projection, x.shape[-1]
+        step = max(min(UNPACKED_BYTES, self.limits.binding_bytes) // (16 * width), 1) * 4
+        for first in range(0, weight.shape[0], step):
+            self.look_up(
+                None, weight, strip := self.empty((min(step, weight.shape[0] - first), width)), first
+            )
+            operands, sizes = (
+                (Matrices(x, width, False), Matrices(strip, width, True)),
+                (1, x.size // width, *strip.shape),
+            )
+            self._matmul(*operands, out, sizes, column + first, bias, activation, adds)
+
     def _gemv(
         self, x: Tensor, norm: tuple[Tensor, float] | None, jobs: Sequence[Sequence[Projection]],
         outs: list[Tensor], rows: int, column: int, activation: str | None, adds: bool,
     ) -> None:  # fmt: skip
-        width, chunk, counts = x.shape[-1], 8, [job[0].weight.shape[0] for job in jobs]
+        width, chunk, counts = (
+            x.shape[-1],
+            _chunk([weight for job in jobs for weight, _ in job]),
+            [job[0].weight.shape[0] for job in jobs],
+        )
         threads, together, outputs = gemv_tile(rows, cdiv(width, chunk), chunk, len(jobs[0]))
         reads: dict[str, Any] = {"x": x, "gains": norm and norm[0]}
         numbers, blocks = {"rows": rows, "column": column, "eps": float(norm[1]) if norm else 0.0}, 0
@@ -110,7 +155,7 @@ class Linear(Rows):
         )
 
     def _matmul(
-        self, a: Matrices, b: Matrices, out: Tensor, sizes: tuple[int, int, int, int], column: int = 0,
+        self, a: Matrices, b: Matrices, out: Tensor, sizes: tuple[int, ...], column: int = 0,
         bias: Tensor | None = None, activation: str | None = None, adds: bool = False,
     ) -> None:  # fmt: skip
         """`sizes` is (batch, m, n, k). The result fills `out` from `column` on, or `adds` to it."""

@@ -62,20 +62,7 @@ class Products(Linear):
         """The rows of `weight` that the int32 `input` names. An index that is no row gives NaN."""
         self.check("embedding", "input", input, dtypes=("int32",))
         self.check("embedding", "weight", weight, ("rows", "width"), in_parts=True)
-        out, (rows, width) = self.empty((*input.shape, weight.shape[1]), op="embedding"), weight.shape
-        for first, part in weight.pieces():
-            numbers = {"tokens": input.size, "rows": rows, "from_row": first, "to_row": first + part.shape[0]}
-            groups = cdiv(input.size * cdiv(width, 8), 64)
-            self.run(
-                "embedding",
-                groups,
-                {"ids": input, "w": part},
-                {"out": out},
-                numbers,
-                THREADS=64,
-                WIDTH=width,
-                CHUNK=8,
-            )
+        self.look_up(input, weight, out := self.empty((*input.shape, weight.shape[1]), op="embedding"))
         return out
 
     def embedding_backward(self, grad_out: Tensor, input: Tensor, weight: Tensor) -> Tensor:

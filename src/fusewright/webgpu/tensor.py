@@ -23,6 +23,7 @@ class Tensor:
     """Made by `ComputeEngine.tensor` and the engine's other methods. `dtype` is a name, such as "float32".
 
     A matrix too large for one binding has no storage of its own, but `parts` that each hold some rows.
+    The generator's quantised matrices have a `Layout` for their dtype, and serve as weights only.
     """
 
     __slots__ = ("dtype", "engine", "parts", "shape", "size", "storage")
@@ -31,7 +32,7 @@ class Tensor:
         self,
         engine: "Data",
         shape: Shape,
-        dtype: str,
+        dtype: Any,
         storage: Storage | None,
         parts: Sequence["Tensor"] = (),
     ) -> None:
@@ -44,7 +45,11 @@ class Tensor:
 
     @property
     def nbytes(self) -> int:
-        return self.size * ITEM_BYTES[self.dtype]
+        return self.size * ITEM_BYTES[self.dtype] if self.is_plain else 4 * self.shape[0] * self.dtype.words
+
+    @property
+    def is_plain(self) -> bool:
+        return isinstance(self.dtype, str)
 
     def pieces(self) -> list[tuple[int, "Tensor"]]:
         """Each part with its first row, or else the tensor itself."""

@@ -27,7 +27,9 @@ def embed_kernel(
     n = span(block, BLOCK)
     token, position = tl.load(tokens + row), tl.load(positions + row)
     frequency = tl.load(frequencies + n, mask=n < D, other=0.0)
-    tl.store(x + row * WIDTH + n, tl.load(embedding + token * WIDTH + n, mask=n < WIDTH), mask=n < WIDTH)
+    if embedding is not None:  # a quantised one has been looked up already
+        values = tl.load(embedding + token * WIDTH + n, mask=n < WIDTH)
+        tl.store(x + row * WIDTH + n, values, mask=n < WIDTH)
     angle = position.to(tl.float32) * frequency
     tl.store(waves + 2 * row * D + n, tl.cos(angle) * amplitude, mask=n < D)
     tl.store(waves + (2 * row + 1) * D + n, tl.sin(angle) * amplitude, mask=n < D)

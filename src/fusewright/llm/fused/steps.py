@@ -10,6 +10,8 @@ from fusewright.llm.weights import Layer, Linear, Model
 from fusewright.ops.common import projection, selection
 from fusewright.ops.gate_up_swiglu import kernels as gate_up
 from fusewright.ops.qkv_projection import kernels as qkv
+from fusewright.ops.quantized_linear import QuantizedWeight, unpacking
+from fusewright.ops.quantized_linear import kernels as quantized
 from fusewright.ops.rms_norm import kernels as rms_norm
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import cdiv
@@ -56,7 +58,12 @@ class DecodeSteps:
         self.workspace = self.chunks.workspace(rows, device)()
 
     def embed(self) -> Tensor:
-        model, c = self.model, self.model.config
+        model, c, table = self.model, self.model.config, self.model.embedding
+        if isinstance(table, QuantizedWeight):
+            unpacking.launcher(self.rows, c.width, table.format, model.device)(
+                table.data, self.tokens, self.x
+            )
+            table = None
         launch = Launch(
             kernels.embed_kernel,
             (cdiv(max(c.width, c.head_dim), EMBED_BLOCK), self.rows),
@@ -67,10 +74,14 @@ class DecodeSteps:
             BLOCK=EMBED_BLOCK,
             CHAINED=self.chained,
         )
-        launch(self.tokens, self.positions, model.embedding, model.frequencies, self.x, self.waves)
+        launch(self.tokens, self.positions, table, model.frequencies, self.x, self.waves)
         return self.x
 
     def norm_qkv(self, x: Tensor, layer: Layer) -> tuple[Tensor, Tensor, Tensor]:
+        if self._quantized(
+            x, layer.attention_norm, None, (layer.q, layer.k, layer.v), (self.q, self.k, self.v)
+        ):
+            return self.q, self.k, self.v
         x, norm = self._norm(x, layer.attention_norm)
         weights = (layer.q.weight, layer.k.weight, layer.v.weight)
         launch = qkv.launcher(x, weights, eps=self.model.config.eps, chained=self.chained)
@@ -98,10 +109,13 @@ class DecodeSteps:
         return self.attended
 
     def project_add(self, x: Tensor, linear: Linear, residual: Tensor) -> Tensor:
-        self._linear(x, None, linear, residual, residual)
+        if not self._quantized(x, None, residual, (linear,), (residual,)):
+            self._linear(x, None, linear, residual, residual)
         return residual
 
     def norm_gate_up(self, x: Tensor, layer: Layer) -> Tensor:
+        if self._quantized(x, layer.mlp_norm, None, (layer.gate, layer.up), (self.gated,)):
+            return self.gated
         x, norm = self._norm(x, layer.mlp_norm)
         launch = gate_up.launcher(
             x, layer.gate.weight, layer.up.weight, eps=self.model.config.eps, chained=self.chained
@@ -110,7 +124,9 @@ class DecodeSteps:
         return self.gated
 
     def norm_logits(self, x: Tensor) -> Tensor:
-        self._linear(*self._norm(x, self.model.norm), Linear(self.model.head), None, self.logits)
+        head = Linear(self.model.head)
+        if not self._quantized(x, self.model.norm, None, (head,), (self.logits,)):
+            self._linear(*self._norm(x, self.model.norm), head, None, self.logits)
         return self.logits
 
     def sample(self, logits: Tensor) -> None:
@@ -129,6 +145,26 @@ class DecodeSteps:
             **chunks.options(),
         )
         choose(logits, self.workspace, self.state, self.settings, self.seen, self.outbox)
+
+    def _quantized(
+        self,
+        x: Tensor,
+        norm: Tensor | None,
+        residual: Tensor | None,
+        linears: tuple[Linear, ...],
+        outs: tuple[Tensor, ...],
+    ) -> bool:
+        """The projection in one launch, if any of its matrices is quantised. Tells whether one was."""
+        formats = [getattr(linear.weight, "format", None) for linear in linears]
+        if not any(formats):
+            return False
+        sizes, eps = [out.shape[1] for out in outs], self.model.config.eps
+        launch = quantized.launcher(
+            self.rows, x.shape[1], sizes, formats, x.device, eps=eps, chained=self.chained
+        )
+        parts = ([linear.weight.data for linear in linears], [linear.bias for linear in linears], outs)
+        launch(x, norm, residual, *[tensor for part in parts for tensor in (*part, None, None)[:3]])
+        return True
 
     def _norm(self, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor | None]:
         """The next projection's input, and the norm that is left for it to apply.

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from fusewright import webgpu
 from fusewright.llm.config import ModelConfig
-from fusewright.llm.weights import Model, assemble
+from fusewright.llm.placing import with_progress
+from fusewright.llm.weights import Deferred, Model, assemble
+from fusewright.ops.quantized_linear.format import Layout
 from fusewright.runtime.backend import requested_backend
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.layout import cdiv, next_power_of_2
@@ -78,10 +80,15 @@ def require_auto(user: str) -> None:
 
 
 def place(
-    config: ModelConfig, tensors: Mapping[str, Tensor], dtype: torch.dtype, engine: webgpu.ComputeEngine
+    config: ModelConfig, tensors: Mapping[str, Any], dtype: torch.dtype, engine: webgpu.ComputeEngine
 ) -> WebGPUModel:
-    placed = {name: engine.tensor(t.detach().to(dtype)) for name, t in tensors.items()}
-    fields = assemble(config, placed)
+    def placed(t: Any) -> webgpu.Tensor:
+        if not isinstance(t, Deferred):
+            return engine.tensor(t.detach().to(dtype))
+        raw = t.make(torch.device("cpu")).data.numpy().view("uint8").reshape(-1)
+        return engine.upload(t.shape, Layout.of(t.format, t.shape[1]), raw)
+
+    fields = assemble(config, {name: placed(tensor) for name, tensor in with_progress(tensors)})
 
     def joined(layer: Any) -> webgpu.Tensor:
         engine.copy(layer.q_norm, both := engine.empty((2, config.head_dim), layer.q_norm.dtype))

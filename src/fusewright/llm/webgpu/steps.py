@@ -23,7 +23,10 @@ class _Steps:
         self.tokens, self.waves = tokens, model.waves(positions)
 
     def embed(self) -> Tensor:
-        return self.engine.embedding(self.tokens, self.model.embedding)
+        self.engine.look_up(
+            self.tokens, self.model.embedding, x := self.engine.empty((self.tokens.size, self.config.width))
+        )
+        return x
 
     def norm_qkv(self, x: Tensor, layer: Layer) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = self._project(x, layer.attention_norm, layer.q, layer.k, layer.v)

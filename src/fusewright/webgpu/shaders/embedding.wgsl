@@ -1,4 +1,5 @@
 // out[token] = w[ids[token]], for those ids that lie in this part of the matrix. A thread moves one chunk.
+// Without ids it writes out a run of rows.
 #from "common/tensors.wgsl" import bind with context
 #from "common/weights.wgsl" import weights with context
 {{ weights("w") }}
@@ -10,7 +11,7 @@ const CHUNKS = {{ (WIDTH + CHUNK - 1) // CHUNK }};
 fn run(group: i32, t: i32) {
     let token = (group * THREADS + t) / CHUNKS;
     let c = (group * THREADS + t) % CHUNKS;
-    let id = ids_one(token);
+    let id = {{ "ids_one(token)" if "ids" in tensors else "p.skipped + token" }};
     let valid = id >= 0 && id < p.rows;
     if token >= p.tokens || (valid && (id < p.from_row || id >= p.to_row)) {
         return;

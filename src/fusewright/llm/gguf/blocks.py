@@ -1,0 +1,78 @@
+"""From ggml's blocks to our one layout, without changing a value.
+
+Each function takes `[rows, blocks, bytes]`, and returns the arguments of `pack` after the format.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusewright.ops.quantized_linear import QuantizedWeight, reference
+from fusewright.ops.quantized_linear.format import Format, Layout
+
+
+def _halves(raw: Tensor) -> Tensor:
+    return raw.contiguous().view(torch.float16)
+
+
+def _fields(raw: Tensor, bits: int, run: int) -> Tensor:
+    """Each `run` of bytes holds several runs of `bits`-bit fields, the first in the lowest bits."""
+    runs = raw.unflatten(2, (-1, run))
+    return torch.stack([(runs >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], 3).flatten(1)
+
+
+def _q8_0(raw: Tensor) -> tuple[Tensor, ...]:
+    return (raw[..., 2:] ^ 128).flatten(1), _halves(raw[..., :2])
+
+
+def _q4(raw: Tensor) -> tuple[Tensor, ...]:
+    return _fields(raw[..., -16:], 4, 16), _halves(raw[..., :-16])
+
+
+def _q5(raw: Tensor) -> tuple[Tensor, ...]:
+    return _fields(raw[..., -16:], 4, 16) | (_fields(raw[..., -20:-16], 1, 1) << 4), _halves(raw[..., :-20])
+
+
+def _q4_or_5_k(raw: Tensor) -> tuple[Tensor, ...]:
+    # Twelve bytes hold eight 6-bit scales and minimums. The later four keep their top bits in the earlier ones.
+    early, late = raw[..., 4:12].unflatten(2, (2, 4)), raw[..., 12:16]
+    late = torch.stack((late & 15, late >> 4), 2) | (early >> 6 << 4)
+    codes = _fields(raw[..., -128:], 4, 32)
+    if raw.shape[2] > 144:
+        codes |= _fields(raw[..., 16:48], 1, 32) << 4
+    supers = _halves(raw[..., :4]) * torch.tensor([1, -1], dtype=torch.float16, device=raw.device)
+    return codes, torch.cat((early & 63, late), 3).transpose(2, 3), supers
+
+
+def _q6_k(raw: Tensor) -> tuple[Tensor, ...]:
+    codes = _fields(raw[..., :128], 4, 64) | (_fields(raw[..., 128:192], 2, 32) << 4)
+    return codes, raw[..., 192:208], _halves(raw[..., 208:]).expand(-1, -1, 2)
+
+
+class Kind(NamedTuple):
+    format: Format
+    size: int  # bytes in one of ggml's blocks
+    split: Callable[[Tensor], tuple[Tensor, ...]]
+
+
+KINDS = {
+    "Q8_0": Kind(Format(8, 32, zero=128), 34, _q8_0),
+    "Q4_0": Kind(Format(4, 32, zero=8), 18, _q4),
+    "Q4_1": Kind(Format(4, 32, offsets=True), 20, _q4),
+    "Q5_0": Kind(Format(5, 32, zero=16), 22, _q5),
+    "Q5_1": Kind(Format(5, 32, offsets=True), 24, _q5),
+    "Q4_K": Kind(Format(4, 32, offsets=True, nested=True), 144, _q4_or_5_k),
+    "Q5_K": Kind(Format(5, 32, offsets=True, nested=True), 176, _q4_or_5_k),
+    "Q6_K": Kind(Format(6, 16, zero=32, nested=True), 210, _q6_k),
+}
+
+
+def repack(name: str, raw: Tensor, width: int, device: torch.device) -> QuantizedWeight:
+    """`raw` has a row of bytes for each row of the matrix."""
+    format, size, split = KINDS[name]
+    data = torch.empty(len(raw), Layout.of(format, width).words, dtype=torch.int32, device=device)
+    for rows in reference.strips(len(raw), width // 4, device):
+        data[rows] = reference.pack(format, *split(raw[rows].to(device).unflatten(1, (-1, size))))
+    return QuantizedWeight(data, width, format)

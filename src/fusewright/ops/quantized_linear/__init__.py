@@ -1,0 +1,89 @@
+"""Products with quantised weights."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusewright.ops.common.linear import as_matrix
+from fusewright.ops.quantized_linear import reference
+from fusewright.ops.quantized_linear.format import Format, Layout
+from fusewright.ops.quantized_linear.weight import QuantizedWeight, quantize
+from fusewright.runtime.checks import FLOAT_DTYPES, Checks
+from fusewright.runtime.gradients import only_needed
+from fusewright.runtime.layout import without_autocast
+from fusewright.runtime.op import Op, autocast_like_linear
+
+__all__ = ["QuantizedWeight", "dequantize", "quantize", "quantized_linear", "rows_of"]
+
+
+def quantized_linear(x: Tensor, qweight: QuantizedWeight, bias: Tensor | None = None) -> Tensor:
+    """Return `x @ dequantize(qweight).T + bias`. The weight gets no gradient."""
+    _check_kind("quantized_linear", qweight)
+    x, bias = autocast_like_linear(x, bias)
+    return _op(x, qweight.data, bias, qweight.width, *qweight.format)
+
+
+def dequantize(qweight: QuantizedWeight, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The matrix that `qweight` stands for. In float32 its values are exact."""
+    _check_kind("dequantize", qweight)
+    if dtype not in FLOAT_DTYPES:
+        Checks("dequantize").fail("dtype", "be float32, float16, bfloat16 or float64", dtype, TypeError)
+    return rows_of(qweight, None, dtype)
+
+
+def rows_of(qweight: QuantizedWeight, ids: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """The rows with these indices, which must exist, or else all."""
+    return _dequantize(
+        qweight.data.new_empty(0, dtype=dtype), qweight.data, ids, qweight.width, *qweight.format
+    )
+
+
+def _check_kind(op: str, qweight: Any) -> None:
+    if not isinstance(qweight, QuantizedWeight):
+        Checks(op).fail("qweight", "be a QuantizedWeight", type(qweight).__name__, TypeError)
+
+
+def _check_data(checks: Checks, data: Tensor, width: int, *format: Any) -> None:
+    words = Layout.of(Format(*format), width).words
+    if data.dtype != torch.int32 or data.ndim != 2 or data.shape[1] != words:
+        checks.fail("qweight.data", f"be int32 [out, {words}]", f"{data.dtype} {list(data.shape)}")
+
+
+def _check(x: Tensor, data: Tensor, bias: Tensor | None, width: int, *format: Any) -> None:
+    checks = Checks("quantized_linear")
+    checks.floats("x", x)
+    _check_data(checks, data, width, *format)
+    if x.shape[-1] != width:
+        checks.fail("x", f"have a last dimension of {width}, as qweight has", x.shape[-1])
+    if data.device != x.device:
+        checks.fail("qweight", f"be on the input's device, {x.device}", data.device)
+    if bias is not None:
+        checks.beside("bias", bias, x, (data.shape[0],))
+
+
+@without_autocast
+def _backward(
+    needs: Sequence[bool], grads: Sequence[Tensor], _: Any, data: Tensor, *rest: Any
+) -> tuple[Any, ...]:
+    grad_x = grads[0] @ _dequantize(grads[0].new_empty(0), data, None, *rest[1:]) if needs[0] else None
+    return only_needed([grad_x, None, as_matrix(grads[0]).sum(0) if needs[2] else None], needs)
+
+
+_FORMAT = "int width, int bits, int group, int zero, bool offsets, bool nested"
+_op = Op(
+    f"quantized_linear(Tensor x, Tensor data, Tensor? bias, {_FORMAT}) -> Tensor",
+    check=_check,
+    reference=reference.quantized_linear,
+    backward=_backward,
+    unsaved=(0,),
+    results=lambda x, data, *_: x.new_empty(*x.shape[:-1], data.shape[0]),
+)
+_dequantize = Op(
+    f"dequantize(Tensor like, Tensor data, Tensor? ids, {_FORMAT}) -> Tensor",
+    check=lambda _, data, __, *format: _check_data(Checks("dequantize"), data, *format),
+    reference=reference.dequantize,
+    plan="quantized_linear.unpacking:plan",
+    results=lambda like, data, ids, width, *_: like.new_empty((data if ids is None else ids).shape[0], width),
+)

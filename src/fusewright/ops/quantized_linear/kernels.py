@@ -1,0 +1,230 @@
+"""out = rms_norm(x) @ w.T + bias + residual, for up to three packed matrices in one grid; or SwiGLU of two.
+
+A block holds its packed weights in registers, loaded before it waits for the kernel ahead, and takes one
+row of x. The limit is then instructions, and a weight costs two. Its code is masked out in place and
+read as a subnormal float32, code · 2^(position − 149), which a multiply-add takes at full speed; x has been
+scaled to make up for it. Scales and offsets are applied to whole groups. Sums are float32, rounded once.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusewright.ops.quantized_linear import unpacking
+from fusewright.ops.quantized_linear.format import BLOCK, DENSE, Format, Layout
+from fusewright.ops.quantized_linear.unpacking import columns_of, fetch_block, quad_of, scale_and_offset
+from fusewright.runtime.language import (
+    Block,
+    Constants,
+    Pointer,
+    Scalar,
+    let_next_start,
+    silu,
+    wait_for_previous,
+)
+from fusewright.runtime.launch import Launch
+from fusewright.runtime.layout import cdiv, clamp, matrix_shape, next_power_of_2, without_autocast
+from fusewright.runtime.op import Function
+from fusewright.runtime.shortcuts import allocator
+from fusewright.runtime.target import INTERPRETER, Target, target_of
+
+FEW_ROWS = 8  # with more, writing the weights out for cuBLAS is quicker
+MAX_WIDTH = 2**16  # that a block's registers hold
+# x is scaled by 2⁷⁴ and the sums by 2⁷⁵, which keeps full precision for magnitudes from 2⁻⁵¹ to 2⁵³.
+_UP, _BACK = tl.constexpr(74), tl.constexpr(2.0**75)
+
+
+class Tile(NamedTuple):
+    """Each set of `lanes` threads shares out the blocks of `rows` rows of each matrix."""
+
+    rows: int
+    lanes: int
+    sets: int
+    chained: bool = False
+
+
+def config(width: int, outputs: int, matrices: int, bits: int, target: Target) -> Tile:
+    blocks = cdiv(width, BLOCK)
+    if target.name == INTERPRETER.name:  # it pays by the operation
+        return Tile(4, next_power_of_2(blocks), 128)
+    lanes = clamp(next_power_of_2(cdiv(blocks, 3)), 8, 256)
+    return Tile(2 if matrices > 1 else 4, lanes, max(64 // lanes, 1))
+
+
+@triton.jit
+def _load_32(x: Pointer, block: Block, WIDTH: tl.constexpr) -> tl.tuple:
+    """A block's elements of a plain row, as they are stored. Past its end they are 0."""
+    WIDE: tl.constexpr = 128 // x.dtype.element_ty.primitive_bitwidth
+    values: tl.tuple = ()
+    for i in tl.static_range(32 // WIDE):
+        k = (32 * block + WIDE * i)[:, :, None] + tl.arange(0, WIDE)[None, None, :]
+        values += columns_of(tl.load(x + k, mask=k < WIDTH, other=0.0))
+    return values
+
+
+@triton.jit
+def _blocks(STEP: tl.constexpr, TILE: Constants) -> Block:
+    return STEP * TILE.lanes + tl.arange(0, TILE.sets * TILE.lanes)[:, None] % TILE.lanes
+
+
+@triton.jit
+def _over_lanes(x: Block, TILE: Constants) -> Block:
+    return tl.sum(x.reshape(TILE.sets, TILE.lanes, x.shape[1]), 1)
+
+
+@triton.jit
+def _fetch(w: Pointer, n: Block, WIDTH: tl.constexpr, L: Constants, TILE: Constants) -> tl.tuple:
+    BLOCKS: tl.constexpr = (WIDTH + 31) // 32
+    held: tl.tuple = ()
+    for step in tl.static_range((BLOCKS + TILE.lanes - 1) // TILE.lanes):
+        block = _blocks(step, TILE)
+        if L.bits == 0:
+            held += (_load_32((w + n * WIDTH)[:, :, None], block, WIDTH),)
+        else:
+            held += (fetch_block(w, n, tl.minimum(block, BLOCKS - 1), L),)
+    return held
+
+
+@triton.jit
+def _add_block(total: Block, held: tl.tuple, x: tl.tuple, L: Constants) -> Block:
+    if L.bits == 0:
+        for e in tl.static_range(32):
+            total += held[e].to(tl.float32) * x[e]
+    else:
+        QUADS: tl.constexpr = 4 if L.group == 16 else 8
+        for part in tl.static_range(8 // QUADS):
+            products, plain = tl.zeros_like(total), tl.zeros_like(x[0])
+            for quad in tl.static_range(part * QUADS, (part + 1) * QUADS):
+                for byte in tl.static_range(4):
+                    products = _add_product(products, held[0], x[4 * quad + byte], quad, byte, L)
+                    plain += x[4 * quad + byte]
+            scale, offset = scale_and_offset(held[1], part, L)
+            total = tl.fma(
+                scale, products * _BACK, tl.fma(offset, tl.broadcast_to(plain, total.shape), total)
+            )
+    return total
+
+
+@triton.jit
+def _add_product(
+    total: Block, words: tl.tuple, x: Block, QUAD: tl.constexpr, BYTE: tl.constexpr, L: Constants
+) -> Block:
+    word = words[QUAD % 4] if L.bits == 4 else quad_of(words, QUAD, L)
+    POSITION: tl.constexpr = BYTE % 3 * 8 + (QUAD // 4 * 4 if L.bits == 4 else 0)
+    code = (word >> 24 if BYTE == 3 else word) & ((15 if L.bits == 4 else 255) << POSITION)
+    return code.to(tl.float32, bitcast=True) * (x * 2.0 ** (_UP - POSITION)) + total
+
+
+@triton.jit
+def _project(
+    x: Pointer, norm: Pointer, w: Pointer, bias: Pointer, up: Pointer, up_bias: Pointer, residual: Pointer,
+    out: Pointer, row: Scalar, output_block: Scalar, outputs: Scalar, eps: Scalar, WIDTH: tl.constexpr,
+    L: Constants, UP: Constants, TILE: Constants,
+) -> None:  # fmt: skip
+    THREADS: tl.constexpr = TILE.sets * TILE.lanes
+    first = output_block.to(tl.int64) * (TILE.sets * TILE.rows) + tl.arange(0, TILE.rows)[None, :]
+    wanted = first + tl.arange(0, TILE.sets)[:, None] * TILE.rows
+    own = tl.minimum(first + tl.arange(0, THREADS)[:, None] // TILE.lanes * TILE.rows, outputs - 1)
+    n = tl.minimum(wanted, outputs - 1)
+    held, y = _fetch(w, own, WIDTH, L, TILE), 0.0 if bias is None else tl.load(bias + n).to(tl.float32)
+    if up is not None:
+        held_up = _fetch(up, own, WIDTH, UP, TILE)
+        y_up = 0.0 if up_bias is None else tl.load(up_bias + n).to(tl.float32)
+    wait_for_previous(TILE.chained)
+    if residual is not None:
+        y += tl.load(residual + row * outputs + n).to(tl.float32)
+
+    total, squares = tl.zeros((THREADS, TILE.rows), tl.float32), tl.zeros((THREADS, 1), tl.float32)
+    total_up = total
+    for step in tl.static_range(len(held)):
+        block = _blocks(step, TILE)
+        raw, values = _load_32(x + row * WIDTH, block, WIDTH), ()
+        gains = raw if norm is None else _load_32(norm, block, WIDTH)
+        for e in tl.static_range(32):
+            value = raw[e].to(tl.float32)
+            squares += value * value
+            values += (value if norm is None else value * gains[e].to(tl.float32),)
+        total = _add_block(total, held[step], values, L)
+        if up is not None:
+            total_up = _add_block(total_up, held_up[step], values, UP)
+    scale = 1.0 if norm is None else tl.rsqrt(_over_lanes(squares, TILE) / WIDTH + eps)
+    y += _over_lanes(total, TILE) * scale
+    if up is not None:
+        y = silu(y) * (y_up + _over_lanes(total_up, TILE) * scale)
+    tl.store(out + row * outputs + wanted, y, mask=wanted < outputs)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def quantized_linear_kernel(
+    x: Pointer, norm: Pointer, residual: Pointer, w0: Pointer, w1: Pointer, w2: Pointer, b0: Pointer, b1: Pointer,
+    b2: Pointer, out0: Pointer, out1: Pointer, out2: Pointer, rows: Scalar, outputs: tl.tuple, eps: Scalar,
+    WIDTH: tl.constexpr, L0: Constants, L1: Constants, L2: Constants, TILE: Constants,
+) -> None:  # fmt: skip
+    """One matrix and one result; three and three; or two, the gate and up, and one."""
+    let_next_start(TILE.chained)
+    row, block = (tl.program_id(0) % rows).to(tl.int64), tl.program_id(0) // rows
+    if out1 is None:
+        _project(x, norm, w0, b0, w1, b1, residual, out0, row, block, outputs[0], eps, WIDTH, L0, L1, TILE)
+    else:
+        second = tl.cdiv(outputs[0], TILE.sets * TILE.rows)
+        third = second + tl.cdiv(outputs[1], TILE.sets * TILE.rows)
+        if block < second:
+            _project(
+                x, norm, w0, b0, None, None, None, out0, row, block, outputs[0], eps, WIDTH, L0, L0, TILE
+            )
+        elif block < third:
+            block -= second
+            _project(
+                x, norm, w1, b1, None, None, None, out1, row, block, outputs[1], eps, WIDTH, L1, L1, TILE
+            )
+        else:
+            block -= third
+            _project(
+                x, norm, w2, b2, None, None, None, out2, row, block, outputs[2], eps, WIDTH, L2, L2, TILE
+            )
+
+
+def launcher(
+    rows: int, width: int, outputs: Sequence[int], formats: Sequence[Format | None], device: torch.device, *,
+    eps: float = 0.0, chained: bool = False,
+) -> Launch:  # fmt: skip
+    """For contiguous tensors. `outputs` has the width of each result, and a format of None is unquantised."""
+    layouts = [DENSE if format is None else Layout.of(format, width) for format in formats]
+    bits = max(layout.bits or 16 for layout in layouts)
+    tile = config(width, sum(outputs), len(formats) // len(outputs), bits, target_of(device))._replace(
+        chained=chained
+    )
+    return Launch(
+        quantized_linear_kernel,
+        (rows * sum(cdiv(count, tile.sets * tile.rows) for count in outputs),),
+        device,
+        rows=rows,
+        outputs=tuple(outputs),
+        eps=eps,
+        WIDTH=width,
+        **dict(zip(("L0", "L1", "L2"), [*layouts, DENSE, DENSE], strict=False)),
+        TILE=tile,
+        num_warps=clamp(tile.sets * tile.lanes // 32, 1, 16),
+        launch_pdl=chained,
+    )
+
+
+def plan(x: Tensor, data: Tensor, _: Tensor | None, width: int, *format: Any) -> Function:
+    rows = matrix_shape(x)[0]
+    if rows > FEW_ROWS or not 0 < width <= MAX_WIDTH:
+        written_out = unpacking.plan(x, data, None, width, *format)
+        linear = without_autocast(torch.nn.functional.linear)
+        return lambda x, data, bias, *_: linear(x, written_out(x, data, None), bias)
+    launch = launcher(rows, width, [len(data)], [Format(*format)], x.device)
+    new_out = allocator((*x.shape[:-1], len(data)), x.dtype, x.device)
+
+    def run(x: Tensor, data: Tensor, bias: Tensor | None, *_: Any) -> Tensor:
+        bias, out = None if bias is None else bias.contiguous(), new_out()
+        launch(x.contiguous(), None, None, data.contiguous(), None, None, bias, None, None, out, None, None)
+        return out
+
+    return run

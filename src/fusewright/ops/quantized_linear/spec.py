@@ -1,0 +1,35 @@
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusewright.ops.quantized_linear import QuantizedWeight, quantize, quantized_linear, reference
+from fusewright.runtime.spec import Random, Spec, Workload
+
+
+def inputs(random: Random, rows: int, width: int, outputs: int, bits: int) -> tuple[Any, ...]:
+    weight = Random(torch.float32, random.device).weight(outputs, width)
+    return random(rows, width), quantize(weight, f"int{bits}"), random(outputs)
+
+
+def cost(size: int, rows: int, width: int, outputs: int, bits: int) -> tuple[int, int]:
+    return size * rows * (width + outputs) + outputs * width * (
+        2 * bits + 1
+    ) // 16, 2 * rows * width * outputs
+
+
+def eager(x: Tensor, qweight: QuantizedWeight, bias: Tensor) -> Tensor:
+    return F.linear(x, reference.unpack(qweight.data, qweight.width, qweight.format).to(x.dtype), bias)
+
+
+SPEC = Spec(
+    quantized_linear,
+    dims=("rows", "width", "outputs", "bits"),
+    inputs=inputs,
+    cases=((1, 600, 77, 8), (9, 77, 30, 8), (2, 77, 30, 4), (9, 600, 77, 4)),
+    workloads=(Workload((1, 1536, 8960, 4)), Workload((1, 1536, 8960, 8))),
+    cost=cost,
+    eager=eager,
+    differentiable=True,
+)

@@ -1,0 +1,103 @@
+"""Quantised weights: our formats, and ggml's against the `gguf` package."""
+
+import math
+
+import gguf
+import pytest
+import torch
+from support import DEVICE, DTYPES, GPU, assert_right, kernels
+
+import fusewright as fw
+from fusewright.bench.gguf_files import random_blocks
+from fusewright.llm.gguf.blocks import KINDS, repack
+from fusewright.runtime.spec import Random
+
+
+def from_ggml(kind, rows, width):
+    raw = random_blocks(kind, rows, width)
+    theirs = gguf.dequantize(raw, gguf.GGMLQuantizationType[kind])
+    return repack(kind, torch.from_numpy(raw), width, DEVICE), torch.from_numpy(theirs).to(DEVICE), raw.nbytes
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_ggml_values_are_kept_exactly_in_little_more_memory(kind, path):
+    ours, theirs, size = from_ggml(kind, 7, 768 if "K" in kind else 608)
+    assert torch.equal(fw.dequantize(ours), theirs) and ours.nbytes < 1.06 * size
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("kind", KINDS)
+def test_products_with_every_ggml_type(kind):
+    weight, random = from_ggml(kind, 21, 1280)[0], Random(DTYPES[-1], DEVICE)
+    with kernels("quantized_linear_kernel"):
+        assert_right(fw.quantized_linear, random(2, 1280), weight)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("scale", [1e-12, 1e12])
+def test_tiny_and_huge_inputs_keep_float32_accuracy(scale):
+    random = Random(torch.float32, DEVICE)
+    assert_right(
+        fw.quantized_linear, random(77, scale=scale), fw.quantize(random(30, 77), "int4", group_size=16)
+    )
+
+
+@pytest.mark.parametrize(("format", "levels"), [("int8", 255), ("int4", 15)])
+@pytest.mark.parametrize("group_size", [16, 48, 64, 256] if GPU else [48, 64])
+def test_no_weight_moves_by_more_than_half_a_step(format, levels, group_size, path):
+    weight = Random(torch.float32, DEVICE)(5, 150) * torch.tensor(
+        [[1], [1e-3], [300], [0], [0]], device=DEVICE
+    )
+    weight[3] = -0.25
+    weight[0, -3:] += 5  # the last group is short
+    quantized = fw.quantize(weight.T.contiguous().T.requires_grad_(), format, group_size=group_size)
+    back = fw.dequantize(quantized)
+    assert quantized.shape == back.shape == weight.shape and torch.equal(back[3:], weight[3:])
+    for got, want in zip(back.split(group_size, 1), weight.split(group_size, 1), strict=True):
+        step = (want.amax(1) - want.amin(1) + want.abs().amax(1) / 1024) / levels + 2**-24
+        assert ((got - want).abs().amax(1) <= 0.501 * step).all()
+    assert torch.equal(fw.dequantize(quantized, torch.float16), back.half())
+
+
+@pytest.mark.parametrize("shape", [(0, 40), (3, 0)], ids=str)
+def test_empty_weights(shape, path):
+    weight = fw.quantize(torch.ones(shape, device=DEVICE), "int4")
+    out = fw.quantized_linear(torch.ones(2, shape[1], device=DEVICE), weight)
+    assert fw.dequantize(weight).shape == shape and out.shape == (2, shape[0]) and not out.any()
+
+
+def test_autocast_frozen_inputs_and_second_derivatives(path):
+    random = Random(torch.float32, DEVICE)
+    x, weight, bias = random(2, 40), fw.quantize(random(3, 40), "int8"), random(3).requires_grad_()
+    with torch.autocast(DEVICE.type, torch.float16):
+        out = fw.quantized_linear(x, weight, bias)
+    out.sum().backward()
+    assert out.dtype == torch.float16 and torch.equal(bias.grad, torch.full_like(bias, 2))
+
+    def slope(x):
+        return torch.autograd.grad(fw.quantized_linear(x, weight).square().sum(), x, create_graph=True)[0]
+
+    assert fw.testing.compare(slope, x.requires_grad_())
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda w: fw.quantize(w, "int2"), "quantize: format must be one of int8, int4"),
+        (lambda w: fw.quantize(w[0], "int4"), r"weight must have shape \[out, in\]"),
+        (lambda w: fw.quantize(w, "int4", group_size=24), "group_size must be a multiple of 16"),
+        (lambda w: fw.quantize(w * math.nan, "int4"), "weight must be finite"),
+        (lambda w: fw.quantize(w * -1e6, "int8"), "within the range of float16, got a magnitude of 1000000"),
+        (lambda w: fw.dequantize(w), "qweight must be a QuantizedWeight, got Tensor"),
+        (lambda w: fw.dequantize(fw.quantize(w, "int4"), torch.int8), "dtype must be"),
+        (lambda w: fw.quantized_linear(w.T, fw.quantize(w, "int4")), "x must have a last dimension of 40"),
+        (lambda w: fw.quantized_linear(w, fw.quantize(w, "int4"), w[0]), r"bias must have shape \[3\]"),
+        (
+            lambda w: fw.quantized_linear(w, fw.quantize(w, "int4").to("meta")),
+            "qweight must be on the input's",
+        ),
+    ],
+)
+def test_bad_arguments_are_named(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call(torch.ones(3, 40))
