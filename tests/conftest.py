@@ -40,7 +40,7 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA GPU")
     if item.get_closest_marker("kernels") and importlib.util.find_spec("triton") is None:
         pytest.skip("needs Triton")
-    if item.get_closest_marker("webgpu") and not os.environ.get("FUSEWRIGHT_REQUIRE_WEBGPU"):
+    if item.get_closest_marker("webgpu") and not os.environ.get("FUSEWRIGHT_REQUIRE_TOOLS"):
         from fusewright.webgpu import adapters
 
         if not adapters():

@@ -16,7 +16,13 @@ from torch import Tensor
 
 from fusewright.ops.quantized_linear import unpacking
 from fusewright.ops.quantized_linear.format import BLOCK, DENSE, Format, Layout
-from fusewright.ops.quantized_linear.unpacking import columns_of, fetch_block, quad_of, scale_and_offset
+from fusewright.ops.quantized_linear.unpacking import (
+    columns_of,
+    fetch_block,
+    low_half,
+    quad_of,
+    scale_and_offset,
+)
 from fusewright.runtime.language import (
     Block,
     Constants,
@@ -50,42 +56,71 @@ class Tile(NamedTuple):
 def config(width: int, outputs: int, matrices: int, bits: int, target: Target) -> Tile:
     blocks = cdiv(width, BLOCK)
     if target.name == INTERPRETER.name:  # it pays by the operation
-        return Tile(4, next_power_of_2(blocks), 128)
+        return Tile(2, next_power_of_2(blocks), 256)
     lanes = clamp(next_power_of_2(cdiv(blocks, 3)), 8, 256)
     return Tile(2 if matrices > 1 else 4, lanes, max(64 // lanes, 1))
 
 
 @triton.jit
 def _load_32(x: Pointer, block: Block, WIDTH: tl.constexpr) -> tl.tuple:
-    """A block's elements of a plain row, as they are stored. Past its end they are 0."""
-    WIDE: tl.constexpr = 128 // x.dtype.element_ty.primitive_bitwidth
+    """A block's elements of a plain row, in float32. Past its end they are 0."""
+    KIND: tl.constexpr = x.dtype.element_ty
     values: tl.tuple = ()
-    for i in tl.static_range(32 // WIDE):
-        k = (32 * block + WIDE * i)[:, :, None] + tl.arange(0, WIDE)[None, None, :]
-        values += columns_of(tl.load(x + k, mask=k < WIDTH, other=0.0))
+    if KIND.primitive_bitwidth == 16 and WIDTH % 8 == 0:  # as words, whose halves take one operation each
+        for i in tl.static_range(4):
+            k = (16 * block + 4 * i)[:, None] + tl.arange(0, 4)[None, :]
+            words = columns_of(tl.load(x.to(tl.pointer_type(tl.uint32)) + k, mask=k < WIDTH // 2, other=0))
+            for j in tl.static_range(4):
+                if KIND == tl.bfloat16:
+                    low, high = words[j] << 16, words[j] >> 16 << 16
+                    values += (low.to(tl.float32, bitcast=True), high.to(tl.float32, bitcast=True))
+                else:
+                    values += (low_half(words[j]), low_half(words[j] >> 16))
+    else:
+        for i in tl.static_range(8):
+            k = (32 * block + 4 * i)[:, None] + tl.arange(0, 4)[None, :]
+            values += columns_of(tl.load(x + k, mask=k < WIDTH, other=0.0).to(tl.float32))
     return values
 
 
 @triton.jit
 def _blocks(STEP: tl.constexpr, TILE: Constants) -> Block:
-    return STEP * TILE.lanes + tl.arange(0, TILE.sets * TILE.lanes)[:, None] % TILE.lanes
+    return tl.arange(0, TILE.sets * TILE.lanes) % TILE.lanes + STEP * TILE.lanes
 
 
 @triton.jit
 def _over_lanes(x: Block, TILE: Constants) -> Block:
-    return tl.sum(x.reshape(TILE.sets, TILE.lanes, x.shape[1]), 1)
+    return tl.sum(x.reshape(x.shape[0], TILE.sets, TILE.lanes), 2)
 
 
 @triton.jit
-def _fetch(w: Pointer, n: Block, WIDTH: tl.constexpr, L: Constants, TILE: Constants) -> tl.tuple:
+def _stacked(rows: tl.tuple, ITEM: tl.constexpr) -> Block:
+    """One item of every row, as `[rows, threads]`. Each stays in its register, so this costs nothing."""
+    result = rows[0][ITEM][None, :]
+    for r in tl.static_range(1, len(rows)):
+        result = tl.where(tl.arange(0, len(rows))[:, None] == r, rows[r][ITEM][None, :], result)
+    return result
+
+
+@triton.jit
+def _fetch(
+    w: Pointer, first: Block, outputs: Scalar, WIDTH: tl.constexpr, L: Constants, TILE: Constants
+) -> tl.tuple:
+    """For each step along the width, a block of each of a thread's rows."""
     BLOCKS: tl.constexpr = (WIDTH + 31) // 32
     held: tl.tuple = ()
     for step in tl.static_range((BLOCKS + TILE.lanes - 1) // TILE.lanes):
-        block = _blocks(step, TILE)
-        if L.bits == 0:
-            held += (_load_32((w + n * WIDTH)[:, :, None], block, WIDTH),)
-        else:
-            held += (fetch_block(w, n, tl.minimum(block, BLOCKS - 1), L),)
+        rows: tl.tuple = ()
+        for r in tl.static_range(TILE.rows):
+            n = tl.minimum(first + r, outputs - 1)
+            if L.bits == 0:
+                rows += (_load_32((w + n * WIDTH)[:, None], _blocks(step, TILE), WIDTH),)
+            else:
+                rows += (fetch_block(w, n, tl.minimum(_blocks(step, TILE), BLOCKS - 1), L),)
+        items: tl.tuple = ()
+        for item in tl.static_range(len(rows[0])):
+            items += (_stacked(rows, item),)
+        held += (items,)
     return held
 
 
@@ -93,16 +128,16 @@ def _fetch(w: Pointer, n: Block, WIDTH: tl.constexpr, L: Constants, TILE: Consta
 def _add_block(total: Block, held: tl.tuple, x: tl.tuple, L: Constants) -> Block:
     if L.bits == 0:
         for e in tl.static_range(32):
-            total += held[e].to(tl.float32) * x[e]
+            total += held[e] * x[e]
     else:
         QUADS: tl.constexpr = 4 if L.group == 16 else 8
         for part in tl.static_range(8 // QUADS):
             products, plain = tl.zeros_like(total), tl.zeros_like(x[0])
             for quad in tl.static_range(part * QUADS, (part + 1) * QUADS):
                 for byte in tl.static_range(4):
-                    products = _add_product(products, held[0], x[4 * quad + byte], quad, byte, L)
+                    products = _add_product(products, held, x[4 * quad + byte], quad, byte, L)
                     plain += x[4 * quad + byte]
-            scale, offset = scale_and_offset(held[1], part, L)
+            scale, offset = scale_and_offset(held, part, L)
             total = tl.fma(
                 scale, products * _BACK, tl.fma(offset, tl.broadcast_to(plain, total.shape), total)
             )
@@ -126,28 +161,32 @@ def _project(
     L: Constants, UP: Constants, TILE: Constants,
 ) -> None:  # fmt: skip
     THREADS: tl.constexpr = TILE.sets * TILE.lanes
-    first = output_block.to(tl.int64) * (TILE.sets * TILE.rows) + tl.arange(0, TILE.rows)[None, :]
-    wanted = first + tl.arange(0, TILE.sets)[:, None] * TILE.rows
-    own = tl.minimum(first + tl.arange(0, THREADS)[:, None] // TILE.lanes * TILE.rows, outputs - 1)
+    first = output_block.to(tl.int64) * (TILE.sets * TILE.rows)
+    own = first + tl.arange(0, THREADS) // TILE.lanes * TILE.rows
+    wanted = first + tl.arange(0, TILE.sets)[None, :] * TILE.rows + tl.arange(0, TILE.rows)[:, None]
     n = tl.minimum(wanted, outputs - 1)
-    held, y = _fetch(w, own, WIDTH, L, TILE), 0.0 if bias is None else tl.load(bias + n).to(tl.float32)
+    held, y = (
+        _fetch(w, own, outputs, WIDTH, L, TILE),
+        0.0 if bias is None else tl.load(bias + n).to(tl.float32),
+    )
     if up is not None:
-        held_up = _fetch(up, own, WIDTH, UP, TILE)
+        held_up = _fetch(up, own, outputs, WIDTH, UP, TILE)
         y_up = 0.0 if up_bias is None else tl.load(up_bias + n).to(tl.float32)
     wait_for_previous(TILE.chained)
     if residual is not None:
         y += tl.load(residual + row * outputs + n).to(tl.float32)
 
-    total, squares = tl.zeros((THREADS, TILE.rows), tl.float32), tl.zeros((THREADS, 1), tl.float32)
+    total, squares = tl.zeros((TILE.rows, THREADS), tl.float32), tl.zeros((1, THREADS), tl.float32)
     total_up = total
     for step in tl.static_range(len(held)):
         block = _blocks(step, TILE)
-        raw, values = _load_32(x + row * WIDTH, block, WIDTH), ()
+        raw = _load_32(x + row * WIDTH, block, WIDTH)
+        values: tl.tuple = ()
         gains = raw if norm is None else _load_32(norm, block, WIDTH)
         for e in tl.static_range(32):
-            value = raw[e].to(tl.float32)
+            value = raw[e][None, :]
             squares += value * value
-            values += (value if norm is None else value * gains[e].to(tl.float32),)
+            values += (value if norm is None else value * gains[e][None, :],)
         total = _add_block(total, held[step], values, L)
         if up is not None:
             total_up = _add_block(total_up, held_up[step], values, UP)
@@ -224,7 +263,9 @@ def plan(x: Tensor, data: Tensor, _: Tensor | None, width: int, *format: Any) ->
 
     def run(x: Tensor, data: Tensor, bias: Tensor | None, *_: Any) -> Tensor:
         bias, out = None if bias is None else bias.contiguous(), new_out()
-        launch(x.contiguous(), None, None, data.contiguous(), None, None, bias, None, None, out, None, None)
+        x = x.contiguous()
+        x = x.clone() if x.data_ptr() % 16 else x  # it is read in words
+        launch(x, None, None, data.contiguous(), None, None, bias, None, None, out, None, None)
         return out
 
     return run

@@ -1,7 +1,8 @@
 """Reading packed weights in a kernel, and the kernel that writes them out whole.
 
-A thread reads one block of 32 weights with a few wide loads, and takes it apart in registers. So tensors
-here are `[threads, rows for each thread]`, and a block's words and weights are tuples of such tensors.
+A thread reads one block of 32 weights with a few wide loads, and takes it apart in registers. So a tensor
+here has an element for each thread, and a block's words are a tuple of such tensors. Loads of any other
+shape would leave it to Triton's version which thread gets what.
 """
 
 from typing import Any
@@ -22,18 +23,8 @@ from fusewright.runtime.target import INTERPRETER, target_of
 
 @triton.jit
 def columns_of(x: Block) -> tl.tuple:
-    """The entries along a last dimension of 4 or 8, which one thread holds."""
-    if x.shape[2] == 8:
-        even, odd = tl.split(x.reshape(x.shape[0], x.shape[1], 4, 2))
-        a, b = _four(even), _four(odd)
-        return a[0], b[0], a[1], b[1], a[2], b[2], a[3], b[3]
-    else:
-        return _four(x)
-
-
-@triton.jit
-def _four(x: Block) -> tl.tuple:
-    even, odd = tl.split(x.reshape(x.shape[0], x.shape[1], 2, 2))
+    """Of `[threads, 4]`."""
+    even, odd = tl.split(x.reshape(x.shape[0], 2, 2))
     a, c = tl.split(even)
     b, d = tl.split(odd)
     return a, b, c, d
@@ -41,30 +32,24 @@ def _four(x: Block) -> tl.tuple:
 
 @triton.jit
 def fetch_block(data: Pointer, rows: Block, block: Block, L: Constants) -> tl.tuple:
-    """The words of its codes and high bits, its entries, and the word that those are nested in."""
-    row, words = data.to(tl.pointer_type(tl.uint32)) + rows * L.words, ()
+    """The words of its codes and high bits, and then two that hold its scales and offsets."""
+    row = data.to(tl.pointer_type(tl.uint32)) + rows * L.words
+    words: tl.tuple = ()
     for i in tl.static_range(2 if L.bits == 8 else 1):
         first = row + (block * (8 if L.bits == 8 else 4) + 4 * i)
-        words += columns_of(
-            tl.load(first[:, :, None] + tl.arange(0, 4)[None, None, :], eviction_policy="evict_first")
-        )
+        words += columns_of(tl.load(first[:, None] + tl.arange(0, 4)[None, :], eviction_policy="evict_first"))
     for i in tl.static_range(L.bits % 4):
         words += (tl.load(row + (L.high + i + block * (L.bits % 4))),)
-    if L.nested:  # either two scales, or a scale and an offset
+    if L.offsets and not L.nested:
+        entry = tl.load(row + (L.scales + block * 32 // L.group))
+        return words + (entry, tl.load(row + (L.scales + 1 + 2 * block)) if L.group == 16 else entry)
+    else:  # two bytes a block
         entry = tl.load((row + L.scales).to(tl.pointer_type(tl.uint16)) + block).to(tl.uint32)
-        return words, (entry, tl.load(row + (L.supers + block // 8)))
-    elif not L.offsets:
-        return words, (
-            tl.load((row + L.scales).to(tl.pointer_type(tl.uint16)) + block * 32 // L.group).to(tl.uint32),
-        )
-    elif L.group == 16:
-        return words, (tl.load(row + (L.scales + 2 * block)), tl.load(row + (L.scales + 1 + 2 * block)))
-    else:
-        return words, (tl.load(row + (L.scales + block * 32 // L.group)),)
+        return words + (entry, tl.load(row + (L.supers + block // 8)) if L.nested else entry)
 
 
 @triton.jit
-def _half(word: Block) -> Block:
+def low_half(word: Block) -> Block:
     return word.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
 
 
@@ -74,13 +59,14 @@ def _byte(word: Block) -> Block:
 
 
 @triton.jit
-def scale_and_offset(entries: tl.tuple, PART: tl.constexpr, L: Constants) -> tl.tuple:
+def scale_and_offset(words: tl.tuple, PART: tl.constexpr, L: Constants) -> tl.tuple:
     """Of a block, or with groups of 16, of one PART of two. `weight = scale · code + offset`, exactly."""
+    entries = words[len(words) - 2], words[len(words) - 1]
     if L.nested:
-        scale = _half(entries[1]) * _byte(entries[0] >> (8 * PART))
-        offset = _half(entries[1] >> 16) * _byte(entries[0] >> 8)
+        scale = low_half(entries[1]) * _byte(entries[0] >> (8 * PART))
+        offset = low_half(entries[1] >> 16) * _byte(entries[0] >> 8)
     else:
-        scale, offset = _half(entries[PART]), _half(entries[PART] >> 16)
+        scale, offset = low_half(entries[PART]), low_half(entries[PART] >> 16)
     return scale, offset if L.offsets else scale * -L.zero
 
 
@@ -105,20 +91,20 @@ def dequantize_kernel(
 ) -> None:  # fmt: skip
     BLOCKS: tl.constexpr = (WIDTH + 31) // 32
     ACROSS: tl.constexpr = (BLOCKS + LANES - 1) // LANES
-    thread = tl.arange(0, ROWS * LANES)[:, None]
+    thread = tl.arange(0, ROWS * LANES)
     n = (tl.program_id(0) // ACROSS).to(tl.int64) * ROWS + thread // LANES
     block = tl.program_id(0) % ACROSS * LANES + thread % LANES
     rows = tl.minimum(n, count - 1)
     if ids is not None:
         rows = tl.load(ids + rows).to(tl.int64)
-    words, entries = fetch_block(data, rows, tl.minimum(block, BLOCKS - 1), L)
+    words = fetch_block(data, rows, tl.minimum(block, BLOCKS - 1), L)
     for i in tl.static_range(4):
-        scale, offset = scale_and_offset(entries, i // 2 if L.group == 16 else 0, L)
+        scale, offset = scale_and_offset(words, i // 2 if L.group == 16 else 0, L)
         quads = tl.join(quad_of(words, 2 * i, L), quad_of(words, 2 * i + 1, L))
-        codes = (quads[:, :, :, None] >> (8 * tl.arange(0, 4))[None, None, None, :].to(tl.uint32)) & 255
-        weights = scale[:, :, None] * codes.reshape(ROWS * LANES, 1, 8).to(tl.float32) + offset[:, :, None]
-        k = (32 * block + 8 * i)[:, :, None] + tl.arange(0, 8)[None, None, :]
-        tl.store(out + n[:, :, None] * WIDTH + k, weights, mask=(n < count)[:, :, None] & (k < WIDTH))
+        codes = (quads[:, :, None] >> (8 * tl.arange(0, 4))[None, None, :].to(tl.uint32)) & 255
+        weights = scale[:, None] * codes.reshape(ROWS * LANES, 8).to(tl.float32) + offset[:, None]
+        k = (32 * block + 8 * i)[:, None] + tl.arange(0, 8)[None, :]
+        tl.store(out + n[:, None] * WIDTH + k, weights, mask=(n < count)[:, None] & (k < WIDTH))
 
 
 def launcher(count: int, width: int, format: Format, device: torch.device) -> Launch:

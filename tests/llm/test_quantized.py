@@ -1,0 +1,240 @@
+"""Generating from quantised weights: made while loading, or read from GGUF files."""
+
+import copy
+import io
+import struct
+
+import gguf
+import huggingface_hub
+import pytest
+import torch
+import transformers
+from gguf_models import llama_quantize, vocabulary, with_weights_of, write
+from models import FAMILIES, SMALLEST, VOCABULARY, byte_tokenizer, their_logits, their_tokens, token_ids
+from rich.console import Console
+from support import DEVICE, GPU, SMOLLM, kernels
+
+import fusewright as fw
+from fusewright.bench.shapes import random_model, shape
+from fusewright.cli import main
+from fusewright.llm import placing
+from fusewright.llm.gguf.vocabulary import build_tokenizer
+from fusewright.llm.rotary import read_rotary
+
+PATHS = [
+    "reference",
+    pytest.param("triton", marks=pytest.mark.kernels),
+    pytest.param("webgpu", marks=pytest.mark.webgpu),
+]
+TEXT = "Hello,  wörld 12345!\n\n\tIt's 🙂 x=3.14 <|im_end|> 日本語 I'M  "
+
+
+def tiny(settings=SMALLEST):
+    return random_model(settings, torch.float32, "cpu")
+
+
+def wide(family, **more):
+    """Whose rows hold whole blocks of the K types."""
+    return tiny(shape(family, 256, 256, 1, 4, 2, VOCABULARY, max_position_embeddings=1024, **more))
+
+
+def assert_matches(path, source, model, *, batch=False, **options):
+    llm = fw.load(source, device="webgpu" if path == "webgpu" else DEVICE, dtype="float32", **options)
+    watch = {"triton": lambda: kernels("dequantize_kernel", "quantized_linear_kernel")}.get(path)
+    with watch() if watch else fw.backend("auto" if path == "webgpu" else path):
+        assert llm.backend == path
+        ours, prompts = llm.logits(token_ids(19), prefill=18), [token_ids(1), token_ids(3, seed=1)]
+        if batch:
+            got = [c.token_ids for c in llm.generate_batch(prompts, max_new_tokens=2)]
+            assert got == [their_tokens(model, prompt, 2) for prompt in prompts]
+    torch.testing.assert_close(ours, their_logits(model, token_ids(19)), rtol=0, atol=1e-4)
+    return llm
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize(("family", "format"), [("llama-biased", "int4"), ("qwen3", "int8")])
+def test_quantising_while_loading(family, format, path):
+    model = tiny({**FAMILIES[family], "num_hidden_layers": 1})
+    rounded, before = copy.deepcopy(model), copy.deepcopy(model.state_dict())
+    for name, weight in rounded.named_parameters():
+        if weight.ndim == 2:
+            weight.data = fw.dequantize(fw.quantize(weight, format if "layers" in name else "int8"))
+    llm = assert_matches(path, model, rounded, batch=format == "int4", quantize=format)
+    assert llm.weight_bytes < 0.45 * sum(weight.nbytes for weight in model.parameters())
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_progress_is_shown_on_a_terminal(monkeypatch):
+    monkeypatch.setattr(placing, "Console", lambda **_: Console(file=shown, force_terminal=True))
+    shown = io.StringIO()
+    fw.load(tiny(), device="cpu", quantize="int8")
+    assert "Packing quantised weights" in shown.getvalue() and "100%" in shown.getvalue()
+
+
+@pytest.mark.gpu
+def test_the_gpu_never_holds_the_unquantised_model():
+    model = random_model(shape("llama", 2048, 8192, 8, 16, 4, 32_000), torch.bfloat16, DEVICE).cpu()
+    torch.cuda.reset_peak_memory_stats()
+    before, llm = torch.cuda.memory_allocated(), fw.load(model, quantize="int4")
+    assert torch.cuda.max_memory_allocated() - before < llm.weight_bytes + 400 * 2**20 < 900 * 2**20
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_every_type_mixed_in_one_layer(path, tmp_path):
+    kinds = {
+        "token_embd": "Q5_1",
+        "attn_q": "Q4_K",
+        "attn_k": "BF16",
+        "attn_v": "Q6_K",
+        "attn_output": "Q4_0",
+    }
+    kinds |= {"ffn_gate": "Q5_K", "ffn_up": "Q8_0", "ffn_down": "Q5_0", "output": "Q4_1"}
+    model = wide("llama", tie_word_embeddings=False)
+    file = write(tmp_path / "mixed é.GGUF", model, lambda name: kinds[name.split(".")[-2]])
+    assert (
+        assert_matches(path, file, with_weights_of(file, model)[0]).weight_bytes < 1.3 * file.stat().st_size
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "holds"),
+    [
+        ("llama", "Q4_K_M", "Q4_K Q6_K"),
+        ("qwen2", "Q5_K_M", "Q5_K Q6_K"),
+        ("qwen3", "Q6_K", "Q6_K"),
+        *[("llama", kind, kind) for kind in ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "BF16")],
+    ],
+    ids=str,
+)
+def test_files_made_by_llama_cpp(family, kind, holds, tmp_path):
+    model = wide(family, **{"head_dim": 128} if family == "qwen3" else {})
+    file = llama_quantize(
+        write(tmp_path / "whole.gguf", model, **vocabulary(byte_tokenizer(), "gpt-2")), kind
+    )
+    rounded, kinds = with_weights_of(file, model)
+    llm = assert_matches("triton" if GPU else "reference", file, rounded)
+    assert (
+        set(holds.split()) <= kinds
+        and llm.tokenizer(TEXT)["input_ids"] == byte_tokenizer()(TEXT)["input_ids"]
+    )
+    original = their_logits(model, token_ids(19))  # a wrong order of channels would be far off
+    assert (their_logits(rounded, token_ids(19)) - original).norm() < 0.3 * original.norm()
+
+
+@pytest.mark.parametrize("family", ["llama-llama3", "llama-yarn", "llama-linear", "llama-biased", "qwen2"])
+def test_config_and_rope_scaling_come_from_the_file(family, tmp_path):
+    model = tiny(FAMILIES[family])
+    rope, more = model.config.rope_parameters, {}
+    if rope["rope_type"] in ("yarn", "linear"):
+        more = {"type": rope["rope_type"], "factor": 4.0, "original_context_length": 256}
+    if rope["rope_type"] == "llama3":
+        plain = 5000.0 ** -torch.arange(0, 1, 1 / 8)
+        divisors = plain / torch.tensor(read_rotary(model.config, 16).frequencies[:8])
+        model.add_module("rope_freqs", torch.nn.ParameterDict({"weight": divisors}))
+    file = write(tmp_path / "m.gguf", model, "F32", **{f"llama.rope.scaling.{k}": v for k, v in more.items()})
+    llm = fw.load(file, device="cpu")
+    assert llm.tokenizer is None and llm.dtype == torch.float32
+    torch.testing.assert_close(
+        llm.logits(ids := token_ids(99), prefill=99), their_logits(model, ids), rtol=0, atol=1e-4
+    )
+
+
+def test_a_file_on_the_hub_in_parts_and_on_the_command_line(tmp_path, monkeypatch, capsys):
+    file = write(
+        tmp_path / "m.gguf",
+        tiny({**SMALLEST, "intermediate_size": 64}),
+        "Q8_0",
+        **vocabulary(byte_tokenizer(), "gpt-2"),
+    )
+    text = fw.load(file, device="cpu").generate([{"role": "user", "content": "Hi"}], max_new_tokens=5).text
+    whole = gguf.GGUFReader(file)
+    parts = gguf.GGUFWriter(tmp_path / "part.gguf", "llama", split_max_tensors=7)
+    for name, field in list(whole.fields.items())[4:]:
+        parts.add_key_value(name, field.contents(), *field.types)
+    for tensor in whole.tensors:
+        parts.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    parts.write_header_to_file(), parts.write_kv_data_to_file(), parts.write_tensors_to_file(), parts.close()
+    monkeypatch.setattr(
+        huggingface_hub, "hf_hub_download", lambda repo, name: {"an/owner": tmp_path}[repo] / name
+    )
+    assert (
+        main(["generate", "an/owner/part-00001-of-00002.gguf", "Hi", "--max-new-tokens=5", "--device=cpu"])
+        == 0
+    )
+    assert capsys.readouterr().out == text + "\n"
+    with pytest.raises(ValueError, match="one of 2 parts; give the one"):
+        fw.load(tmp_path / "part-00002-of-00002.gguf")
+    with pytest.raises(ValueError, match="quantize must be None for a file that is already quantised"):
+        fw.load(file, quantize="int4")
+    with pytest.raises(ValueError, match=r"to load a GGUF file, name it: .*m\.gguf"):
+        fw.load(tmp_path)
+    with pytest.raises(FileNotFoundError, match="neither a file nor owner/repository"):
+        fw.load(tmp_path / "absent.gguf")
+
+
+def after(raw, key, skipped, new):
+    start = raw.index(key) + len(key) + skipped
+    return raw[:start] + new + raw[start + len(new) :]
+
+
+HUGE = struct.pack("<Q", 2**61)
+DAMAGE = {
+    "is not a GGUF file": lambda raw: b"",
+    "Git LFS pointer": lambda raw: b"version https://git-lfs.github.com/spec/v1",
+    "is truncated.*it has 20 bytes": lambda raw: raw[:20],
+    "is truncated.*it has 2,000 bytes": lambda raw: raw[:2000],
+    "is truncated": lambda raw: raw[:-100],
+    "its version is 9": lambda raw: after(raw, b"GGUF", 0, b"\x09"),
+    "claims 2,305,843,009,213,693,952 tensors": lambda raw: after(raw, b"GGUF", 4, HUGE),
+    "claims an array of": lambda raw: after(raw, b"ggml.tokens", 8, HUGE),
+    "header is damaged": lambda raw: after(raw, b"ggml.tokens", 16, HUGE),
+    "header (is damaged|that cannot be read)": lambda raw: after(raw, b"token_embd.weight", 4, HUGE),
+    "block_count must be from 1 to 4096": lambda raw: after(raw, b"block_count", 4, b"\xff\xff\xff\x7f"),
+    "unsupported architecture 'gemma'": lambda raw: after(raw, b"architecture", 12, b"gemma"),
+    "unsupported type IQ4_NL": lambda raw: after(raw, b"token_embd.weight", 20, b"\x14"),
+    "99.* is not a valid GGMLQuantizationType": lambda raw: after(raw, b"token_embd.weight", 20, b"\x63"),
+    "missing the weight model.norm.weight": lambda raw: raw.replace(b"output_norm", b"output_nohm"),
+    "pre-tokenizer is 'gpt-9'.*tokenizer=": lambda raw: raw.replace(b"gpt-2", b"gpt-9"),
+}
+
+
+@pytest.mark.parametrize("cause", DAMAGE)
+def test_a_bad_file_is_refused_with_the_cause(cause, tmp_path):
+    model = tiny({**SMALLEST, "intermediate_size": 64})
+    file = write(tmp_path / "m.gguf", model, "Q8_0", **vocabulary(byte_tokenizer(), "gpt-2"))
+    file.write_bytes(DAMAGE[cause](file.read_bytes()))
+    with pytest.raises(ValueError, match=cause):
+        fw.load(file, device="cpu")
+
+
+def test_a_sentence_piece_vocabulary():
+    pieces = ["<unk>", "<s>", "</s>", *[f"<0x{i:02X}>" for i in range(256)], "▁a", "bc", "ab", "▁ab", *"▁abc"]
+    own = {
+        "model": "llama",
+        "tokens": pieces,
+        "scores": [-float(i) for i in range(len(pieces))],
+        "bos_token_id": 1,
+    }
+    own["token_type"] = [2, 3, 3, *[6] * 256, *[1] * 8]
+    tokenizer = build_tokenizer({f"tokenizer.ggml.{key}": value for key, value in own.items()})
+    ids = tokenizer("abc ab é</s>")["input_ids"]
+    assert [pieces[i] for i in ids] == ["<s>", "▁a", "bc", "▁ab", "▁", "<0xC3>", "<0xA9>", "</s>"]
+    assert tokenizer.decode(ids, skip_special_tokens=True) == "abc ab é"
+
+
+@pytest.mark.hub
+def test_smollm2_as_llama_cpp_quantises_it(tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
+    whole = write(tmp_path / "whole.gguf", model, **vocabulary(tokenizer, "smollm"))
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    for kind in ("Q8_0", "Q4_K_M"):
+        llm = fw.load(file := llama_quantize(whole, kind), dtype="float32")
+        assert (
+            "Paris" in (answer := llm.generate(question, max_new_tokens=30)).text
+            and answer.finish_reason == "stop"
+        )
+    ids = llm.tokenizer(TEXT)["input_ids"]
+    assert ids == tokenizer(TEXT)["input_ids"] and llm.tokenizer.decode(ids) == TEXT
+    want = their_logits(with_weights_of(file, model)[0], ids)
+    torch.testing.assert_close(llm.logits(ids, prefill=len(ids) - 1), want, rtol=0, atol=2e-3)
