@@ -52,7 +52,7 @@ def llama_quantize(source, kind):
 
 
 def with_weights_of(path, model):
-    """A float32 copy of `model` that holds the file's weights, as the gguf package reads them, and their types."""
+    """A float32 copy of `model` with the weights that the gguf package reads, and their types."""
     model, kinds = copy.deepcopy(model).float(), set()
     for tensor in gguf.GGUFReader(path).tensors:
         values = torch.from_numpy(gguf.dequantize(tensor.data, tensor.tensor_type).copy())

@@ -111,6 +111,7 @@ def run_every_kernel(qwen):
     plan_after_cublas(x, weight, "gelu")(x, weight, bias)
     run_training_ops(300)  # ROCm compiles apart for tensors under 2 GiB
     run_optimizer(torch.bfloat16)
+    run_op(specs()["quantized_linear"], (512, 1536, 1536, 4), torch.bfloat16)
     run_prompt(qwen, 100)
     run_attention(128, torch.bfloat16, cu_seqlens=torch.empty(9, dtype=torch.int32, device="meta"))
 
@@ -142,6 +143,8 @@ def run_every_variant(limits):
             channels, dtype, mask=torch.empty(4096, 4096, device="meta"), softcap=30.0, dropout_p=0.1
         )
     run_op(specs()["fourier_derivatives"], (10**5, 4, 64, 128, 8, 1), torch.float32)
+    for format in ("int4", "int8"):
+        run_decode(meta_model(SHAPES["qwen2.5-1.5b"], torch.bfloat16, format), 1)
     widest = meta_model({**SHAPES["qwen3-0.6b"], "head_dim": 256}, torch.float16)
     for model in (widest, meta_model(SHAPES["smollm2-135m"], torch.float32)):
         run_prompt(model, 100)

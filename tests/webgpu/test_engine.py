@@ -96,7 +96,7 @@ def test_a_plan_runs_only_when_called_and_keeps_its_tensors(engine):
     with engine.record() as plan:
         doubled = engine.relu(engine.mul(x, engine.tensor([2.0, 2.0])))
         engine.add(total, doubled, out=total)
-        for refused in (total.numpy, plan, lambda: engine.write(x, [0]), engine.record().__enter__):
+        for refused in (total.numpy, plan, lambda: engine.write(total, [0]), engine.record().__enter__):
             with pytest.raises(RuntimeError, match="record"):
                 refused()
     assert len(plan) == 3 and not total.numpy().any()

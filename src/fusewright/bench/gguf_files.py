@@ -1,4 +1,4 @@
-"""Writing a transformers model as a GGUF file, as llama.cpp's converter does, or with random quantised blocks."""
+"""Writing a transformers model as a GGUF file, with its own weights or with random quantised blocks."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -12,7 +12,7 @@ import torch
 from fusewright.llm.gguf.blocks import KINDS
 from fusewright.llm.gguf.checkpoint import LAYER_NAMES, NAMES, SIZES
 
-# For each type, where its float16 factors lie in a block, and their values for weights that spread by about 1.
+# For each type, where its float16 factors lie in a block, and values that make weights of spread 1.
 _FACTORS = {
     "Q8_0": (0, [1 / 74]),
     **{f"Q{bits}_0": (0, [3.5 / 2**bits]) for bits in (4, 5)},
@@ -67,7 +67,7 @@ def write(
         name = name.replace("model.layers", "blk")
         kind = kind_of(name) if weight.ndim == 2 else "F32"
         if kind in KINDS:
-            raw = random_blocks(kind, *weight.shape, seed=seed)
+            raw = random_blocks(kind, len(weight), weight.shape[1], seed)
         else:
             if family == "llama" and re.search(r"\.attn_[qk]\.", name):
                 weight = weight.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)

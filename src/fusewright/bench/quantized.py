@@ -1,4 +1,4 @@
-"""Timing the generator on quantised weights. GGUF files are written with random blocks, and loaded as any other."""
+"""Timing the generator on quantised weights. Its GGUF files hold random blocks."""
 
 import tempfile
 from collections.abc import Iterator
@@ -36,15 +36,14 @@ def _time(format: str, dtype: torch.dtype, device: Any) -> Iterator[Result]:
     maker = torch.device("cuda" if torch.cuda.is_available() else "cpu") if on_webgpu else device
     settings, label = (SHAPES[MODEL], f"{MODEL}, {format}") if full else (SMALL, f"a tiny model, {format}")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        source, options = random_model(settings, dtype, maker), {"quantize": format}
-        if format.startswith("Q"):
+        source, quantize = random_model(settings, dtype, maker), format if "int" in format else None
+        if quantize is None:
             kind_of = partial(gguf_files.q4_k_m, layers=settings["num_hidden_layers"])
-            gguf_files.write(
-                path := Path(folder) / "model.gguf", source, kind_of if "K" in format else lambda _: format
-            )
-            source, options = path, {}
-        llm = load(source, device=WEBGPU if on_webgpu else device, dtype=dtype, **options)
-        _verify(label, llm, load(source, device=maker, dtype="float32", **options))
+            model, source = source, Path(folder) / "model.gguf"
+            gguf_files.write(source, model, kind_of if "K" in format else lambda _: format)
+            del model
+        llm = load(source, device=WEBGPU if on_webgpu else device, dtype=dtype, quantize=quantize)
+        _verify(label, llm, load(source, device=maker, dtype="float32", quantize=quantize))
         file_size = source.stat().st_size if isinstance(source, Path) else None
         del source
 

@@ -33,7 +33,7 @@ def add_selection(parser: argparse.ArgumentParser, known: Sequence[str]) -> None
 
 
 def chosen_device(command: str, arguments: argparse.Namespace, webgpu_names: Sequence[str] = ()) -> Any:
-    """A PyTorch device, or a WebGPU engine. `auto` chooses as `load` does, if WebGPU has all that is named."""
+    """A PyTorch device or a WebGPU engine. `auto` chooses as `load` does, if WebGPU has every name."""
     known = set(getattr(arguments, "names", ())) <= set(webgpu_names)
     automatic = arguments.device == "auto" and known and requested_backend() == "auto"
     if arguments.device == WEBGPU or (automatic and prefers_webgpu()):

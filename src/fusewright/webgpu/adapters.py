@@ -48,7 +48,7 @@ def adapters() -> tuple[Adapter, ...]:
     with contextlib.suppress(RuntimeError):  # the program has already made its own instance
         set_instance_extras(backends=["Vulkan", "Metal", "DX12"])
     found = [
-        Adapter(*(a.info[key] for key in ("device", "description", "backend_type", "adapter_type")), a)
+        Adapter(a.info["device"], a.info["description"], a.info["backend_type"], a.info["adapter_type"], a)
         for a in wgpu.gpu.enumerate_adapters_sync()
         if a.info["backend_type"] != "OpenGL"
     ]
@@ -64,7 +64,7 @@ def find_adapter(wanted: str | None = None) -> Adapter:
     if not (found := adapters()):
         raise NoAdapterError(
             "no WebGPU adapter was found. Install your GPU's driver; on Linux also the Vulkan loader"
-            " (libvulkan1), and for AMD and Intel mesa-vulkan-drivers. Without a GPU, Mesa's lavapipe will do."
+            " (libvulkan1), and for AMD and Intel mesa-vulkan-drivers. Without a GPU, lavapipe will do."
         )
     wanted = wanted or os.environ.get(VARIABLE, "")
     if matches := [adapter for adapter in found if wanted.lower() in str(adapter).lower()]:

@@ -65,10 +65,11 @@ class Attention(Data):
         return (out, record) if with_record else out
 
     def attention_backward(
-        self, grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor, *, causal: bool = False, window: int | None = None,
-        mask: Tensor | None = None, scale: float | None = None, softcap: float | None = None,
-        dropout_p: float = 0.0, cu_seqlens: Tensor | None = None, causal_offset: int | None = None,
-        seed: int | None = None, out: Tensor | None = None, record: Tensor | None = None,
+        self, grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor, *, causal: bool = False,
+        window: int | None = None, mask: Tensor | None = None, scale: float | None = None,
+        softcap: float | None = None, dropout_p: float = 0.0, cu_seqlens: Tensor | None = None,
+        causal_offset: int | None = None, seed: int | None = None, out: Tensor | None = None,
+        record: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
         """The gradients of q, k and v. Without both `out` and `record`, the forward pass runs again."""
         op, settings = "attention_backward", (causal, window, scale, softcap, dropout_p)
@@ -106,8 +107,8 @@ class Attention(Data):
         self._walk("attention", inputs, {"out": heads[3]}, pattern, borders, {"record": record})
 
     def _walk(
-        self, shader: str, inputs: dict[str, Heads], results: dict[str, Heads], pattern: Pattern, reads: Tensors,
-        writes: Tensors,
+        self, shader: str, inputs: dict[str, Heads], results: dict[str, Heads], pattern: Pattern,
+        reads: Tensors, writes: Tensors,
     ) -> None:  # fmt: skip
         """A workgroup for each tile of the results."""
         (batch, heads, queries, channels), (_, kv_heads, keys, _) = inputs["q"].shape, inputs["k"].shape

@@ -106,7 +106,8 @@ class Core:
         """
         if not groups:
             return
-        bound, storages, size = {}, list[Any](), 0
+        bound: dict[str, Binding] = {}
+        storages, size = list[Any](), 0
         for name, tensor in (*writes.items(), *reads.items()):
             if tensor is not None:
                 twin = next(
@@ -122,9 +123,7 @@ class Core:
         if (pipeline := self._device.pipelines.get(key)) is None:
             types = {name: f"{kind}32" for name, kind in zip(numbers, kinds, strict=True)}
             constants |= {"THREADS": THREADS, "SUBGROUPS": self.limits.subgroups}
-            constants["UNROLL"] = (
-                2 if self.adapter.is_software else UNROLL
-            )  # which would take minutes to compile
+            constants["UNROLL"] = 2 if self.adapter.is_software else UNROLL  # lavapipe would take minutes
             written = tuple(binding.written for name, binding in bound.items() if binding.variable == name)
             pipeline = self._device.pipelines[key] = self._device.compile(
                 shader, source(shader, bound, types, constants), written

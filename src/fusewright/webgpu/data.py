@@ -54,7 +54,7 @@ class Data(Core):
         sizes = tuple(shape) if isinstance(shape, (tuple, list)) else (shape,)
         for size in sizes:
             Checks("zeros").integer("shape", size, 0)
-        out = self.empty(tuple(map(operator.index, sizes)), _dtype_name("zeros", dtype), "zeros")  # type: ignore[arg-type]
+        out = self.empty(tuple(map(operator.index, sizes)), _dtype_name("zeros", dtype), "zeros")
         self.run("clear", cdiv(out.nbytes, 16 * 256), {}, {"out": out}, {"count": cdiv(out.nbytes, 16)})
         return out
 

@@ -97,7 +97,7 @@ class Device:
         return Pipeline(name, native, layout)
 
     def _module(self, name: str, source: str) -> Any:
-        """Bounds checks stay on, as shaders rely on them. The counter that wgpu adds to each loop costs 7%."""
+        """Bounds checks stay on, as shaders rely on them. wgpu's counter in each loop would cost 7%."""
         if not DIRECT:
             return self.native.create_shader_module(label=name, code=source)
         text = ffi.new("char[]", source.encode())

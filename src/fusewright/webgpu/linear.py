@@ -45,9 +45,8 @@ def gemv_tile(rows: int, chunks: int, chunk: int, matrices: int) -> tuple[int, i
 
 def matmul_tile(batch: int, m: int, n: int, workgroup_bytes: int) -> dict[str, Any]:
     if min(m, n) > 64 and batch * cdiv(m, 128) * cdiv(n, 128) >= LARGE_TILES:
-        stages = 2 if workgroup_bytes >= 32 * 1024 else 1
-        return {"TILE": 128, "SIDE": 2, "DEPTH": 16, "STAGES": stages, "PREFETCH": True, "THREADS": 256}
-    return {"TILE": 64, "SIDE": 1, "DEPTH": 32, "STAGES": 1, "PREFETCH": True, "THREADS": 256}
+        return {"TILE": 128, "SIDE": 2, "DEPTH": 32 if workgroup_bytes >= 2**15 else 16, "THREADS": 256}
+    return {"TILE": 64, "SIDE": 1, "DEPTH": 32, "THREADS": 256}
 
 
 class Linear(Rows):

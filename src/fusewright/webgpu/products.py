@@ -37,8 +37,8 @@ class Products(Linear):
         )
 
     def qkv_projection(
-        self, x: Tensor, wq: Tensor, wk: Tensor, wv: Tensor, bq: Tensor | None = None, bk: Tensor | None = None,
-        bv: Tensor | None = None,
+        self, x: Tensor, wq: Tensor, wk: Tensor, wv: Tensor, bq: Tensor | None = None,
+        bk: Tensor | None = None, bv: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
         parts = zip("qkv", (wq, wk, wv), (bq, bk, bv), strict=True)
         projections = [self._projection("qkv_projection", x, w, b, (f"w{n}", f"b{n}")) for n, w, b in parts]

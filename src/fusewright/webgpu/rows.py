@@ -70,7 +70,7 @@ class Rows(Elementwise):
         return grad_x
 
     def rope(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        """As `fusewright.rope`. Work out `cos` and `sin` on the host: a shader's own drift at large angles."""
+        """As `fusewright.rope`. Make `cos` and `sin` on the host: a shader's drift at large angles."""
         self._check_rope("rope", q, k, cos, sin)
         return self._rotate(q, cos, sin, False), self._rotate(k, cos, sin, False)
 
@@ -129,8 +129,8 @@ class Rows(Elementwise):
         return values, indices
 
     def _per_row(
-        self, shader: str, x: Tensor, reads: Tensors, writes: Tensors, constants: dict[str, Any] | None = None,
-        **numbers: float,
+        self, shader: str, x: Tensor, reads: Tensors, writes: Tensors,
+        constants: dict[str, Any] | None = None, **numbers: float,
     ) -> None:  # fmt: skip
         """One workgroup for each row of `x`."""
         width = x.shape[-1]

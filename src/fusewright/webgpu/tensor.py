@@ -115,7 +115,7 @@ def strides_of(shape: Shape, within: Shape | None = None) -> list[int]:
 
 
 def merged(shape: Shape, *strides: Sequence[int]) -> list[tuple[int, ...]]:
-    """`(size, *strides)` for each dimension, innermost first, with those that all step through evenly joined."""
+    """`(size, *strides)` for each dimension, innermost first, joining those that all walk evenly."""
     dims: list[tuple[int, ...]] = []
     for size, *steps in reversed([dim for dim in zip(shape, *strides, strict=True) if dim[0] != 1]):
         if dims and all(step == inner * dims[-1][0] for step, inner in zip(steps, dims[-1][1:], strict=True)):

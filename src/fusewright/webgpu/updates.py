@@ -31,8 +31,9 @@ class Updates(Elementwise):
         self._step("sgd_update", param, grad, state, {"lr": lr}, numbers, NESTEROV=bool(nesterov))
 
     def adamw_update(
-        self, param: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, step: Operand, lr: Operand = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8, weight_decay: float = 1e-2,
+        self, param: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, step: Operand,
+        lr: Operand = 1e-3, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8,
+        weight_decay: float = 1e-2,
     ) -> None:  # fmt: skip
         """One step of `torch.optim.AdamW`. The moments start as zeros, and `step` at 1."""
         check = Checks("adamw_update")

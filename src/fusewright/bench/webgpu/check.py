@@ -75,7 +75,7 @@ def _each(results: Any) -> list[Any]:
 
 
 def _poison(engine: ComputeEngine, results: list[Tensor]) -> None:
-    """Leave NaN in the buffers that results will get, so that an element no shader wrote cannot pass by luck."""
+    """Leave NaN in the buffers that results will get, so that an unwritten element cannot pass."""
     fresh = [engine.empty(tuple(result.shape)) for result in results * 3]
     for tensor in fresh:
         engine.add(torch.nan, tensor, out=tensor)

@@ -1,4 +1,4 @@
-"""Timing the engine's kernels. Each is recorded in a plan, and timed from an idle device to an idle device."""
+"""Timing the engine's kernels. Each is recorded in a plan, and timed from idle to idle."""
 
 import statistics
 import time

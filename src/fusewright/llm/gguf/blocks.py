@@ -36,7 +36,7 @@ def _q5(raw: Tensor) -> tuple[Tensor, ...]:
 
 
 def _q4_or_5_k(raw: Tensor) -> tuple[Tensor, ...]:
-    # Twelve bytes hold eight 6-bit scales and minimums. The later four keep their top bits in the earlier ones.
+    # Twelve bytes hold eight 6-bit scales and minimums. The last four keep their top bits in the first.
     early, late = raw[..., 4:12].unflatten(2, (2, 4)), raw[..., 12:16]
     late = torch.stack((late & 15, late >> 4), 2) | (early >> 6 << 4)
     codes = _fields(raw[..., -128:], 4, 32)

@@ -17,9 +17,7 @@ from fusewright.runtime.backend import requested_backend
 from fusewright.runtime.op import Function
 from fusewright.runtime.target import target_of
 
-LEAST_WORK = (
-    2**31
-)  # batch × heads × queries × keys × channels; below it, calling cuDNN costs more than it saves
+LEAST_WORK = 2**31  # batch × heads × queries × keys × channels; below it, the call costs more than it saves
 MOST_SIZES = 4  # per kind of layer. cuDNN plans anew for each, which takes as long as hundreds of calls.
 
 _sizes: dict[tuple[Any, ...], set[tuple[Any, ...]]] = defaultdict(set)

@@ -40,6 +40,7 @@ from fusewright.runtime.target import INTERPRETER, Target, target_of
 
 FEW_ROWS = 8  # with more, writing the weights out for cuBLAS is quicker
 MAX_WIDTH = 2**16  # that a block's registers hold
+HELD_WORDS = 112  # of weights, in a thread's registers
 # x is scaled by 2⁷⁴ and the sums by 2⁷⁵, which keeps full precision for magnitudes from 2⁻⁵¹ to 2⁵³.
 _UP, _BACK = tl.constexpr(74), tl.constexpr(2.0**75)
 
@@ -54,11 +55,17 @@ class Tile(NamedTuple):
 
 
 def config(width: int, outputs: int, matrices: int, bits: int, target: Target) -> Tile:
+    """Measured on an H100. `matrices` is how many make one result, and `bits` those of the widest."""
     blocks = cdiv(width, BLOCK)
     if target.name == INTERPRETER.name:  # it pays by the operation
         return Tile(2, next_power_of_2(blocks), 256)
-    lanes = clamp(next_power_of_2(cdiv(blocks, 3)), 8, 256)
-    return Tile(2 if matrices > 1 else 4, lanes, max(64 // lanes, 1))
+    # A thread takes one block of a row, or up to three where the row is long or arithmetic is the limit.
+    most = 3 if blocks > 64 or (matrices > 1 and bits < 8) else 1
+    lanes = clamp(next_power_of_2(cdiv(blocks, most)), 8, 256)
+    rows = 2 if matrices > 1 else 8 if outputs >= 2**15 else 4
+    while rows > 1 and rows * matrices * cdiv(blocks, lanes) * (bits + 1) > HELD_WORDS:
+        rows //= 2
+    return Tile(rows, lanes, max(32 // lanes, 1))
 
 
 @triton.jit
@@ -199,9 +206,10 @@ def _project(
 
 @triton.jit(do_not_specialize=["rows"])
 def quantized_linear_kernel(
-    x: Pointer, norm: Pointer, residual: Pointer, w0: Pointer, w1: Pointer, w2: Pointer, b0: Pointer, b1: Pointer,
-    b2: Pointer, out0: Pointer, out1: Pointer, out2: Pointer, rows: Scalar, outputs: tl.tuple, eps: Scalar,
-    WIDTH: tl.constexpr, L0: Constants, L1: Constants, L2: Constants, TILE: Constants,
+    x: Pointer, norm: Pointer, residual: Pointer, w0: Pointer, w1: Pointer, w2: Pointer,
+    b0: Pointer, b1: Pointer, b2: Pointer, out0: Pointer, out1: Pointer, out2: Pointer,
+    rows: Scalar, outputs: tl.tuple, eps: Scalar, WIDTH: tl.constexpr,
+    L0: Constants, L1: Constants, L2: Constants, TILE: Constants,
 ) -> None:  # fmt: skip
     """One matrix and one result; three and three; or two, the gate and up, and one."""
     let_next_start(TILE.chained)
@@ -233,10 +241,8 @@ def launcher(
 ) -> Launch:  # fmt: skip
     """For contiguous tensors. `outputs` has the width of each result, and a format of None is unquantised."""
     layouts = [DENSE if format is None else Layout.of(format, width) for format in formats]
-    bits = max(layout.bits or 16 for layout in layouts)
-    tile = config(width, sum(outputs), len(formats) // len(outputs), bits, target_of(device))._replace(
-        chained=chained
-    )
+    bits = max(layout.bits or 32 for layout in layouts)
+    tile = config(width, sum(outputs), len(formats) // len(outputs), bits, target_of(device))
     return Launch(
         quantized_linear_kernel,
         (rows * sum(cdiv(count, tile.sets * tile.rows) for count in outputs),),
@@ -246,7 +252,7 @@ def launcher(
         eps=eps,
         WIDTH=width,
         **dict(zip(("L0", "L1", "L2"), [*layouts, DENSE, DENSE], strict=False)),
-        TILE=tile,
+        TILE=tile._replace(chained=chained),
         num_warps=clamp(tile.sets * tile.lanes // 32, 1, 16),
         launch_pdl=chained,
     )

@@ -17,7 +17,7 @@ BITS = {"int8": 8, "int4": 4}
 
 @dataclass(frozen=True, eq=False)
 class QuantizedWeight:
-    """An `[out, in]` matrix, as `quantize` makes it. `data` has a row of packed words for each of its rows."""
+    """An `[out, in]` matrix, as `quantize` makes it. Each row is a row of packed words in `data`."""
 
     data: Tensor
     width: int

@@ -16,8 +16,8 @@ const TILE = {{ TILE }};
 const DEPTH = {{ DEPTH }};
 const ACROSS = {{ ACROSS }};  // threads along either side
 
-// [stage][depth][side][thread]. Nested, so that constant indices need no bounds check.
-alias Slices = array<array<array<array<vec4f, ACROSS>, {{ SIDE }}>, DEPTH>, {{ STAGES }}>;
+// [depth][side][thread]. Nested, so that constant indices need no bounds check.
+alias Slices = array<array<array<vec4f, ACROSS>, {{ SIDE }}>, DEPTH>;
 
 #for x in "ab"
 #set along_k = ALONG_K[loop.index0]
@@ -42,11 +42,11 @@ fn fetch_{{ x }}(batch: i32, corner: i32, k: i32) -> mat4x4f {
 }
 
 // Depths past the end become 0. Rows and columns past it give results that are not stored.
-fn stage_{{ x }}(fetched: mat4x4f, stage: i32, k: i32) {
+fn stage_{{ x }}(fetched: mat4x4f, k: i32) {
     let own = share_{{ x }}();
     let by_depth = {{ "transpose(fetched)" if along_k else "fetched" }};
 #for j in range(4)
-    slices_{{ x }}[stage][own.y + {{ j }}][own.x / ACROSS][own.x % ACROSS] =
+    slices_{{ x }}[own.y + {{ j }}][own.x / ACROSS][own.x % ACROSS] =
         {{ "select(vec4f(), by_depth[%d], k + own.y + %d < p.k)" % (j, j) if RAGGED else "by_depth[%d]" % j }};
 #endfor
 }
@@ -85,37 +85,27 @@ fn run(group: i32, t: i32) {
 #endfor
     var fetched: mat4x4f;
     var fetched_b: mat4x4f;
-#if PREFETCH
 {{ fetch("0") }}
-#endif
     for (var k = 0; k < p.k; k += DEPTH) {
-        let stage = k / DEPTH % {{ STAGES }};
-#if not PREFETCH
-{{ fetch("k") }}
-#endif
-#if STAGES == 1
         workgroupBarrier();
-#endif
 #if BLOCKS == THREADS
-        stage_a(fetched, stage, k);
-        stage_b(fetched_b, stage, k);
+        stage_a(fetched, k);
+        stage_b(fetched_b, k);
 #else
         if t < {{ BLOCKS }} {
-            stage_a(fetched, stage, k);
+            stage_a(fetched, k);
         } else if t < {{ 2 * BLOCKS }} {
-            stage_b(fetched, stage, k);
+            stage_b(fetched, k);
         }
 #endif
         workgroupBarrier();
-#if PREFETCH
 {{ fetch("k + DEPTH") }}
-#endif
         {{ "for (var first = 0; first < DEPTH; first += %d) {" % DEPTHS if DEPTHS < DEPTH else "{ const first = 0;" }}
 #for depth in range(DEPTHS)
             {
 #for s in range(SIDE)
-                let left{{ s }} = slices_a[stage][first + {{ depth }}][{{ s }}][y];
-                let right{{ s }} = slices_b[stage][first + {{ depth }}][{{ s }}][x];
+                let left{{ s }} = slices_a[first + {{ depth }}][{{ s }}][y];
+                let right{{ s }} = slices_b[first + {{ depth }}][{{ s }}][x];
 #endfor
 #for i in range(4 * SIDE)
 #for j in range(SIDE)
