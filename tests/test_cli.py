@@ -81,6 +81,7 @@ def test_an_error_is_one_line(run, folder, arguments, cause):
 
 
 def test_info_says_which_path_and_why(run, monkeypatch):
+    monkeypatch.setenv("FUSEWRIGHT_WEBGPU_ADAPTER", "no such adapter")
     code, out, _ = run("info")
     assert code == 0 and torch.__version__.split("+")[0] in out
     assert ("triton on cuda:0" if GPU else "reference on cpu: kernels need a CUDA GPU") in out

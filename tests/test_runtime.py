@@ -66,7 +66,7 @@ def test_import_is_quiet_and_light():
 def test_generates_without_triton():
     script = """
 import sys
-sys.modules["triton"] = None
+sys.modules["triton"] = sys.modules["wgpu"] = None
 import torch, fusewright as fw
 from fusewright.bench.shapes import TINY, random_model
 llm = fw.load(random_model(TINY["tiny-llama"], torch.float32, "cpu"))

@@ -228,13 +228,13 @@ def test_smollm2_as_llama_cpp_quantises_it(tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
     whole = write(tmp_path / "whole.gguf", model, **vocabulary(tokenizer, "smollm"))
     question = [{"role": "user", "content": "What is the capital of France?"}]
+    asked = tokenizer.apply_chat_template(question, add_generation_prompt=True)["input_ids"]
     for kind in ("Q8_0", "Q4_K_M"):
         llm = fw.load(file := llama_quantize(whole, kind), dtype="float32")
-        assert (
-            "Paris" in (answer := llm.generate(question, max_new_tokens=30)).text
-            and answer.finish_reason == "stop"
-        )
+        answer, rounded = llm.generate(question, max_new_tokens=8), with_weights_of(file, model)[0]
+        assert answer.text.startswith("The capital of France is Paris.")
+        assert answer.token_ids == their_tokens(rounded, asked, 8)
     ids = llm.tokenizer(TEXT)["input_ids"]
     assert ids == tokenizer(TEXT)["input_ids"] and llm.tokenizer.decode(ids) == TEXT
-    want = their_logits(with_weights_of(file, model)[0], ids)
+    want = their_logits(rounded, ids)
     torch.testing.assert_close(llm.logits(ids, prefill=len(ids) - 1), want, rtol=0, atol=2e-3)

@@ -39,6 +39,9 @@ def _chunk(weights: Sequence[Tensor]) -> int:
 
 def gemv_tile(rows: int, chunks: int, chunk: int, matrices: int) -> tuple[int, int, int]:
     """A workgroup's threads, its rows of x and its rows of each matrix."""
+    if chunk == 32 and rows == 1:
+        # Neighbouring threads read x 128 bytes apart, which is slow, so each read must serve many weights.
+        return clamp(cdiv(chunks, 64 * cdiv(chunks, 256)) * 64, 64, 256), 1, 8 // matrices
     threads = clamp(next_power_of_2(cdiv(chunks, 4)), 32 if chunks <= 32 else 64, 256)
     return threads, min(next_power_of_2(rows), 4), 2 if rows == 1 else 4 // matrices
 

@@ -1,7 +1,7 @@
 """From a file in `shaders/` to WGSL for one choice of dtypes and constants.
 
 The files are Jinja templates: a line that starts with `#` is a statement. That unrolls the loops over
-registers, which drivers will not do, and gives each tensor its accessors (see `shaders/tensors.wgsl`).
+registers, which drivers will not do, and gives each tensor its accessors (see `shaders/common/tensors.wgsl`).
 """
 
 import functools

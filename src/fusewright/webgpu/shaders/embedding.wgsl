@@ -18,6 +18,6 @@ fn run(group: i32, t: i32) {
     }
     let chunk = w_chunk(select(0, id - p.from_row, valid), c);
 #for i in range(0, CHUNK, 4)
-    out_put(token * {{ WIDTH }} + c * {{ CHUNK }} + {{ i }}, {{ WIDTH - i }} - c * {{ CHUNK }}, select(vec4f(nan()), chunk[{{ i // 4 }}], valid));
+    out_put(token * {{ WIDTH }} + c * {{ CHUNK }} + {{ i }}, {{ WIDTH - i }} - c * {{ CHUNK }}, select(vec4f(nan()), w_quad{{ i // 4 }}(chunk), valid));
 #endfor
 }

@@ -59,7 +59,7 @@ fn job{{ j }}(first_row: i32, first_output: i32, t: i32) {
 #for m in range(MATRICES)
 #for o in range(OUTPUTS)
 #set total = sum((m * ROWS + r) * OUTPUTS + o) | trim
-                {{ total }} = add_dot(w_{{ u }}_{{ m }}_{{ o }}[{{ i }}], v, {{ total }});
+                {{ total }} = add_dot(w{{ j }}{{ m }}_quad{{ i }}(w_{{ u }}_{{ m }}_{{ o }}), v, {{ total }});
 #endfor
 #endfor
             }

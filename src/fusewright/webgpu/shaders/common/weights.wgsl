@@ -1,5 +1,6 @@
-// `weights("w")` declares a matrix with WIDTH columns, and `w_chunk(row, c)`, which gives chunk number c of
-// a row as CHUNK / 4 vectors. Columns past the end are finite, as long as the chunk begins before it.
+// `weights("w")` declares a matrix with WIDTH columns. `w_chunk(row, c)` loads chunk number c of a row, and
+// `w_quad0(chunk)` and so on give its CHUNK / 4 vectors. Columns past the end are finite, as long as the chunk
+// begins before it.
 #from "common/tensors.wgsl" import bind, declare, halves with context
 
 // A quantised matrix, in the layout of `ops/quantized_linear/format.py`. A chunk is one block of 32.
@@ -7,13 +8,23 @@
 {{ declare(name, "vec4u") }}
 fn {{ name }}_word(i: i32) -> u32 { return {{ name }}[u32(i) >> 2u][u32(i) & 3u]; }
 
-fn {{ name }}_chunk(row: i32, c: i32) -> array<vec4f, 8> {
+// Still packed, so that a thread can hold many.
+struct {{ name }}_Chunk {
+    low0: vec4u,
+    low1: vec4u,
+    high: vec2u,
+    entry0: vec2f,  // scale and offset
+    entry1: vec2f,
+}
+
+fn {{ name }}_chunk(row: i32, c: i32) -> {{ name }}_Chunk {
+    var chunk: {{ name }}_Chunk;
     let base = row * {{ L.words }};
 #for i in range(2 if L.bits == 8 else 1)
-    let low{{ i }} = {{ name }}[row * {{ L.words // 4 }} + c * {{ 2 if L.bits == 8 else 1 }} + {{ i }}];
+    chunk.low{{ i }} = {{ name }}[row * {{ L.words // 4 }} + c * {{ 2 if L.bits == 8 else 1 }} + {{ i }}];
 #endfor
 #for i in range(L.bits % 4)
-    let high{{ i }} = {{ name }}_word(base + {{ L.high + i }} + c * {{ L.bits % 4 }});
+    chunk.high[{{ i }}] = {{ name }}_word(base + {{ L.high + i }} + c * {{ L.bits % 4 }});
 #endfor
 #if L.nested
     let pair = bitcast<i32>({{ name }}_word(base + {{ L.scales }} + c / 2));
@@ -22,33 +33,35 @@ fn {{ name }}_chunk(row: i32, c: i32) -> array<vec4f, 8> {
 #endif
 #for part in range(2 if L.group == 16 else 1)
 #if L.nested
-    let entry{{ part }} = {{ "factors * bytes" if L.offsets else "vec2f(factors.x * bytes[%d], 0.0)" % part }};
+    chunk.entry{{ part }} = {{ "factors * bytes" if L.offsets else "vec2f(factors.x * bytes[%d], 0.0)" % part }};
 #elif L.offsets
-    let entry{{ part }} = unpack2x16float({{ name }}_word(base + {{ L.scales + part }} + c * 32 / {{ L.group }}));
+    chunk.entry{{ part }} = unpack2x16float({{ name }}_word(base + {{ L.scales + part }} + c * 32 / {{ L.group }}));
 #else
-    let entry{{ part }} = vec2f(unpack2x16float({{ name }}_word(base + {{ L.scales }} + c / 2))[c % 2], 0.0);
+    chunk.entry{{ part }} = vec2f(unpack2x16float({{ name }}_word(base + {{ L.scales }} + c / 2))[c % 2], 0.0);
 #endif
 #endfor
-#for i in range(8)
-#if L.bits == 8
-    let quad{{ i }} = low{{ i // 4 }}[{{ i % 4 }}];
-#else
-    var quad{{ i }} = (low0[{{ i % 4 }}] >> {{ i // 4 * 4 }}u) & 0x0f0f0f0fu;
-#if L.bits > 4
-#set extra = L.bits - 4
-    quad{{ i }} |= ((high{{ i * extra // 8 }} >> {{ i * extra % 8 }}u) << 4u) & {{ 269488144 * (2 ** extra - 1) }}u;
-#endif
-#endif
-#endfor
-    // A code set into the last bits of 2²³ converts in one subtraction, and converting is slow.
-    return array(
-#for i in range(8)
-#set entry = "entry%d" % (i // 4 if L.group == 16 else 0)
-        (bitcast<vec4f>(((vec4u(quad{{ i }}) >> vec4u(0u, 8u, 16u, 24u)) & vec4u(255u)) | vec4u(0x4b000000u))
-            - {{ 8388608 + L.zero }}.0) * {{ entry }}.x{{ " + %s.y" % entry if L.offsets }},
-#endfor
-    );
+    return chunk;
 }
+
+#for i in range(8)
+#set extra = L.bits % 4
+#set place = i // 4 * 4 if L.bits == 4 else 0
+#set entry = "chunk.entry%d" % (i // 4 if L.group == 16 else 0)
+fn {{ name }}_quad{{ i }}(chunk: {{ name }}_Chunk) -> vec4f {
+#if extra
+    let high = (chunk.high[{{ i * extra // 8 }}] >> {{ i * extra % 8 }}u) << 4u;
+    let word = ((chunk.low0[{{ i % 4 }}] >> {{ i // 4 * 4 }}u) & 0x0f0f0f0fu) | (high & 0xf0f0f0f0u);
+#else
+    let word = chunk.low{{ i // 4 if L.bits == 8 else 0 }}[{{ i % 4 }}];
+#endif
+    // Converting is slow. A code left in place, in a float whose lowest code bit is worth 1, takes a subtraction.
+    const PLACES = vec4u(0u, 8u, 0u, 8u) + {{ place }}u;
+    const BASES = vec4f(vec4u(1u) << (23u - PLACES));
+    let codes = vec4u(word, word, vec2u(word >> 16u)) & (vec4u({{ 2 ** L.bits - 1 }}u) << PLACES);
+    let values = bitcast<vec4f>(codes | ((150u - PLACES) << vec4u(23u))) - (BASES + {{ L.zero }}.0);
+    return values * {{ entry }}.x{{ " + %s.y" % entry if L.offsets }};
+}
+#endfor
 #endmacro
 
 #macro weights(name)
@@ -79,4 +92,7 @@ fn {{ name }}_chunk(row: i32, c: i32) -> array<vec4f, {{ CHUNK // 4 }}> {
     );
 }
 #endif
+#for i in range(CHUNK // 4 if dtype is string else 0)
+fn {{ name }}_quad{{ i }}(chunk: array<vec4f, {{ CHUNK // 4 }}>) -> vec4f { return chunk[{{ i }}]; }
+#endfor
 #endmacro
