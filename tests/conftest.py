@@ -27,7 +27,7 @@ pytest.register_assert_rewrite("support")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--exhaustive", action="store_true", help="compile every dtype and tile for every card")
+    parser.addoption("--exhaustive", action="store_true", help="every tile and card, and more random cases")
 
 
 def pytest_collection_modifyitems(items):

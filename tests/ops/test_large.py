@@ -8,9 +8,12 @@ from support import DEVICE, kernels
 
 import fusewright as fw
 from fusewright.ops.dropout_add import dropout_add
+from fusewright.ops.fourier_derivatives import fourier_derivatives
+from fusewright.ops.qk_norm_rope import qk_norm_rope
 from fusewright.ops.rms_norm import rms_norm
 from fusewright.ops.rope import rope
 from fusewright.ops.swiglu import swiglu
+from fusewright.ops.swiglu_mlp import swiglu_mlp
 from fusewright.testing import Difference
 
 pytestmark = pytest.mark.gpu
@@ -61,12 +64,54 @@ def gradient(op, x, *others):
     return torch.autograd.grad(out, x, torch.ones_like(out))[0]
 
 
+def pinn(x, w):
+    """Second derivatives of 1,024 outputs in 4 inputs."""
+    layers = w[4:20, :32], w[20, :16], w[:0, :256].view(0, 16, 16), w[:0, :16], w[:16, :1024].T, w[21, :1024]
+    return fourier_derivatives(x[:, :4], w[:4, :16], *[16 * layer for layer in layers])[2]
+
+
+def turned(op, x, w, *gains):
+    heads = x.view(-1, 32, 1, 128)
+    return op(heads, heads[:, :1], *gains, 64 * w[:1, None, :128], 64 * w[1:2, None, :128])[0]
+
+
+def normed_and_turned(x, w):
+    return turned(qk_norm_rope, x, w, 64 * w[2, :128], 64 * w[3, :128])
+
+
+def mlp(x, w):
+    return swiglu_mlp(x[:, :32], 8 * w.T, 8 * w.flip(0).T, w)
+
+
+def head_loss(x, w):
+    return fw.linear_cross_entropy(x, w, labels(x), reduction="none")
+
+
+def wide_weight(x):
+    """Its 8-bit codes alone pass 2³¹ bytes."""
+    return fw.quantize(x.bfloat16(), "int8")
+
+
 def labels(x):
     return x[:, 0].abs().long()
 
 
 CALLS = {
     "rms_norm gradient": lambda x, w: gradient(rms_norm, x, 64 * w[0]),
+    "add_rms_norm gradient": lambda x, w: gradient(lambda x: fw.add_rms_norm(x, x, 64 * w[0])[0], x),
+    "rope gradient": lambda x, w: gradient(partial(turned, rope), x, w),
+    "qk_norm_rope": normed_and_turned,
+    "qk_norm_rope gradient": lambda x, w: gradient(normed_and_turned, x, w),
+    "swiglu_mlp": mlp,
+    "swiglu_mlp gradient": lambda x, w: gradient(mlp, x, w),
+    "linear_cross_entropy": head_loss,
+    "linear_cross_entropy gradient": lambda x, w: gradient(head_loss, x, w),
+    "linear_gelu gradient": lambda x, w: gradient(fw.linear_gelu, x, w),
+    "sinkhorn": lambda x, w: fw.sinkhorn(x.view(-1, 4, 4), iters=2),
+    "sinkhorn gradient": lambda x, w: gradient(lambda m: fw.sinkhorn(m, iters=2)[:, 0], x.view(-1, 4, 4)),
+    "fourier_derivatives": pinn,
+    "quantized_linear": lambda x, w: fw.quantized_linear(w[:1], wide_weight(x)).T,
+    "dequantize": lambda x, w: fw.dequantize(wide_weight(x), x.dtype),
     "add_rms_norm": lambda x, w: fw.add_rms_norm(x, x)[0],
     "swiglu gradient": lambda x, w: gradient(swiglu, x, x),
     "cross_entropy": lambda x, w: fw.cross_entropy(x, labels(x), reduction="none"),
@@ -98,13 +143,15 @@ def test_the_last_rows_are_right():
     if torch.cuda.mem_get_info()[0] < 40 * 2**30:
         pytest.skip("needs 40 GiB of GPU memory")
     x, w = torch.randn(524_296, 4096, device=DEVICE, dtype=torch.bfloat16), small(32, 4096)
+    wrong = []
     for name, call in CALLS.items():
         with kernels():
             ours = call(x, w)[-8:].clone()
         with fw.backend("reference"):
             plain, exact = call(x[-8:], w)[-8:], call(x[-8:].double(), w.double())[-8:]
-        difference = Difference.between(name, ours, plain, exact)
-        assert difference.ok, difference
+        if not (difference := Difference.between(name, ours, plain, exact)).ok:
+            wrong.append(str(difference))
+    assert not wrong
     x.grad, before = torch.zeros_like(x), x[-2:].clone()
     x.grad[-1] = 1
     with kernels("adamw_update_kernel"):

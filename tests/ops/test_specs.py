@@ -3,11 +3,11 @@
 import dataclasses
 import gc
 import importlib
+import random
+from functools import partial
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from support import DEVICE, DTYPES, assert_right, kernels
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -63,14 +63,34 @@ def test_matches_float64(spec, shape, dtype):
     assert_right(spec.op, *inputs(spec, shape, dtype), **spec.options)
 
 
+def random_shape(spec, draw):
+    """Small sizes come more often than large ones. None is 1 where a gradient would be only rounding."""
+    most = {"batch": 3, "heads": 3, "kv_heads": 3, "streams": 16, "inputs": 4, "depth": 4, "channels": 64}
+    most |= {"frequencies": 70, "width": 128, "outputs": 5} if "depth" in spec.dims else {}
+    most |= {"tokens": 20} if {"streams", "heads"} & set(spec.dims) else {}
+    sizes = {dim: round(most.get(dim, 300) ** draw.random()) for dim in spec.dims}
+    for dim in {"keys", "classes", "width", "streams"} & set(sizes):
+        sizes[dim] = max(sizes[dim], 3)
+    derived = {
+        "heads": lambda: sizes["heads"] * sizes["kv_heads"],
+        "channels": lambda: 2 * sizes["channels"] + 2,
+        "rotated": lambda: 2 * draw.randint(1, sizes["channels"]),
+        "k": lambda: draw.randint(1, sizes["width"]),
+        "bits": lambda: draw.choice([4, 8]),
+    }
+    return tuple(derived[dim]() if dim in derived else sizes[dim] for dim in spec.dims)
+
+
 @every_op
-@settings(max_examples=6)
-@given(data=st.data())
-def test_any_layout_of_any_argument(spec, data):
-    args = inputs(spec, data.draw(st.sampled_from(spec.cases[::2])), DTYPES[-1])
-    assert_right(
-        spec.op, *mapped(lambda x: relaid(x, data.draw(st.sampled_from(LAYOUTS))), args), **spec.options
-    )
+def test_any_sizes_dtype_and_layouts(spec, pytestconfig):
+    for seed in range(100 if pytestconfig.getoption("exhaustive") else 3):
+        draw = random.Random(f"{spec.name} {seed}")
+        shape, dtype = random_shape(spec, draw), DTYPES[seed % len(DTYPES)]
+        args = [
+            mapped(partial(relaid, layout=draw.choice(LAYOUTS)), [x])[0] for x in inputs(spec, shape, dtype)
+        ]
+        print(seed, shape, dtype)
+        assert_right(spec.op, *args, **spec.options)
 
 
 @every_op
