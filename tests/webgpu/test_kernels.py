@@ -17,7 +17,9 @@ import fusewright as fw
 from fusewright.bench.webgpu.cases import methods
 from fusewright.bench.webgpu.check import check_method, compare
 from fusewright.ops.attention import reference as attention_reference
+from fusewright.ops.quantized_linear.format import Layout
 from fusewright.runtime.spec import Random
+from fusewright.webgpu.linear import Projection
 
 pytestmark = pytest.mark.webgpu
 
@@ -154,6 +156,16 @@ def test_few_rows_read_the_weights_once(each_engine, random, rows):
     assert names == (
         ["matmul"] * 3 if rows > 16 else ["gemv"] * (1 if each_engine.limits.bindings > 8 else 3)
     )
+
+
+@pytest.mark.parametrize("width", [1000, 8970])  # in one step, and in several
+def test_a_normed_row_times_quantised_weights(each_engine, random, width):
+    x, gain, weight = random(1, width), random(width), fw.quantize(random.weight(11, width), "int4")
+    raw = weight.data.numpy().view("uint8").reshape(-1)
+    placed = Projection(each_engine.upload(weight.shape, Layout.of(weight.format, width), raw))
+    (ours,) = each_engine.project(each_engine.tensor(x), [placed], norm=(each_engine.tensor(gain), 1e-6))
+    exact = F.rms_norm(x.double(), (width,), gain.double(), 1e-6) @ fw.dequantize(weight).double().T
+    np.testing.assert_allclose(ours.numpy(), exact, rtol=0, atol=1e-5)
 
 
 def our_attention(q, k, v, causal_offset=None, seed=None, dropout_p=0.0, **options):

@@ -37,13 +37,14 @@ def _chunk(weights: Sequence[Tensor]) -> int:
     return 8 if all(weight.is_plain for weight in weights) else 32
 
 
-def gemv_tile(rows: int, chunks: int, chunk: int, matrices: int) -> tuple[int, int, int]:
-    """A workgroup's threads, its rows of x and its rows of each matrix."""
-    if chunk == 32 and rows == 1:
-        # Neighbouring threads read x 128 bytes apart, which is slow, so each read must serve many weights.
-        return clamp(cdiv(chunks, 64 * cdiv(chunks, 256)) * 64, 64, 256), 1, 8 // matrices
+def gemv_tile(rows: int, chunks: int, chunk: int, counts: Sequence[int], matrices: int) -> tuple[int, ...]:
+    """A workgroup's threads, its rows of x and its rows of each matrix. `counts` has each result's width."""
     threads = clamp(next_power_of_2(cdiv(chunks, 4)), 32 if chunks <= 32 else 64, 256)
-    return threads, min(next_power_of_2(rows), 4), 2 if rows == 1 else 4 // matrices
+    if rows > 1:
+        return threads, min(next_power_of_2(rows), 4), 4 // matrices
+    if chunk == 8 or matrices > 1 or len(counts) > 1:
+        return threads, 1, 2
+    return threads, 1, 8 if counts[0] >= 2**15 else 4  # so that each read of x serves more packed weights
 
 
 def matmul_tile(batch: int, m: int, n: int, workgroup_bytes: int) -> dict[str, Any]:
@@ -126,12 +127,9 @@ class Linear(Rows):
         self, x: Tensor, norm: tuple[Tensor, float] | None, jobs: Sequence[Sequence[Projection]],
         outs: list[Tensor], rows: int, column: int, activation: str | None, adds: bool,
     ) -> None:  # fmt: skip
-        width, chunk, counts = (
-            x.shape[-1],
-            _chunk([weight for job in jobs for weight, _ in job]),
-            [job[0].weight.shape[0] for job in jobs],
-        )
-        threads, together, outputs = gemv_tile(rows, cdiv(width, chunk), chunk, len(jobs[0]))
+        width, chunk = x.shape[-1], _chunk([weight for job in jobs for weight, _ in job])
+        counts = [job[0].weight.shape[0] for job in jobs]
+        threads, together, outputs = gemv_tile(rows, cdiv(width, chunk), chunk, counts, len(jobs[0]))
         reads: dict[str, Any] = {"x": x, "gains": norm and norm[0]}
         numbers, blocks = {"rows": rows, "column": column, "eps": float(norm[1]) if norm else 0.0}, 0
         for j, job in enumerate(jobs):
