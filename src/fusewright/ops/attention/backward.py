@@ -59,7 +59,11 @@ def query_gradient_kernel(
     own = load_tile(q, strides[0], (b, h, first), queries, S.own, S)
     upstream = load_tile(grad, strides[3], (b, h, first), queries, S.own, S)
     result = load_rows(out, strides[4], (b, h, first), queries, S.own, S)
-    delta = tl.sum(upstream.to(tl.float32) * result.to(tl.float32), 1)
+    if result.dtype == tl.float32:  # by the same kind of product as grad vᵀ, so that their errors cancel
+        products = dot(upstream, tl.trans(result), None, S.precision)
+        delta = tl.sum(tl.where(i[:, None] == i[None, :], products, 0.0), 1)
+    else:
+        delta = tl.sum(upstream.to(tl.float32) * result.to(tl.float32), 1)
     peak = tl.load(record + row, mask=exists, other=0.0)
     log_weight = tl.load(record + rows + row, mask=exists, other=0.0)
     if S.raw:
