@@ -74,14 +74,17 @@ def memory_meter(calls: Sequence[Call], device: torch.device) -> Meter:
 
 
 def medians(*meters: Meter) -> list[float]:
-    """The meters take turns, in rotating order, so that a card or host that drifts favours none."""
+    """The meters take turns, so that a card or host that drifts favours none.
+
+    Each goes first equally often, and the order reverses: a card is slower just after hot work.
+    """
     readings: list[list[float]] = [[] for _ in meters]
     start = time.perf_counter()
     for repeat in range(REPEATS):
         if repeat >= FEWEST and time.perf_counter() - start > PATIENCE:
             break
         for turn in range(len(meters)):
-            i = (repeat + turn) % len(meters)
+            i = (repeat + turn * (-1) ** repeat) % len(meters)
             readings[i].append(meters[i]())
     return [statistics.median(values) for values in readings]
 
