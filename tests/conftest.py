@@ -6,6 +6,7 @@ import os
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -23,6 +24,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# It would mix in the literals of whichever modules a worker has imported, and so vary in spite of the seed.
+providers._get_local_constants = lambda: providers._local_constants
 pytest.register_assert_rewrite("support")
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import sys
 
 import torch
@@ -63,8 +64,9 @@ def main(rank, folder):
             "gap": float((got[1] - weights).abs().max()),
             "launched": launched,
         }
-    dist.destroy_process_group()
-    print(json.dumps(found))
+    dist.barrier()
+    print(json.dumps(found), flush=True)
+    os._exit(0)  # gloo's threads can abort an interpreter that is shutting down
 
 
 if __name__ == "__main__":
