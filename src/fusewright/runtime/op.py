@@ -193,6 +193,12 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def is_readable(x: Tensor) -> bool:
+    """Whether code may branch on the values of `x`: that costs no wait, and nothing is being traced."""
+    traced = is_compiling() or torch.jit.is_tracing() or is_transformed()
+    return not traced and type(x) in _PLAIN_TENSORS and x.is_cpu and not torch._C._len_torch_dispatch_stack()
+
+
 def _contiguous(result: Any) -> Any:
     return result.contiguous() if isinstance(result, Tensor) else tuple(t.contiguous() for t in result)
 

@@ -1,6 +1,7 @@
 import torch
 from torch import Tensor
 
+from fusewright.ops.top_k.reference import ranked
 from fusewright.runtime.layout import widened
 
 SEEDS = 2**53  # a row's seed is below this, so that `seed / SEEDS` is exact in float64
@@ -9,8 +10,9 @@ SEEDS = 2**53  # a row's seed is below this, so that `seed / SEEDS` is exact in 
 def ranked_weights(
     logits: Tensor, temperature: float, top_k: int, top_p: float, min_p: float
 ) -> tuple[Tensor, Tensor]:
-    """`(weights, ids)` from the likeliest token down. The first weighs 1, and a filtered one 0."""
-    scores, ids = _cleaned(logits).sort(dim=-1, descending=True, stable=True)
+    """`(weights, ids)` from the likeliest token down. The first weighs 1, and a filtered one 0, if listed."""
+    ids = ranked(cleaned := _cleaned(logits), top_k)
+    scores = cleaned.gather(-1, ids)
     top = scores[..., :1]
     weights = torch.where(scores == top, 1.0, ((scores - top) / temperature).exp())
     if 0 < top_k < logits.shape[-1]:
@@ -35,4 +37,4 @@ def sample(
 
 
 def _cleaned(logits: Tensor) -> Tensor:
-    return widened(logits).masked_fill(logits.isnan(), -torch.inf)
+    return widened(logits).nan_to_num(-torch.inf, torch.inf, -torch.inf)
