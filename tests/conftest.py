@@ -1,7 +1,10 @@
 """One suite for every machine: kernels run on the GPU if there is one, and else in Triton's interpreter."""
 
+import gc
 import importlib.util
+import io
 import os
+import sys
 
 import pytest
 import torch
@@ -38,6 +41,10 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name != "test_offline_compile.py")
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks through all of PyTorch and transformers
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
@@ -62,6 +69,19 @@ def path(request):
 
     with fw.backend(request.param):
         yield request.param
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    """The command line, in this process: `(status, output, errors)`."""
+    from fusewright.cli import main
+
+    def run(*arguments, stdin=b""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin), "utf-8"))
+        capsys.readouterr()
+        return main(list(map(str, arguments))), *capsys.readouterr()
+
+    return run
 
 
 @pytest.fixture(scope="session")

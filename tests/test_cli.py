@@ -1,7 +1,4 @@
 import dataclasses
-import io
-import json
-import sys
 
 import pytest
 import torch
@@ -9,8 +6,7 @@ from models import build, byte_tokenizer
 from support import GPU, python
 
 import fusewright as fw
-from fusewright.bench import hyper_connections, timing
-from fusewright.cli import bench, check, main
+from fusewright.cli import bench, check
 from fusewright.ops import specs
 from fusewright.runtime.backend import requested_backend
 
@@ -21,16 +17,6 @@ def folder(tmp_path_factory):
     build().save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return str(folder)
-
-
-@pytest.fixture
-def run(capsys, monkeypatch):
-    def run(*arguments, stdin=b""):
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin), "utf-8"))
-        capsys.readouterr()
-        return main(arguments), *capsys.readouterr()
-
-    return run
 
 
 def test_generate_uses_the_template_unless_raw(run, folder):
@@ -71,6 +57,10 @@ def test_chat_remembers_resets_and_outlives_an_error(run, folder):
         (("bench", "top_k", "--shape", "3,4"), "rows,width,k"),
         (("bench", "--shape", "3,4"), "exactly one NAME"),
         (("bench", "pinn", "--shape", "3"), "pinn has no --shape"),
+        (("bench", "--plot", "decode"), "ends in .png, .svg, .pdf"),
+        (("bench", "--plot", "/no/such/chart.png"), "no folder /no/such"),
+        (("bench", "--from", "/no/such.json"), "/no/such.json"),
+        (("bench", "--from", "a.json", "--json"), "takes no --json"),
         (("bench", "decode", "--shape", "huge"), "qwen2.5-1.5b"),
     ],
 )
@@ -110,35 +100,3 @@ def test_a_wrong_kernel_fails_check_and_is_not_timed(run, monkeypatch):
     monkeypatch.setenv("FUSEWRIGHT_BACKEND", "triton")
     code, out, err = run("bench", "swiglu", "--shape", "3x50")
     assert (code, out) == (1, "") and "is wrong" in err
-
-
-def test_bench_reports_rivals_as_a_table_and_as_json(run, monkeypatch):
-    monkeypatch.setattr(torch, "compile", lambda function, **_: function)  # spares the suite a C++ compiler
-    code, out, _ = run("bench", "gate_up_swiglu", "--shape", "1,64,96", "--json")
-    document = json.loads(out)
-    assert (code, document["format"], len(document["results"])) == (0, 1, 2 if GPU else 1)
-    result = document["results"][0]
-    assert result["speedup"] == pytest.approx(
-        min(result["rivals"]["eager"], result["rivals"]["compiled"]) / result["ours"]
-    )
-    assert result["share"] > 0 and document["machine"]["bandwidth"] > 0
-    assert "speed-up" in run("bench", "top_k", "--shape", "2,64,3")[1]
-
-
-@pytest.mark.parametrize("name", bench.SCENARIOS)
-def test_bench_times_each_scenario_beside_its_rivals(name, run, monkeypatch):
-    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
-    monkeypatch.setattr(timing, "REPEATS", 1)
-    monkeypatch.setattr(hyper_connections, "MODULES", 2)
-    code, out, err = run("bench", name, "--device", "cpu", "--json")
-    assert code == 0, err
-    results = json.loads(out)["results"]
-    assert results and all(r["name"] == name and min([r["ours"], *r["rivals"].values()]) > 0 for r in results)
-    assert name == "quantized" or all(r["rivals"] for r in results)
-
-
-def test_bench_decode_times_the_public_generator(run):
-    code, out, err = run("bench", "decode", "--shape", "32,48,1,2,1,100", "--device", "cpu", "--json")
-    assert code == 0, err
-    results = json.loads(out)["results"]
-    assert len(results) == 3 and all(r["ours"] > 0 and r["rivals"]["eager"] > 0 for r in results)

@@ -1,7 +1,12 @@
 """Versions, devices, and the path that would run."""
 
+import contextlib
+import json
+import os
 import platform
+import subprocess
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +19,7 @@ from fusewright.webgpu import ComputeEngine, adapters
 
 def describe(device: torch.device | ComputeEngine) -> dict[str, Any]:
     versions = {"fusewright": fusewright.__version__, "python": platform.python_version()}
-    versions |= {name: _version(name) for name in ("torch", "triton", "transformers", "wgpu")}
+    versions |= {name: _version(name) for name in ("torch", "triton", "transformers", "wgpu", "liger-kernel")}
     devices = {"cpu": f"{platform.machine()}, {torch.get_num_threads()} threads"}
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         card = torch.cuda.get_device_properties(index)
@@ -31,6 +36,22 @@ def describe(device: torch.device | ComputeEngine) -> dict[str, Any]:
         name, (path, reason) = str(device), _path(device)
     chosen = {"device": name, "backend": requested_backend(), "path": path, "reason": reason}
     return {"versions": versions, "devices": devices, **chosen}
+
+
+def commit() -> str | None:
+    """That of the checkout, or of the git URL that pip installed from. A bare copy can be told its own."""
+    if given := os.environ.get("FUSEWRIGHT_COMMIT"):
+        return given
+    root = Path(fusewright.__file__).parents[2]
+    with contextlib.suppress(OSError, KeyError, subprocess.CalledProcessError, metadata.PackageNotFoundError):
+        if (root / ".git").exists() and (root / "src" / "fusewright").is_dir():
+            command = ["git", "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
+            return subprocess.run(
+                command, cwd=root, check=True, capture_output=True, text=True
+            ).stdout.strip()
+        origin = json.loads(metadata.distribution("fusewright").read_text("direct_url.json") or "{}")
+        return origin["vcs_info"]["commit_id"][:12]
+    return None
 
 
 def _path(device: torch.device) -> tuple[str, str]:

@@ -36,7 +36,12 @@ MODULES = {"ffn": _ffn_modules}
 
 
 def time_op(
-    spec: Spec, work: Workload, dtype: torch.dtype, device: torch.device, rivals: bool
+    spec: Spec,
+    work: Workload,
+    dtype: torch.dtype,
+    device: torch.device,
+    rivals: bool,
+    eager_only: bool = False,
 ) -> list[Result]:
     on_gpu = device.type == "cuda"
     aimed = on_gpu and rivals and dtype == torch.bfloat16
@@ -63,7 +68,7 @@ def time_op(
             spec.leaves(args)
     with backend(path):
         verify(f"{spec.name} {case}", spec.op, *inputs[0], **options)
-        contenders = _contenders(spec, work, inputs, options, rivals)
+        contenders = _contenders(spec, work, inputs, options, rivals, rivals and not eager_only)
         passes = {name: [calls[i % distinct] for i in range(count)] for name, calls in contenders.items()}
         targets = work.targets if aimed and fused else {}
         uncaptured = ("liger", "liger tuned") if spec.name in liger.UNCAPTURED else ()
@@ -71,16 +76,21 @@ def time_op(
 
 
 def _contenders(
-    spec: Spec, work: Workload, inputs: list[tuple[Any, ...]], options: dict[str, Any], rivals: bool
+    spec: Spec,
+    work: Workload,
+    inputs: list[tuple[Any, ...]],
+    options: dict[str, Any],
+    eager: bool,
+    all_rivals: bool,
 ) -> dict[str, list[Call]]:
     """For us and each rival, one call per set of inputs."""
-    compiled, others = (compiler(), liger.op_rivals(spec.name, inputs[0])) if rivals else (None, {})
+    compiled, others = (compiler(), liger.op_rivals(spec.name, inputs[0])) if all_rivals else (None, {})
     contenders: dict[str, list[Call]] = {}
     for args in inputs:
         ours, theirs = MODULES[spec.name](*args) if work.module else (spec.op, spec.eager)
-        functions: dict[str, Any] = {"ours": ours}
+        functions: dict[str, Any] = {"ours": ours, "eager": theirs} if eager else {"ours": ours}
         if compiled:
-            functions |= {"eager": theirs, "compiled": partial(compiled, theirs), **others}
+            functions |= {"compiled": partial(compiled, theirs), **others}
         for name, function in functions.items():
             own = [_copy(arg) for arg in args] if name in others else args
             call: Call = partial(function, *(own[:1] if work.module else own), **options)

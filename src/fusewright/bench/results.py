@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from rich import box
 from rich.table import Table
@@ -25,14 +25,22 @@ class Result:
     target: float | None = None  # in the same unit; they are set for an H100 in bfloat16
     note: str = ""
 
+    @property
+    def is_rate(self) -> bool:
+        return self.unit.endswith("/s")
+
     def _ratio(self, other: float) -> float:
         """How many times better than `other` we are."""
-        return self.ours / other if self.unit.endswith("/s") else other / max(self.ours, 1e-12)
+        return self.ours / other if self.is_rate else other / max(self.ours, 1e-12)
 
     @property
     def speedup(self) -> float | None:
         """Over the best rival."""
         return min(map(self._ratio, self.rivals.values()), default=None)
+
+    @property
+    def loses(self) -> bool:
+        return self.speedup is not None and self.speedup < 1
 
     @property
     def met(self) -> bool | None:
@@ -53,24 +61,36 @@ def document(machine: dict[str, Any], results: Sequence[Result]) -> dict[str, An
 
 
 def table(results: Sequence[Result]) -> Table:
-    rivals = list(dict.fromkeys(name for result in results for name in result.rivals))
-    shown = Table("name", "case", "unit", box=box.SIMPLE_HEAD, pad_edge=False)
-    for heading in ("ours", *rivals, "speed-up", "ceiling", "H100 target"):
-        shown.add_column(heading, justify="right")
-    shown.add_column("note")
-    for r in results:
-        shown.add_row(
-            r.name,
-            r.case,
-            r.unit,
-            *map(_figure, (r.ours, *map(r.rivals.get, rivals))),
-            "" if r.speedup is None else f"{r.speedup:.2f}×",
-            "" if r.share is None else f"{r.share:.0%}",
-            "" if r.target is None else f"{_figure(r.target)} {'met' if r.met else 'MISSED'}",
-            r.note,
-        )
+    shown, rivals = Table(box=box.SIMPLE_HEAD, pad_edge=False), rivals_of(results)
+    for heading, side in headings(rivals).items():
+        shown.add_column(heading, justify=side)
+    for result in results:
+        shown.add_row(*cells(result, rivals))
     return shown
 
 
-def _figure(value: float | None) -> str:
+def rivals_of(results: Sequence[Result]) -> list[str]:
+    return list(dict.fromkeys(name for result in results for name in result.rivals))
+
+
+def headings(rivals: Sequence[str]) -> dict[str, Literal["left", "right"]]:
+    """Of a table's columns, with how each is aligned."""
+    figures = ("ours", *rivals, "speed-up", "ceiling", "H100 target")
+    return {h: "right" if h in figures else "left" for h in ("name", "case", "unit", *figures, "note")}
+
+
+def cells(r: Result, rivals: Sequence[str]) -> list[str]:
+    return [
+        r.name,
+        r.case,
+        r.unit,
+        *map(figure, (r.ours, *map(r.rivals.get, rivals))),
+        "" if r.speedup is None else f"{r.speedup:.2f}×",
+        "" if r.share is None else f"{r.share:.0%}",
+        "" if r.target is None else f"{figure(r.target)} {'met' if r.met else 'MISSED'}",
+        r.note,
+    ]
+
+
+def figure(value: float | None) -> str:
     return "" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.1f}"

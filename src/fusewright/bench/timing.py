@@ -116,7 +116,13 @@ def _run_all(calls: Sequence[Call]) -> None:
 
 def _flush(device: torch.device) -> None:
     # By reading: writing would leave the timed code to pay for the write-back.
-    torch.empty(cache_bytes(device), device=device).sum()
+    (torch.empty(cache_bytes(device), device=device) if device.type == "cuda" else _ballast()).sum()
+
+
+@functools.cache
+def _ballast() -> torch.Tensor:
+    """Written once, since fresh pages of host memory are all the same page."""
+    return torch.ones(cache_bytes(torch.device("cpu")) // 2, device="cpu")
 
 
 def _synchronize(device: torch.device) -> None:

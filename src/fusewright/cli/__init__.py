@@ -18,14 +18,17 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def build_parser() -> Parser:
     parser = Parser(prog="fusewright", description=fusewright.__doc__)
     parser.add_argument("--version", action="version", version=f"fusewright {fusewright.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in (generate, check, bench):
         module.add_commands(commands)
-    arguments = parser.parse_args(argv)
+    return parser
 
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = build_parser().parse_args(argv)
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # a console that cannot show a character must not end the run
             stream.reconfigure(errors="replace")

@@ -5,17 +5,20 @@ import importlib
 import json
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from rich.console import Console
 
-from fusewright.bench import machine, results, timing
+from fusewright.bench import chart, machine, page, results, stored, timing
 from fusewright.bench.ops import time_op
 from fusewright.bench.results import Job
 from fusewright.bench.webgpu import speed
 from fusewright.bench.webgpu.cases import methods
+from fusewright.cli.errors import report
 from fusewright.cli.selection import DTYPES, add_selection, chosen_device, chosen_names, run_jobs, with_shapes
 from fusewright.ops import specs
 from fusewright.runtime.spec import Workload
@@ -28,14 +31,20 @@ def _scenario(name: str, *setting: Any) -> list[Job]:
 
 
 # What `bench` times beyond single ops and the generator.
-SCENARIOS = ("attention", "hyper_connections", "pinn", "quantized", "training")
+SCENARIOS = ("attention", "hyper_connections", "pinn", "quantized", "sweep", "training")
 
 
 def add_commands(commands: Any) -> None:
     bench = commands.add_parser("bench", help="time the kernels and the generator beside their rivals")
     bench.set_defaults(run=_bench)
     add_selection(bench, _known())
-    bench.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    form = bench.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    form.add_argument("--markdown", action="store_true", help="print a Markdown page in place of the table")
+    meaning = "also draw a chart, as .png, .svg or .pdf; bench.png by default"
+    bench.add_argument("--plot", type=Path, nargs="?", const=Path("bench.png"), metavar="FILE", help=meaning)
+    meaning = "show what --json once printed, and measure nothing; may be repeated"
+    bench.add_argument("--from", dest="stored", type=Path, action="append", metavar="FILE", help=meaning)
     bench.add_argument("--no-rivals", dest="rivals", action="store_false", help="time only our own code")
 
 
@@ -43,8 +52,36 @@ def _known() -> list[str]:
     return list(dict.fromkeys(["decode", *specs(), *SCENARIOS]))
 
 
+def _known_on_webgpu() -> list[str]:
+    return ["decode", "dispatch", "quantized", *methods()]
+
+
 def _bench(arguments: argparse.Namespace) -> int:
-    webgpu_names = ["decode", "dispatch", "quantized", *methods()]
+    if arguments.plot:
+        chart.check_destination(arguments.plot)
+    if arguments.stored:
+        _show(_stored_runs(arguments), arguments)
+    else:
+        _measure(arguments)
+    return 0
+
+
+def _stored_runs(arguments: argparse.Namespace) -> list[stored.Run]:
+    """With only the results that are named. Those of `decode` go by their model's name."""
+    if arguments.json or arguments.shape or arguments.dtype:
+        raise ValueError("--from measures nothing, so it takes no --json, --shape or --dtype")
+    known = list(dict.fromkeys([*_known(), *_known_on_webgpu()]))
+    names, runs = chosen_names(arguments, known), []
+    for run in map(stored.read, arguments.stored):
+        if kept := [r for r in run.results if (r.name if r.name in known else "decode") in names]:
+            runs.append(replace(run, results=kept))
+    if not runs:
+        raise ValueError(f"there are no stored results of {', '.join(arguments.names) or 'anything'}")
+    return runs
+
+
+def _measure(arguments: argparse.Namespace) -> None:
+    webgpu_names = _known_on_webgpu()
     device = chosen_device("bench", arguments, webgpu_names)
     if isinstance(device, ComputeEngine):
         dtype, index = arguments.dtype or "float32", -1
@@ -60,8 +97,7 @@ def _bench(arguments: argparse.Namespace) -> int:
                 measured.append(result)
         finally:  # what has been measured outlives an interruption
             if measured:
-                _print_results(measured, device, dtype, arguments.json)
-    return 0
+                _show([stored.Run(_facts(device, dtype), measured)], arguments)
 
 
 def _jobs(arguments: argparse.Namespace, names: list[str], *setting: Any) -> list[Job]:
@@ -100,16 +136,25 @@ def _webgpu_jobs(arguments: argparse.Namespace, names: list[str], engine: Comput
     return jobs
 
 
-def _print_results(measured: Sequence[results.Result], device: Any, dtype: str, as_json: bool) -> None:
-    facts = machine.describe(device)
-    on_webgpu = isinstance(device, ComputeEngine)
-    ceilings = (
-        {"bandwidth": speed.bandwidth(device)} if on_webgpu else vars(timing.ceiling(device, DTYPES[dtype]))
-    )
-    if as_json:
-        print(json.dumps(results.document({**facts, "dtype": dtype, **ceilings}, measured), indent=1))
-        return
-    print(f"{facts['devices'][facts['device']]}; {dtype}")
-    matmul = "" if on_webgpu else f", matmul {ceilings['flops'] / 1e12:,.2f} TFLOP/s"
-    print(f"Ceilings: copy {ceilings['bandwidth'] / 1e9:,.0f} GB/s{matmul}")
-    Console(width=None if sys.stdout.isatty() else 200).print(results.table(measured))
+def _facts(device: Any, dtype: str) -> dict[str, Any]:
+    if isinstance(device, ComputeEngine):
+        ceilings = {"bandwidth": speed.bandwidth(device)}
+    else:
+        ceilings = vars(timing.ceiling(device, DTYPES[dtype]))
+    return {**machine.describe(device), "commit": machine.commit(), "dtype": dtype, **ceilings}
+
+
+def _show(runs: Sequence[stored.Run], arguments: argparse.Namespace) -> None:
+    if arguments.json:
+        print(json.dumps(results.document(runs[0].machine, runs[0].results), indent=1))
+    elif arguments.markdown:
+        print(page.markdown(runs))
+    else:
+        for run in runs:
+            print(f"{run.title}\n{run.ceilings}")
+            Console(width=None if sys.stdout.isatty() else 200, markup=False).print(
+                results.table(run.results)
+            )
+    if arguments.plot:
+        chart.draw(runs, arguments.plot)
+        report(f"the chart is in {arguments.plot}", "note")

@@ -79,9 +79,8 @@ def _on_pytorch(arguments: argparse.Namespace, device: torch.device) -> tuple[li
                 jobs.append(Job(spec.label(shape), partial(check_op, spec, shape, dtype, device)))
         jobs += _decode_jobs(arguments.shape, dtype, device) if "decode" in names else []
     with backend(path), torch.cuda.device(device.index if device.type == "cuda" else -1):
-        return list(
-            run_jobs(jobs)
-        ), "in Triton's interpreter" if interpreted else f"on the {path} path, {device}"
+        verdicts = list(run_jobs(jobs))
+    return verdicts, "in Triton's interpreter" if interpreted else f"on the {path} path, {device}"
 
 
 def _on_webgpu(arguments: argparse.Namespace, engine: ComputeEngine) -> list[Any]:

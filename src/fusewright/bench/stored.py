@@ -1,0 +1,52 @@
+"""A run of the benchmark, as `--json` stores it."""
+
+import json
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from fusewright.bench.results import FORMAT, Result
+
+
+@dataclass(frozen=True)
+class Run:
+    machine: dict[str, Any]
+    results: list[Result]
+
+    @property
+    def title(self) -> str:
+        return f"{self.machine['devices'][self.machine['device']]}; {self.machine['dtype']}"
+
+    @property
+    def ceilings(self) -> str:
+        flops = self.machine.get("flops")  # none on WebGPU
+        matmul = "" if flops is None else f", matmul {flops / 1e12:,.2f} TFLOP/s"
+        return f"Ceilings: copy {self.machine['bandwidth'] / 1e9:,.0f} GB/s{matmul}"
+
+    @property
+    def software(self) -> str:
+        versions = self.machine["versions"].items()
+        named = ", ".join(f"{name} {version}" for name, version in versions if version != "not installed")
+        return f"{named}; commit {self.machine.get('commit') or 'unknown'}"
+
+
+def read(path: Path) -> Run:
+    """In any encoding that a shell's `>` gives it."""
+    try:
+        document = json.loads(path.read_bytes())
+        if document["format"] != FORMAT:
+            raise ValueError(f"its format is {document['format']!r}, and this version reads {FORMAT}")
+        names = [field.name for field in fields(Result)]
+        results = [Result(**{name: row[name] for name in names}) for row in document["results"]]
+        run = Run(document["machine"], results)
+        # Whatever is missing or no number fails here, and not halfway through a page.
+        _ = (
+            run.title,
+            run.ceilings,
+            run.software,
+            [(r.ours + (r.share or 0), r.speedup, r.met) for r in results],
+        )
+    except (ValueError, KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"{path} is not what `fusewright bench --json` writes: {cause}") from error
+    return run

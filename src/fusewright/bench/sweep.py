@@ -1,0 +1,54 @@
+"""Every op in `auto` at sizes that nobody tuned for, beside eager PyTorch, to find the cliffs."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from fusewright.bench.ops import time_op
+from fusewright.bench.results import Job, Result
+from fusewright.ops import specs
+from fusewright.runtime.spec import Shape, Spec, Workload
+
+NAME = "sweep"
+COUNTS, CPU_COUNTS = (1, 19, 333, 5003), (3,)
+SLACK, SLACK_MICROSECONDS = 1.05, 10  # over eager, whichever allows more
+
+_COUNTED = {"rows", "tokens", "matrices", "queries", "keys"}
+_WIDTHS = {"width", "hidden", "outputs", "classes", "vocabulary", "q", "kv", "frequencies"}
+
+
+def jobs(dtype: torch.dtype, device: torch.device, rivals: bool) -> list[Job]:
+    return [
+        Job(f"sweep {spec.label(shape)}", partial(_time, spec, shape, dtype, device, rivals))
+        for spec in specs().values()
+        for shape in shapes(spec, on_gpu=device.type == "cuda")
+    ]
+
+
+def shapes(spec: Spec, *, on_gpu: bool) -> list[Shape]:
+    """Its first workload at each count of tokens, with widths that are multiples of 8, and then odd."""
+
+    def size(dim: str, tuned: int, count: int, odd: int) -> int:
+        if dim in _COUNTED:
+            return count + (dim == "keys")
+        if dim in _WIDTHS and tuned >= 16:
+            return max(tuned * 5 // (6 if on_gpu else 600), 56) // 8 * 8 + odd
+        return 1 if dim == "batch" else tuned
+
+    tuned = list(zip(spec.dims, spec.workloads[0].shape, strict=True))
+    variants = [(count, odd) for count in (COUNTS if on_gpu else CPU_COUNTS) for odd in (0, 1)]
+    return list(dict.fromkeys(tuple(size(*pair, *variant) for pair in tuned) for variant in variants))
+
+
+def _time(
+    spec: Spec, shape: Shape, dtype: torch.dtype, device: torch.device, rivals: bool
+) -> Iterator[Result]:
+    for backward in (False, True) if spec.differentiable else (False,):
+        work = Workload(shape, dtype=spec.workloads[0].dtype, backward=backward, forced=False)
+        for result in time_op(spec, work, dtype, device, rivals, eager_only=True):
+            if result.unit == "µs":
+                eager = result.rivals.get("eager") if device.type == "cuda" else None
+                target = eager and max(SLACK * eager, eager + SLACK_MICROSECONDS)
+                yield replace(result, name=NAME, case=f"{spec.name} {result.case}", target=target)

@@ -1,0 +1,110 @@
+"""`fusewright bench`: what it measures, stores and draws. No test here judges a time."""
+
+import json
+import re
+import sys
+
+import pytest
+import torch
+from support import GPU, ROOT
+
+from fusewright.bench import hyper_connections, machine, sweep, timing
+from fusewright.cli import bench
+from fusewright.ops import specs
+from fusewright.runtime.spec import Random
+
+STORED = ROOT / "tests" / "data" / "bench-format-1.json"  # by the first release, on a CPU
+
+
+def test_bench_reports_rivals_as_a_table_and_as_json(run, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)  # spares the suite a C++ compiler
+    code, out, _ = run("bench", "gate_up_swiglu", "--shape", "1,64,96", "--json")
+    document = json.loads(out)
+    assert (code, document["format"], len(document["results"])) == (0, 1, 2 if GPU else 1)
+    result = document["results"][0]
+    assert result["speedup"] == pytest.approx(
+        min(result["rivals"]["eager"], result["rivals"]["compiled"]) / result["ours"]
+    )
+    assert result["share"] > 0 and document["machine"]["bandwidth"] > 0
+    assert "speed-up" in run("bench", "top_k", "--shape", "2,64,3")[1]
+
+
+@pytest.mark.parametrize("name", bench.SCENARIOS)
+def test_bench_times_each_scenario_beside_its_rivals(name, run, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    monkeypatch.setattr(timing, "REPEATS", 1)
+    monkeypatch.setattr(hyper_connections, "MODULES", 2)
+    code, out, err = run("bench", name, "--device", "cpu", "--json")
+    assert code == 0, err
+    results = json.loads(out)["results"]
+    assert results and all(r["name"] == name and min([r["ours"], *r["rivals"].values()]) > 0 for r in results)
+    assert name == "quantized" or all(r["rivals"] for r in results)
+    assert name != "sweep" or {r["case"].split()[0] for r in results} == set(specs())
+
+
+def test_bench_decode_times_the_public_generator(run):
+    code, out, err = run("bench", "decode", "--shape", "32,48,1,2,1,100", "--device", "cpu", "--json")
+    assert code == 0, err
+    results = json.loads(out)["results"]
+    assert len(results) == 3 and all(r["ours"] > 0 and r["rivals"]["eager"] > 0 for r in results)
+
+
+def test_the_sweep_has_odd_sizes_that_every_op_takes():
+    for spec in specs().values():
+        shapes = sweep.shapes(spec, on_gpu=True)
+        assert len(shapes) >= len(sweep.COUNTS) and not {work.shape for work in spec.workloads} & set(shapes)
+        with torch.no_grad():
+            spec.op(*spec.inputs(Random(torch.float32, "meta"), *shapes[1]), **spec.options)
+
+
+def test_a_run_records_its_commit_and_shows_again_as_it_was(run, tmp_path, monkeypatch):
+    pytest.importorskip("matplotlib")
+    assert not (ROOT / ".git").exists() or re.fullmatch(r"[0-9a-f]{12}(-dirty)?", machine.commit())
+    monkeypatch.setenv("FUSEWRIGHT_COMMIT", "abc123")
+    arguments = ("top_k", "--shape", "2,64,3", "--no-rivals", "--json", "--plot", tmp_path / "chart.PNG")
+    (file := tmp_path / "run.json").write_text(out := run("bench", *arguments)[1])
+    assert (tmp_path / "chart.PNG").read_bytes().startswith(b"\x89PNG")
+    assert "commit abc123" in run("bench", "--from", file, "--markdown")[1]
+    assert json.loads(out)["results"][0]["case"] in run("bench", "--from", file)[1]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_stored_run_becomes_a_page_and_a_chart_with_its_losses(run, tmp_path, encoding):
+    pytest.importorskip("matplotlib")
+    document = json.loads(STORED.read_text())
+    rates = {"name": "some-model", "unit": "tokens/s", "ours": 900.0, "rivals": {"slower": 300.0}}
+    document["results"] += [
+        {**document["results"][0], **rates, "case": "ahead"},
+        {**document["results"][0], **rates, "case": "short", "target": 1000},
+    ]
+    (file := tmp_path / "résultats.json").write_text(json.dumps(document, indent=1), encoding, newline="\r\n")
+    code, page, _ = run("bench", "--from", file, "--markdown", "--plot", chart := tmp_path / "chart.svg")
+    _, behind, *tables = page.split("### ")
+    assert code == 0 and "torch 2.11" in page and "commit unknown" in page
+    assert behind.count("| top_k |") == 3 and "1,000 MISSED" in behind and "ahead" not in behind
+    assert "| ahead | tokens/s | 900 | 300 | 3.00× |" in tables[1]
+    drawn = re.findall(r">([^<]+)</text>", chart.read_text("utf-8"))
+    assert (drawn.count("Fusewright"), drawn.count("compiled"), drawn.count("900")) == (5, 3, 2)
+    only = run("bench", "decode", "--from", file, "--from", STORED)[1]
+    assert "some-model" in only and "top_k" not in only
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('"format": 1', '"format": 2', "its format is 2"),
+        ('"unit"', '"units"', "it lacks 'unit'"),
+        ('"eager": ', '"eager": "soon", "late": ', "unsupported operand"),
+        ("{", "", "Extra data"),
+    ],
+)
+def test_a_damaged_run_is_refused_with_the_cause(run, tmp_path, old, new, cause):
+    (file := tmp_path / "run.json").write_text(STORED.read_text().replace(old, new, 1))
+    code, out, err = run("bench", "--from", file)
+    assert (code, out) == (1, "") and f"{file} is not what" in err and cause in err
+
+
+def test_plot_asks_for_matplotlib_before_it_measures(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    code, out, err = run("bench", "--plot")
+    assert (code, out) == (1, "") and "pip install matplotlib" in err
