@@ -2,7 +2,9 @@
 
 import copy
 import io
+import runpy
 import struct
+import sys
 
 import gguf
 import huggingface_hub
@@ -12,7 +14,7 @@ import transformers
 from gguf_models import llama_quantize, vocabulary, with_weights_of, write
 from models import FAMILIES, SMALLEST, VOCABULARY, byte_tokenizer, their_logits, their_tokens, token_ids
 from rich.console import Console
-from support import DEVICE, GPU, SMOLLM, kernels
+from support import DEVICE, GPU, ROOT, SMOLLM, kernels
 
 import fusewright as fw
 from fusewright.bench.shapes import random_model, shape
@@ -62,6 +64,16 @@ def test_quantising_while_loading(family, format, path):
     llm = assert_matches(path, model, rounded, batch=format == "int4", quantize=format)
     assert llm.weight_bytes < 0.45 * sum(weight.nbytes for weight in model.parameters())
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_the_example_compares_formats(tmp_path, monkeypatch, capsys):
+    (model := wide("llama")).save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
+    file = write(tmp_path / "exact.gguf", model, lambda _: "F32")
+    monkeypatch.setattr(sys, "argv", ["", str(file), "--model", str(tmp_path), "--tokens", "40"])
+    runpy.run_path(str(ROOT / "examples" / "compare_formats.py"), run_name="__main__")
+    divergence = {row[0]: float(row[2]) for row in map(str.split, capsys.readouterr().out.splitlines()[2:])}
+    assert divergence["exact.gguf"] == 0 and 10 * divergence["int8"] < divergence["int4"]
 
 
 def test_progress_is_shown_on_a_terminal(monkeypatch):

@@ -1,0 +1,54 @@
+"""The manual's samples run, its commands parse, and its links lead somewhere."""
+
+import re
+import shlex
+
+import pytest
+from support import ROOT, SMOLLM
+
+import fusewright as fw
+from fusewright.cli import build_parser
+
+PAGES = {page: page.read_text("utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+HUB_NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def blocks(text, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.M | re.S)
+
+
+def samples():
+    for page, text in PAGES.items():
+        for code in blocks(text, "python"):
+            marks = [pytest.mark.hub] * (HUB_NAME in code) + [pytest.mark.webgpu] * ("webgpu" in code)
+            yield pytest.param(code, marks=marks, id=page.name)
+
+
+@pytest.mark.parametrize("code", list(samples()))
+def test_a_sample_runs_as_it_stands(code):
+    code = re.sub(r"max_new_tokens=\d+", "max_new_tokens=4", code.replace(f'"{HUB_NAME}"', repr(SMOLLM)))
+    exec(code, names := {})
+    assert names["fw"] is fw
+
+
+def test_every_command_parses():
+    scripts = "".join(block for text in PAGES.values() for block in blocks(text, "sh"))
+    commands = re.findall(r"^(?:\./run )?fusewright ([^>\n]+)", scripts, re.M)
+    assert len(commands) > 10 and all(
+        build_parser().parse_args(shlex.split(c, comments=True)) for c in commands
+    )
+
+
+def test_every_link_leads_somewhere():
+    for page, text in PAGES.items():
+        for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+            file = (page.parent / target).resolve() if target else page
+            headings = re.findall(r"^#+ (.+)", PAGES.get(file, ""), re.M)
+            anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            assert file.exists() and anchor in ("", *anchors), f"{page.name} links to {target}#{anchor}"
+
+
+def test_every_page_and_every_public_name_can_be_found():
+    assert all(f"(docs/{page.name})" in PAGES[ROOT / "README.md"] for page in ROOT.glob("docs/*.md"))
+    words = set(re.findall(r"\w+", " ".join(PAGES.values())))
+    assert not {*fw.__all__, *fw.nn.__all__} - words
