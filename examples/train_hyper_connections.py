@@ -23,11 +23,9 @@ WIDTH, HEADS, STREAMS, LENGTH, SYMBOLS = 64, 4, 4, 16, 32
 class Attention(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.norm, self.qkv, self.out = (
-            nn.RMSNorm(WIDTH),
-            nn.Linear(WIDTH, 3 * WIDTH),
-            nn.Linear(WIDTH, WIDTH),
-        )
+        self.norm = nn.RMSNorm(WIDTH)
+        self.qkv = nn.Linear(WIDTH, 3 * WIDTH)
+        self.out = nn.Linear(WIDTH, WIDTH)
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
@@ -44,10 +42,8 @@ class Model(nn.Module):
     def __init__(self, layers: int, *, hyper: bool) -> None:
         super().__init__()
         torch.manual_seed(0)
-        self.embedding, self.positions = (
-            nn.Embedding(SYMBOLS, WIDTH),
-            nn.Parameter(torch.randn(LENGTH, WIDTH)),
-        )
+        self.embedding = nn.Embedding(SYMBOLS, WIDTH)
+        self.positions = nn.Parameter(torch.randn(LENGTH, WIDTH))
         self.head = nn.Sequential(nn.RMSNorm(WIDTH), nn.Linear(WIDTH, SYMBOLS))
         blocks = [make() for _ in range(layers) for make in (Attention, feed_forward)]
         if hyper:

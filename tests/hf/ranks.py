@@ -41,10 +41,8 @@ def main(rank, folder):
     start = random_model(
         shape("qwen3", 16, 21, 1, 2, 1, 33, tie_word_embeddings=False, head_dim=8), torch.float32, "cpu"
     )
-    ids, options = (
-        torch.randint(33, (2, 2, 6), generator=torch.Generator().manual_seed(0)),
-        {"lr": 0.01, "eps": 0.01},
-    )
+    ids = torch.randint(33, (2, 2, 6), generator=torch.Generator().manual_seed(0))
+    options = {"lr": 0.01, "eps": 0.01}
     alone, found = copy.deepcopy(start).train(), {}
     plain = torch.optim.AdamW(alone.parameters(), **options)
     norms, weights = train(

@@ -78,10 +78,8 @@ def test_trainer_accumulates_evaluates_saves_and_resumes(tmp_path):
 def test_trainer_in_mixed_precision(precision, tmp_path):
     exact, mixed = fused_trainer(tmp_path), fused_trainer(tmp_path, use_cpu=not GPU, **{precision: True})
     assert mixed.train().training_loss == pytest.approx(exact.train().training_loss, rel=0.01)
-    model, ids = (
-        mixed.accelerator.unwrap_model(mixed.model, keep_fp32_wrapper=False),
-        TEXT[None, :8].to(DEVICE),
-    )
+    model = mixed.accelerator.unwrap_model(mixed.model, keep_fp32_wrapper=False)
+    ids = TEXT[None, :8].to(DEVICE)
     assert model.train()(ids, labels=ids).logits is None
     fw.unpatch(model)
     assert model(ids, labels=ids).logits is not None

@@ -129,10 +129,8 @@ def transposed(a, b, transpose_a=False, transpose_b=False):
 @pytest.mark.parametrize("flags", [(False, True), (True, False), (True, True)], ids=str)
 @pytest.mark.parametrize("batches", [((), ()), ((2, 3), ()), ((2, 1), (3,))], ids=str)
 def test_matmul_transposes_and_broadcasts(engine, random, flags, batches):
-    a, b = (
-        random(*batches[0], *(9, 70)[:: -1 if flags[0] else 1]),
-        random(*batches[1], *(70, 5)[:: -1 if flags[1] else 1]),
-    )
+    a = random(*batches[0], *(9, 70)[:: -1 if flags[0] else 1])
+    b = random(*batches[1], *(70, 5)[:: -1 if flags[1] else 1])
     assert_right(engine, "matmul", a, b, reference=transposed, transpose_a=flags[0], transpose_b=flags[1])
 
 

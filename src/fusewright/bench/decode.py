@@ -130,10 +130,8 @@ class Bench:
         yield Result(self.name, case.label, "tokens/s", rate, rivals, share, target, note)
 
     def _transformers(self, case: Case) -> dict[str, float]:
-        ids, options = (
-            self._prompts(case),
-            {"do_sample": bool(case.options), "pad_token_id": 0, **case.options},
-        )
+        ids = self._prompts(case)
+        options = {"do_sample": bool(case.options), "pad_token_id": 0, **case.options}
 
         def generate(new: int, **mode: Any) -> int:
             out = self.model.generate(
@@ -171,10 +169,8 @@ class Bench:
         arguments = json.dumps([self.settings, str(self.dtype).removeprefix("torch."), str(self.device)])
         with tempfile.TemporaryDirectory() as cache:
             for state, target in STARTUP_SECONDS.items():
-                command, env = (
-                    [sys.executable, "-m", __name__, arguments],
-                    {**os.environ, "TRITON_CACHE_DIR": cache},
-                )
+                command = [sys.executable, "-m", __name__, arguments]
+                env = {**os.environ, "TRITON_CACHE_DIR": cache}
                 seconds = float(subprocess.run(command, env=env, check=True, stdout=subprocess.PIPE).stdout)
                 case = f"to first token, {state} kernel cache"
                 yield Result(self.name, case, "s", seconds, target=target if self.aimed else None)

@@ -39,10 +39,8 @@ class Race:
             rivals = dict(zip(names[1:], others, strict=True))
             unit, scale = ("MiB", 2**-20) if kind == "memory" else ("µs", 1e6)
             share = None if kind == "memory" or self.least is None else self.least / ours
-            target, shown = (
-                self._target(kind, rivals),
-                {name: figure * scale for name, figure in rivals.items()},
-            )
+            target = self._target(kind, rivals)
+            shown = {name: figure * scale for name, figure in rivals.items()}
             case = f"{self.case}, {kind}"
             results.append(
                 Result(

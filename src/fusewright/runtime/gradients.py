@@ -67,11 +67,9 @@ def backward(op: "Op", ctx: Any, needs: tuple[bool, ...], grads: tuple[Any, ...]
     outputs = (result,) if isinstance(result, Tensor) else result
     outputs = (*outputs, args[0])[: len(grads)]  # with the argument that was passed on, if one was
     used = [grad is not None and out.requires_grad for out, grad in zip(outputs, grads, strict=True)]
-    outputs, leaves, upstream = (
-        list(compress(outputs, used)),
-        list(compress(args, needs)),
-        list(compress(grads, used)),
-    )
+    outputs = list(compress(outputs, used))
+    leaves = list(compress(args, needs))
+    upstream = list(compress(grads, used))
     found = iter(torch.autograd.grad(outputs, leaves, upstream, create_graph=True, allow_unused=True))
     return tuple(next(found) if need else None for need in needs)
 

@@ -57,10 +57,8 @@ class Attention(Data):
         seed = random.SystemRandom().getrandbits(62) if seed is None and dropout_p else seed
         settings = (causal, window, scale, softcap, dropout_p)
         pattern = self._pattern("attention", q, k, v, settings, mask, cu_seqlens, causal_offset, seed)
-        out, record = (
-            self.empty(q.shape, op="attention"),
-            self.empty((*q.shape[:3], 4)) if with_record else None,
-        )
+        out = self.empty(q.shape, op="attention")
+        record = self.empty((*q.shape[:3], 4)) if with_record else None
         self.attend(*map(Heads.of, (q, k, v, out)), pattern=pattern, record=record)
         return (out, record) if with_record else out
 
@@ -82,10 +80,8 @@ class Attention(Data):
         self.check(op, "record", record, (*q.shape[:3], 4), dtypes=("float32",))
         grad_q, grad_k, grad_v = (self.empty(x.shape, op=op) for x in (q, k, v))
         notes, rows = self.empty((*q.shape[:3], 8), op=op), record.size // 4
-        reads, numbers = (
-            {"grad": grad_out, "out": out, "record": record},
-            {"rows": rows, "channels": q.shape[3]},
-        )
+        reads = {"grad": grad_out, "out": out, "record": record}
+        numbers = {"rows": rows, "channels": q.shape[3]}
         self.run(
             "attention_notes",
             cdiv(rows, 64),

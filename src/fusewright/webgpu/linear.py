@@ -117,10 +117,8 @@ class Linear(Rows):
             self.look_up(
                 None, weight, strip := self.empty((min(step, weight.shape[0] - first), width)), first
             )
-            operands, sizes = (
-                (Matrices(x, width, False), Matrices(strip, width, True)),
-                (1, x.size // width, *strip.shape),
-            )
+            operands = (Matrices(x, width, False), Matrices(strip, width, True))
+            sizes = (1, x.size // width, *strip.shape)
             self._matmul(*operands, out, sizes, column + first, bias, activation, adds)
 
     def _gemv(

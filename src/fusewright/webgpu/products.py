@@ -121,10 +121,8 @@ class Products(Linear):
         """Both with at least two dimensions, and the shape of their product."""
         self.check(op, "a", a, least_dims=1)
         self.check(op, "b", b, least_dims=1, in_parts=op == "matmul")
-        (*rows, depth), (other_depth, *columns) = (
-            a.shape[-2:][:: -1 if ta else 1],
-            b.shape[-2:][:: -1 if tb else 1],
-        )
+        *rows, depth = a.shape[-2:][:: -1 if ta else 1]
+        other_depth, *columns = b.shape[-2:][:: -1 if tb else 1]
         got = f"{list(a.shape)}{' transposed' * bool(ta)} and {list(b.shape)}{' transposed' * bool(tb)}"
         if depth != other_depth:
             Checks(op).fail("a and b", "have the same inner size", got)

@@ -81,10 +81,8 @@ class Updates(Elementwise):
 
     def grad_scale(self, grads: Tensor | Iterable[Tensor], scale: Operand) -> None:
         """`grad *= scale` for each. A scale of 0 clears even infinities and NaNs."""
-        tensors, factor = (
-            self._each("grad_scale", grads, _FLOAT32),
-            self._scalar("grad_scale", "scale", scale),
-        )
+        tensors = self._each("grad_scale", grads, _FLOAT32)
+        factor = self._scalar("grad_scale", "scale", scale)
         for grad in {id(grad.storage): grad for grad in tensors}.values():
             self._map("mul", grad.shape, 0.0 if factor == 0 else grad, factor, out=grad)
 

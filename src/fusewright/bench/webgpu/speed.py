@@ -106,10 +106,8 @@ def _time(
     else:
         given = method.inputs(Random(dtype, "cpu"), *shape)
         args = [engine.tensor(x) if isinstance(x, Tensor) else x for x in given]
-    taken, case = (
-        seconds(engine, call := partial(getattr(engine, name), *args, **options)),
-        "×".join(map(str, shape)),
-    )
+    taken = seconds(engine, call := partial(getattr(engine, name), *args, **options))
+    case = "×".join(map(str, shape))
     if work.flops is not None:
         yield Result(
             name, case, "TFLOP/s", work.flops(*shape) / taken / 1e12, target=work.target if aimed else None

@@ -151,11 +151,9 @@ def _renamed(name: str) -> str:
 
 
 def _tensor(stored: Any, config: Any) -> Any:
-    kind, shape, raw = (
-        stored.tensor_type.name,
-        tuple(map(int, stored.shape[::-1])),
-        torch.from_numpy(stored.data),
-    )
+    kind = stored.tensor_type.name
+    shape = tuple(map(int, stored.shape[::-1]))
+    raw = torch.from_numpy(stored.data)
     if (
         config.model_type == "llama"
         and re.search(r"\.attn_[qk]\.", stored.name)

@@ -75,10 +75,8 @@ class WebGPUDecoder:
     def sample(self, logits: Any) -> None:
         run, width, peaks = self.engine.run, logits.shape[1], self.engine.empty(self.seen.shape, "int32")
         common = {"SAMPLING": True, "ALIGNED": width % 4 == 0}
-        reads, numbers = (
-            {"seen": self.seen, "settings": self.settings},
-            {"width": width, "chunks": peaks.size},
-        )
+        reads = {"seen": self.seen, "settings": self.settings}
+        numbers = {"width": width, "chunks": peaks.size}
         run(
             "survey",
             cdiv(peaks.size, 64),

@@ -11,9 +11,10 @@ from fusewright.ops.attention import reference
 from fusewright.ops.attention.checks import check, check_borders
 from fusewright.ops.attention.layout import empty_like
 from fusewright.ops.dropout_add import new_seed
+from fusewright.runtime.autocast import autocast_like_linear
 from fusewright.runtime.backend import requested_backend
 from fusewright.runtime.gradients import only_needed
-from fusewright.runtime.op import Op, autocast_like_linear
+from fusewright.runtime.op import Op
 
 
 def attention(

@@ -29,16 +29,12 @@ class _Problem:
     def __init__(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> None:
         self.batch, self.heads, self.queries, channels = q.shape
         self.keys, self.group = k.shape[2], self.heads // k.shape[1]
-        self.device, self.target, self.operands = (
-            q.device,
-            target_of(q.device),
-            [Operand(x) for x in (q, k, v)],
-        )
+        self.device = q.device
+        self.target = target_of(q.device)
+        self.operands = [Operand(x) for x in (q, k, v)]
         padded, short, cap = max(next_power_of_2(channels), 16), q.element_size() == 2, options.softcap
-        mask_rows, plain = (
-            mask is not None and mask.shape[2] > 1,
-            mask is None and not (cap or options.dropout_p),
-        )
+        mask_rows = mask is not None and mask.shape[2] > 1
+        plain = mask is None and not (cap or options.dropout_p)
         self.tiles = config(channels, q.element_size(), self.target, plain=plain, mask_rows=mask_rows)
         self.head_bytes = 2 * max(self.keys, self.queries) * channels * q.element_size()
         additive = mask is not None and mask.is_floating_point()
@@ -141,11 +137,9 @@ def plan_backward(
         new_mask = allocator(mask.shape if for_mask else (0,), (mask if for_mask else q).dtype, q.device)
         return lambda *args: (*[new().zero_() for new, _ in results], new_mask().zero_())
     problem, find = _Problem(q, k, v, mask, options), documents.finder(cu_seqlens, k.shape[2])
-    operands, read_out, pairs = (
-        [*problem.operands, Operand(grad)],
-        Operand(out),
-        problem.batch * problem.heads,
-    )
+    operands = [*problem.operands, Operand(grad)]
+    read_out = Operand(out)
+    pairs = problem.batch * problem.heads
     for_queries = problem.launcher(
         query_gradient_kernel,
         problem.tiles.queries,
@@ -183,11 +177,9 @@ def plan_backward(
         q, k, v, mask, cu_seqlens, seed = args[:6]
         inputs: list[Any] = [read(x) for read, x in zip(operands, (q, k, v, grad), strict=True)]
         inputs += [mask, find(cu_seqlens), seed]
-        (grad_q, grad_k, grad_v), notes, record = (
-            [new() for new, _ in results],
-            new_notes(),
-            record.contiguous(),
-        )
+        grad_q, grad_k, grad_v = [new() for new, _ in results]
+        notes = new_notes()
+        record = record.contiguous()
         grad_scores = record.new_zeros(*q.shape[:3], k.shape[2]) if for_mask else None
         for_queries(*inputs, read_out(out), record, notes, grad_q, grad_scores)
         inputs.append(describe(notes) if problem.tiles.described else notes)

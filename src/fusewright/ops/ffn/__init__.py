@@ -13,9 +13,10 @@ from fusewright.ops.ffn import reference
 from fusewright.ops.linear_gelu import plan_linear_activation
 from fusewright.ops.linear_gelu.reference import ACTIVATIONS
 from fusewright.runtime import gradients
+from fusewright.runtime.autocast import autocast_like_linear
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.layout import matrix_shape
-from fusewright.runtime.op import Function, Op, autocast_like_linear
+from fusewright.runtime.op import Function, Op
 
 MAX_FUSED_WIDTH = 256  # a block keeps whole rows of its input and output in registers
 

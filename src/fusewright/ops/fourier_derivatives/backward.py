@@ -233,11 +233,9 @@ def plan(*args: Any) -> Function:
 
     def run(*args: Any) -> tuple[Tensor, ...]:
         *upstream, x, b = [arg.contiguous() for arg in args[:5]]
-        layers, ready, sums = (
-            tuple([arg.contiguous() for arg in args[5:11]]),
-            (new_halves(), new_scales()),
-            new_sums(),
-        )
+        layers = tuple([arg.contiguous() for arg in args[5:11]])
+        ready = (new_halves(), new_scales())
+        sums = new_sums()
         x_sums = x.new_zeros((sizes.inputs, *x.shape), dtype=torch.float32) if for_features else None
         split_weights(layers[0], layers[2], ready)
         launch(tuple(upstream), x, b, layers, ready, new_scratch(), sums, x_sums)

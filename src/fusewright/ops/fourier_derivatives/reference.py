@@ -36,11 +36,9 @@ def carry_forward(x: Tensor, *rest: Any, mixed: bool) -> tuple[Tensor, ...]:
         if i:
             value, slope, curve, _ = _activate(value, activation)
             first, second = slope * first, slope * second + curve * paired(first)
-        value, first, second = (
-            F.linear(value, weight, bias),
-            F.linear(first, weight),
-            F.linear(second, weight),
-        )
+        value = F.linear(value, weight, bias)
+        first = F.linear(first, weight)
+        second = F.linear(second, weight)
     return tuple(result.to(x.dtype) for result in (value[..., 0, :], first.mT, second.mT))
 
 

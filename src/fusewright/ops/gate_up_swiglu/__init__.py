@@ -7,9 +7,10 @@ from torch import Tensor
 
 from fusewright.ops.common.linear import kernel_wins, linear_gradients
 from fusewright.ops.gate_up_swiglu import reference
+from fusewright.runtime.autocast import autocast_like_linear
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.layout import widened
-from fusewright.runtime.op import Op, autocast_like_linear
+from fusewright.runtime.op import Op
 
 
 def gate_up_swiglu(x: Tensor, w_gate: Tensor, w_up: Tensor) -> Tensor:

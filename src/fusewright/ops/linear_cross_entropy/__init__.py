@@ -9,8 +9,9 @@ from fusewright.ops.cross_entropy import OPTIONS
 from fusewright.ops.cross_entropy.checks import check_labels, check_loss
 from fusewright.ops.linear_cross_entropy import reference
 from fusewright.runtime import gradients
+from fusewright.runtime.autocast import autocast_like_linear
 from fusewright.runtime.checks import Checks
-from fusewright.runtime.op import Op, autocast_like_linear
+from fusewright.runtime.op import Op
 
 _checks = Checks("linear_cross_entropy")
 

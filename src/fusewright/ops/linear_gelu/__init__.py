@@ -10,10 +10,11 @@ from torch.compiler import is_compiling
 from fusewright.ops.common.linear import linear_gradients
 from fusewright.ops.linear_gelu import reference
 from fusewright.runtime import gradients
+from fusewright.runtime.autocast import autocast_like_linear
 from fusewright.runtime.backend import requested_backend
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.layout import matrix_shape
-from fusewright.runtime.op import Function, Op, autocast_like_linear
+from fusewright.runtime.op import Function, Op
 
 _checks = Checks("linear_gelu")
 

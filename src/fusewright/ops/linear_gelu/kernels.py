@@ -133,10 +133,8 @@ def plan_backward(grad: Tensor, _: Tensor, activation: str) -> Function:
         KIND=Activation.of(activation, grad.dtype, target_of(device)),
         num_warps=8,
     )
-    new_out, new_sums = (
-        allocator(grad.shape, grad.dtype, device),
-        allocator((runs, width), torch.float32, device),
-    )
+    new_out = allocator(grad.shape, grad.dtype, device)
+    new_sums = allocator((runs, width), torch.float32, device)
 
     def run(grad: Tensor, before: Tensor, _: str) -> tuple[Tensor, Tensor]:
         out, sums = new_out(), new_sums()

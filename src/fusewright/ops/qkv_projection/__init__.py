@@ -6,8 +6,9 @@ from torch import Tensor
 
 from fusewright.ops.common.linear import as_matrix, kernel_wins, linear_gradients
 from fusewright.ops.qkv_projection import reference
+from fusewright.runtime.autocast import autocast_like_linear
 from fusewright.runtime.checks import Checks
-from fusewright.runtime.op import Op, autocast_like_linear
+from fusewright.runtime.op import Op
 
 
 def qkv_projection(

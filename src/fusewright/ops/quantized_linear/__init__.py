@@ -10,10 +10,11 @@ from fusewright.ops.common.linear import as_matrix
 from fusewright.ops.quantized_linear import reference
 from fusewright.ops.quantized_linear.format import Format, Layout
 from fusewright.ops.quantized_linear.weight import QuantizedWeight, quantize
+from fusewright.runtime.autocast import autocast_like_linear
 from fusewright.runtime.checks import FLOAT_DTYPES, Checks
 from fusewright.runtime.gradients import only_needed
 from fusewright.runtime.layout import without_autocast
-from fusewright.runtime.op import Op, autocast_like_linear
+from fusewright.runtime.op import Op
 
 __all__ = ["QuantizedWeight", "dequantize", "quantize", "quantized_linear", "rows_of"]
 

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from fusewright.ops.rope import reference
+from fusewright.runtime.autocast import promoted_alike
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.gradients import only_needed
 from fusewright.runtime.layout import widened
-from fusewright.runtime.op import Op, promoted_alike
+from fusewright.runtime.op import Op
 
 _checks = Checks("rope")
 

@@ -125,10 +125,8 @@ def plan(
         strides=rows.strides,
         **chunks.options(),
     )
-    new_workspace, new_out = (
-        chunks.workspace(rows.count, device),
-        allocator(rows.leading, torch.int64, device),
-    )
+    new_workspace = chunks.workspace(rows.count, device)
+    new_out = allocator(rows.leading, torch.int64, device)
 
     def run(logits: Tensor, seeds: Tensor | None, *_: float) -> Tensor:
         logits, workspace = rows(logits), new_workspace()

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from fusewright.ops.common.stream_checks import check_streams
 from fusewright.ops.stream_mix import reference
+from fusewright.runtime.autocast import autocast_like_linear
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.gradients import only_needed
-from fusewright.runtime.op import Op, autocast_like_linear
+from fusewright.runtime.op import Op
 
 _checks = Checks("stream_mix")
 

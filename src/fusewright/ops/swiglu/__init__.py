@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from fusewright.ops.swiglu import reference
+from fusewright.runtime.autocast import promoted_alike
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.gradients import only_needed
-from fusewright.runtime.op import Op, promoted_alike
+from fusewright.runtime.op import Op
 
 _checks = Checks("swiglu")
 

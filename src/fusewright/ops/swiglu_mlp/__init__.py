@@ -6,9 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from fusewright.ops.swiglu_mlp import reference
+from fusewright.runtime.autocast import autocast_like_linear
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.gradients import only_needed
-from fusewright.runtime.op import Op, autocast_like_linear
+from fusewright.runtime.op import Op
 
 _checks = Checks("swiglu_mlp")
 

@@ -1,0 +1,28 @@
+"""Casting arguments as autocast would."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def autocast_like_linear(*args: Any) -> tuple[Any, ...]:
+    """Cast the tensors as autocast would for `F.linear`."""
+    if not torch._C._is_any_autocast_enabled():
+        return args
+    return tuple(_lowered(arg) for arg in args)
+
+
+def promoted_alike(a: Any, b: Any) -> tuple[Any, Any]:
+    """In the dtype of their sum, to which autocast leaves two floating-point tensors."""
+    if not all(isinstance(arg, Tensor) and arg.is_floating_point() for arg in (a, b)) or a.dtype == b.dtype:
+        return a, b
+    dtype = torch.promote_types(a.dtype, b.dtype)
+    return a.to(dtype), b.to(dtype)
+
+
+def _lowered(arg: Any) -> Any:
+    if not isinstance(arg, Tensor) or not arg.is_floating_point() or arg.dtype == torch.float64:
+        return arg
+    kind = arg.device.type
+    return arg.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else arg
