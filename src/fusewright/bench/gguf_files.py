@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from fusewright.llm.gguf.blocks import KINDS
-from fusewright.llm.gguf.checkpoint import LAYER_NAMES, NAMES, SIZES
+from fusewright.llm.gguf.checkpoint import FLOATS, LAYER_NAMES, NAMES, SIZES
+from fusewright.runtime.layout import cdiv
 
 # For each type, where its float16 factors lie in a block, and values that make weights of spread 1.
 _FACTORS = {
@@ -26,7 +27,7 @@ def random_blocks(kind: str, rows: int, width: int, seed: int = 0) -> np.ndarray
     """The bytes of a matrix that keeps its input's scale."""
     count, size = width // (256 if kind.endswith("K") else 32), KINDS[kind].size
     generator, (start, factors) = np.random.default_rng(seed), _FACTORS[kind]
-    raw = generator.bit_generator.random_raw(-(-rows * count * size // 8)).view("uint8")
+    raw = generator.bit_generator.random_raw(cdiv(rows * count * size, 8)).view("uint8")
     raw = raw[: rows * count * size].reshape(rows, count, size)
     halves = (generator.uniform(0.8, 1.2, (rows, count, 1)) * factors / width**0.5).astype("float16")
     raw[..., start : start + 2 * len(factors)] = halves.view("uint8")
@@ -71,8 +72,7 @@ def write(
         else:
             if family == "llama" and re.search(r"\.attn_[qk]\.", name):
                 weight = weight.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
-            dtype = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}[kind]
-            raw = weight.detach().to("cpu", dtype).view(torch.uint8).numpy()
+            raw = weight.detach().to("cpu", FLOATS[kind]).view(torch.uint8).numpy()
         writer.add_tensor(name, raw, raw_dtype=gguf.GGMLQuantizationType[kind])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -15,7 +15,8 @@ from fusewright.bench.results import Job, Mismatch, Result
 from fusewright.bench.shapes import SHAPES, random_model, shape
 from fusewright.llm import LLM, load
 from fusewright.runtime.backend import backend
-from fusewright.runtime.devices import WEBGPU
+from fusewright.runtime.checks import Checks
+from fusewright.runtime.devices import WEBGPU, find_device
 
 NAME, MODEL = "quantized", "qwen2.5-1.5b"
 SMALL = shape("qwen2", 256, 512, 2, 4, 2, 1024)  # for a CPU, or a software adapter
@@ -33,7 +34,7 @@ def jobs(dtype: torch.dtype, device: Any, rivals: bool) -> list[Job]:
 def _time(format: str, dtype: torch.dtype, device: Any) -> Iterator[Result]:
     on_webgpu = not isinstance(device, torch.device)
     full = not device.adapter.is_software if on_webgpu else device.type == "cuda"
-    maker = torch.device("cuda" if torch.cuda.is_available() else "cpu") if on_webgpu else device
+    maker = find_device(Checks("bench")) if on_webgpu else device
     settings, label = (SHAPES[MODEL], f"{MODEL}, {format}") if full else (SMALL, f"a tiny model, {format}")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         source, quantize = random_model(settings, dtype, maker), format if "int" in format else None

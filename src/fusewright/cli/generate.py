@@ -10,6 +10,8 @@ from rich.console import Console
 
 import fusewright
 from fusewright.cli.errors import USER_ERRORS, report
+from fusewright.cli.selection import add_device
+from fusewright.ops.quantized_linear.weight import BITS
 
 _NUMBERS = {
     "max_new_tokens": (int, "the most tokens to generate"),
@@ -30,9 +32,9 @@ def add_commands(commands: Any) -> None:
     for parser, run in ((generate, _generate), (chat, _chat)):
         parser.set_defaults(run=run)
         parser.add_argument("model", metavar="MODEL", help="a Hub name, a folder or a .gguf file")
-        parser.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:N or webgpu")
+        add_device(parser)
         parser.add_argument("--dtype", default="auto", help="auto, bfloat16, float16 or float32")
-        parser.add_argument("--quantize", choices=("int8", "int4"), help="quantise the weights while loading")
+        parser.add_argument("--quantize", choices=BITS, help="quantise the weights while loading")
         parser.add_argument(
             "--max-context", type=int, metavar="N", help="the most tokens of prompt and answer"
         )

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -21,12 +22,25 @@ class Checks:
     def fail(self, name: str, expected: str, got: object, error: type[Exception] = ValueError) -> NoReturn:
         raise error(f"{self.owner}: {name} must {expected}, got {got}")
 
-    def floats(self, name: str, value: Any) -> None:
-        """A dense floating-point tensor with at least one dimension."""
+    def dense(self, name: str, value: Any) -> None:
         if not isinstance(value, Tensor):
             self.fail(name, "be a tensor", type(value).__name__, TypeError)
         if value.layout != torch.strided:
             self.fail(name, "be a dense tensor", value.layout, TypeError)
+
+    def on_device(self, name: str, value: Tensor, first: Tensor) -> None:
+        if value.device != first.device:
+            self.fail(name, f"be on the input's device, {first.device}", value.device)
+
+    def shape(self, name: str, got: Sequence[int], wanted: Sequence[int | str]) -> None:
+        """Strings in `wanted` stand for free sizes."""
+        sizes = zip(wanted, got, strict=False)
+        if len(got) != len(wanted) or any(not isinstance(want, str) and want != size for want, size in sizes):
+            self.fail(name, f"have shape [{', '.join(map(str, wanted))}]", list(got))
+
+    def floats(self, name: str, value: Any) -> None:
+        """A dense floating-point tensor with at least one dimension."""
+        self.dense(name, value)
         if value.dtype not in FLOAT_DTYPES:
             self.fail(name, "be float32, float16, bfloat16 or float64", value.dtype, TypeError)
         if value.ndim == 0:
@@ -44,13 +58,10 @@ class Checks:
     ) -> None:
         """A tensor with the device and dtype of `first`. Strings in `shape` stand for free sizes."""
         self.floats(name, value)
-        if value.device != first.device:
-            self.fail(name, f"be on the input's device, {first.device}", value.device)
+        self.on_device(name, value, first)
         if value.dtype != first.dtype and not any_float and not (or_float32 and value.dtype == torch.float32):
             self.fail(name, f"have the input's dtype, {first.dtype}", value.dtype, TypeError)
-        sizes = zip(shape, value.shape, strict=False)
-        if value.ndim != len(shape) or any(not isinstance(want, str) and want != got for want, got in sizes):
-            self.fail(name, f"have shape [{', '.join(map(str, shape))}]", list(value.shape))
+        self.shape(name, value.shape, shape)
 
     def choice(self, name: str, value: Any, choices: tuple[str, ...]) -> None:
         if not isinstance(value, str) or value not in choices:

@@ -75,11 +75,7 @@ class Core:
                 name, f"have at least {least_dims} dimension{'s' * (least_dims > 1)}", list(value.shape)
             )
         if shape is not None and value.shape != shape:
-            sizes = zip(shape, value.shape, strict=False)
-            if value.ndim != len(shape) or any(
-                not isinstance(want, str) and want != got for want, got in sizes
-            ):
-                Checks(op).fail(name, f"have shape [{', '.join(map(str, shape))}]", list(value.shape))
+            Checks(op).shape(name, value.shape, shape)
         if value.parts and not in_parts:
             self._too_large(op, name, value.nbytes)
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from fusewright.ops.cross_entropy.checks import REDUCTIONS, check_options
 from fusewright.runtime.checks import Checks
+from fusewright.runtime.layout import cdiv
 from fusewright.webgpu.elementwise import Operand
 from fusewright.webgpu.rows import Rows
 from fusewright.webgpu.tensor import Shape, Tensor
@@ -85,7 +86,7 @@ class Losses(Rows):
 
     def _counted(self, target: Tensor, ignored: int) -> Tensor:
         flags, numbers = self.empty(target.shape), {"count": target.size, "ignored": int(ignored)}
-        self.run("counted", -(-target.size // 256), {"labels": target}, {"out": flags}, numbers)
+        self.run("counted", cdiv(target.size, 256), {"labels": target}, {"out": flags}, numbers)
         return self._total(flags)
 
 

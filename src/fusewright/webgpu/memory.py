@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+from fusewright.runtime.layout import cdiv
+
 SPARE = 64 * 2**20  # bytes that may lie idle, on top of as many as were ever in use at once
 
 
@@ -30,7 +32,7 @@ class Pool:
     def take(self, size: int, *, exact: bool = False) -> Storage:
         """Sizes go up in eighths, so that similar tensors share buffers. Weights are `exact`."""
         grain = 256 if exact and size > 2**16 else max(1 << max(size.bit_length() - 4, 0), 256)
-        size = min(-(-max(size, 1) // grain) * grain, self._largest)
+        size = min(cdiv(max(size, 1), grain) * grain, self._largest)
         if self.idle[size]:
             return Storage(self, self.idle[size].pop(), size)
         self._peak = max(self._peak, self.reserved - self._idle_bytes() + size)

@@ -2,11 +2,11 @@
 
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.layout import cdiv
-from fusewright.webgpu.linear import Linear
+from fusewright.webgpu.elementwise import Elementwise
 from fusewright.webgpu.tensor import Tensor
 
 
-class Quantized(Linear):
+class Quantized(Elementwise):
     def dequantize_u8(self, q: Tensor, scale: float = 1.0, zero_point: float = 0) -> Tensor:
         """`(q − zero_point) · scale`"""
         self.check("dequantize_u8", "q", q, dtypes=("uint8",))

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from fusewright.runtime.layout import cdiv
 from fusewright.webgpu.limits import SLOT
 from fusewright.webgpu.memory import Pool, Storage
 
@@ -123,7 +124,7 @@ class Queue:
         with self.lock:
             if self.recording is not None:
                 raise RuntimeError("a tensor cannot be read while a plan is being recorded")
-            reader = self._readers.take(words := max(-(-size // 4) * 4, 4))
+            reader = self._readers.take(words := max(cdiv(size, 4) * 4, 4))
             ticket = self.submit((storage.buffer, reader.buffer, words))
         return lambda: self.device.read(reader.buffer, words, ticket)
 

@@ -12,7 +12,8 @@ from fusewright.bench.shapes import SHAPES
 from fusewright.bench.timing import Ceiling
 from fusewright.bench.webgpu.speed import bandwidth
 from fusewright.llm import LLM, load
-from fusewright.runtime.devices import WEBGPU
+from fusewright.runtime.checks import Checks
+from fusewright.runtime.devices import WEBGPU, find_device
 from fusewright.webgpu import ComputeEngine
 
 TARGETS = {"qwen2.5-1.5b": {SHORT.label: 400}}
@@ -41,9 +42,5 @@ def jobs(engine: ComputeEngine, shape: tuple[str, dict[str, Any]] | None, dtype:
     name, cases = "qwen2.5-1.5b", [SHORT, GREEDY, SAMPLED, later, BATCH, PROMPT]
     if engine.adapter.is_software:
         name, cases = "smollm2-135m", [replace(GREEDY, label="greedy, 8 tokens", prompt=8, new=8)]
-    maker = (
-        torch.device("cuda", torch.cuda.current_device())
-        if torch.cuda.is_available()
-        else torch.device("cpu")
-    )
+    maker = find_device(Checks("bench"))
     return WebGPUBench(*(shape or (name, SHAPES[name])), dtype, maker, False, engine=engine).jobs(cases)

@@ -78,7 +78,7 @@ def seconds(engine: ComputeEngine, call: Callable[[], Any]) -> float:
 @cache
 def bandwidth(engine: ComputeEngine) -> float:
     """Bytes read and written a second by a large copy: ours, or CUDA's on the same card if that is faster."""
-    rows = 256 if engine.adapter.is_software else min(LARGE[0], engine.limits.binding_bytes // (4 * LARGE[1]))
+    rows = 256 if engine.adapter.is_software else _large_rows(engine)
     source = _repeated(engine, torch.randn(64, LARGE[1]), (rows, LARGE[1]))
     own = 2 * source.nbytes / seconds(engine, partial(engine.copy, source, engine.empty(source.shape)))
     if torch.cuda.is_available() and torch.cuda.get_device_name() == engine.adapter.name:
@@ -101,7 +101,7 @@ def _time(
     shape = own or (work.small if engine.adapter.is_software else work.shape)
     aimed = shape == work.shape and dtype == torch.float32
     if own is None and shape == LARGE:  # the small inputs, repeated on the device
-        shape = (min(LARGE[0], engine.limits.binding_bytes // (4 * LARGE[1])), LARGE[1])
+        shape = (_large_rows(engine), LARGE[1])
         args = [_repeated(engine, x, shape) if isinstance(x, Tensor) else x for x in small]
     else:
         given = method.inputs(Random(dtype, "cpu"), *shape)
@@ -123,6 +123,10 @@ def _time(
     yield Result(
         name, case, "GB/s", rate / 1e9, {}, rate / ceiling, SHARE_OF_COPY * ceiling / 1e9 if aimed else None
     )
+
+
+def _large_rows(engine: ComputeEngine) -> int:
+    return min(LARGE[0], engine.limits.binding_bytes // (4 * LARGE[1]))
 
 
 def _repeated(engine: ComputeEngine, x: Tensor, shape: Shape) -> Any:

@@ -1,4 +1,4 @@
-"""Attention one tile of the cache at a time, as the prompt and decode kernels both do it.
+"""Attention one tile of the cache at a time, as the decode kernel does it.
 
 The running state of a block of queries is (highest score, sum of weights, weighted sum of values), all
 float32. Scores are in base 2. The weights are rounded to the cache's dtype for their product.

@@ -1,5 +1,6 @@
 """A model whose weights and caches are engine tensors."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -39,11 +40,18 @@ class WebGPUModel(Model):
     def dtype(self) -> torch.dtype:
         return self.stored
 
+    @property
+    def _position(self) -> tuple[int, ...]:
+        """The shape that one position has in a cache layer."""
+        return 2, self.config.kv_heads, cdiv(self.config.head_dim, 4) * 4
+
+    @property
+    def _most_cached(self) -> int:
+        return self.engine.limits.binding_bytes // (math.prod(self._position) * self.stored.itemsize)
+
     def cache_layer(self, old: Any, capacity: int) -> Any:
-        shape = (2, self.config.kv_heads, cdiv(self.config.head_dim, 4) * 4)
-        most = self.engine.limits.binding_bytes // (shape[0] * shape[1] * shape[2] * self.stored.itemsize)
         dtype = "float32" if self.stored == torch.float32 else "float16"
-        new = self.engine.empty((min(capacity, most), *shape), dtype)
+        new = self.engine.empty((min(capacity, self._most_cached), *self._position), dtype)
         if old is not None:
             self.engine.copy(old, new)
         return new
@@ -52,8 +60,7 @@ class WebGPUModel(Model):
     def context(self) -> int:
         """As many positions as fit one binding, in a cache layer and in the table of waves."""
         c = self.config
-        each = max(2 * c.kv_heads * cdiv(c.head_dim, 4) * 4 * self.stored.itemsize, 4 * c.head_dim)
-        return min(c.context, self.engine.limits.binding_bytes // each)
+        return min(c.context, self._most_cached, self.engine.limits.binding_bytes // (4 * c.head_dim))
 
     def on_host(self, x: Any) -> Tensor:
         return torch.from_numpy(x.numpy())

@@ -14,7 +14,7 @@ _checks = Checks("attention")
 
 def check(q: Tensor, k: Tensor, v: Tensor, mask: Any, cu_seqlens: Any, _: Any, *rest: Any) -> None:
     _checks.floats("q", q)
-    _checks.beside("q", q, q, ("batch", "heads", "queries", "channels"))
+    _checks.shape("q", q.shape, ("batch", "heads", "queries", "channels"))
     batch, heads, queries, channels = q.shape
     _checks.beside("k", k, q, (batch, "heads", "keys", channels))
     _checks.beside("v", v, q, tuple(k.shape))
@@ -61,13 +61,9 @@ def check_borders(cu_seqlens: Tensor, tokens: int) -> None:
 
 
 def _beside(name: str, value: Any, q: Tensor, dtypes: tuple[torch.dtype, ...], expected: str) -> None:
-    if not isinstance(value, Tensor):
-        _checks.fail(name, "be a tensor", type(value).__name__, TypeError)
-    if value.layout != torch.strided:
-        _checks.fail(name, "be a dense tensor", value.layout, TypeError)
+    _checks.dense(name, value)
     if value.dtype not in dtypes:
         _checks.fail(
             name, f"{expected}{', no wider than q' * (value.dtype == torch.float64)}", value.dtype, TypeError
         )
-    if value.device != q.device:
-        _checks.fail(name, f"be on the input's device, {q.device}", value.device)
+    _checks.on_device(name, value, q)

@@ -26,8 +26,7 @@ def check_loss(checks: Checks, x: Tensor, classes: int, target: Any, *options: A
         checks.fail("target", "be a tensor", type(target).__name__, TypeError)
     if target.dtype not in (torch.int64, torch.int32):
         checks.fail("target", "hold int64 or int32 labels", target.dtype, TypeError)
-    if target.device != x.device:
-        checks.fail("target", f"be on the input's device, {x.device}", target.device)
+    checks.on_device("target", target, x)
     if target.shape != x.shape[:-1]:
         checks.fail("target", f"have shape {list(x.shape[:-1])}, as classes come last", list(target.shape))
     check_options(checks, *options)

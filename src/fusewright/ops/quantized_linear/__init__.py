@@ -58,8 +58,7 @@ def _check(x: Tensor, data: Tensor, bias: Tensor | None, width: int, *format: An
     _check_data(checks, data, width, *format)
     if x.shape[-1] != width:
         checks.fail("x", f"have a last dimension of {width}, as qweight has", x.shape[-1])
-    if data.device != x.device:
-        checks.fail("qweight", f"be on the input's device, {x.device}", data.device)
+    checks.on_device("qweight", data, x)
     if bias is not None:
         checks.beside("bias", bias, x, (data.shape[0],))
 

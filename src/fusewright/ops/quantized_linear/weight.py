@@ -11,6 +11,7 @@ from torch import Tensor
 from fusewright.ops.quantized_linear import reference
 from fusewright.ops.quantized_linear.format import BLOCK, Format, Layout
 from fusewright.runtime.checks import Checks
+from fusewright.runtime.layout import cdiv
 
 BITS = {"int8": 8, "int4": 4}
 
@@ -52,7 +53,7 @@ def quantize(weight: Tensor, format: str, *, group_size: int = 64) -> QuantizedW
     """
     checks = Checks("quantize")
     checks.floats("weight", weight)
-    checks.beside("weight", weight, weight, ("out", "in"))
+    checks.shape("weight", weight.shape, ("out", "in"))
     checks.choice("format", format, tuple(BITS))
     checks.integer("group_size", group_size, 16, 2**20)
     if group_size % 16:
@@ -60,7 +61,7 @@ def quantize(weight: Tensor, format: str, *, group_size: int = 64) -> QuantizedW
     return quantize_onto(weight.device, weight, format, int(group_size), "weight")
 
 
-def format_of(name: str, group_size: int = 64) -> Format:
+def format_of(name: str, group_size: int) -> Format:
     return Format(BITS[name], 16 if group_size % BLOCK else group_size, offsets=True)
 
 
@@ -81,7 +82,7 @@ def quantize_onto(device: Any, weight: Tensor, name: str, group_size: int, label
             got = f"a magnitude of {float(values.abs().max())}"
             Checks("quantize").fail(label, "be finite, and within the range of float16", got)
         codes = ((groups - offsets) / scales.float().clamp(min=2**-24)).round().clamp(0, 2**format.bits - 1)
-        entries = entries.repeat_interleave(group_size // format.group, 1)[:, : -(-width // format.group)]
+        entries = entries.repeat_interleave(group_size // format.group, 1)[:, : cdiv(width, format.group)]
         data[strip] = reference.pack(format, codes.flatten(1)[:, :width].to(torch.uint8), entries)
     return QuantizedWeight(data, width, format)
 
