@@ -14,7 +14,7 @@ import transformers
 from gguf_models import llama_quantize, vocabulary, with_weights_of, write
 from models import FAMILIES, SMALLEST, VOCABULARY, byte_tokenizer, their_logits, their_tokens, token_ids
 from rich.console import Console
-from support import DEVICE, GPU, ROOT, SMOLLM, kernels
+from support import DEVICE, DTYPES, GPU, ROOT, SMOLLM, kernels
 
 import fusewright as fw
 from fusewright.bench.shapes import random_model, shape
@@ -22,6 +22,7 @@ from fusewright.cli import main
 from fusewright.llm import placing
 from fusewright.llm.gguf.vocabulary import build_tokenizer
 from fusewright.llm.rotary import read_rotary
+from fusewright.testing import Difference
 
 PATHS = [
     "reference",
@@ -64,6 +65,21 @@ def test_quantising_while_loading(family, format, path):
     llm = assert_matches(path, model, rounded, batch=format == "int4", quantize=format)
     assert llm.weight_bytes < 0.45 * sum(weight.nbytes for weight in model.parameters())
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.kernels
+def test_the_fused_step_in_16_bits():
+    model = random_model({**FAMILIES["llama-biased"], "num_hidden_layers": 1}, dtype := DTYPES[-1], "cpu")
+    exact, ids = copy.deepcopy(model).double(), token_ids(12)
+    for name, weight in exact.named_parameters():
+        if weight.ndim == 2:
+            weight.data = fw.dequantize(
+                fw.quantize(weight, "int4" if "layers" in name else "int8"), weight.dtype
+            )
+    with kernels("dequantize_kernel", "quantized_linear_kernel"):
+        ours = fw.load(model, device=DEVICE, dtype=dtype, quantize="int4").logits(ids, prefill=10).to(dtype)
+    plain = their_logits(copy.deepcopy(exact).to(dtype), ids)
+    assert (difference := Difference.between("logits", ours, plain, their_logits(exact, ids))).ok, difference
 
 
 def test_the_example_compares_formats(tmp_path, monkeypatch, capsys):

@@ -134,10 +134,15 @@ def test_head_sizes(channels, dtype):
 
 
 @pytest.mark.kernels
-@given(st.integers(1, 140), st.integers(5, 140), st.booleans(), st.none() | st.integers(5, 150))
+@given(st.integers(1, 140), st.integers(2, 140), st.booleans(), st.none() | st.integers(2, 150))
 def test_any_lengths_and_window(queries, keys, causal, window):
-    """With fewer keys, a lone query's gradient can be all cancellation."""
     assert_right(fw.attention, *qkv(queries, keys, heads=1), causal=causal, window=window)
+
+
+@pytest.mark.kernels
+@pytest.mark.xfail(reason="its gradient is all cancellation, and 1.33 times the bound in the interpreter")
+def test_a_lone_query_with_two_keys():
+    assert_right(fw.attention, *qkv(30, 2, heads=1), causal=True)
 
 
 @pytest.mark.kernels

@@ -8,6 +8,8 @@ from functools import partial
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from support import DEVICE, DTYPES, assert_right, kernels
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -61,6 +63,16 @@ LAYOUTS = ["plain", "transposed", "sliced", "odd address"]
 @pytest.mark.parametrize(("spec", "shape"), CASES)
 def test_matches_float64(spec, shape, dtype):
     assert_right(spec.op, *inputs(spec, shape, dtype), **spec.options)
+
+
+@every_op
+@settings(max_examples=6)
+@given(data=st.data())
+def test_any_layout_of_any_argument(spec, data):
+    args = inputs(spec, data.draw(st.sampled_from(spec.cases[::2])), DTYPES[-1])
+    assert_right(
+        spec.op, *mapped(lambda x: relaid(x, data.draw(st.sampled_from(LAYOUTS))), args), **spec.options
+    )
 
 
 def random_shape(spec, draw):

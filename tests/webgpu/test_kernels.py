@@ -68,7 +68,7 @@ def test_another_subgroup_size(engine):
     """lavapipe's subgroups have 8 lanes by default, and here 4. These are the kernels that use them."""
     if "llvmpipe" not in engine.adapter.name:
         pytest.skip("only lavapipe can change its subgroup size")
-    names = ("rms_norm", "softmax", "cross_entropy", "top_k", "gate_up_swiglu")
+    names = ("rms_norm", "softmax", "cross_entropy", "top_k", "gate_up_swiglu", "decode")
     done = python(
         "-m",
         "fusewright",
