@@ -62,6 +62,19 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def sanitized():
+    """Every launch in the interpreter is watched for stray addresses, and for races between blocks."""
+    if torch.cuda.is_available() or importlib.util.find_spec("triton") is None:
+        yield
+        return
+    import sanitizer
+
+    with pytest.MonkeyPatch.context() as patch:
+        sanitizer.watch(patch)
+        yield
+
+
 @pytest.fixture(params=["reference", pytest.param("triton", marks=pytest.mark.kernels)])
 def path(request):
     """Runs the test on each code path."""

@@ -18,3 +18,10 @@ def activation_probe(x, values, slopes, KIND):
     value, slope = activate_with_slope(tl.load(x + i).to(tl.float32), KIND)
     tl.store(values + i, value)
     tl.store(slopes + i, slope)
+
+
+@triton.jit
+def copy_probe(source, out, read_from, write_from, write_step):
+    """Each block copies 8 elements."""
+    block, i = tl.program_id(0), tl.arange(0, 8)
+    tl.store(out + write_from + block * write_step + i, tl.load(source + read_from + block * 8 + i))

@@ -105,8 +105,11 @@ def test_the_reference_survives_the_extreme_draws():
 def test_the_kernel_survives_the_extreme_draws(uniform, expected):
     from probes import pick_kernel
 
+    from fusewright.runtime.launch import Launch
+
     out = torch.zeros(1, dtype=torch.int32, device=DEVICE)
-    pick_kernel[(1,)](torch.tensor([0, 0.1, 0, 0.7, 0, 0.2, 0, 0], device=DEVICE), out, uniform)
+    weights = torch.tensor([0, 0.1, 0, 0.7, 0, 0.2, 0, 0], device=DEVICE)
+    Launch(pick_kernel, (1,), DEVICE, uniform=uniform)(weights, out)
     assert out.item() == expected
 
 
