@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +17,11 @@ DEVICE = torch.device("cuda", 0) if GPU else torch.device("cpu")
 # The interpreter rounds bfloat16 wrongly, so that dtype is tested on a GPU only.
 DTYPES = [torch.float32, torch.float16, *([torch.bfloat16] if GPU else [])]
 ROOT = Path(__file__).parents[1]
+KERNELS = {
+    name
+    for file in (ROOT / "src").rglob("*.py")
+    for name in re.findall(r"def (\w+_kernel)\(", file.read_text("utf-8"))
+}
 SMOLLM = os.environ.get("FUSEWRIGHT_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 
 

@@ -1,11 +1,14 @@
 import dataclasses
+import json
+import math
 
 import pytest
 import torch
 from models import build, byte_tokenizer
-from support import GPU, python
+from support import DEVICE, DTYPES, GPU, KERNELS, kernels, python
 
 import fusewright as fw
+from fusewright.bench.results import Job, Result
 from fusewright.cli import bench, check
 from fusewright.ops import specs
 from fusewright.runtime.backend import requested_backend
@@ -54,6 +57,7 @@ def test_chat_remembers_resets_and_outlives_an_error(run, folder):
         ),
         (("generate", "/no/such/folder", "Hi"), "neither a folder nor a model"),
         (("check", "nothing"), "nothing is named 'nothing'"),
+        (("check", "adamw", "--shape", "3"), "adamw has no --shape"),
         (("bench", "top_k", "--shape", "3,4"), "rows,width,k"),
         (("bench", "--shape", "3,4"), "exactly one NAME"),
         (("bench", "pinn", "--shape", "3"), "pinn has no --shape"),
@@ -87,6 +91,23 @@ def test_check_runs_the_kernels_on_any_machine():
 
 
 @pytest.mark.kernels
+def test_check_launches_every_kernel(run):
+    with kernels(*KERNELS):
+        for arguments in (("--dtype", "float16"), ("linear_cross_entropy", "--dtype", "float32")):
+            code, out, _ = run("check", *arguments)
+            assert code == 0, out
+
+
+@pytest.mark.kernels
+def test_a_wrong_optimizer_fails_check(run, monkeypatch):
+    from fusewright.optim import fused
+
+    monkeypatch.setattr(fused, "log", lambda beta: math.log(beta) * 1.1)
+    code, out, _ = run("check", "adamw", "--device", DEVICE)
+    assert code == 1 and out.count("MISMATCH") == len(DTYPES), out
+
+
+@pytest.mark.kernels
 def test_a_wrong_kernel_fails_check_and_is_not_timed(run, monkeypatch):
     spec = specs()["swiglu"]
 
@@ -100,3 +121,14 @@ def test_a_wrong_kernel_fails_check_and_is_not_timed(run, monkeypatch):
     monkeypatch.setenv("FUSEWRIGHT_BACKEND", "triton")
     code, out, err = run("bench", "swiglu", "--shape", "3x50")
     assert (code, out) == (1, "") and "is wrong" in err
+
+
+def test_bench_goes_on_after_a_case_that_does_not_fit(run, monkeypatch):
+    def too_large():
+        raise torch.OutOfMemoryError("out of memory")
+
+    fine = Job("second", lambda: [Result("swiglu", "small", "µs", 3.0)])
+    monkeypatch.setattr(bench, "_jobs", lambda *_: [Job("first", too_large), fine])
+    code, out, err = run("bench", "--device", "cpu", "--json")
+    assert code == 1 and "first is left out: out of memory" in err
+    assert [result["case"] for result in json.loads(out)["results"]] == ["small"]

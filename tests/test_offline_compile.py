@@ -1,16 +1,9 @@
 """Every kernel compiles for every listed GPU, and fits it."""
 
 import json
-import re
 
 import pytest
-from support import ROOT, python
-
-KERNELS = {
-    name
-    for file in (ROOT / "src").rglob("*.py")
-    for name in re.findall(r"def (\w+_kernel)\(", file.read_text("utf-8"))
-}
+from support import KERNELS, ROOT, python
 
 
 @pytest.mark.kernels

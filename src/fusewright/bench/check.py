@@ -3,12 +3,15 @@
 import contextlib
 import copy
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fusewright.ops import specs
+from fusewright.optim import AdamW
+from fusewright.runtime.backend import requested_backend
 from fusewright.runtime.spec import Random, Shape, Spec
 from fusewright.testing import Comparison, Difference, compare
 
@@ -41,6 +44,51 @@ def check_op(spec: Spec, shape: Shape, dtype: torch.dtype, device: torch.device)
     with poisoned_outputs():
         comparison = compare(spec.op, *args, **spec.options)
     yield Verdict(spec.label(shape), dtype, comparison)
+
+
+def check_packed(dtype: torch.dtype, device: torch.device) -> Iterator[Verdict]:
+    spec, borders = specs()["attention"], torch.tensor([0, 3, 3, 70, 150], device=device)
+    packed = replace(spec, options={**spec.options, "cu_seqlens": borders})
+    for verdict in check_op(packed, (1, 2, 1, 150, 150, 32), dtype, device):
+        yield replace(verdict, label="attention, packed")
+
+
+def check_after_cublas(dtype: torch.dtype, device: torch.device) -> Iterator[Verdict]:
+    """What `linear_gelu` trains on in `auto`, which the triton backend never takes."""
+    if requested_backend() != "triton":
+        return
+    from fusewright.ops.linear_gelu.kernels import plan_after_cublas
+
+    spec = specs()["linear_gelu"]
+    x, weight, bias = args = spec.inputs(Random(dtype, device), 17, 100, 150)
+    with poisoned_outputs():
+        ours = plan_after_cublas(x, weight, "gelu")(x, weight, bias)[0]
+    exact = spec.eager(*[arg.double() for arg in args])
+    difference = Difference.between("output 0", ours, spec.eager(*args), exact)
+    yield Verdict("linear_gelu, after cuBLAS", dtype, Comparison((difference,)))
+
+
+def check_adamw(dtype: torch.dtype, device: torch.device) -> Iterator[Verdict]:
+    """Two steps, of which the first is clipped. They are long, so that a wrong one shows in 16 bits."""
+
+    def trained(*starts: Tensor) -> list[Tensor]:
+        params = [start.clone() for start in starts]
+        wide = torch.promote_types(params[0].dtype, torch.float32)
+        optimizer = AdamW(params, lr=0.5, weight_decay=0.1, max_grad_norm=100.0, state_dtype=wide)
+        for scale in (1.0, 0.125):
+            for param, start in zip(params, starts, strict=True):
+                param.grad = scale * start.roll(1 if scale == 1 else 2)
+            optimizer.step()
+        return params
+
+    random = Random(dtype, device)
+    with poisoned_outputs():
+        comparison = compare(trained, random(3), random(77, 5), random(33_001))
+    yield Verdict("adamw", dtype, comparison)
+
+
+# For the kernels that no spec's cases reach, by the name that selects them.
+FURTHER_CHECKS = {"attention": check_packed, "linear_gelu": check_after_cublas, "adamw": check_adamw}
 
 
 def check_decode(

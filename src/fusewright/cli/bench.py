@@ -4,7 +4,7 @@ import argparse
 import importlib
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ from rich.console import Console
 
 from fusewright.bench import chart, machine, page, results, stored, timing
 from fusewright.bench.ops import time_op
-from fusewright.bench.results import Job
+from fusewright.bench.results import Job, Mismatch
 from fusewright.bench.webgpu import speed
 from fusewright.bench.webgpu.cases import methods
 from fusewright.cli.errors import report
@@ -61,9 +61,8 @@ def _bench(arguments: argparse.Namespace) -> int:
         chart.check_destination(arguments.plot)
     if arguments.stored:
         _show(_stored_runs(arguments), arguments)
-    else:
-        _measure(arguments)
-    return 0
+        return 0
+    return _measure(arguments)
 
 
 def _stored_runs(arguments: argparse.Namespace) -> list[stored.Run]:
@@ -80,17 +79,19 @@ def _stored_runs(arguments: argparse.Namespace) -> list[stored.Run]:
     return runs
 
 
-def _measure(arguments: argparse.Namespace) -> None:
+def _measure(arguments: argparse.Namespace) -> int:
     webgpu_names = _known_on_webgpu()
     device = chosen_device("bench", arguments, webgpu_names)
     if isinstance(device, ComputeEngine):
-        dtype, index = arguments.dtype or "float32", -1
+        dtype, index = arguments.dtype or "float32, models in bfloat16", -1
         jobs = _webgpu_jobs(arguments, chosen_names(arguments, webgpu_names), device)
     else:
         dtype, index = ("bfloat16", device.index) if device.type == "cuda" else ("float32", -1)
         dtype = arguments.dtype or dtype
         jobs = _jobs(arguments, chosen_names(arguments, _known()), DTYPES[dtype], device, arguments.rivals)
     measured: list[results.Result] = []
+    failed: list[str] = []
+    jobs = [Job(job.label, partial(_attempt, job, failed)) for job in jobs]
     with torch.cuda.device(index):
         try:
             for result in run_jobs(jobs, announce=True):
@@ -98,6 +99,16 @@ def _measure(arguments: argparse.Namespace) -> None:
         finally:  # what has been measured outlives an interruption
             if measured:
                 _show([stored.Run(_facts(device, dtype), measured)], arguments)
+    return int(bool(failed))
+
+
+def _attempt(job: Job, failed: list[str]) -> Iterator[results.Result]:
+    """A job that is wrong or does not fit is reported, and the others still run."""
+    try:
+        yield from job.run()
+    except (Mismatch, MemoryError, torch.OutOfMemoryError) as error:
+        report(f"{job.label} is left out: {error}")
+        failed.append(job.label)
 
 
 def _jobs(arguments: argparse.Namespace, names: list[str], *setting: Any) -> list[Job]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fusewright.bench import machine
-from fusewright.bench.check import check_decode, check_op
+from fusewright.bench.check import FURTHER_CHECKS, check_decode, check_op
 from fusewright.bench.results import Job
 from fusewright.bench.webgpu.cases import methods
 from fusewright.bench.webgpu.check import check_method
@@ -35,7 +35,11 @@ def add_commands(commands: Any) -> None:
     add_device(info)
     check = commands.add_parser("check", help="compare every kernel with float64 on this machine")
     check.set_defaults(run=_check)
-    add_selection(check, ["decode", *specs()])
+    add_selection(check, _known())
+
+
+def _known() -> list[str]:
+    return list(dict.fromkeys(["decode", *specs(), *FURTHER_CHECKS]))
 
 
 def _info(arguments: argparse.Namespace) -> int:
@@ -62,7 +66,9 @@ def _check(arguments: argparse.Namespace) -> int:
 
 
 def _on_pytorch(arguments: argparse.Namespace, device: torch.device) -> tuple[list[Any], str]:
-    names, requested = chosen_names(arguments, ["decode", *specs()]), requested_backend()
+    names, requested = chosen_names(arguments, _known()), requested_backend()
+    if arguments.shape is not None and names[0] not in ("decode", *specs()):
+        raise ValueError(f"{names[0]} has no --shape")
     if device.type == "cpu" and "triton" not in sys.modules:
         os.environ.setdefault("TRITON_INTERPRET", "1")
     obstacle = "the reference backend was asked for" if requested == "reference" else triton_obstacle(device)
@@ -77,6 +83,9 @@ def _on_pytorch(arguments: argparse.Namespace, device: torch.device) -> tuple[li
         for _, spec, own in with_shapes(specs(), names, arguments.shape):
             for shape in spec.cases if own is None else [own]:
                 jobs.append(Job(spec.label(shape), partial(check_op, spec, shape, dtype, device)))
+        for name, further in FURTHER_CHECKS.items():
+            if name in names and arguments.shape is None:
+                jobs.append(Job(name, partial(further, dtype, device)))
         jobs += _decode_jobs(arguments.shape, dtype, device) if "decode" in names else []
     with backend(path), torch.cuda.device(device.index if device.type == "cuda" else -1):
         verdicts = list(run_jobs(jobs))
