@@ -113,11 +113,12 @@ def test_one_pass_does_not_let_a_label_that_is_no_class_pass():
     assert loss.isnan() and x.grad.isnan().all(1).tolist() == [False, True, False] and not x.grad[2].any()
 
 
-def test_masked_classes_huge_logits_and_garbage_in_ignored_rows(path):
+@pytest.mark.parametrize("garbage", [torch.nan, torch.inf, -torch.inf, 3e38])
+def test_masked_classes_huge_logits_and_garbage_in_ignored_rows(path, garbage):
     logits = torch.randn(4, 5000, device=DEVICE)
     logits[0, :4500], logits[1], logits[2, 7] = -torch.inf, logits[1] + 1e6, 1e30
     target, clean = torch.tensor([4999, 3, 7, -100], device=DEVICE), logits.clone().requires_grad_()
-    logits[3] = torch.nan
+    logits[3] = garbage
     ours, theirs = fw.cross_entropy(logits.requires_grad_(), target), F.cross_entropy(clean, target)
     torch.testing.assert_close(
         (ours, torch.autograd.grad(ours, logits)), (theirs, torch.autograd.grad(theirs, clean))

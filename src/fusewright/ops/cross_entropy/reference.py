@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from fusewright.runtime.layout import widened
+from fusewright.runtime.op import is_readable
 
 
 def cross_entropy(
@@ -18,8 +19,11 @@ def row_losses(
     logits: Tensor, target: Tensor, ignore_index: int, smoothing: float, softcap: float | None
 ) -> tuple[Tensor, Tensor]:
     counted, labels, poison = _labels(target, logits.shape[-1], ignore_index)
-    z = _capped(logits, softcap).masked_fill(~counted, 0)
-    peak, log_p = z.detach().amax(-1, keepdim=True), z.log_softmax(-1)
+    z = _capped(logits, softcap)
+    peak = z.detach().amax(-1, keepdim=True)
+    if not (is_readable(z) and peak.isfinite().all()):  # an ignored row may hold anything
+        z, peak = z.masked_fill(~counted, 0), peak.masked_fill(~counted, 0)
+    log_p = z.log_softmax(-1)
     losses = -log_p.gather(-1, labels)
     if smoothing:
         losses = (1 - smoothing) * losses - smoothing * log_p.mean(-1, keepdim=True)
@@ -37,9 +41,8 @@ def reduced(losses: Tensor, target: Tensor, ignore_index: int, reduction: str) -
 
 def gradient(logits: Tensor, target: Tensor, *rest: Any) -> Tensor:
     ignore_index, _, smoothing, softcap, _, divisor, grad = rest
-    return (slopes(logits, target, ignore_index, smoothing, softcap) * (grad / divisor)[..., None]).to(
-        logits.dtype
-    )
+    found = slopes(logits, target, ignore_index, smoothing, softcap)
+    return (found * (grad / divisor)[..., None]).to(logits.dtype)
 
 
 def slopes(
@@ -48,9 +51,8 @@ def slopes(
     """The gradient of each row's own loss."""
     classes, z = logits.shape[-1], _capped(logits, softcap)
     counted, labels, poison = _labels(target, classes, ignore_index)
-    found = (
-        z.softmax(-1).scatter_add(-1, labels, z.new_full(labels.shape, smoothing - 1)) - smoothing / classes
-    )
+    found = z.softmax(-1).scatter_add(-1, labels, z.new_full(labels.shape, smoothing - 1))
+    found = found - smoothing / classes
     if softcap is not None:
         found = found * (1 - (z / softcap).square())
     return (found * poison).masked_fill(~counted, 0)

@@ -60,6 +60,5 @@ def _score(
     options: tuple[Any, ...], predict: bool, x: Tensor, labels: Tensor, weight: Tensor, bias: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     logits = F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
-    return row_losses(logits, labels, *options)[0], logits.argmax(-1) if predict else labels.new_empty(
-        0
-    ).long()
+    best = logits.argmax(-1) if predict else labels.new_empty(0, dtype=torch.int64)
+    return row_losses(logits, labels, *options)[0], best
