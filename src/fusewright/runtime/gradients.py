@@ -94,5 +94,13 @@ class Fused(torch.autograd.Function):
         return None, None, *on_triton(backward, ctx.op, ctx, ctx.needs_input_grad[2:], grads)
 
 
+class OnCpu(Fused):
+    """An eager call of what an op's `on_cpu` gave."""
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        return None, None, *backward(ctx.op, ctx, ctx.needs_input_grad[2:], grads)
+
+
 # `Fused.apply` without its Python wrapper, which is there for `torch.func`: no kernel is planned under that.
 apply_fused: Callable[..., Any] = super(torch.autograd.Function, Fused).apply

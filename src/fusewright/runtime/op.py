@@ -8,6 +8,7 @@ A call like the one before it does not even build the signature.
 import importlib
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -57,6 +58,8 @@ class Op:
         wins: whether `auto` should let it.
         in_parts: takes the arguments and returns the op as other ops, for when the kernel does not fit
             or win. Without it the reference runs.
+        on_cpu: takes the arguments and returns what `auto` should run on a CPU in place of the reference,
+            or None. Its gradient is `backward`.
     """
 
     schema: str
@@ -73,6 +76,7 @@ class Op:
     fits: Function = lambda *args: True
     wins: Function = lambda *args: True
     in_parts: Function | None = None
+    on_cpu: Function = lambda *args: None
 
     def __post_init__(self) -> None:
         self.name, _, signature = self.schema.partition("(")
@@ -140,13 +144,20 @@ class Op:
         self.check(*args)
         mode = (requested_backend(), torch.is_grad_enabled())
         if not uses_kernels(self.name, args[0].device, args[0].dtype):
-            return _Plan(self.reference, mode, recogniser(args))
+            return _Plan(self._without_kernels(args, mode[0]), mode, recogniser(args))
         if not self.fits(*args) or (mode[0] == "auto" and not self.wins(*args)):
             return _Plan(self.in_parts(*args) if self.in_parts else self.reference, mode, recogniser(args))
         module, _, function = (self.plan or f"{self.name}.kernels:plan").partition(":")
         run = getattr(importlib.import_module(f"fusewright.ops.{module}"), function)(*args)
         has_gradient = self.backward is not None and gradients.wanted(*args)
         return _Plan(run, mode, recogniser(args), has_gradient)
+
+    def _without_kernels(self, args: tuple[Any, ...], backend: str) -> Function:
+        run = self.on_cpu(*args) if backend == "auto" and args[0].is_cpu else None
+        if run is None:
+            return self.reference
+        has_gradient = self.backward is not None and gradients.wanted(*args)
+        return partial(gradients.OnCpu.apply, self, run) if has_gradient else run
 
     def _unfused(self, args: tuple[Any, ...], where: str) -> _Plan:
         self.check(*args)

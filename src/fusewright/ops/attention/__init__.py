@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from fusewright.ops.attention import reference
+from fusewright.ops.attention import cpu, reference
 from fusewright.ops.attention.checks import check, check_borders
 from fusewright.ops.attention.layout import empty_like
 from fusewright.ops.dropout_add import new_seed
@@ -91,6 +91,7 @@ _op = Op(
     backward=_backward,
     saved_outputs=(0, 1),
     results=_results,
+    on_cpu=cpu.plan,
 )
 _gradients = Op(
     f"attention_gradients(Tensor grad, Tensor out, Tensor record, bool for_mask, {_ARGUMENTS})"
@@ -98,4 +99,5 @@ _gradients = Op(
     reference=reference.gradients,
     plan="attention.kernels:plan_backward",
     results=_gradient_results,
+    on_cpu=cpu.plan_backward,
 )

@@ -32,9 +32,12 @@ class Options(NamedTuple):
         return far, 0 if self.causal else far
 
 
-class _Strip(NamedTuple):
+class Strip(NamedTuple):
     rows: slice
     columns: slice  # the keys that causality and the window leave to these rows
+
+    def positions(self, device: torch.device) -> list[Tensor]:
+        return [torch.arange(part.start, part.stop, device=device) for part in self]
 
     def cut(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> list[Tensor]:
         parts = [q[:, :, self.rows], k[:, :, self.columns], v[:, :, self.columns]]
@@ -44,7 +47,7 @@ class _Strip(NamedTuple):
         return parts
 
 
-class _Problem:
+class Problem:
     def __init__(
         self, q: Tensor, k: Tensor, cu_seqlens: Tensor | None, seed: Tensor | None, *rest: Any
     ) -> None:
@@ -58,29 +61,31 @@ class _Problem:
             self.documents = torch.searchsorted(cu_seqlens.contiguous(), tokens, right=True)
             self.sound = are_sound(cu_seqlens, self.keys)
 
-    def strips(self) -> Iterator[_Strip]:
-        step = max(SCORES // max(self.batch * self.heads * self.keys, 1), 16)
+    def strips(self, step: int | None = None) -> Iterator[Strip]:
+        step = step or max(SCORES // max(self.batch * self.heads * self.keys, 1), 16)
         for first in range(0, max(self.queries, 1), step):
             last, shift = min(first + step, self.queries), self.keys - self.queries
             stop = min(max(last + shift + self.after, 0), self.keys)
-            yield _Strip(slice(first, last), slice(min(max(first + shift - self.before, 0), stop), stop))
+            yield Strip(slice(first, last), slice(min(max(first + shift - self.before, 0), stop), stop))
+
+    def visible(self, strip: Strip, device: torch.device) -> Tensor:
+        """Which of the strip's keys causality, the window and the documents leave to each of its rows."""
+        rows, columns = strip.positions(device)
+        own = rows[:, None] + (self.keys - self.queries)
+        visible = (columns >= own - self.before) & (columns <= own + self.after)
+        if self.documents is None:
+            return visible
+        return visible & (self.documents[strip.rows, None] == self.documents[strip.columns])
 
     @without_autocast
-    def attend(self, strip: _Strip, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Any:
+    def attend(self, strip: Strip, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Any:
         """The strip's output, and for each row the highest score and log Σ exp(score − highest)."""
-        (q, k, v), groups, o = (
-            widened_alike(q, k, v),
-            (k.shape[1], q.shape[1] // max(k.shape[1], 1)),
-            self.options,
-        )
+        q, k, v = widened_alike(q, k, v)
+        groups, o = (k.shape[1], q.shape[1] // max(k.shape[1], 1)), self.options
         scores = torch.einsum("bhgqd,bhkd->bhgqk", q.unflatten(1, groups), k).flatten(1, 2) * o.scale
         if o.softcap is not None:
             scores = o.softcap * torch.tanh(scores / o.softcap)
-        rows, columns = (torch.arange(part.start, part.stop, device=q.device) for part in strip)
-        distance = rows[:, None] + (self.keys - self.queries) - columns
-        visible = (distance <= self.before) & (distance >= -self.after)
-        if self.documents is not None:
-            visible = visible & (self.documents[strip.rows, None] == self.documents[strip.columns])
+        visible = self.visible(strip, q.device)
         if mask is not None and mask.is_floating_point():
             scores = scores + mask
         elif mask is not None:
@@ -92,6 +97,7 @@ class _Problem:
         total = weights.sum(-1, keepdim=True)
         weights = weights / (total := total.masked_fill(total == 0, 1))
         if self.seed is not None:
+            rows, columns = strip.positions(q.device)
             heads = torch.arange(self.batch * self.heads, device=q.device).view(self.batch, self.heads, 1, 1)
             weights = drop(weights, self.seed, heads * self.queries + rows[:, None], columns, o.dropout_p)
         out = torch.einsum("bhgqk,bhkd->bhgqd", weights.unflatten(1, groups), v).flatten(1, 2)
@@ -105,7 +111,7 @@ def are_sound(cu_seqlens: Tensor, tokens: int) -> Tensor:
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
-    problem = _Problem(q, k, *rest)
+    problem = Problem(q, k, *rest)
     strips, attend = list(problem.strips()), problem.attend
     if len(strips) > 1 and torch.is_grad_enabled() and not is_transformed():
         attend = partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=False)
@@ -126,7 +132,7 @@ def gradients(
     mask: Any,
     *rest: Any,
 ) -> tuple[Tensor, ...]:
-    problem, args = _Problem(q, k, *rest), (q, k, v, mask if for_mask else q)
+    problem, args = Problem(q, k, *rest), (q, k, v, mask if for_mask else q)
     wide = [widened(arg) for arg in args]
     totals = [torch.zeros_like(arg) for arg in wide]
     for strip in problem.strips():
