@@ -96,6 +96,7 @@ def test_a_stored_run_becomes_a_page_and_a_chart_with_its_losses(run, tmp_path, 
         ('"format": 1', '"format": 2', "its format is 2"),
         ('"unit"', '"units"', "it lacks 'unit'"),
         ('"eager": ', '"eager": "soon", "late": ', "unsupported operand"),
+        ('"unit": ', '"unit": null, "was": ', "must be text"),
         ("{", "", "Extra data"),
     ],
 )

@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import math
+import shutil
 
 import pytest
 import torch
@@ -33,8 +34,15 @@ def test_generate_uses_the_template_unless_raw(run, folder):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_prompt_file_saved_on_windows(run, folder, encoding):
-    piped = run("generate", folder, "-", "--max-new-tokens", "9", stdin="é\r\nb".encode(encoding))
-    assert piped[:2] == run("generate", folder, "é\nb", "--max-new-tokens", "9")[:2]
+    piped = run("generate", folder, "-", "--max-new-tokens", "9", stdin="é\r\nb\rc".encode(encoding))
+    assert piped[:2] == run("generate", folder, "é\nb\nc", "--max-new-tokens", "9")[:2]
+
+
+def test_a_tokenizer_whose_limit_is_text_is_refused_by_name(run, folder, tmp_path):
+    file = shutil.copytree(folder, tmp_path / "model") / "tokenizer_config.json"
+    file.write_text(json.dumps({**json.loads(file.read_text()), "model_max_length": "2048"}))
+    code, _, err = run("generate", file.parent, "Hi")
+    assert code == 1 and "model_max_length must be a number, got '2048'" in err
 
 
 def test_chat_remembers_resets_and_outlives_an_error(run, folder):

@@ -38,6 +38,8 @@ def read(path: Path) -> Run:
             raise ValueError(f"its format is {document['format']!r}, and this version reads {FORMAT}")
         names = [field.name for field in fields(Result)]
         results = [Result(**{name: row[name] for name in names}) for row in document["results"]]
+        if not all(isinstance(text, str) for r in results for text in (r.name, r.case, r.unit, r.note)):
+            raise TypeError("each result's name, case, unit and note must be text")
         run = Run(document["machine"], results)
         # Whatever is missing or no number fails here, and not halfway through a page.
         _ = (

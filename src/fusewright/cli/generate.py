@@ -2,6 +2,7 @@
 
 import argparse
 import codecs
+import io
 import sys
 import time
 from typing import Any
@@ -143,6 +144,6 @@ def _read_input() -> str:
     content = sys.stdin.buffer.read()
     wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return content.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
+        return io.TextIOWrapper(io.BytesIO(content), "utf-16" if wide else "utf-8-sig").read()
     except UnicodeDecodeError as error:
         raise ValueError(f"standard input is not UTF-8 (at byte {error.start}); save it as UTF-8") from None

@@ -52,9 +52,8 @@ def open_checkpoint(source: Any) -> Checkpoint:
         return _from_files(Files(source))
     if isinstance(source, torch.nn.Module) and hasattr(source, "config"):
         return _from_memory(getattr(source, "_orig_mod", source))  # through torch.compile's wrapper
-    raise TypeError(
-        f"load: source must be a Hub name, a folder or a transformers model, got {type(source).__name__}"
-    )
+    kinds = "a Hub name, a folder, a .gguf file or a transformers model"
+    raise TypeError(f"load: source must be {kinds}, got {type(source).__name__}")
 
 
 def _from_memory(model: Any) -> Checkpoint:

@@ -25,7 +25,7 @@ def require(size: int, device: torch.device, what: str) -> None:
     if free is not None and size > free:
         raise MemoryError(
             f"too little memory on {device}: {what} need {size / 2**30:.2f} GiB and {free / 2**30:.2f} GiB"
-            " are free; try a 16-bit dtype or a smaller model"
+            " are free; try a 16-bit dtype, quantised weights or a smaller model"
         )
 
 

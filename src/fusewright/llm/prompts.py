@@ -26,7 +26,12 @@ def load_tokenizer(files: Files, config: Any) -> Any | None:
     try:
         with tempfile.TemporaryDirectory() as scratch:
             source = files.name if files.folder is None else _without_marks(files.folder, Path(scratch))
-            return transformers.AutoTokenizer.from_pretrained(source, config=config, trust_remote_code=False)
+            loaded = transformers.AutoTokenizer.from_pretrained(
+                source, config=config, trust_remote_code=False
+            )
+        if not isinstance(limit := loaded.model_max_length, (int, float)):  # or the first prompt would fail
+            raise TypeError(f"model_max_length must be a number, got {limit!r}")
+        return loaded
     except Exception as error:  # the tokenizers library raises plain Exception
         raise ValueError(f"the tokenizer of {files.name} could not be loaded: {error}") from error
 

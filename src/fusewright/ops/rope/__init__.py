@@ -39,7 +39,7 @@ def prepared(q: Any, k: Any, cos: Any, sin: Any) -> tuple[Any, ...]:
 
 def check(checks: Checks, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> None:
     checks.floats("q", q)
-    checks.beside("q", q, q, ("batch", "heads", "tokens", "channels"))
+    checks.shape("q", q.shape, ("batch", "heads", "tokens", "channels"))
     batch, _, tokens, channels = q.shape
     checks.beside("k", k, q, (batch, "heads", tokens, channels))
     checks.beside("cos", cos, q, ("batch or 1", tokens, "rotated"), or_float32=True)
