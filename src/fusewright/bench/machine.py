@@ -46,9 +46,7 @@ def commit() -> str | None:
     with contextlib.suppress(OSError, KeyError, subprocess.CalledProcessError, metadata.PackageNotFoundError):
         if (root / ".git").exists() and (root / "src" / "fusewright").is_dir():
             command = ["git", "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
-            return subprocess.run(
-                command, cwd=root, check=True, capture_output=True, text=True
-            ).stdout.strip()
+            return subprocess.check_output(command, cwd=root, stderr=subprocess.DEVNULL, text=True).strip()
         origin = json.loads(metadata.distribution("fusewright").read_text("direct_url.json") or "{}")
         return origin["vcs_info"]["commit_id"][:12]
     return None

@@ -85,9 +85,8 @@ def _race(points: int, whole_step: bool, device: torch.device, rivals: bool) -> 
     passes = {}
     for name, (loss, parameters) in _losses(x, rivals).items():
         if whole_step:
-            passes[name] = [
-                partial(_step, loss, torch.optim.Adam(parameters, fused=True, capturable=on_gpu))
-            ] * 16
+            optimizer = torch.optim.Adam(parameters, fused=True, capturable=on_gpu)
+            passes[name] = [partial(_step, loss, optimizer)] * 16
         else:
             passes[name] = [partial(with_backward, loss, parameters, None)] * 4
     case = f"{points} points, {'training step' if whole_step else 'loss and gradients'}"

@@ -45,9 +45,8 @@ def _without_marks(folder: Path, scratch: Path) -> Path:
         return folder
     for path, content in texts.items():
         if content.startswith(_MARKS):
-            content = content.decode(
-                "utf-8-sig" if content.startswith(codecs.BOM_UTF8) else "utf-16"
-            ).encode()
+            encoding = "utf-8-sig" if content.startswith(codecs.BOM_UTF8) else "utf-16"
+            content = content.decode(encoding).encode()
         (scratch / path.name).write_bytes(content)
     for path in folder.glob("*.model"):
         shutil.copy(path, scratch)

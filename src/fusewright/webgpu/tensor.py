@@ -69,9 +69,9 @@ class Tensor:
 
         def wait() -> np.ndarray:
             stored = np.frombuffer(read(), "uint16" if dtype == "bfloat16" else dtype, math.prod(shape))
-            return (
-                (stored.astype("uint32") << 16).view("float32") if dtype == "bfloat16" else stored
-            ).reshape(shape)
+            if dtype == "bfloat16":
+                stored = (stored.astype("uint32") << 16).view("float32")
+            return stored.reshape(shape)
 
         return wait
 

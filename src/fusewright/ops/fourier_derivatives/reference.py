@@ -67,12 +67,10 @@ def gradients(grad_u: Tensor, grad_du: Tensor, grad_d2u: Tensor, *rest: Any) -> 
     def both_halves(grad: Tensor) -> Tensor:
         return 2 * math.pi * grad.unflatten(-1, (2, b.shape[1])).sum(-2)
 
-    for_phases = both_halves(
-        gh * turned - (rates * (gj * value + rates * gk * turned)).sum(-2, keepdim=True)
-    )[..., 0, :]
-    for_rates = (
-        both_halves(gj * turned - 2 * rates * gk * value).reshape(math.prod(x.shape[:-1]), *b.shape).sum(0)
-    )
+    through_derivatives = (rates * (gj * value + rates * gk * turned)).sum(-2, keepdim=True)
+    for_phases = both_halves(gh * turned - through_derivatives)[..., 0, :]
+    for_rates = both_halves(gj * turned - 2 * rates * gk * value)
+    for_rates = for_rates.reshape(math.prod(x.shape[:-1]), *b.shape).sum(0)
     hidden = [torch.stack(found[i:-2:2]) if len(found) > 4 else layers[i].clone() for i in (2, 3)]
     found = [
         for_phases @ b.T,

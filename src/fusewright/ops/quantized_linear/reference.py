@@ -56,9 +56,8 @@ def unpack(data: Tensor, width: int, format: Format) -> Tensor:
         ]
         codes |= torch.stack(quads, 3).view(torch.uint8).flatten(2)
     groups = cdiv(blocks * BLOCK, format.group)
-    entries = section(
-        layout.scales, torch.int8 if format.nested else torch.float16, groups, 1 + format.offsets
-    ).float()
+    scale_dtype = torch.int8 if format.nested else torch.float16
+    entries = section(layout.scales, scale_dtype, groups, 1 + format.offsets).float()
     if format.nested:
         supers = section(layout.supers, torch.float16, width // SUPER, 2)[..., : entries.shape[2]]
         entries = (entries.unflatten(1, (width // SUPER, -1)) * supers[:, :, None]).flatten(1, 2)

@@ -14,9 +14,8 @@ def inputs(random: Random, rows: int, width: int, outputs: int, bits: int) -> tu
 
 
 def cost(size: int, rows: int, width: int, outputs: int, bits: int) -> tuple[int, int]:
-    return size * rows * (width + outputs) + outputs * width * (
-        2 * bits + 1
-    ) // 16, 2 * rows * width * outputs
+    weight_bytes = outputs * width * (2 * bits + 1) // 16  # the scales cost half a bit a weight
+    return size * rows * (width + outputs) + weight_bytes, 2 * rows * width * outputs
 
 
 def eager(x: Tensor, qweight: QuantizedWeight, bias: Tensor) -> Tensor:
