@@ -100,6 +100,15 @@ def test_second_derivatives_and_compiled_code(calls):
     assert_close(calls, compiled, *qkv(20, 9), causal=True)
 
 
+def test_keys_far_outside_the_window_or_document_are_never_read():
+    q, k, v = (x.detach() for x in qkv(70, 70))
+    poisoned = v.clone()
+    poisoned[:, :, :10] = poisoned[:, :, 60:] = torch.nan
+    for options in ({"window": 9}, {"cu_seqlens": torch.tensor([0, 20, 50, 70])}):
+        got, want = (fw.attention(q, k, x, **options)[:, :, 28:42] for x in (poisoned, v))
+        assert torch.equal(got, want)
+
+
 def test_what_is_not_a_number_shows():
     q, k, v = (x.detach() for x in qkv(9, 9))
     borders = torch.tensor([0, 6, 3, 9])

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fusewright.ops.attention.reference import Options, Problem, Strip
 from fusewright.runtime.layout import without_autocast
-from fusewright.runtime.op import Function
+from fusewright.runtime.op import Function, is_readable
 
 ROWS = 256  # of a strip
 
@@ -82,10 +82,20 @@ def _calls(
         )
         return
     for strip in problem.strips(ROWS):
+        if problem.documents is not None and is_readable(q):
+            strip = _within_documents(strip, problem.documents)
         if strip.columns.start < strip.columns.stop:
             visible = problem.visible(strip, q.device)
             visible = visible if mask is None else visible & strip.cut(q, k, v, mask)[3]
             yield strip, {**shared, "attn_mask": q.new_full((), -math.inf).where(~visible, 0)}
+
+
+def _within_documents(strip: Strip, documents: Tensor) -> Strip:
+    """Without the keys of documents that none of its queries is in."""
+    rows, columns = strip
+    start = int(torch.searchsorted(documents, documents[rows.start]))
+    stop = int(torch.searchsorted(documents, documents[rows.stop - 1], right=True))
+    return Strip(rows, slice(max(columns.start, start), min(columns.stop, stop)))
 
 
 def _added(total: Tensor | None, like: Tensor, tokens: slice, part: Tensor) -> Tensor:
