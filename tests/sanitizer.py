@@ -33,6 +33,7 @@ def watch(patch):
         current = Accesses(self.kernel.fn.__name__, tensors)
         launch(self, tensors)
         current.check_order()
+        current = None  # or it would keep the tensors alive
 
     def watched_load(self, pointers, mask, other, cache_modifier, eviction_policy, is_volatile):
         current.note(pointers, mask.data, None if is_volatile else current.reads)
