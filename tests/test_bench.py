@@ -43,6 +43,16 @@ def test_bench_times_each_scenario_beside_its_rivals(name, run, monkeypatch):
     assert name != "sweep" or {r["case"].split()[0] for r in results} == set(specs())
 
 
+def test_a_wrong_generator_is_timed_by_no_job(monkeypatch):
+    from fusewright.bench import decode, results, shapes
+
+    monkeypatch.setattr(decode.LLM, "logits", lambda self, ids, prefill: torch.zeros(len(ids), 101))
+    bench = decode.Bench("tiny", shapes.TINY["tiny-llama"], torch.float32, torch.device("cpu"), False)
+    for job in (bench.memory, bench.startup, bench.jobs([decode.GREEDY])[0].run):
+        with pytest.raises(results.Mismatch, match="decode tiny is wrong"):
+            next(job())
+
+
 def test_bench_decode_times_the_public_generator(run):
     code, out, err = run("bench", "decode", "--shape", "32,48,1,2,1,100", "--device", "cpu", "--json")
     assert code == 0, err

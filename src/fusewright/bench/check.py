@@ -75,9 +75,9 @@ def check_adamw(dtype: torch.dtype, device: torch.device) -> Iterator[Verdict]:
         params = [start.clone() for start in starts]
         wide = torch.promote_types(params[0].dtype, torch.float32)
         optimizer = AdamW(params, lr=0.5, weight_decay=0.1, max_grad_norm=100.0, state_dtype=wide)
-        for scale in (1.0, 0.125):
+        for scale, shift in ((1.0, 1), (0.125, 2)):
             for param, start in zip(params, starts, strict=True):
-                param.grad = scale * start.roll(1 if scale == 1 else 2)
+                param.grad = scale * start.roll(shift)
             optimizer.step()
         return params
 

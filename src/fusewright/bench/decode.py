@@ -111,7 +111,8 @@ class Bench:
     def targets(self) -> Mapping[str, float]:
         if not self.aimed:
             return {}
-        return {**TARGETS[self.name], SAMPLED.label: SAMPLED_SHARE * self.measured.get(GREEDY.label, 0)}
+        greedy = self.measured.get(GREEDY.label)
+        return {**TARGETS[self.name], **({SAMPLED.label: SAMPLED_SHARE * greedy} if greedy else {})}
 
     @property
     def ceiling(self) -> timing.Ceiling:
@@ -166,6 +167,7 @@ class Bench:
 
     def startup(self) -> Iterator[Result]:
         """In fresh processes: once with an empty kernel cache, and once with what that run left."""
+        _ = self.llm  # which is checked, so that a wrong generator is not timed
         arguments = json.dumps([self.settings, str(self.dtype).removeprefix("torch."), str(self.device)])
         with tempfile.TemporaryDirectory() as cache:
             for state, target in STARTUP_SECONDS.items():
