@@ -100,6 +100,13 @@ def test_second_derivatives_and_compiled_code(calls):
     assert_close(calls, compiled, *qkv(20, 9), causal=True)
 
 
+def test_the_backward_pass_follows_the_forward_pass(calls):
+    loss = fw.attention(*qkv(9, 9)).sum()
+    with fw.backend("reference"):
+        loss.backward()
+    assert calls == ["_forward", "_backward"]
+
+
 def test_keys_far_outside_the_window_or_document_are_never_read():
     q, k, v = (x.detach() for x in qkv(70, 70))
     poisoned = v.clone()

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from fusewright.runtime.backend import on_triton
+from fusewright.runtime.backend import backend, on_triton
 
 if TYPE_CHECKING:
     from fusewright.runtime.op import Op
@@ -99,7 +99,8 @@ class OnCpu(Fused):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        return None, None, *backward(ctx.op, ctx, ctx.needs_input_grad[2:], grads)
+        with backend("auto"):  # the forward's path
+            return None, None, *backward(ctx.op, ctx, ctx.needs_input_grad[2:], grads)
 
 
 # `Fused.apply` without its Python wrapper, which is there for `torch.func`: no kernel is planned under that.

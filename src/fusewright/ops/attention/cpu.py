@@ -44,7 +44,7 @@ def _suits(q: Tensor, k: Tensor, mask: Tensor | None, options: Options) -> bool:
 @without_autocast
 def forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
     problem, dtype = Problem(q, k, *rest), q.dtype
-    q, k, v = map(_readable, (q, k, v))
+    q, k, v = map(_as_operand, (q, k, v))
     out, record = None, q.new_zeros(2, *q.shape[:3])
     for strip, options in _calls(problem, q, k, v, mask):
         part, record[0, :, :, strip.rows] = _forward(*strip.cut(q, k, v, None), **options)
@@ -57,7 +57,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) ->
 def backward(grad: Tensor, out: Tensor, record: Tensor, _: bool, *args: Any) -> tuple[Tensor, ...]:
     (q, k, v, mask), dtype = args[:4], out.dtype
     problem, log_sum = Problem(q, k, *args[4:]), record.sum(0)
-    grad, out, q, k, v = map(_readable, (grad, out, q, k, v))
+    grad, out, q, k, v = map(_as_operand, (grad, out, q, k, v))
     dq = dk = dv = None
     for strip, options in _calls(problem, q, k, v, mask):
         upstream, *saved = (x[:, :, strip.rows] for x in (grad, out, log_sum))
@@ -76,10 +76,8 @@ def _calls(
     shared = {"dropout_p": 0.0, "is_causal": False, "scale": options.scale}
     plain = mask is None and problem.documents is None and problem.before >= max(queries, keys) - 1
     if plain and (not options.causal or queries in (1, keys)):
-        yield (
-            Strip(slice(0, queries), slice(0, keys)),
-            {**shared, "is_causal": options.causal and queries > 1},
-        )
+        whole = Strip(slice(0, queries), slice(0, keys))
+        yield whole, {**shared, "is_causal": options.causal and queries > 1}
         return
     for strip in problem.strips(ROWS):
         if problem.documents is not None and is_readable(q):
@@ -108,11 +106,9 @@ def _added(total: Tensor | None, like: Tensor, tokens: slice, part: Tensor) -> T
     return total
 
 
-def _readable(x: Tensor) -> Tensor:
+def _as_operand(x: Tensor) -> Tensor:
     """PyTorch takes for granted that channels are adjacent, and that tokens do not overlap."""
     x = x.float()
-    return (
-        x
-        if x.stride(3) == 1 and x.stride(2) >= x.shape[3]
-        else x.clone(memory_format=torch.contiguous_format)
-    )
+    if x.stride(3) == 1 and x.stride(2) >= x.shape[3]:
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
