@@ -8,13 +8,12 @@ clipping and then a fused AdamW make 10. Float32 until the stores, and rounded a
 import triton
 import triton.language as tl
 
-from fusewright.ops.dropout_add import reference as hashing
-from fusewright.ops.dropout_add.kernels import mix
+from fusewright.ops.common.hashing.kernels import STEP as _GOLDEN
+from fusewright.ops.common.hashing.kernels import mix
 from fusewright.runtime.language import Block, Pointer, Scalar
 
 # The int64 columns of a row. The first four are addresses, and the options are pairs of float32.
 _STEP, _COUNT, FIRST_PIECE, _NUMBER, _LR, _OPTIONS, _ROW = map(tl.constexpr, (4, 5, 6, 7, 8, 9, 13))
-_GOLDEN = tl.constexpr(hashing.STEP)
 
 
 @triton.jit

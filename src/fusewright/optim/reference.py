@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from fusewright.ops.dropout_add.reference import STEP, mix
+from fusewright.ops.common.hashing.reference import STEP, mix
 from fusewright.runtime.layout import widened, widened_alike
 
 if TYPE_CHECKING:

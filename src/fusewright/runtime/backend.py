@@ -32,9 +32,9 @@ def backend(name: str) -> Iterator[None]:
         _chosen.reset(token)
 
 
-def on_triton(function: Callable[..., Any], *args: Any) -> Any:
-    """Call it as under `backend("triton")`, which takes several times as long to enter."""
-    token = _chosen.set("triton")
+def on_backend(name: str, function: Callable[..., Any], *args: Any) -> Any:
+    """Call it as under `backend(name)`, which takes several times as long to enter."""
+    token = _chosen.set(name)
     try:
         return function(*args)
     finally:

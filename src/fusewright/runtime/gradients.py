@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from itertools import compress, zip_longest
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fusewright.runtime.backend import backend, on_triton
+from fusewright.runtime.backend import on_backend
 
 if TYPE_CHECKING:
     from fusewright.runtime.op import Op
@@ -27,7 +27,7 @@ def passed_on_by(x: Tensor) -> str | None:
     node: Any = x.grad_fn
     if getattr(node, "passed_on", None) != x.output_nr or not torch._C._will_engine_execute_node(node):
         return None
-    return node.op.name
+    return node.route.op.name
 
 
 def save(op: "Op", ctx: Any, args: tuple[Any, ...], result: Any) -> None:
@@ -74,13 +74,19 @@ def backward(op: "Op", ctx: Any, needs: tuple[bool, ...], grads: tuple[Any, ...]
     return tuple(next(found) if need else None for need in needs)
 
 
+class Route(NamedTuple):
+    op: "Op"
+    run: Callable[..., Any]
+    backend: str  # for the backward pass, whatever is chosen in autograd's thread by then
+
+
 class Fused(torch.autograd.Function):
-    """An eager call of an op's kernel."""
+    """An eager call whose gradient is the op's own `backward`."""
 
     @staticmethod
-    def forward(ctx: Any, op: "Op", run: Callable[..., Any], *args: Any) -> Any:
+    def forward(ctx: Any, route: Route, *args: Any) -> Any:
+        op, run, _ = ctx.route = route
         result = run(*args)
-        ctx.op = op
         save(op, ctx, args, result)
         if op.passes_on:
             results = (result,) if isinstance(result, Tensor) else result
@@ -90,17 +96,8 @@ class Fused(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        # On the forward's path, whatever holds now in autograd's thread.
-        return None, None, *on_triton(backward, ctx.op, ctx, ctx.needs_input_grad[2:], grads)
-
-
-class OnCpu(Fused):
-    """An eager call of what an op's `on_cpu` gave."""
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Any:
-        with backend("auto"):  # the forward's path
-            return None, None, *backward(ctx.op, ctx, ctx.needs_input_grad[2:], grads)
+        op, _, backend = ctx.route
+        return None, *on_backend(backend, backward, op, ctx, ctx.needs_input_grad[1:], grads)
 
 
 # `Fused.apply` without its Python wrapper, which is there for `torch.func`: no kernel is planned under that.

@@ -20,6 +20,11 @@ def next_power_of_2(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
+def dot_size(n: int) -> int:
+    """The next size that tensor cores take."""
+    return max(next_power_of_2(n), 16)
+
+
 def clamp(n: int, low: int, high: int) -> int:
     return max(low, min(n, high))
 

@@ -8,7 +8,6 @@ A call like the one before it does not even build the signature.
 import importlib
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -33,7 +32,7 @@ class _Plan:
     run: Function
     mode: tuple[str, bool] | None = None  # the backend, and whether gradients are enabled
     recognises: Callable[[tuple[Any, ...]], bool] = lambda args: False
-    has_gradient: bool = False  # by the op's own backward; the reference needs none
+    route: gradients.Route | None = None  # if the op's own backward is needed; the reference needs none
 
 
 @dataclass(eq=False)
@@ -93,8 +92,8 @@ class Op:
             or forward_ad._current_level >= 0
         ):
             plan = self._lookup(args)
-        if plan.has_gradient:
-            return gradients.apply_fused(self, plan.run, *args)
+        if plan.route is not None:
+            return gradients.apply_fused(plan.route, *args)
         return plan.run(*args)
 
     def untransformed(self, *args: Any) -> Any:
@@ -144,20 +143,17 @@ class Op:
         self.check(*args)
         mode = (requested_backend(), torch.is_grad_enabled())
         if not uses_kernels(self.name, args[0].device, args[0].dtype):
-            return _Plan(self._without_kernels(args, mode[0]), mode, recogniser(args))
-        if not self.fits(*args) or (mode[0] == "auto" and not self.wins(*args)):
+            run, path = self.on_cpu(*args) if mode[0] == "auto" and args[0].is_cpu else None, "auto"
+            if run is None:
+                return _Plan(self.reference, mode, recogniser(args))
+        elif not self.fits(*args) or (mode[0] == "auto" and not self.wins(*args)):
             return _Plan(self.in_parts(*args) if self.in_parts else self.reference, mode, recogniser(args))
-        module, _, function = (self.plan or f"{self.name}.kernels:plan").partition(":")
-        run = getattr(importlib.import_module(f"fusewright.ops.{module}"), function)(*args)
+        else:
+            module, _, function = (self.plan or f"{self.name}.kernels:plan").partition(":")
+            planner = getattr(importlib.import_module(f"fusewright.ops.{module}"), function)
+            run, path = planner(*args), "triton"
         has_gradient = self.backward is not None and gradients.wanted(*args)
-        return _Plan(run, mode, recogniser(args), has_gradient)
-
-    def _without_kernels(self, args: tuple[Any, ...], backend: str) -> Function:
-        run = self.on_cpu(*args) if backend == "auto" and args[0].is_cpu else None
-        if run is None:
-            return self.reference
-        has_gradient = self.backward is not None and gradients.wanted(*args)
-        return partial(gradients.OnCpu.apply, self, run) if has_gradient else run
+        return _Plan(run, mode, recogniser(args), gradients.Route(self, run, path) if has_gradient else None)
 
     def _unfused(self, args: tuple[Any, ...], where: str) -> _Plan:
         self.check(*args)

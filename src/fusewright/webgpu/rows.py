@@ -14,6 +14,18 @@ HELD = 8192  # the widest row that stays in registers
 CHUNK = 32  # entries that share a peak in `survey`
 
 
+def survey(engine: Elementwise, x: Tensor, reads: Tensors | None, **constants: Any) -> Tensor:
+    """The peak of each chunk of each row. A sampler gives the `reads` by which it first penalises `x`."""
+    width = x.shape[-1]
+    peaks = engine.empty((x.size // width, cdiv(width, CHUNK)), "int32")
+    reads, writes = ({"x": x}, {}) if reads is None else (reads, {"x": x})
+    numbers = {"width": width, "chunks": peaks.size}
+    engine.run(
+        "survey", cdiv(peaks.size, 64), reads, {**writes, "peaks": peaks}, numbers, THREADS=64, **constants
+    )
+    return peaks
+
+
 class Rows(Elementwise):
     def rms_norm(self, x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
         self._check_norm("rms_norm", x, weight, eps)
@@ -96,16 +108,7 @@ class Rows(Elementwise):
         )
         if values.size:
             common = {"SAMPLING": False, "ALIGNED": width % 4 == 0}
-            peaks = self.empty((rows, cdiv(width, CHUNK)), "int32")
-            self.run(
-                "survey",
-                cdiv(peaks.size, 64),
-                {"x": x},
-                {"peaks": peaks},
-                {"width": width, "chunks": peaks.size},
-                THREADS=64,
-                **common,
-            )
+            peaks = survey(self, x, None, **common)
             self.run(
                 "top_k",
                 rows,

@@ -19,10 +19,10 @@ import triton
 import triton.language as tl
 
 from fusewright.llm.config import ModelConfig
-from fusewright.llm.fused.softmax import NOTHING, absorb, load_tile, padded
+from fusewright.llm.fused.softmax import NOTHING, absorb, load_tile
 from fusewright.ops.rope.kernels import partners
 from fusewright.runtime.language import Block, Constants, Pointer, Scalar, let_next_start, wait_for_previous
-from fusewright.runtime.layout import clamp, next_power_of_2
+from fusewright.runtime.layout import clamp, dot_size, next_power_of_2
 from fusewright.runtime.target import Target
 
 MERGE_WIDTH = tl.constexpr(16)  # channels per block of the merge
@@ -44,7 +44,7 @@ class Heads(NamedTuple):
 
 
 def config(model: ModelConfig, rows: int, dtype: torch.dtype, target: Target) -> Heads:
-    size, group = padded(model.head_dim), model.heads // model.kv_heads
+    size, group = dot_size(model.head_dim), model.heads // model.kv_heads
     # Alone, a row does best when a split is one large tile, all of it fetched before the wait. In a
     # batch such blocks crowd out the projections around them.
     warps = 8 if rows == 1 and target.shared_memory > 2**17 else 4
@@ -55,7 +55,7 @@ def config(model: ModelConfig, rows: int, dtype: torch.dtype, target: Target) ->
         size=model.head_dim,
         padded_size=size,
         group=group,
-        padded_group=padded(group),
+        padded_group=dot_size(group),
         tile=tile,
         max_splits=next_power_of_2(split_count(min(rows, 2), model.kv_heads, target)),
         warps=warps,

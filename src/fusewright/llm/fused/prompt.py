@@ -15,13 +15,12 @@ from torch import Tensor
 
 from fusewright.llm.cache import Span
 from fusewright.llm.eager import EagerSteps
-from fusewright.llm.fused.softmax import padded
 from fusewright.llm.weights import Layer, Model
 from fusewright.ops.attention import attention
-from fusewright.runtime.backend import on_triton
+from fusewright.runtime.backend import on_backend
 from fusewright.runtime.language import Pointer, Scalar, span
 from fusewright.runtime.launch import Launch
-from fusewright.runtime.layout import cdiv
+from fusewright.runtime.layout import cdiv, dot_size
 
 _STORED_TOGETHER = 16
 
@@ -60,7 +59,7 @@ class PromptSteps(EagerSteps):
                 capacity=piece.cache.capacity,
                 KV_HEADS=c.kv_heads,
                 D=c.head_dim,
-                PADDED=padded(c.head_dim),
+                PADDED=dot_size(c.head_dim),
                 TOKENS=_STORED_TOGETHER,
             )
             for piece, offset, length in zip(spans, offsets, self._lengths, strict=False)
@@ -73,11 +72,10 @@ class PromptSteps(EagerSteps):
         caches = [piece.cache.layers[layer.index] for piece in self.spans]
         for extend, cache in zip(self._extensions, caches, strict=True):
             extend(k, v, cache)  # the RoPE kernel has stored k token by token, as v is
-        attend = partial(
-            attention, causal=True, window=self.config.windows[layer.index], cu_seqlens=self._borders
-        )
+        options = {"window": self.config.windows[layer.index], "cu_seqlens": self._borders}
+        attend = partial(on_backend, "triton", partial(attention, causal=True, **options))
         if self._all_fresh:
-            return on_triton(attend, q, k, self._heads(v))[0].transpose(0, 1).flatten(1)
+            return attend(q, k, self._heads(v))[0].transpose(0, 1).flatten(1)
         parts = zip(self.spans, q.split(self._lengths, 2), caches, strict=True)
-        outs = [on_triton(attend, own, *cache[:, :, : piece.end].split(1)) for piece, own, cache in parts]
+        outs = [attend(own, *cache[:, :, : piece.end].split(1)) for piece, own, cache in parts]
         return torch.cat([out[0].transpose(0, 1) for out in outs]).flatten(1)

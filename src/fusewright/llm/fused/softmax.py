@@ -10,18 +10,12 @@ import triton
 import triton.language as tl
 
 from fusewright.runtime.language import Block, Pointer, Scalar, dot
-from fusewright.runtime.layout import next_power_of_2
 
 NOTHING = tl.constexpr(-1e30)  # the highest score before any key; -inf would give inf - inf
 
 
 def score_scale(head_dim: int) -> float:
     return math.log2(math.e) / math.sqrt(head_dim)
-
-
-def padded(size: int) -> int:
-    """The next size that tensor cores take."""
-    return max(next_power_of_2(size), 16)
 
 
 @triton.jit

@@ -12,7 +12,7 @@ from fusewright.llm.webgpu.model import WebGPUModel
 from fusewright.llm.webgpu.steps import DecodeSteps, PromptSteps
 from fusewright.runtime.layout import cdiv
 from fusewright.webgpu import Plan
-from fusewright.webgpu.rows import CHUNK
+from fusewright.webgpu.rows import CHUNK, survey
 
 
 class WebGPUDecoder:
@@ -73,19 +73,10 @@ class WebGPUDecoder:
         return plan
 
     def sample(self, logits: Any) -> None:
-        run, width, peaks = self.engine.run, logits.shape[1], self.engine.empty(self.seen.shape, "int32")
-        common = {"SAMPLING": True, "ALIGNED": width % 4 == 0}
-        reads = {"seen": self.seen, "settings": self.settings}
+        width = logits.shape[1]
+        common: dict[str, Any] = {"SAMPLING": True, "ALIGNED": width % 4 == 0}
+        peaks = survey(self.engine, logits, {"seen": self.seen, "settings": self.settings}, **common)
         numbers = {"width": width, "chunks": peaks.size}
-        run(
-            "survey",
-            cdiv(peaks.size, 64),
-            reads,
-            {"x": logits, "peaks": peaks},
-            numbers,
-            THREADS=64,
-            **common,
-        )
         reads = {"x": logits, "peaks": peaks, "settings": self.settings, "draws": self.draws}
         writes = {"tokens": self.tokens, "positions": self.positions, "seen": self.seen}
-        run("next_token", self.rows, reads, writes, numbers, **common)
+        self.engine.run("next_token", self.rows, reads, writes, numbers, **common)

@@ -15,7 +15,7 @@ from fusewright.ops.attention.reference import Options
 from fusewright.ops.attention.tiles import Settings
 from fusewright.ops.dropout_add.reference import threshold_and_scale
 from fusewright.runtime.launch import Launch, describer
-from fusewright.runtime.layout import cdiv, next_power_of_2
+from fusewright.runtime.layout import cdiv, dot_size
 from fusewright.runtime.op import Function
 from fusewright.runtime.shortcuts import allocator
 from fusewright.runtime.target import target_of
@@ -32,7 +32,7 @@ class _Problem:
         self.device = q.device
         self.target = target_of(q.device)
         self.operands = [Operand(x) for x in (q, k, v)]
-        padded, short, cap = max(next_power_of_2(channels), 16), q.element_size() == 2, options.softcap
+        padded, short, cap = dot_size(channels), q.element_size() == 2, options.softcap
         mask_rows = mask is not None and mask.shape[2] > 1
         plain = mask is None and not (cap or options.dropout_p)
         self.tiles = config(channels, q.element_size(), self.target, plain=plain, mask_rows=mask_rows)

@@ -8,14 +8,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusewright.ops.common.hashing.kernels import STEP, mix
 from fusewright.ops.dropout_add import reference
 from fusewright.runtime.language import Block, Pointer, Scalar, span
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import cdiv, clamp, matrix_shape, next_power_of_2
 from fusewright.runtime.op import Function
 from fusewright.runtime.shortcuts import allocator
-
-_STEP, _FIRST, _SECOND = (tl.constexpr(word) for word in (reference.STEP, reference.FIRST, reference.SECOND))
 
 
 @triton.jit
@@ -32,14 +31,7 @@ def row_keys(seed: Pointer, rows: Block) -> Block:
 
 @triton.jit
 def is_kept(keys: Block, columns: Block, threshold: Scalar) -> Block:
-    return (mix(keys + columns.to(tl.uint32) * _STEP) >> 8).to(tl.int32) >= threshold
-
-
-@triton.jit
-def mix(bits: Block) -> Block:
-    bits = (bits ^ (bits >> 16)) * _FIRST
-    bits = (bits ^ (bits >> 13)) * _SECOND
-    return bits ^ (bits >> 16)
+    return (mix(keys + columns.to(tl.uint32) * STEP) >> 8).to(tl.int32) >= threshold
 
 
 @triton.jit(do_not_specialize=["rows", "threshold"])

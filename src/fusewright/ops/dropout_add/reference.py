@@ -5,8 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-STEP, FIRST, SECOND = 0x9E3779B9, 0x85EBCA6B, 0xC2B2AE35  # 2³²/φ, and the multipliers of MurmurHash3
-_WORD = 0xFFFFFFFF
+from fusewright.ops.common.hashing.reference import STEP, mix
 
 
 def threshold_and_scale(p: float) -> tuple[int, float]:
@@ -28,10 +27,3 @@ def drop(y: Tensor, seed: Tensor, rows: Tensor, columns: Tensor, p: float) -> Te
     threshold, scale = threshold_and_scale(p)
     keys = mix(mix(rows ^ seed) + (seed >> 32) + (rows >> 32))
     return torch.where(mix(keys + columns * STEP) >> 8 >= threshold, y * scale, 0)
-
-
-def mix(bits: Tensor) -> Tensor:
-    bits = bits & _WORD
-    bits = (bits ^ (bits >> 16)) * FIRST & _WORD
-    bits = (bits ^ (bits >> 13)) * SECOND & _WORD
-    return bits ^ (bits >> 16)

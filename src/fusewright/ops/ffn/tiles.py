@@ -12,7 +12,7 @@ from fusewright.ops.common.activations import Activation
 from fusewright.ops.common.sums import ends_last, take_ticket
 from fusewright.runtime.language import Block, Constants, Pointer, Scalar
 from fusewright.runtime.launch import Launch, by_precision
-from fusewright.runtime.layout import cdiv, matrix_shape, next_power_of_2
+from fusewright.runtime.layout import cdiv, dot_size, matrix_shape
 from fusewright.runtime.shortcuts import scratch
 from fusewright.runtime.target import INTERPRETER, Target, target_of
 
@@ -34,7 +34,7 @@ class Sizes(NamedTuple):
     @staticmethod
     def of(w1: Tensor, b1: Tensor | None, w2: Tensor) -> "Sizes":
         (hidden, inputs), outputs = w1.shape, len(w2)
-        padded = [max(next_power_of_2(size), 16) for size in (inputs, outputs)]
+        padded = [dot_size(size) for size in (inputs, outputs)]
         return Sizes._make(
             (inputs, hidden, outputs, *padded, *w1.stride(), *w2.stride(), 0 if b1 is None else b1.stride(0))
         )

@@ -18,7 +18,7 @@ from fusewright.ops.fourier_derivatives.halves import largest, product, split, t
 from fusewright.ops.fourier_derivatives.weights import first_matrix, hidden_matrix
 from fusewright.runtime.language import Block, Constants, Pointer, Scalar
 from fusewright.runtime.launch import Launch
-from fusewright.runtime.layout import cdiv, clamp, matrix_shape, next_power_of_2
+from fusewright.runtime.layout import cdiv, clamp, dot_size, matrix_shape, next_power_of_2
 from fusewright.runtime.target import INTERPRETER, target_of
 
 TWO_PI = tl.constexpr(2 * math.pi)
@@ -49,7 +49,7 @@ class Layout:
     def __init__(self, choose: Callable[[int, float], Tile], x: Tensor, b: Tensor, *rest: Any) -> None:
         first, _, hidden, _, last, _, activation = rest
         self.device, self.target, (self.points, inputs) = x.device, target_of(x.device), matrix_shape(x)
-        padded = max(next_power_of_2(len(first)), 16)
+        padded = dot_size(len(first))
         self.sizes = Sizes(inputs, b.shape[1], len(first), padded, len(hidden) + 1, len(last), activation)
         if self.target.roomy:
             tile = choose(padded, self.points * inputs / self.target.processors)

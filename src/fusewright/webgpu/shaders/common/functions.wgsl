@@ -28,7 +28,7 @@ fn gelu(x: vec4f) -> vec4f {
 
 fn gelu_tanh(x: vec4f) -> vec4f { return x * sigmoid(x * (1.5957691216 + 0.0713548163 * x * x)); }
 
-// The hash behind dropout, as in `ops/dropout_add/reference.py`.
+// The hash behind dropout, as in `ops/common/hashing/reference.py`.
 fn scramble(input: vec4u) -> vec4u {
     var bits = (input ^ (input >> vec4u(16u))) * 0x85ebca6bu;
     bits = (bits ^ (bits >> vec4u(13u))) * 0xc2b2ae35u;
