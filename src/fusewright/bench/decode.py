@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -32,17 +32,25 @@ class Case:
     rows: int = 1
     decode_only: bool = False  # leaves out the time to the first token
     options: Mapping[str, Any] = field(default_factory=dict)
-    rivals: bool = True
+    rivals: tuple[str, ...] = ("eager", "compiled")
 
 
 GREEDY = Case("greedy")
 SAMPLED = Case("sampled", options=SAMPLING)
-NUCLEUS = Case("top-p alone", options={"temperature": 0.7, "top_k": 0, "top_p": 0.9}, rivals=False)
+NUCLEUS = Case("top-p alone", options={"temperature": 0.7, "top_k": 0, "top_p": 0.9}, rivals=())
 SHORT = Case("decode only", decode_only=True)
 LONG = Case("decode only after 8,192", prompt=8192, decode_only=True)
 BATCH = Case("batch of 8", rows=8)
 PROMPT = Case("2,048-token prompt", prompt=2048, new=1)
-CASES = (GREEDY, SAMPLED, NUCLEUS, LONG, BATCH, PROMPT)
+CASES = (GREEDY, SAMPLED, NUCLEUS, replace(SHORT, rivals=()), LONG, BATCH, PROMPT)
+
+# Shapes that no tile was chosen for. They are there to show a cliff, for which a brief run will do.
+UNTUNED = ("qwen3-0.6b", "llama-3.1-8b", "smollm2-135m")
+BRIEF = (
+    Case("decode only, 64 tokens", new=64, decode_only=True, rivals=("eager",)),
+    Case("batch of 8, decode only, 64 tokens", new=64, rows=8, decode_only=True, rivals=("eager",)),
+    replace(PROMPT, rivals=("eager",)),
+)
 
 # Tokens a second. Sampling's target is a share of what greedy decoding has just measured.
 TARGETS = {
@@ -64,11 +72,13 @@ def jobs(
     main = Bench(name, settings, dtype, device, rivals)
     planned = [
         Job(f"decode {name} memory", main.memory),
-        *main.jobs(list(CASES)),
+        *main.jobs(CASES),
         Job("decode start-up", main.startup),
     ]
     if shape is None:
         planned += Bench("llama-3.2-1b", SHAPES["llama-3.2-1b"], dtype, device, rivals).jobs([SHORT])
+        for other in UNTUNED:
+            planned += Bench(other, SHAPES[other], dtype, device, rivals).jobs(BRIEF)
     return planned
 
 
@@ -118,7 +128,7 @@ class Bench:
     def ceiling(self) -> timing.Ceiling:
         return timing.ceiling(self.device, self.dtype)
 
-    def jobs(self, cases: list[Case]) -> list[Job]:
+    def jobs(self, cases: Sequence[Case]) -> list[Job]:
         return [
             Job(f"decode {self.name} {case.label}", functools.partial(self.speed, case)) for case in cases
         ]
@@ -141,7 +151,8 @@ class Bench:
             return out[:, case.prompt :].numel()
 
         rates = {"eager": _rate(case, self.device, generate, repeats=1)}
-        if self.device.type == "cuda":  # given a static cache, it compiles its decode step into a CUDA graph
+        # Given a static cache, it compiles its decode step into a CUDA graph.
+        if self.device.type == "cuda" and "compiled" in case.rivals:
             if case != SAMPLED:  # which has the shapes of the case before it
                 # Give it a cache of just the right length, and a compilation for just these shapes.
                 for kept in ("_cache", "_previous_max_cache_length"):

@@ -32,7 +32,7 @@ def shapes(spec: Spec, *, on_gpu: bool) -> list[Shape]:
 
     def size(dim: str, tuned: int, count: int, odd: int) -> int:
         if dim in _COUNTED:
-            return count + (dim == "keys")
+            return count + (dim == "keys" and (odd or count == 1))  # one key has no gradient to check
         if dim in _WIDTHS and tuned >= 16:
             return max(tuned * 5 // (6 if on_gpu else 600), 56) // 8 * 8 + odd
         return 1 if dim == "batch" else tuned

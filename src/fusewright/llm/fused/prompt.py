@@ -72,8 +72,10 @@ class PromptSteps(EagerSteps):
         caches = [piece.cache.layers[layer.index] for piece in self.spans]
         for extend, cache in zip(self._extensions, caches, strict=True):
             extend(k, v, cache)  # the RoPE kernel has stored k token by token, as v is
-        options = {"window": self.config.windows[layer.index], "cu_seqlens": self._borders}
-        attend = partial(on_backend, "triton", partial(attention, causal=True, **options))
+        window = self.config.windows[layer.index]
+        attend = partial(
+            on_backend, "triton", partial(attention, causal=True, window=window, cu_seqlens=self._borders)
+        )
         if self._all_fresh:
             return attend(q, k, self._heads(v))[0].transpose(0, 1).flatten(1)
         parts = zip(self.spans, q.split(self._lengths, 2), caches, strict=True)
