@@ -109,7 +109,8 @@ def run_every_kernel(qwen):
     run_op(specs()["linear_cross_entropy"], (512, 64, 32_000), torch.float16)
     x, weight, bias = specs()["linear_gelu"].inputs(Random(torch.bfloat16, "meta"), 8192, 768, 3072)
     plan_after_cublas(x, weight, "gelu")(x, weight, bias)
-    run_training_ops(300)  # ROCm compiles apart for tensors under 2 GiB
+    run_training_ops(100)
+    run_training_ops(400)  # ROCm compiles apart for tensors under 2 GiB
     run_optimizer(torch.bfloat16)
     run_op(specs()["quantized_linear"], (512, 1536, 1536, 4), torch.bfloat16)
     run_prompt(qwen, 100)

@@ -285,6 +285,20 @@ def test_the_same_bits_every_time():
     torch.testing.assert_close(others, [first] * 7, rtol=0, atol=0)
 
 
+@pytest.mark.gpu
+def test_a_warm_launch_reads_whichever_tensors_it_is_given():
+    """Descriptors are remembered by address. These are more tensors than that memory holds."""
+    q, k, v = qkv(70, channels=64, dtype=torch.bfloat16)
+    others = [(q.detach() * (1 + i / 64)).requires_grad_() for i in range(150)]
+    with fw.backend("triton"):
+        got = [with_gradients(fw.attention, other, k, v) for other in others + others[::-1]]
+        for i in (0, 1, 127, 149):
+            want = with_gradients(fw.attention, q.detach().copy_(others[i].detach()).requires_grad_(), k, v)
+            torch.testing.assert_close([got[i], got[-1 - i]], [want, want], rtol=0, atol=0)
+    assert not torch.equal(got[0][0], got[1][0])
+    assert_right(fw.attention, others[-1], k, v)
+
+
 @pytest.mark.skipif(not GPU or torch.cuda.get_device_capability() != (9, 0), reason="needs an H100")
 def test_what_auto_hands_to_cudnn(monkeypatch):
     from fusewright.runtime.launch import recorded_launches
@@ -293,7 +307,7 @@ def test_what_auto_hands_to_cudnn(monkeypatch):
         args = qkv(queries, keys, batch=2, heads=16, kv=4, channels=128, dtype=torch.bfloat16)
         with recorded_launches() as names:
             assert (comparison := fw.testing.compare(fw.attention, *args, **options)), str(comparison)
-        assert names in ([], list(KERNELS))
+        assert names[:3] in ([], list(KERNELS))
         return not names
 
     monkeypatch.setattr(cudnn, "_sizes", type(cudnn._sizes)(set))

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from itertools import compress, zip_longest
-from typing import TYPE_CHECKING, Any, NamedTuple
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -14,7 +15,11 @@ if TYPE_CHECKING:
 
 
 def wanted(*args: Any) -> bool:
-    return torch.is_grad_enabled() and any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
+    if torch.is_grad_enabled():
+        for arg in args:
+            if isinstance(arg, Tensor) and arg.requires_grad:
+                return True
+    return False
 
 
 def only_needed(grads: Sequence[Tensor | None], needs: Sequence[bool]) -> tuple[Tensor | None, ...]:
@@ -30,65 +35,75 @@ def passed_on_by(x: Tensor) -> str | None:
     return node.route.op.name
 
 
-def save(op: "Op", ctx: Any, args: tuple[Any, ...], result: Any) -> None:
-    values = list(args)
-    if op.unsaved:
-        ctx.unsaved = {i: (args[i].shape, args[i].dtype) for i in op.unsaved if args[i] is not None}
-        for i in op.unsaved:
-            values[i] = None
-    if op.saved_outputs:
-        values += [result[i] for i in op.saved_outputs]
-        ctx.mark_non_differentiable(*[result[i] for i in op.saved_outputs if i])
-        ctx.set_materialize_grads(False)  # or each would get a tensor of zeros
-    if op.from_result:
-        values.append(result if isinstance(result, Tensor) else result[-1])
-    ctx.options = {i: value for i, value in enumerate(values) if not isinstance(value, Tensor)}
-    for i in ctx.options:
-        values[i] = None
-    ctx.save_for_backward(*values)
+class Route:
+    """What goes from an op's forward pass to its backward pass, worked out once for arguments like these.
+
+    It holds no tensor. `backend` is for an eager backward pass, which runs in another thread.
+    """
+
+    def __init__(self, op: "Op", args: tuple[Any, ...], backend: str = "auto") -> None:
+        self.op, self.backend = op, backend
+        self.needs = tuple(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
+        self._unsaved = {i: (args[i].shape, args[i].dtype) for i in op.unsaved if args[i] is not None}
+        self._options = tuple(None if isinstance(arg, Tensor) else arg for arg in args)
+        self._constants = _picker([i for i in op.saved_outputs if i])
+
+        # Places in (*args, *results), and then in (*options, *saved tensors).
+        kept = [i for i, arg in enumerate(args) if isinstance(arg, Tensor) and i not in op.unsaved]
+        results = [len(args) + i for i in op.saved_outputs] + [-1] * op.from_result
+        saved = {place: len(args) + i for i, place in enumerate(kept + results)}
+        self._tensors = _picker(list(saved))
+        self._values = _picker([saved.get(place, place) for place in (*range(len(args)), *results)])
+
+    def save(self, ctx: Any, args: tuple[Any, ...], result: Any) -> None:
+        ctx.route, results = self, (result,) if isinstance(result, Tensor) else result
+        ctx.save_for_backward(*self._tensors((*args, *results)))
+        if self.op.saved_outputs:
+            ctx.mark_non_differentiable(*self._constants(results))
+            ctx.set_materialize_grads(False)  # or each would get a tensor of zeros
+
+    def backward(self, ctx: Any, needs: tuple[bool, ...], grads: tuple[Any, ...]) -> tuple[Any, ...]:
+        op = self.op
+        assert op.backward is not None
+        if grads[0] is None and all(grad is None for grad in grads):
+            return (None,) * len(needs)
+        values = self._values(self._options + ctx.saved_tensors)
+        if op.from_result or not torch.is_grad_enabled():
+            return op.backward(needs, grads, *values)
+        return self._through_reference(needs, grads, values[: len(needs)])
+
+    def _through_reference(
+        self, needs: tuple[bool, ...], grads: tuple[Any, ...], values: tuple[Any, ...]
+    ) -> tuple[Any, ...]:
+        """For a gradient that is to be differentiated in turn."""
+        # Views tell apart one tensor given twice, and any value will do where the result is linear.
+        args = [value.view_as(value) if isinstance(value, Tensor) else value for value in values]
+        for i, (shape, dtype) in self._unsaved.items():
+            args[i] = grads[0].new_zeros(shape, dtype=dtype, requires_grad=True)
+        result = self.op.reference(*args)
+        outputs = (result,) if isinstance(result, Tensor) else result
+        outputs = (*outputs, args[0])[: len(grads)]  # with the argument that was passed on, if one was
+        used = [grad is not None and out.requires_grad for out, grad in zip(outputs, grads, strict=True)]
+        outputs, upstream = list(compress(outputs, used)), list(compress(grads, used))
+        leaves = list(compress(args, needs))
+        found = iter(torch.autograd.grad(outputs, leaves, upstream, create_graph=True, allow_unused=True))
+        return tuple(next(found) if need else None for need in needs)
 
 
-def backward(op: "Op", ctx: Any, needs: tuple[bool, ...], grads: tuple[Any, ...]) -> tuple[Any, ...]:
-    assert op.backward is not None
-    if grads[0] is None and all(grad is None for grad in grads):
-        return (None,) * len(needs)
-    values = list(ctx.saved_tensors)
-    for i, option in ctx.options.items():
-        values[i] = option
-    if op.from_result or not torch.is_grad_enabled():
-        return op.backward(needs, grads, *values)
-
-    # The gradient is to be differentiated in turn, so it is taken through the reference. Views tell
-    # apart one tensor given twice, and any value will do for an argument that the result is linear in.
-    args = [value.view_as(value) if isinstance(value, Tensor) else value for value in values[: len(needs)]]
-    for i, (shape, dtype) in ctx.unsaved.items() if op.unsaved else ():
-        args[i] = grads[0].new_zeros(shape, dtype=dtype, requires_grad=True)
-    result = op.reference(*args)
-    outputs = (result,) if isinstance(result, Tensor) else result
-    outputs = (*outputs, args[0])[: len(grads)]  # with the argument that was passed on, if one was
-    used = [grad is not None and out.requires_grad for out, grad in zip(outputs, grads, strict=True)]
-    outputs = list(compress(outputs, used))
-    leaves = list(compress(args, needs))
-    upstream = list(compress(grads, used))
-    found = iter(torch.autograd.grad(outputs, leaves, upstream, create_graph=True, allow_unused=True))
-    return tuple(next(found) if need else None for need in needs)
-
-
-class Route(NamedTuple):
-    op: "Op"
-    run: Callable[..., Any]
-    backend: str  # for the backward pass, whatever is chosen in autograd's thread by then
+def _picker(places: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+    """`itemgetter`, but giving a tuple for any number of places."""
+    return itemgetter(*places) if len(places) > 1 else lambda items: (items[places[0]],) if places else ()
 
 
 class Fused(torch.autograd.Function):
     """An eager call whose gradient is the op's own `backward`."""
 
     @staticmethod
-    def forward(ctx: Any, route: Route, *args: Any) -> Any:
-        op, run, _ = ctx.route = route
+    def forward(ctx: Any, call: tuple[Callable[..., Any], Route], *args: Any) -> Any:
+        run, route = call
         result = run(*args)
-        save(op, ctx, args, result)
-        if op.passes_on:
+        route.save(ctx, args, result)
+        if route.op.passes_on:
             results = (result,) if isinstance(result, Tensor) else result
             ctx.passed_on = len(results)
             return *results, args[0]
@@ -96,8 +111,8 @@ class Fused(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        op, _, backend = ctx.route
-        return None, *on_backend(backend, backward, op, ctx, ctx.needs_input_grad[1:], grads)
+        route = ctx.route
+        return None, *on_backend(route.backend, route.backward, ctx, route.needs, grads)
 
 
 # `Fused.apply` without its Python wrapper, which is there for `torch.func`: no kernel is planned under that.

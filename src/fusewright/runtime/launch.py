@@ -7,14 +7,14 @@ tensors' alignment is left to look at; a misaligned one takes the public call.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 import triton
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
+from fusewright.runtime.descriptors import Describer, unwrapped
 from fusewright.runtime.shortcuts import compiled
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
@@ -72,15 +72,18 @@ class Launch:
     """A kernel with its grid, numbers and options fixed. Call it with the kernel's leading tensors.
 
     Every call must give the same dtypes, and None in the same places. An argument may also be a tuple
-    of tensors, or what a `describer` makes.
+    of tensors. Those at the places in `described` reach the kernel as descriptors, and must be aligned.
     """
 
     # With `__call__` as a slot, each instance can swap in its own function and be called with no detour.
-    __slots__ = ("__call__", "_index", "_trailing", "fixed", "grid", "kernel")
+    __slots__ = ("__call__", "_described", "_index", "_trailing", "fixed", "grid", "kernel")
     __call__: Callable[..., None]
 
-    def __init__(self, kernel: Any, grid: tuple[int, ...], device: torch.device, **fixed: Any) -> None:
-        self.kernel = kernel
+    def __init__(
+        self, kernel: Any, grid: tuple[int, ...], device: torch.device,
+        described: Mapping[int, Describer] | None = None, /, **fixed: Any,
+    ) -> None:  # fmt: skip
+        self.kernel, self._described = kernel, dict(sorted((described or {}).items()))
         self.grid = (*grid, 1, 1)[:3]
         self.fixed = {name: _constants(v) if hasattr(v, "_fields") else v for name, v in fixed.items()}
         self.fixed["enable_fp_fusion"] = True  # the default, until Triton 3.10
@@ -95,8 +98,11 @@ class Launch:
             return
         for names in _recorders:
             names.append(self.kernel.fn.__name__)
-        kernel = self.through_triton(tensors)
-        each = (t for given in tensors for t in (given if isinstance(given, tuple) else (given,)))
+        given: list[Any] = list(tensors)
+        for place, describe in self._described.items():
+            given[place] = describe(given[place])
+        kernel = self.through_triton(tuple(given))
+        each = (t for one in tensors for t in (one if isinstance(one, tuple) else (one,)))
         if (
             kernel is not None
             and _DIRECT
@@ -107,6 +113,9 @@ class Launch:
     def _direct(self, kernel: Any, tensors: tuple[Argument, ...]) -> Callable[..., None]:
         """Write out the function that hands `kernel` its arguments."""
         run, handles = _entry_point(kernel)
+        describers: list[Any] = list(self._described.values())
+        if encodes := bool(describers) and run is not kernel.run:
+            run, describers = unwrapped(run, describers)
         values = {f"handle{i}": value for i, value in enumerate(handles)}
         trailing = {f"fixed{i}": value for i, value in enumerate(self._trailing)}
         reads: list[str] = []
@@ -116,12 +125,12 @@ class Launch:
                 return f"({''.join(address(f'{name}[{k}]', t) + ', ' for k, t in enumerate(given))})"
             if given is None:
                 return "0"
-            if isinstance(given, TensorDescriptor):
-                return name
             reads.append(f"(p{len(reads)} := {name}.data_ptr())")
             return f"p{len(reads) - 1}"
 
         addresses = [address(f"t{i}", given) for i, given in enumerate(tensors)]
+        for i in self._described:
+            addresses[i] = f"*describe{i}(t{i}, {addresses[i]})" if encodes else f"describe{i}(t{i})"
         source = _DIRECT_CALL.format(
             tensors=", ".join(f"t{i}" for i in range(len(tensors))),
             address_bits=" | ".join(reads),
@@ -130,6 +139,7 @@ class Launch:
         scope = {
             **values,
             **trailing,
+            **{f"describe{i}": describe for i, describe in zip(self._described, describers, strict=True)},
             **dict(zip("xyz", self.grid, strict=True)),
             "run": run,
             "general": self._general,
@@ -146,20 +156,6 @@ class Launch:
         """The public launch, which compiles if need be and returns the compiled kernel."""
         with torch.cuda.device(self._index):
             return self.kernel[self.grid](*tensors, **self.fixed)
-
-
-def describer(shape: Sequence[int], strides: Sequence[int], block: Sequence[int]) -> Callable[[Tensor], Any]:
-    """A function from an aligned tensor to the descriptor by which Hopper's copy engine loads blocks."""
-    spare = 16 * max(strides)  # for a dimension of size 1, whose own stride may be anything
-    outer = [stride if size > 1 else spare for size, stride in zip(shape[:-1], strides, strict=False)]
-    fields = vars(TensorDescriptor(torch.empty(0, dtype=torch.float16), [*shape], [*outer, 1], [*block]))
-
-    def describe(x: Tensor) -> Any:
-        descriptor = object.__new__(TensorDescriptor)  # its checks have passed once, and take 4 µs
-        descriptor.__dict__.update(fields, base=x)
-        return descriptor
-
-    return describe
 
 
 def by_precision(x: Tensor, launcher: Callable[[bool], Launch]) -> Callable[..., None]:

@@ -8,6 +8,7 @@ A call like the one before it does not even build the signature.
 import importlib
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,9 +31,9 @@ _MAX_PLANS = 4096
 @dataclass(frozen=True, slots=True)
 class _Plan:
     run: Function
+    call: Function  # `run`, and joined to autograd if it needs the op's own backward
     mode: tuple[str, bool] | None = None  # the backend, and whether gradients are enabled
     recognises: Callable[[tuple[Any, ...]], bool] = lambda args: False
-    route: gradients.Route | None = None  # if the op's own backward is needed; the reference needs none
 
 
 @dataclass(eq=False)
@@ -57,6 +58,9 @@ class Op:
         wins: whether `auto` should let it.
         in_parts: takes the arguments and returns the op as other ops, for when the kernel does not fit
             or win. Without it the reference runs.
+        when_light: takes arguments that need gradients. If they give the GPU too little work to hide a
+            backward pass in Python, it returns the op in PyTorch's own kernels, and else None. `auto` runs
+            that, except where the host does not count: under `torch.compile`, or for a CUDA graph.
         on_cpu: takes the arguments and returns what `auto` should run on a CPU in place of the reference,
             or None. Its gradient is `backward`.
     """
@@ -75,12 +79,13 @@ class Op:
     fits: Function = lambda *args: True
     wins: Function = lambda *args: True
     in_parts: Function | None = None
+    when_light: Function = lambda *args: None
     on_cpu: Function = lambda *args: None
 
     def __post_init__(self) -> None:
         self.name, _, signature = self.schema.partition("(")
         self._plans: dict[tuple[Any, ...], _Plan] = {}
-        self._latest = _Plan(self.reference)
+        self._latest = _Plan(self.reference, self.reference)
         self.registered = self._register(f"({signature}")
 
     def __call__(self, *args: Any) -> Any:
@@ -92,9 +97,7 @@ class Op:
             or forward_ad._current_level >= 0
         ):
             plan = self._lookup(args)
-        if plan.route is not None:
-            return gradients.apply_fused(plan.route, *args)
-        return plan.run(*args)
+        return plan.call(*args)
 
     def untransformed(self, *args: Any) -> Any:
         """For a function that deals with `torch.func` and forward mode itself, and passes plain tensors."""
@@ -137,29 +140,42 @@ class Op:
 
     def _plan(self, args: tuple[Any, ...]) -> _Plan:
         if any(isinstance(arg, (FakeTensor, FunctionalTensor)) for arg in args):
-            return _Plan(self._traced)
+            return _Plan(self._traced, self._traced)
         if any(isinstance(arg, Tensor) and type(arg) not in _PLAIN_TENSORS for arg in args):
             return self._unfused(args, "on a tensor subclass")
         self.check(*args)
-        mode = (requested_backend(), torch.is_grad_enabled())
+        backend = requested_backend()
+        return _Plan(
+            *self._choose(args, backend == "auto"), (backend, torch.is_grad_enabled()), recogniser(args)
+        )
+
+    def _choose(self, args: tuple[Any, ...], auto: bool) -> tuple[Function, Function]:
+        """A plan's `run` and `call`."""
         if not uses_kernels(self.name, args[0].device, args[0].dtype):
-            run, path = self.on_cpu(*args) if mode[0] == "auto" and args[0].is_cpu else None, "auto"
-            if run is None:
-                return _Plan(self.reference, mode, recogniser(args))
-        elif not self.fits(*args) or (mode[0] == "auto" and not self.wins(*args)):
-            return _Plan(self.in_parts(*args) if self.in_parts else self.reference, mode, recogniser(args))
-        else:
-            module, _, function = (self.plan or f"{self.name}.kernels:plan").partition(":")
-            planner = getattr(importlib.import_module(f"fusewright.ops.{module}"), function)
-            run, path = planner(*args), "triton"
-        has_gradient = self.backward is not None and gradients.wanted(*args)
-        return _Plan(run, mode, recogniser(args), gradients.Route(self, run, path) if has_gradient else None)
+            run = self.on_cpu(*args) if auto and args[0].is_cpu else None
+            return (self.reference, self.reference) if run is None else (run, self._joined(run, args, "auto"))
+        if not self.fits(*args) or (auto and not self.wins(*args)):
+            run = self.in_parts(*args) if self.in_parts else self.reference
+            return run, run
+        module, _, function = (self.plan or f"{self.name}.kernels:plan").partition(":")
+        run = getattr(importlib.import_module(f"fusewright.ops.{module}"), function)(*args)
+        call = self._joined(run, args, "triton")
+        plain = self.when_light(*args) if auto and call is not run else None
+        if plain is None:
+            return run, call
+        is_capturing = torch._C._cuda_isCurrentStreamCapturing
+        return run, lambda *args: call(*args) if is_capturing() else plain(*args)
+
+    def _joined(self, run: Function, args: tuple[Any, ...], backend: str) -> Function:
+        if self.backward is None or not gradients.wanted(*args):
+            return run
+        return partial(gradients.apply_fused, (run, gradients.Route(self, args, backend)))
 
     def _unfused(self, args: tuple[Any, ...], where: str) -> _Plan:
         self.check(*args)
         if requested_backend() == "triton":
             raise TypeError(f"{self.name}: the triton backend cannot run {where}")
-        return _Plan(self.reference)
+        return _Plan(self.reference, self.reference)
 
     def _register(self, signature: str) -> Function:
         """Define `torch.ops.fusewright.<name>`. It costs 30 µs a call, so only traced code uses it."""
@@ -181,7 +197,7 @@ class Op:
             return self.results(*args) if self.results else _contiguous(self.reference(*args))
 
         def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-            gradients.save(self, ctx, inputs, output)
+            gradients.Route(self, inputs).save(ctx, inputs, output)
 
         torch.library.define(qualified, signature)
         torch.library.impl(qualified, "default", real)
@@ -189,7 +205,7 @@ class Op:
         if self.backward is not None:
             torch.library.register_autograd(
                 qualified,
-                lambda ctx, *grads: gradients.backward(self, ctx, ctx.needs_input_grad, grads),
+                lambda ctx, *grads: ctx.route.backward(ctx, ctx.needs_input_grad, grads),
                 setup_context=setup_context,
             )
         return getattr(torch.ops.fusewright, self.name).default

@@ -11,10 +11,12 @@ from fusewright.ops.attention.backward import key_gradient_kernel, query_gradien
 from fusewright.ops.attention.config import Tile, config
 from fusewright.ops.attention.forward import attention_kernel
 from fusewright.ops.attention.layout import Operand, grain, steps, strides_like
+from fusewright.ops.attention.parts import parts_adder
 from fusewright.ops.attention.reference import Options
 from fusewright.ops.attention.tiles import Settings
 from fusewright.ops.dropout_add.reference import threshold_and_scale
-from fusewright.runtime.launch import Launch, describer
+from fusewright.runtime.descriptors import Describer, describer
+from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import cdiv, dot_size
 from fusewright.runtime.op import Function
 from fusewright.runtime.shortcuts import allocator
@@ -66,13 +68,19 @@ class _Problem:
 
     def launcher(
         self, kernel: Any, tile: Tile, operands: list[Operand], owns: tuple[int, ...], *, length: int,
-        pairs: int, sharing: float, strides: list[tuple[int, ...]], **more: Any,
-    ) -> Callable[..., None]:  # fmt: skip
+        pairs: int, sharing: float, strides: list[tuple[int, ...]], notes: Describer | None = None,
+        **more: Any,
+    ) -> Launch:  # fmt: skip
         """Blocks split the operands in `owns`, of that `length`. `sharing` pairs walk along one head."""
-        launch = Launch(
+        described = {} if notes is None else {kernel.arg_names.index("notes"): notes}
+        for i, operand in enumerate(operands):
+            block = (1, 1, tile.own if i in owns else tile.tile, self.settings["padded"])
+            described |= {i: describer(operand.shape, operand.full, block)} if self.tiles.described else {}
+        return Launch(
             kernel,
             (pairs * cdiv(length, tile.own),),
             self.device,
+            described,
             pairs=pairs,
             together=min(max(int(CACHED // self.head_bytes * sharing), int(sharing), 1), pairs),
             strides=(*[operand.strides for operand in operands], *strides),
@@ -82,16 +90,6 @@ class _Problem:
             **({"maxnreg": tile.registers} if tile.registers else {}),
             **self.numbers,
             **more,
-        )
-        if not self.tiles.described:
-            return launch
-        rows = [tile.own if i in owns else tile.tile for i in range(len(operands))]
-        describers = [
-            describer(operand.shape, operand.full, (1, 1, count, self.settings["padded"]))
-            for operand, count in zip(operands, rows, strict=True)
-        ]
-        return lambda *tensors: launch(
-            *[describe(x) for describe, x in zip(describers, tensors, strict=False)], *tensors[len(rows) :]
         )
 
 
@@ -156,7 +154,15 @@ def plan_backward(
     blocks = problem.batch * k.shape[1] * cdiv(problem.keys, tile.own)
     parts = 1 if blocks * tile.own >= 192 * problem.target.processors else problem.group
     shape = (problem.batch, k.shape[1] * parts, *k.shape[2:])
-    new_parts = allocator((2, *shape), torch.float32, q.device)
+    new_part, add_parts = (
+        allocator(shape, torch.float32, q.device),
+        parts_adder(k, parts, results[1][1], results[2][1]),
+    )
+    room = cdiv(problem.queries, 16) * 16
+    new_notes, nothing = (
+        allocator((3 * pairs, room), torch.float32, q.device),
+        allocator((0,), q.dtype, q.device),
+    )
     whole, in_parts = [results[1][1], results[2][1]], [torch.empty(shape, device="meta").stride()[:3]] * 2
     for_keys = problem.launcher(
         key_gradient_kernel,
@@ -167,30 +173,23 @@ def plan_backward(
         pairs=shape[0] * shape[1],
         sharing=parts / problem.group,
         strides=whole if parts == 1 else in_parts,
+        notes=describer((3 * pairs, room), (room, 1), (1, tile.tile)) if problem.tiles.described else None,
         SUMMED=problem.group // parts,
     )
-    room = cdiv(problem.queries, 16) * 16
-    new_notes = allocator((3 * pairs, room), torch.float32, q.device)
-    describe = describer((3 * pairs, room), (room, 1), (1, tile.tile))
+    (read_q, read_k, read_v, read_grad), (new_q, new_k, new_v) = operands, [new for new, _ in results]
 
     def run(grad: Tensor, out: Tensor, record: Tensor, _: bool, *args: Any) -> tuple[Tensor, ...]:
         q, k, v, mask, cu_seqlens, seed = args[:6]
-        inputs: list[Any] = [read(x) for read, x in zip(operands, (q, k, v, grad), strict=True)]
-        inputs += [mask, find(cu_seqlens), seed]
-        grad_q, grad_k, grad_v = [new() for new, _ in results]
-        notes = new_notes()
-        record = record.contiguous()
+        inputs = (read_q(q), read_k(k), read_v(v), read_grad(grad), mask, find(cu_seqlens), seed)
+        grad_q, grad_k, grad_v, notes = new_q(), new_k(), new_v(), new_notes()
         grad_scores = record.new_zeros(*q.shape[:3], k.shape[2]) if for_mask else None
-        for_queries(*inputs, read_out(out), record, notes, grad_q, grad_scores)
-        inputs.append(describe(notes) if problem.tiles.described else notes)
+        for_queries(*inputs, read_out(out), record.contiguous(), notes, grad_q, grad_scores)
         if parts == 1:
-            for_keys(*inputs, grad_k, grad_v)
+            for_keys(*inputs, notes, grad_k, grad_v)
         else:
-            for_keys(*inputs, *(partial := new_parts()))
-            torch._foreach_copy_([grad_k, grad_v], partial.unflatten(2, (-1, parts)).sum(3).unbind())
-        grad_mask = (
-            q.new_empty(0) if grad_scores is None else grad_scores.sum_to_size(mask.shape).to(mask.dtype)
-        )
+            for_keys(*inputs, notes, part_k := new_part(), part_v := new_part())
+            add_parts(part_k, part_v, grad_k, grad_v)
+        grad_mask = nothing() if grad_scores is None else grad_scores.sum_to_size(mask.shape).to(mask.dtype)
         return grad_q, grad_k, grad_v, grad_mask
 
     return cudnn.or_else(run, cudnn.backward, q, k, v, mask, cu_seqlens, options)

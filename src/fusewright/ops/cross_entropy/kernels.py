@@ -18,6 +18,7 @@ from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import Rows, cdiv, clamp, next_power_of_2
 from fusewright.runtime.op import Function
 from fusewright.runtime.shortcuts import allocator
+from fusewright.runtime.target import target_of
 
 LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 
@@ -46,6 +47,7 @@ class Tile(NamedTuple):
 
 
 FORWARD, BACKWARD = (2048, 8), (2048, 4)  # the most columns and warps of a block, by a sweep on an H100
+FEW_ROWS = (8192, 16)  # forward, when each has a multiprocessor to itself
 
 
 @triton.jit
@@ -68,9 +70,13 @@ def scan_rows(
     chosen = capped(tl.load(first + label.to(tl.int64) * step, mask=known, other=0.0), L)[0]
     peaks = tl.full((TILE.rows, TILE.columns), LOWEST, tl.float32)
     totals, plain, best = tl.zeros_like(peaks), tl.zeros_like(peaks), tl.zeros(peaks.shape, tl.int32)
+    lanes = tl.arange(0, TILE.columns)[None, :]
+    ahead = tl.load(first + lanes.to(tl.int64) * step, mask=wanted & (lanes < L.room), other=0.0)
     for start in range(0, L.room, TILE.columns):
-        n = tl.arange(0, TILE.columns)[None, :] + start
-        z = capped(tl.load(first + n.to(tl.int64) * step, mask=wanted & (n < L.room), other=0.0), L)[0]
+        n, z = lanes + start, capped(ahead, L)[0]
+        # A step early, or the narrow loads of a misaligned row would wait for each other.
+        later = n.to(tl.int64) + TILE.columns
+        ahead = tl.load(first + later * step, mask=wanted & (later < L.room), other=0.0)
         plain += tl.where(n < L.classes, z, 0.0)
         z = tl.where(n < L.classes, z, -float("inf"))
         higher, ratio = z > peaks, tl.exp(-tl.abs(z - peaks))
@@ -177,7 +183,8 @@ def reducer(target: Tensor, reduction: str, loss: Loss) -> Callable[[Tensor, Ten
 
 def plan(logits: Tensor, target: Tensor, ignore_index: int, reduction: str, *options: Any) -> Function:
     device, rows = logits.device, Rows(logits)
-    loss, tile = Loss.of(rows.width, rows.width, ignore_index, *options), Tile.of(rows.width, *FORWARD)
+    loss = Loss.of(rows.width, rows.width, ignore_index, *options)
+    tile = Tile.of(rows.width, *(FEW_ROWS if rows.count <= target_of(device).processors else FORWARD))
     fixed = {"rows": rows.count, "strides": rows.strides, "L": loss, "TILE": tile, "num_warps": tile.warps}
     launch = Launch(cross_entropy_kernel, (cdiv(rows.count, tile.rows),), device, **fixed)
     reduce = reducer(target, reduction, loss)

@@ -31,7 +31,7 @@ def _check(y: Tensor, residual: Tensor | None, seed: Tensor | None, p: float) ->
 def _backward(
     needs: Sequence[bool], grads: Sequence[Tensor], y: Tensor, _: Tensor | None, seed: Tensor | None, p: float
 ) -> tuple[Tensor | None, ...]:
-    grad_y = grads[0] if seed is None or not needs[0] else dropout_add(grads[0], None, seed, p)
+    grad_y = grads[0] if seed is None or not needs[0] else _gradient(grads[0], None, seed, p)
     return grad_y if needs[0] else None, grads[0] if needs[1] else None, None, None
 
 
@@ -41,4 +41,10 @@ _op = Op(
     reference=reference.dropout_add,
     backward=_backward,
     unsaved=(0, 1),
+)
+# The same kernel. An op is quickest to recognise a call like its last, so the two passes do not share one.
+_gradient = Op(
+    "dropout_gradient(Tensor grad, Tensor? residual, Tensor? seed, float p) -> Tensor",
+    reference=reference.dropout_add,
+    plan="dropout_add.kernels:plan",
 )

@@ -10,13 +10,13 @@ from torch import Tensor
 from fusewright.ops.common.linear import as_matrix
 from fusewright.ops.dropout_add import dropout_add, new_seed
 from fusewright.ops.ffn import reference
-from fusewright.ops.linear_gelu import plan_linear_activation
+from fusewright.ops.linear_gelu import linear_activation
 from fusewright.ops.linear_gelu.reference import ACTIVATIONS
 from fusewright.runtime import gradients
 from fusewright.runtime.autocast import autocast_like_linear
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.layout import matrix_shape
-from fusewright.runtime.op import Function, Op
+from fusewright.runtime.op import Op
 
 MAX_FUSED_WIDTH = 256  # a block keeps whole rows of its input and output in registers
 
@@ -96,24 +96,29 @@ def _wins(x: Tensor, w1: Tensor, b1: Any, w2: Tensor, b2: Any, *_: object) -> bo
         if training:
             return narrow and rows <= 2048 and weights <= 300_000
         return (rows <= 2048 and weights <= 600_000) or (narrow and (rows > 4096 or weights <= 300_000))
+    if training and rows == 1 and x.shape[-1] % 8:
+        return False  # cuBLAS has kernels for one row, and ours would read the weights one by one
     if training and not narrow:
         return rows >= 16_384  # at this width each layer's gradient recomputes the hidden one
     return rows >= 4096 or weights <= 1_200_000  # few tokens leave too few blocks to read more weights
 
 
-def _in_parts(x: Tensor, w1: Tensor, b1: Any, *rest: Any) -> Function:
-    skip, activation, p = rest[-3:]
-    first = plan_linear_activation(x, w1, b1, activation)
-
-    def run(
-        x: Tensor, w1: Tensor, b1: Any, w2: Tensor, b2: Any, residual: Any, seed: Any, *_: object
-    ) -> Tensor:
-        y, residual = F.linear(first(x, w1, b1), w2, b2), x if skip else residual
-        if seed is not None:
-            return dropout_add(y, residual, seed, p)
-        return y if residual is None else residual + y
-
-    return run
+def _in_parts(
+    x: Tensor,
+    w1: Tensor,
+    b1: Any,
+    w2: Tensor,
+    b2: Any,
+    residual: Any,
+    seed: Any,
+    skip: bool,
+    activation: str,
+    p: float,
+) -> Tensor:
+    y, residual = F.linear(linear_activation(x, w1, b1, activation), w2, b2), x if skip else residual
+    if seed is not None:
+        return dropout_add(y, residual, seed, p)
+    return y if residual is None else residual + y
 
 
 def _backward(
@@ -141,7 +146,7 @@ _op = Op(
     unsaved=(5,),
     fits=_fits,
     wins=_wins,
-    in_parts=_in_parts,
+    in_parts=lambda *args: _in_parts,
 )
 _input_gradient = Op(
     "ffn_input_gradient(Tensor grad, Tensor x, Tensor w1, Tensor? b1, Tensor w2, Tensor? carried,"

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fusewright.ops.common.linear import kernel_wins, linear_gradients
 from fusewright.ops.gate_up_swiglu import reference
+from fusewright.runtime import gradients
 from fusewright.runtime.autocast import autocast_like_linear
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.layout import widened
@@ -41,5 +42,5 @@ _op = Op(
     check=_check,
     reference=reference.gate_up_swiglu,
     backward=_backward,
-    wins=kernel_wins,
+    wins=lambda *args: kernel_wins(*args) and not gradients.wanted(*args),  # see `_backward`
 )

@@ -67,9 +67,7 @@ def activation_backward_kernel(
     tl.store(sums + run * WIDTH + n, tl.sum(result, 0), mask=n < WIDTH)
 
 
-def plan(
-    x: Tensor, weight: Tensor, _: Tensor | None, activation: str, keep: bool, replayed: bool
-) -> Function:
+def plan(x: Tensor, weight: Tensor, _: Tensor | None, activation: str, keep: bool) -> Function:
     if keep and requested_backend() == "auto":
         return plan_after_cublas(x, weight, activation)
     rows, outputs, target = Rows(x), len(weight), target_of(x.device)

@@ -18,7 +18,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def linear_activation(
-    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, keep: bool, _: bool
+    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, keep: bool
 ) -> tuple[Tensor, Tensor]:
     before = F.linear(x, weight, bias)
     return ACTIVATIONS[activation](before), before if keep else x.new_empty(0)

@@ -10,7 +10,7 @@ from fusewright.ops.rms_norm import reference
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.gradients import only_needed
 from fusewright.runtime.layout import widened
-from fusewright.runtime.op import Op
+from fusewright.runtime.op import Function, Op
 
 WHOLE_ROW = 16_384  # the widest that a block holds at once
 
@@ -44,6 +44,16 @@ def check(checks: Checks, x: Tensor, weight: Tensor | None, eps: float) -> None:
         checks.beside("weight", weight, x, (x.shape[-1],), or_float32=True)
 
 
+def _when_light(x: Tensor, weight: Tensor | None, eps: float) -> Function | None:
+    """PyTorch has a fused norm too. At this size ours saves an H100 about what it costs the host."""
+    if x.numel() >= 2**23 or not x.is_contiguous() or (weight is not None and weight.dtype != x.dtype):
+        return None
+    if torch._C._is_any_autocast_enabled():  # which might widen the result
+        return None
+    shape = x.shape[-1:]
+    return lambda x, weight, eps: torch.rms_norm(x, shape, weight, eps)
+
+
 def _backward(
     needs: Sequence[bool], grads: Sequence[Any], x: Tensor, weight: Tensor | None, eps: float
 ) -> tuple[Tensor | None, ...]:
@@ -56,6 +66,7 @@ _op = Op(
     check=lambda *args: check(_checks, *args),
     reference=reference.rms_norm,
     backward=_backward,
+    when_light=_when_light,
 )
 _passing_on = Op(
     "rms_norm_and_input(Tensor x, Tensor? weight, float eps) -> Tensor",

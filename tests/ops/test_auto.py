@@ -1,0 +1,77 @@
+"""Where `auto` leaves a call to PyTorch, because the sweep found a cliff there."""
+
+import pytest
+import torch
+from support import DEVICE
+
+import fusewright as fw
+from fusewright.ops import specs
+from fusewright.runtime.spec import Random
+
+pytestmark = pytest.mark.gpu
+
+LIGHT = {"rms_norm": (333, 1280), "linear_gelu": (19, 640, 2560), "swiglu_mlp": (19, 128, 512)}
+
+
+def inputs(name, shape, training=True):
+    args = specs()[name].inputs(Random(torch.bfloat16, DEVICE), *shape)
+    return args, specs()[name].leaves(args) if training else []
+
+
+def launched(function, *args):
+    from fusewright.runtime.launch import recorded_launches
+
+    with recorded_launches() as names:
+        function(*args)
+    return names
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "training", "fused"),
+    [
+        *[(name, shape, True, False) for name, shape in LIGHT.items()],
+        *[(name, shape, False, True) for name, shape in LIGHT.items()],
+        ("rms_norm", (8192, 1024), True, True),
+        ("swiglu_mlp", (8193, 128, 512), True, True),
+        ("gate_up_swiglu", (1, 128, 512), True, False),
+        ("linear_gelu", (333, 640, 2560), False, True),
+        ("linear_gelu", (333, 641, 2560), False, False),
+        ("linear_gelu", (333, 640, 2561), False, False),
+        ("ffn", (1, 105, 425), True, False),
+    ],
+    ids=str,
+)
+def test_either_side_of_a_cliff_is_right(name, shape, training, fused):
+    op, (args, _) = specs()[name].op, inputs(name, shape, training)
+    assert bool(launched(op, *args)) == fused
+    assert (comparison := fw.testing.compare(op, *args)), str(comparison)
+
+
+@pytest.mark.parametrize("name", LIGHT)
+def test_a_light_call_takes_the_kernel_in_a_graph_and_when_forced(name):
+    op, (args, leaves), graph, found = specs()[name].op, inputs(name, LIGHT[name]), torch.cuda.CUDAGraph(), []
+
+    def step():
+        found.append(torch.autograd.grad(op(*args).float().square().sum(), leaves))
+
+    assert not launched(step)
+    with torch.cuda.graph(graph):
+        assert launched(step)
+    graph.replay()
+    with fw.backend("triton"):
+        assert launched(step)
+    for plain, *others in zip(*found, strict=True):
+        assert all((other - plain).norm() < 0.02 * plain.norm() for other in others)
+
+
+@pytest.mark.parametrize("name", LIGHT)
+def test_a_light_call_has_second_derivatives(name):
+    op, (args, leaves) = specs()[name].op, inputs(name, LIGHT[name])
+
+    def second():
+        first = torch.autograd.grad(op(*args).float().pow(3).sum(), leaves, create_graph=True)
+        return torch.autograd.grad(first[0].float().square().sum(), leaves[0])[0].float()
+
+    with fw.backend("reference"):
+        want = second()
+    assert (second() - want).norm() < 0.05 * want.norm()
