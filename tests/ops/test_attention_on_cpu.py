@@ -125,6 +125,14 @@ def test_what_is_not_a_number_shows():
         assert fw.attention(q, k, v, window=window).isnan().any(-1).nonzero().tolist() == [[0, 1, 4]]
 
 
+@pytest.mark.parametrize("keys", [1, 3, 15, 16, 17])
+def test_it_shows_with_fewer_keys_than_a_vector_holds(keys):
+    q, k, v = (x.detach() for x in qkv(2, keys))
+    assert fw.attention(q, torch.full_like(k, torch.nan), v).isnan().all()
+    q[0, 1, 1, 0] = torch.nan
+    assert fw.attention(q, k, v).isnan().any(-1).nonzero().tolist() == [[0, 1, 1]]
+
+
 @pytest.mark.parametrize(
     "options",
     [{"softcap": 2.0}, {"dropout_p": 0.5}, {"scale": -1.0}, {"mask": torch.zeros(9)}],

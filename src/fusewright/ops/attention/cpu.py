@@ -17,6 +17,7 @@ from fusewright.runtime.layout import without_autocast
 from fusewright.runtime.op import Function, is_readable
 
 ROWS = 256  # of a strip
+_LANES = 16  # of the widest vector of float32
 
 _forward: Callable[..., Any] = torch._scaled_dot_product_flash_attention_for_cpu
 _backward: Callable[..., Any] = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
@@ -47,7 +48,10 @@ def forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) ->
     q, k, v = map(_as_operand, (q, k, v))
     out, record = None, q.new_zeros(2, *q.shape[:3])
     for strip, options in _calls(problem, q, k, v, mask):
-        part, record[0, :, :, strip.rows] = _forward(*strip.cut(q, k, v, None), **options)
+        operands = strip.cut(q, k, v, None)
+        part, record[0, :, :, strip.rows] = _forward(*operands, **options)
+        if operands[1].shape[2] < _LANES:
+            part = _with_nan_of(part, *operands[:2])
         out = _added(out, q, strip.rows, part)
     out = torch.zeros_like(q) if out is None else out
     return (out if problem.sound is None else torch.where(problem.sound, out, math.nan)).to(dtype), record
@@ -86,6 +90,12 @@ def _calls(
             visible = problem.visible(strip, q.device)
             visible = visible if mask is None else visible & strip.cut(q, k, v, mask)[3]
             yield strip, {**shared, "attn_mask": q.new_full((), -math.inf).where(~visible, 0)}
+
+
+def _with_nan_of(out: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    """With fewer keys than fill a vector, PyTorch takes a row of NaN scores for a masked one, and gives 0."""
+    spoilt = k.isnan().any((2, 3), keepdim=True).repeat_interleave(q.shape[1] // k.shape[1], 1)
+    return out.masked_fill(spoilt | q.isnan().any(3, keepdim=True), math.nan)
 
 
 def _within_documents(strip: Strip, documents: Tensor) -> Strip:
