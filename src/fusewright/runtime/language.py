@@ -38,6 +38,24 @@ def wait_for_previous(CHAINED: tl.constexpr) -> None:
 
 
 @triton.jit
+def prefetch(address: Scalar, SIZE: tl.constexpr) -> None:
+    """Have SIZE bytes brought into L2, as the first to leave it again. Needs compute capability 9.0.
+
+    Both numbers are rounded down to 16. One thread asks the copy engine, and nothing waits for it.
+    """
+    tl.inline_asm_elementwise(
+        """{
+        .reg .pred first; .reg .b64 policy;
+        mov.u32 $0, %tid.x;
+        setp.eq.u32 first, $0, 0;
+        createpolicy.fractional.L2::evict_first.b64 policy, 1.0;
+        @first cp.async.bulk.prefetch.L2.global.L2::cache_hint [$1], $2, policy;
+        }""",
+        "=&r,l,r", [address & -16, SIZE & -16], tl.int32, False, 1,
+    )  # fmt: skip
+
+
+@triton.jit
 def dot(a: Block, b: Block, total: Block, PRECISION: tl.constexpr = _IEEE) -> Block:
     """`total + a @ b`, summed in float32; `total` may be None. PRECISION is for float32 operands."""
     if _INTERPRETED:  # its bfloat16 product is wrong

@@ -1,9 +1,9 @@
 """Attention for one new token per row: QK norm, RoPE, the cache write and split-KV attention.
 
 A block serves all query heads of one KV head, so the cache is read once. The tiles of the cache are
-dealt out to `splits` blocks, as many as fill the GPU; the grid is fixed, and blocks with no tile leave
-at once. The first tile is fetched before waiting for the projections. The new token joins from
-registers, so no block reads what another has just written to the cache.
+dealt out to `splits` blocks, as many as fill the GPU; the grid is fixed, and blocks with no tile only
+read some of the MLP's weights ahead. The first tile is fetched before waiting for the projections. The new
+token joins from registers, so no block reads what another has just written to the cache.
 
 A second, tiny launch merges the splits. Leaving that to the last block to finish measured no faster on
 an H100 at 256 positions, and 7% slower for the whole step at 8,300.
@@ -20,6 +20,7 @@ import triton.language as tl
 
 from fusewright.llm.config import ModelConfig
 from fusewright.llm.fused.softmax import NOTHING, absorb, load_tile
+from fusewright.ops.common.ahead import read_ahead
 from fusewright.ops.rope.kernels import partners
 from fusewright.runtime.language import Block, Constants, Pointer, Scalar, let_next_start, wait_for_previous
 from fusewright.runtime.layout import clamp, dot_size, next_power_of_2
@@ -70,8 +71,8 @@ def split_count(rows: int, kv_heads: int, target: Target) -> int:
 @triton.jit(do_not_specialize=["window"])
 def decode_attention_kernel(
     q: Pointer, k: Pointer, v: Pointer, q_norm: Pointer, k_norm: Pointer, waves: Pointer,
-    positions: Pointer, caches: Pointer, partials: Pointer, weights: Pointer,
-    window: Scalar, scale: Scalar, eps: Scalar, H: Constants,
+    positions: Pointer, caches: Pointer, partials: Pointer, weights: Pointer, gate: Pointer, up: Pointer,
+    window: Scalar, scale: Scalar, eps: Scalar, H: Constants, AHEAD: Constants,
 ) -> None:  # fmt: skip
     let_next_start(H.chained)
     split, splits, head, row = tl.program_id(0), tl.num_programs(0), tl.program_id(1), tl.program_id(2)
@@ -79,6 +80,8 @@ def decode_attention_kernel(
     address, capacity = tl.load(caches + 2 * row), tl.load(caches + 2 * row + 1)
     first, working = _share_out(position, window, splits, H)
     if split >= working:
+        read_ahead(gate, head * splits + split, H.kv * splits, AHEAD)
+        read_ahead(up, head * splits + split, H.kv * splits, AHEAD)
         return
     if position < 0:  # a vacant row
         wait_for_previous(H.chained)

@@ -7,7 +7,7 @@ can be queued without the host knowing a single token. A vacant row has position
 import triton
 import triton.language as tl
 
-from fusewright.ops.common.projection import linear_tile
+from fusewright.ops.common.projection import begin, linear_tile
 from fusewright.ops.common.selection import entries, to_keys
 from fusewright.ops.sample.kernels import draw, first_largest
 from fusewright.runtime.language import Constants, Pointer, Scalar, let_next_start, span, wait_for_previous
@@ -41,7 +41,7 @@ def linear_kernel(
     rows: Scalar, outputs: Scalar, eps: Scalar, WIDTH: tl.constexpr, TILE: Constants,
 ) -> None:  # fmt: skip
     """out = rms_norm(x) @ w.T + bias + residual, for contiguous tensors and one tile of rows."""
-    let_next_start(TILE.chained)
+    begin(TILE)
     strides = (WIDTH, 1)
     linear_tile(
         x,

@@ -8,6 +8,7 @@ from fusewright.llm.fused.softmax import score_scale
 from fusewright.llm.scheduler import MAX_ROWS
 from fusewright.llm.weights import Layer, Linear, Model
 from fusewright.ops.common import projection, selection
+from fusewright.ops.common.ahead import NOTHING_AHEAD, Ahead
 from fusewright.ops.gate_up_swiglu import kernels as gate_up
 from fusewright.ops.qkv_projection import kernels as qkv
 from fusewright.ops.quantized_linear import QuantizedWeight, unpacking
@@ -19,6 +20,8 @@ from fusewright.runtime.target import target_of
 
 OUTBOX = 8  # tokens per row that the host may leave unread
 EMBED_BLOCK = 256
+# Bytes to skip and to read ahead, by a search on an H100: of gate and up during attention, and then of down.
+GATE_UP_AHEAD, DOWN_AHEAD = (1344 * 3072, 1792 * 3072), (0, 1344 * 3072)
 
 
 class DecodeSteps:
@@ -91,18 +94,20 @@ class DecodeSteps:
     def attend(self, q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
         c, device, heads = self.model.config, self.model.device, self.heads
         common = {"window": c.windows[layer.index], "H": heads, "launch_pdl": self.chained}
+        ahead, later = self._ahead(GATE_UP_AHEAD, layer.gate, layer.up)
         launch = Launch(
             attention.decode_attention_kernel,
             (self.splits, c.kv_heads, self.rows),
             device,
             scale=score_scale(c.head_dim),
             eps=c.eps,
+            AHEAD=ahead,
             num_warps=heads.warps,
             num_stages=1,
             **common,
         )
         where = (self.waves, self.positions, self.caches[layer.index])
-        launch(q, k, v, layer.q_norm, layer.k_norm, *where, self.partials, self.weights)
+        launch(q, k, v, layer.q_norm, layer.k_norm, *where, self.partials, self.weights, *later)
         grid = (cdiv(c.head_dim, attention.MERGE_WIDTH.value), c.heads, self.rows)
         merge = Launch(attention.merge_splits_kernel, grid, device, splits=self.splits, num_warps=1, **common)
         merge(self.positions, self.partials, self.weights, self.attended)
@@ -117,10 +122,9 @@ class DecodeSteps:
         if self._quantized(x, layer.mlp_norm, None, (layer.gate, layer.up), (self.gated,)):
             return self.gated
         x, norm = self._norm(x, layer.mlp_norm)
-        launch = gate_up.launcher(
-            x, layer.gate.weight, layer.up.weight, eps=self.model.config.eps, chained=self.chained
-        )
-        launch(x, norm, layer.gate.weight, layer.up.weight, layer.gate.bias, layer.up.bias, self.gated)
+        weights, (ahead, later) = (layer.gate.weight, layer.up.weight), self._ahead(DOWN_AHEAD, layer.down)
+        launch = gate_up.launcher(x, *weights, eps=self.model.config.eps, chained=self.chained, ahead=ahead)
+        launch(x, norm, *weights, layer.gate.bias, layer.up.bias, self.gated, *later)
         return self.gated
 
     def norm_logits(self, x: Tensor) -> Tensor:
@@ -145,6 +149,13 @@ class DecodeSteps:
             **chunks.options(),
         )
         choose(logits, self.workspace, self.state, self.settings, self.seen, self.outbox)
+
+    def _ahead(self, amounts: tuple[int, int], *linears: Linear) -> tuple[Ahead, list[Tensor | None]]:
+        """What to read ahead of each of these matrices. Quantised ones and batches gain too little by it."""
+        weights = [linear.weight for linear in linears if isinstance(linear.weight, Tensor)]
+        if self.rows > 1 or not self.chained or len(weights) < len(linears):
+            return NOTHING_AHEAD, [None] * len(linears)
+        return Ahead.of(weights[0], *amounts), [*weights]
 
     def _quantized(
         self,
@@ -181,7 +192,10 @@ class DecodeSteps:
         self, x: Tensor, norm: Tensor | None, linear: Linear, residual: Tensor | None, out: Tensor
     ) -> None:
         outputs, width = linear.weight.shape
-        tile = projection.config(self.rows, outputs, width, x.dtype, self.target, chained=self.chained)
+        adds = residual is not None
+        tile = projection.config(
+            self.rows, outputs, width, x.dtype, self.target, adds=adds, chained=self.chained
+        )
         sizes = {"rows": self.rows, "outputs": outputs, "WIDTH": width, "eps": self.model.config.eps}
         launch = Launch(
             kernels.linear_kernel, (tile.blocks(self.rows, outputs),), x.device, **sizes, **tile.options()

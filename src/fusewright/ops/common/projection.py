@@ -1,8 +1,8 @@
 """The product inside every projection kernel: `rms_norm(x) @ w.T + bias + residual`.
 
 With few rows the time goes into reading `w`, so each block reads its rows of `w` exactly once. A kernel
-calls `fetch` for each of its one or two matrices, waits for the kernel ahead, and calls `multiply`.
-Everything is summed in float32 and rounded once, by the caller. There are three forms:
+calls `begin`, then `fetch` for each of its one or two matrices, waits for the kernel ahead, and calls
+`multiply`. Everything is summed in float32 and rounded once, by the caller. There are three forms:
 
 - One row: the block holds its weights in registers, loaded before the wait, and multiplies without
   tensor cores. Only this form can normalise `x`, which it does by scaling the finished sums.
@@ -23,6 +23,7 @@ from fusewright.runtime.language import (
     Scalar,
     Strides,
     dot,
+    let_next_start,
     span,
     wait_for_previous,
 )
@@ -63,14 +64,18 @@ def config(
     target: Target,
     *,
     matrices: int = 1,
+    adds: bool = False,
     chained: bool = False,
 ) -> Tile:
-    """The tile for a block that multiplies x by `matrices` matrices, each `[outputs, width]`."""
+    """The tile for a block that multiplies x by `matrices` matrices, each `[outputs, width]`.
+
+    `adds` is whether there is a residual.
+    """
     size = dtype.itemsize
     if normalises(rows, width, dtype):
-        tile = _one_row_tile(width, size, matrices)
+        tile = _one_row_tile(width, size, matrices, adds)
     elif rows <= 16:
-        tile = _few_rows_tile(outputs, width, size, matrices, target)
+        tile = _few_rows_tile(rows, outputs, width, size, matrices, target)
     elif size == 4:
         tile = Tile(64, 64 // matrices, depth=16, warps=4, stages=2)
     elif not target.roomy:
@@ -84,15 +89,15 @@ def config(
     return tile._replace(chained=chained)
 
 
-def _one_row_tile(width: int, size: int, matrices: int) -> Tile:
+def _one_row_tile(width: int, size: int, matrices: int, adds: bool) -> Tile:
     # Small blocks won every sweep on an H100: they fill the gaps that the kernel ahead leaves.
-    warps = clamp(next_power_of_2(cdiv(width * size, 2048 * matrices)), 1, 8)
+    warps = clamp(next_power_of_2(cdiv(width * size, 2048)), 1, 4 if width * size <= 18 * 1024 else 8)
     depth = min(warps * 32 * 16 // size, next_power_of_2(width))  # 16 bytes a thread
-    pieces = cdiv(width, depth)
-    return Tile(1, 1 if pieces > 8 else 2 if pieces > 4 or matrices > 1 else 4, depth, warps)
+    pieces, short_pair = cdiv(width, depth), matrices > 1 and warps == 1
+    return Tile(1, 1 if pieces > 9 else 2 if pieces > 4 or adds or short_pair else 4, depth, warps)
 
 
-def _few_rows_tile(outputs: int, width: int, size: int, matrices: int, target: Target) -> Tile:
+def _few_rows_tile(rows: int, outputs: int, width: int, size: int, matrices: int, target: Target) -> Tile:
     # The fewer blocks there are, the more bytes each must have in flight to keep memory busy.
     blocks = cdiv(outputs, 16) * matrices
     if blocks >= 8 * target.processors:
@@ -104,7 +109,18 @@ def _few_rows_tile(outputs: int, width: int, size: int, matrices: int, target: T
     else:
         warps, step, stages = 4, 1024, 6
     fitting = 1 + target.shared_memory * 3 // 4 // (16 * (1 + matrices) * step)
-    return Tile(16, 16, step // size, warps, min(stages, fitting), slices=warps)
+    return Tile(8 if rows <= 8 else 16, 16, step // size, warps, min(stages, fitting), slices=warps)
+
+
+@triton.jit
+def begin(TILE: Constants) -> None:
+    """Let the next kernel of a chain start. A batch waits first, since it fetches nothing early.
+
+    Else several kernels would start at once, each crowded onto whichever multiprocessors had room.
+    """
+    if TILE.rows > 1:
+        wait_for_previous(TILE.chained)
+    let_next_start(TILE.chained)
 
 
 @triton.jit
@@ -130,11 +146,13 @@ def linear_tile(
     matrix = fetch(w, w_strides, bias, n, outputs, WIDTH, TILE)
     gains = fetch_norm(norm, WIDTH, TILE)
     wait_for_previous(TILE.chained)
-    if residual is not None:
-        carried = tl.load(residual + place, mask=inside)
-    y = multiply(x, x_strides, m, rows, gains, eps, (matrix,), WIDTH, TILE)[0]
-    if residual is not None:
-        y += carried
+    if residual is not None and norm is None and TILE.rows == 1:
+        # The sums start from it. Added last it would be loaded last, and the block would wait a second time.
+        start = tl.load(residual + tl.minimum(n, outputs - 1)[:, None]).to(tl.float32)
+        y = _one_row(x, x_strides[1], gains, eps, (matrix,), start, WIDTH, TILE)[0] + matrix[2][None, :]
+    else:
+        carried = 0.0 if residual is None else tl.load(residual + place, mask=inside)
+        y = multiply(x, x_strides, m, rows, gains, eps, (matrix,), WIDTH, TILE)[0] + carried
     tl.store(out + place, y, mask=inside)
 
 
@@ -174,7 +192,7 @@ def multiply(
 ) -> tl.tuple:  # fmt: skip
     """Rows `m` of x times each fetched matrix, plus its bias: float32 `[TILE.rows, TILE.outputs]` each."""
     if TILE.rows == 1:
-        sums = _one_row(x, strides[1], gains, eps, matrices, WIDTH, TILE)
+        sums = _one_row(x, strides[1], gains, eps, matrices, 0.0, WIDTH, TILE)
     elif TILE.slices > 1:
         sums = _sliced(x + m * strides[0], strides[1], m < rows, matrices, WIDTH, TILE)
     else:
@@ -202,14 +220,9 @@ def _hold(
 
 @triton.jit
 def _one_row(
-    x: Pointer,
-    step: Scalar,
-    gains: tl.tuple,
-    eps: Scalar,
-    matrices: tl.tuple,
-    WIDTH: tl.constexpr,
-    TILE: Constants,
-) -> tl.tuple:
+    x: Pointer, step: Scalar, gains: tl.tuple, eps: Scalar, matrices: tl.tuple, start: Block,
+    WIDTH: tl.constexpr, TILE: Constants,
+) -> tl.tuple:  # fmt: skip
     raw = _hold(x, step, WIDTH, TILE.depth, "")
     pieces: tl.tuple = ()
     squares = tl.zeros((1, TILE.depth), tl.float32)
@@ -224,6 +237,7 @@ def _one_row(
     sums: tl.tuple = ()
     for j in tl.static_range(len(matrices)):
         products = tl.zeros((TILE.outputs, TILE.depth), tl.float32)
+        products = tl.where(tl.arange(0, TILE.depth)[None, :] == 0, start, products)
         for i in tl.static_range(len(pieces)):
             products += matrices[j][0][i].to(tl.float32) * pieces[i]
         sums += (tl.sum(products, 1)[None, :] * scale,)

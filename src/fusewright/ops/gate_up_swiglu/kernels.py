@@ -9,13 +9,13 @@ import triton.language as tl
 from torch import Tensor
 
 from fusewright.ops.common import projection
-from fusewright.ops.common.projection import fetch, fetch_norm, multiply, tile_position
+from fusewright.ops.common.ahead import NOTHING_AHEAD, Ahead, read_ahead
+from fusewright.ops.common.projection import begin, fetch, fetch_norm, multiply, tile_position
 from fusewright.runtime.language import (
     Constants,
     Pointer,
     Scalar,
     Strides,
-    let_next_start,
     silu,
     span,
     wait_for_previous,
@@ -30,10 +30,12 @@ from fusewright.runtime.target import target_of
 @triton.jit(do_not_specialize=["rows"])
 def gate_up_swiglu_kernel(
     x: Pointer, norm: Pointer, w_gate: Pointer, w_up: Pointer, b_gate: Pointer, b_up: Pointer, out: Pointer,
-    rows: Scalar, hidden: Scalar, x_strides: Strides, gate_strides: Strides, up_strides: Strides, eps: Scalar,
-    WIDTH: tl.constexpr, TILE: Constants,
+    w_down: Pointer, rows: Scalar, hidden: Scalar, x_strides: Strides, gate_strides: Strides,
+    up_strides: Strides, eps: Scalar, WIDTH: tl.constexpr, TILE: Constants, AHEAD: Constants,
 ) -> None:  # fmt: skip
-    let_next_start(TILE.chained)
+    """`w_down` is only read ahead, for the kernel that follows in a decode step."""
+    begin(TILE)
+    read_ahead(w_down, tl.program_id(0), tl.num_programs(0), AHEAD)
     row_block, output_block = tile_position(rows, tl.cdiv(hidden, TILE.outputs), TILE)
     m, n = span(row_block, TILE.rows), span(output_block, TILE.outputs)
     matrices = (
@@ -47,7 +49,15 @@ def gate_up_swiglu_kernel(
     tl.store(out + m[:, None] * hidden + n[None, :], silu(gate) * up, mask=inside)
 
 
-def launcher(x: Tensor, w_gate: Tensor, w_up: Tensor, *, eps: float = 0.0, chained: bool = False) -> Launch:
+def launcher(
+    x: Tensor,
+    w_gate: Tensor,
+    w_up: Tensor,
+    *,
+    eps: float = 0.0,
+    chained: bool = False,
+    ahead: Ahead = NOTHING_AHEAD,
+) -> Launch:
     rows, hidden, target = Rows(x), len(w_gate), target_of(x.device)
     tile = projection.config(rows.count, hidden, rows.width, x.dtype, target, matrices=2, chained=chained)
     return Launch(
@@ -61,6 +71,7 @@ def launcher(x: Tensor, w_gate: Tensor, w_up: Tensor, *, eps: float = 0.0, chain
         up_strides=w_up.stride(),
         eps=eps,
         WIDTH=rows.width,
+        AHEAD=ahead,
         **tile.options(),
     )
 
@@ -71,7 +82,7 @@ def plan(x: Tensor, w_gate: Tensor, w_up: Tensor) -> Function:
 
     def run(x: Tensor, w_gate: Tensor, w_up: Tensor) -> Tensor:
         out = new_out()
-        launch(rows(x), None, w_gate, w_up, None, None, out)
+        launch(rows(x), None, w_gate, w_up, None, None, out, None)
         return out
 
     return run

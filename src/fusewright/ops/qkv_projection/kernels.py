@@ -11,8 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from fusewright.ops.common import projection
-from fusewright.ops.common.projection import linear_tile, tile_position
-from fusewright.runtime.language import Constants, Pointer, Scalar, Strides, let_next_start
+from fusewright.ops.common.projection import begin, linear_tile, tile_position
+from fusewright.runtime.language import Constants, Pointer, Scalar, Strides
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import Rows
 from fusewright.runtime.op import Function
@@ -27,7 +27,7 @@ def qkv_projection_kernel(
     rows: Scalar, outputs: tl.tuple, x_strides: Strides, w_strides: tl.tuple, eps: Scalar,
     WIDTH: tl.constexpr, TILE: Constants,
 ) -> None:  # fmt: skip
-    let_next_start(TILE.chained)
+    begin(TILE)
     k_start = tl.cdiv(outputs[0], TILE.outputs)
     v_start = k_start + tl.cdiv(outputs[1], TILE.outputs)
     across = v_start + tl.cdiv(outputs[2], TILE.outputs)

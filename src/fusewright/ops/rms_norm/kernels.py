@@ -27,12 +27,12 @@ def rms_norm_kernel(
     rows: Scalar, width: Scalar, strides: Strides, residual_strides: Strides, eps: Scalar,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_start(CHAINED)
     m, n = span(tl.program_id(0), ROWS)[:, None], span(tl.program_id(1), COLUMNS)[None, :]
     gain = 1.0
     if weight is not None:
         gain = tl.load(weight + n, mask=n < width)
     wait_for_previous(CHAINED)
+    let_next_start(CHAINED)  # only now, as for the projections of a batch
     inside = (m < rows) & (n < width)
     values = tl.load(x + m * strides[0] + n * strides[1], mask=inside, other=0.0).to(tl.float32)
     if residual is not None:
