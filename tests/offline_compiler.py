@@ -114,6 +114,7 @@ def run_every_kernel(qwen):
     run_optimizer(torch.bfloat16)
     run_op(specs()["quantized_linear"], (512, 1536, 1536, 4), torch.bfloat16)
     run_prompt(qwen, 100)
+    run_attention(128, torch.bfloat16)  # whose keys sum over whole groups
     run_attention(128, torch.bfloat16, cu_seqlens=torch.empty(9, dtype=torch.int32, device="meta"))
 
 
@@ -159,6 +160,7 @@ def main(card, exhaustive):
     with fw.backend("triton"):
         run_decode(qwen, 1)
         run_decode(qwen, 8)
+        run_decode(qwen, 16)
         # Biases and the odd scalar aside, these must load 16 bytes at a time.
         narrow = [
             k.name

@@ -5,6 +5,7 @@ import threading
 import pytest
 import torch
 from support import DEVICE, python
+from torch.utils.checkpoint import checkpoint
 
 import fusewright as fw
 from fusewright.runtime.backend import requested_backend
@@ -56,6 +57,19 @@ def test_triton_never_falls_back():
     assert (
         "top_k: the triton backend cannot run on cpu" in done.stderr and "TRITON_INTERPRET=1" in done.stderr
     )
+
+
+@pytest.mark.kernels
+def test_a_checkpoint_runs_again_on_the_backend_of_its_first_run():
+    seen, x = [], torch.randn(3, 8, device=DEVICE, requires_grad=True)
+
+    def layer(x):
+        seen.append(requested_backend())
+        with fw.backend("triton"):
+            return fw.rms_norm(x)
+
+    checkpoint(layer, x, use_reentrant=False).sum().backward()
+    assert seen == ["auto", "auto"]
 
 
 def test_import_is_quiet_and_light():

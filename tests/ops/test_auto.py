@@ -1,8 +1,11 @@
 """Where `auto` leaves a call to PyTorch, because the sweep found a cliff there."""
 
+from functools import partial
+
 import pytest
 import torch
 from support import DEVICE
+from torch.utils.checkpoint import checkpoint
 
 import fusewright as fw
 from fusewright.ops import specs
@@ -10,12 +13,22 @@ from fusewright.runtime.spec import Random
 
 pytestmark = pytest.mark.gpu
 
-LIGHT = {"rms_norm": (333, 1280), "linear_gelu": (19, 640, 2560), "swiglu_mlp": (19, 128, 512)}
+LIGHT = {
+    "rms_norm": (333, 1280),
+    "add_rms_norm": (19, 1280),
+    "linear_gelu": (19, 640, 2560),
+    "swiglu_mlp": (19, 128, 512),
+}
 
 
 def inputs(name, shape, training=True):
     args = specs()[name].inputs(Random(torch.bfloat16, DEVICE), *shape)
     return args, specs()[name].leaves(args) if training else []
+
+
+def result(op, args):
+    out = op(*args)
+    return (out if isinstance(out, torch.Tensor) else out[0]).float()
 
 
 def launched(function, *args):
@@ -32,6 +45,7 @@ def launched(function, *args):
         *[(name, shape, True, False) for name, shape in LIGHT.items()],
         *[(name, shape, False, True) for name, shape in LIGHT.items()],
         ("rms_norm", (8192, 1024), True, True),
+        ("add_rms_norm", (2048, 1024), True, True),
         ("swiglu_mlp", (8193, 128, 512), True, True),
         ("gate_up_swiglu", (1, 128, 512), True, False),
         ("linear_gelu", (333, 640, 2560), False, True),
@@ -47,12 +61,28 @@ def test_either_side_of_a_cliff_is_right(name, shape, training, fused):
     assert (comparison := fw.testing.compare(op, *args)), str(comparison)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"reduction": "none", "label_smoothing": 0.1, "softcap": 5.0, "return_predictions": True}],
+    ids=str,
+)
+@pytest.mark.parametrize(("tokens", "whole"), [(64, True), (65, False)])
+def test_a_head_holds_the_logits_of_few_tokens(tokens, whole, options):
+    (x, weight, target), _ = inputs("linear_cross_entropy", (tokens, 64, 1001))
+    target[3] = -100
+    head = partial(fw.linear_cross_entropy, **options)
+    assert ("cross_entropy_kernel" in launched(head, x, weight, target)) == whole
+    assert (comparison := fw.testing.compare(head, x, weight, target)), str(comparison)
+    with pytest.raises(ValueError, match="linear_cross_entropy: target must"):
+        head(x, weight, target[1:])
+
+
 @pytest.mark.parametrize("name", LIGHT)
 def test_a_light_call_takes_the_kernel_in_a_graph_and_when_forced(name):
     op, (args, leaves), graph, found = specs()[name].op, inputs(name, LIGHT[name]), torch.cuda.CUDAGraph(), []
 
     def step():
-        found.append(torch.autograd.grad(op(*args).float().square().sum(), leaves))
+        found.append(torch.autograd.grad(result(op, args).pow(3).sum(), leaves))
 
     assert not launched(step)
     with torch.cuda.graph(graph):
@@ -64,12 +94,21 @@ def test_a_light_call_takes_the_kernel_in_a_graph_and_when_forced(name):
         assert all((other - plain).norm() < 0.02 * plain.norm() for other in others)
 
 
+@pytest.mark.parametrize("first", ["auto", "triton"])
+@pytest.mark.parametrize("name", [*LIGHT, "linear_cross_entropy"])
+def test_both_runs_of_a_checkpoint_take_the_kernel(name, first):
+    op, (args, leaves) = specs()[name].op, inputs(name, LIGHT.get(name, (9, 64, 1001)))
+    with fw.backend(first):
+        out = checkpoint(lambda *args: result(op, args), *args, use_reentrant=False)
+    assert launched(out.pow(3).sum().backward) and all(leaf.grad.any() for leaf in leaves)
+
+
 @pytest.mark.parametrize("name", LIGHT)
 def test_a_light_call_has_second_derivatives(name):
     op, (args, leaves) = specs()[name].op, inputs(name, LIGHT[name])
 
     def second():
-        first = torch.autograd.grad(op(*args).float().pow(3).sum(), leaves, create_graph=True)
+        first = torch.autograd.grad(result(op, args).pow(3).sum(), leaves, create_graph=True)
         return torch.autograd.grad(first[0].float().square().sum(), leaves[0])[0].float()
 
     with fw.backend("reference"):

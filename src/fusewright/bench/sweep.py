@@ -47,7 +47,10 @@ def _time(
 ) -> Iterator[Result]:
     for backward in (False, True) if spec.differentiable else (False,):
         work = Workload(shape, dtype=spec.workloads[0].dtype, backward=backward, forced=False)
-        for result in time_op(spec, work, dtype, device, rivals, eager_only=True):
+        # Waking autograd's thread is no op's doing, and varies by more than the slack. A model pays it once.
+        with torch.autograd.set_multithreading_enabled(False):
+            results = time_op(spec, work, dtype, device, rivals, eager_only=True)
+        for result in results:
             if result.unit == "µs":
                 eager = result.rivals.get("eager") if device.type == "cuda" else None
                 target = eager and max(SLACK * eager, eager + SLACK_MICROSECONDS)

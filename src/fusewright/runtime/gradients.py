@@ -22,6 +22,14 @@ def wanted(*args: Any) -> bool:
     return False
 
 
+def are_hooked() -> bool:
+    """Whether hooks see what is saved, as under checkpointing. Its second run must save the same tensors.
+
+    That is in autograd's thread, where a `with backend("triton")` around the first run does not hold.
+    """
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def only_needed(grads: Sequence[Tensor | None], needs: Sequence[bool]) -> tuple[Tensor | None, ...]:
     """The gradients of an op's leading arguments, as autograd wants them: one for each, None if unneeded."""
     return tuple([grad if need else None for grad, need in zip_longest(grads, needs)])
@@ -62,12 +70,14 @@ class Route:
             ctx.mark_non_differentiable(*self._constants(results))
             ctx.set_materialize_grads(False)  # or each would get a tensor of zeros
 
-    def backward(self, ctx: Any, needs: tuple[bool, ...], grads: tuple[Any, ...]) -> tuple[Any, ...]:
+    def backward(
+        self, saved: tuple[Any, ...], needs: tuple[bool, ...], grads: tuple[Any, ...]
+    ) -> tuple[Any, ...]:
         op = self.op
         assert op.backward is not None
         if grads[0] is None and all(grad is None for grad in grads):
             return (None,) * len(needs)
-        values = self._values(self._options + ctx.saved_tensors)
+        values = self._values(self._options + saved)
         if op.from_result or not torch.is_grad_enabled():
             return op.backward(needs, grads, *values)
         return self._through_reference(needs, grads, values[: len(needs)])
@@ -111,8 +121,8 @@ class Fused(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        route = ctx.route
-        return None, *on_backend(route.backend, route.backward, ctx, route.needs, grads)
+        route, saved = ctx.route, ctx.saved_tensors  # which may run a checkpoint again, on the user's backend
+        return None, *on_backend(route.backend, route.backward, saved, route.needs, grads)
 
 
 # `Fused.apply` without its Python wrapper, which is there for `torch.func`: no kernel is planned under that.

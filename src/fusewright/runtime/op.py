@@ -60,7 +60,7 @@ class Op:
             or win. Without it the reference runs.
         when_light: takes arguments that need gradients. If they give the GPU too little work to hide a
             backward pass in Python, it returns the op in PyTorch's own kernels, and else None. `auto` runs
-            that, except where the host does not count: under `torch.compile`, or for a CUDA graph.
+            that, except under `torch.compile`, checkpointing, or the capture of a CUDA graph.
         on_cpu: takes the arguments and returns what `auto` should run on a CPU in place of the reference,
             or None. Its gradient is `backward`.
     """
@@ -163,8 +163,8 @@ class Op:
         plain = self.when_light(*args) if auto and call is not run else None
         if plain is None:
             return run, call
-        is_capturing = torch._C._cuda_isCurrentStreamCapturing
-        return run, lambda *args: call(*args) if is_capturing() else plain(*args)
+        is_capturing, are_hooked = torch._C._cuda_isCurrentStreamCapturing, gradients.are_hooked
+        return run, lambda *args: call(*args) if is_capturing() or are_hooked() else plain(*args)
 
     def _joined(self, run: Function, args: tuple[Any, ...], backend: str) -> Function:
         if self.backward is None or not gradients.wanted(*args):
@@ -205,7 +205,7 @@ class Op:
         if self.backward is not None:
             torch.library.register_autograd(
                 qualified,
-                lambda ctx, *grads: ctx.route.backward(ctx, ctx.needs_input_grad, grads),
+                lambda ctx, *grads: ctx.route.backward(ctx.saved_tensors, ctx.needs_input_grad, grads),
                 setup_context=setup_context,
             )
         return getattr(torch.ops.fusewright, self.name).default

@@ -6,10 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusewright.ops.rms_norm import WHOLE_ROW, check, gradients, reference, rms_norm, widened_if_unlike
+from fusewright.ops.rms_norm import (
+    WHOLE_ROW,
+    check,
+    gradients,
+    reference,
+    rms_norm,
+    suits_pytorch,
+    widened_if_unlike,
+)
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.gradients import only_needed
-from fusewright.runtime.op import Op
+from fusewright.runtime.op import Function, Op
 
 _checks = Checks("add_rms_norm")
 
@@ -36,6 +44,13 @@ def _in_turn(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float) -> 
     return rms_norm(total, weight, eps), total
 
 
+def _when_light(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float) -> Function | None:
+    if x.numel() >= 2**21 or not suits_pytorch(x, residual, weight):
+        return None
+    shape = tuple(x.shape[-1:])
+    return lambda x, residual, weight, eps: (torch.rms_norm(total := x + residual, shape, weight, eps), total)
+
+
 def _backward(needs: Sequence[bool], grads: Sequence[Any], *saved: Any) -> tuple[Tensor | None, ...]:
     *_, weight, eps, total = saved
     find = reference.gradients if torch.is_grad_enabled() else gradients
@@ -53,4 +68,5 @@ _op = Op(
     from_result=True,
     fits=lambda x, *_: x.shape[-1] <= WHOLE_ROW,
     in_parts=lambda *args: _in_turn,
+    when_light=_when_light,
 )

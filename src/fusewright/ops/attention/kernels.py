@@ -149,10 +149,12 @@ def plan_backward(
         strides=[read_out.strides, results[0][1]],
     )
 
-    # A block sums over a key head's whole group, unless that would leave too few blocks to fill the card.
+    # A block sums over a key head's whole group, unless that would leave too few blocks to fill the card,
+    # each with a longer walk than one more launch takes.
     tile = problem.tiles.keys
     blocks = problem.batch * k.shape[1] * cdiv(problem.keys, tile.own)
-    parts = 1 if blocks * tile.own >= 192 * problem.target.processors else problem.group
+    processors, walk = problem.target.processors, problem.queries * problem.group
+    parts = 1 if blocks * tile.own >= 192 * processors or walk <= 11 * processors else problem.group
     shape = (problem.batch, k.shape[1] * parts, *k.shape[2:])
     new_part, add_parts = (
         allocator(shape, torch.float32, q.device),

@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 from typing import Any, Literal, overload
 
+import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from fusewright.ops.cross_entropy import OPTIONS
+from fusewright.ops.cross_entropy import OPTIONS, cross_entropy
 from fusewright.ops.cross_entropy.checks import check_labels, check_loss
 from fusewright.ops.linear_cross_entropy import reference
 from fusewright.runtime import gradients
 from fusewright.runtime.autocast import autocast_like_linear
+from fusewright.runtime.backend import requested_backend
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.op import Op
 
@@ -46,9 +49,28 @@ def linear_cross_entropy(  # type: ignore[misc]
     if getattr(target, "is_cpu", False):
         _check(*args)
         check_labels(_checks, target, len(weight), ignore_index)
+    if _has_few_tokens(x, weight):
+        _check(*args)
+        logits = F.linear(x, weight, bias)
+        loss = cross_entropy(
+            logits,
+            target,
+            ignore_index=ignore_index,
+            reduction=reduction,
+            label_smoothing=label_smoothing,
+            softcap=softcap,
+        )
+        return (loss, logits.argmax(-1)) if return_predictions else loss
     early = [reduction != "none" and gradients.wanted(arg) for arg in (x, weight, bias)]
     loss, predictions, *_ = _op(*args, bool(return_predictions), *early)
     return (loss, predictions) if return_predictions else loss
+
+
+def _has_few_tokens(x: Any, weight: Any) -> bool:
+    """Whether `auto` should hold the logits, as they are smaller than the weight's float32 gradient."""
+    if is_compiling() or not (isinstance(x, Tensor) and x.is_cuda and x.ndim and gradients.wanted(weight)):
+        return False
+    return x.numel() <= x.shape[-1] ** 2 and requested_backend() == "auto" and not gradients.are_hooked()
 
 
 def _check(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, _: object, *options: Any) -> None:

@@ -44,13 +44,17 @@ def check(checks: Checks, x: Tensor, weight: Tensor | None, eps: float) -> None:
         checks.beside("weight", weight, x, (x.shape[-1],), or_float32=True)
 
 
+def suits_pytorch(x: Tensor, *others: Tensor | None) -> bool:
+    """Whether PyTorch's own fused norm takes these as they are, and gives our dtype and layout."""
+    alike = all(t is None or (t.dtype == x.dtype and t.is_contiguous()) for t in (x, *others))
+    return alike and not torch._C._is_any_autocast_enabled()
+
+
 def _when_light(x: Tensor, weight: Tensor | None, eps: float) -> Function | None:
-    """PyTorch has a fused norm too. At this size ours saves an H100 about what it costs the host."""
-    if x.numel() >= 2**23 or not x.is_contiguous() or (weight is not None and weight.dtype != x.dtype):
+    """From this size on, our kernels save an H100 more than they cost the host."""
+    if x.numel() >= 2**23 or not suits_pytorch(x, weight):
         return None
-    if torch._C._is_any_autocast_enabled():  # which might widen the result
-        return None
-    shape = x.shape[-1:]
+    shape = tuple(x.shape[-1:])
     return lambda x, weight, eps: torch.rms_norm(x, shape, weight, eps)
 
 
