@@ -19,10 +19,8 @@ from torch import Tensor
 from fusewright.ops.common.streams import (
     Tiling,
     add_product,
-    load_stacked,
-    load_weights,
+    load_each,
     token_tile,
-    weighted_sum,
 )
 from fusewright.ops.mhc_pre.products import Sizes, load_fn
 from fusewright.ops.sinkhorn.kernels import balance, launch_on_squares, square_axes
@@ -123,9 +121,10 @@ def _add_splits(first: Pointer, inside: Block, splits: Scalar, step: Scalar) -> 
 @triton.jit
 def mhc_collapse_kernel(x: Pointer, record: Pointer, out: Pointer, S: Constants, TILE: Constants) -> None:
     t, c = token_tile(tl.num_programs(0) - 1 - tl.program_id(0), TILE)
-    stacked = load_stacked(x + t * S.length + c, c < S.width, TILE)
-    pre = load_weights(record + t * S.record + S.mixes, TILE)
-    tl.store(out + t * S.width + c, weighted_sum(pre, stacked), mask=c < S.width)
+    streams, total = load_each(x + t * S.length + c, c < S.width, TILE), tl.zeros(c.shape, tl.float32)
+    for i in tl.static_range(TILE.streams):
+        total += tl.load(record + t * S.record + S.mixes + i) * streams[i].to(tl.float32)
+    tl.store(out + t * S.width + c, total, mask=c < S.width)
 
 
 def plan(x: Tensor, fn: Tensor, _: Tensor, __: Tensor, iters: int, eps: float, norm_eps: float) -> Function:
