@@ -31,6 +31,8 @@ class Race:
             meters |= {"device": timing.device_timer} | (
                 {"memory": timing.memory_meter} if self.backward else {}
             )
+        with torch.set_grad_enabled(self.backward):
+            passes = {name: timing.shortened(calls, self.device) for name, calls in passes.items()}
         results = []
         for kind, meter in meters.items():
             names = [name for name in passes if kind != "device" or name not in self.uncaptured]

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-REPEATS, FEWEST, PATIENCE = 21, 7, 4.0  # after that many seconds, the fewest repeats will do
+REPEATS, FEWEST, PATIENCE = 21, 7, 0.5  # after that many seconds, the fewest repeats will do
+PASS_SECONDS, FEWEST_CALLS = 0.04, 4
 
 Call = Callable[[], Any]
 Meter = Callable[[], float]
@@ -26,6 +27,15 @@ def wall_time(call: Call, device: torch.device) -> float:
     call()
     _synchronize(device)
     return time.perf_counter() - start
+
+
+def shortened(calls: Sequence[Call], device: torch.device) -> Sequence[Call]:
+    """As many as make a pass long enough to time, so that a slow contender does not hold up the run."""
+    if len(calls) <= FEWEST_CALLS:
+        return calls
+    calls[0]()
+    seconds = min(wall_time(calls[0], device) for _ in range(2))
+    return calls[: max(int(PASS_SECONDS / seconds), FEWEST_CALLS)]
 
 
 def loop_timer(calls: Sequence[Call], device: torch.device) -> Meter:
