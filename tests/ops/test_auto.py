@@ -16,6 +16,7 @@ pytestmark = pytest.mark.gpu
 LIGHT = {
     "rms_norm": (333, 1280),
     "add_rms_norm": (19, 1280),
+    "qkv_projection": (3, 128, 64, 32),
     "linear_gelu": (19, 640, 2560),
     "swiglu_mlp": (19, 128, 512),
 }
@@ -28,7 +29,7 @@ def inputs(name, shape, training=True):
 
 def result(op, args):
     out = op(*args)
-    return (out if isinstance(out, torch.Tensor) else out[0]).float()
+    return (out if isinstance(out, torch.Tensor) else torch.cat(out, -1)).float()
 
 
 def launched(function, *args):
@@ -66,13 +67,16 @@ def test_either_side_of_a_cliff_is_right(name, shape, training, fused):
     [{}, {"reduction": "none", "label_smoothing": 0.1, "softcap": 5.0, "return_predictions": True}],
     ids=str,
 )
-@pytest.mark.parametrize(("tokens", "whole"), [(64, True), (65, False)])
+@pytest.mark.parametrize(("tokens", "whole"), [(200, True), (201, False)])
 def test_a_head_holds_the_logits_of_few_tokens(tokens, whole, options):
-    (x, weight, target), _ = inputs("linear_cross_entropy", (tokens, 64, 1001))
+    (x, weight, target), _ = inputs("linear_cross_entropy", (tokens, 200, 1001))
     target[3] = -100
     head = partial(fw.linear_cross_entropy, **options)
     assert ("cross_entropy_kernel" in launched(head, x, weight, target)) == whole
     assert (comparison := fw.testing.compare(head, x, weight, target)), str(comparison)
+    for count in (128, 129):  # with a frozen weight
+        names = launched(head, x[:count], weight.detach(), target[:count])
+        assert ("cross_entropy_kernel" in names) == (count == 128)
     with pytest.raises(ValueError, match="linear_cross_entropy: target must"):
         head(x, weight, target[1:])
 

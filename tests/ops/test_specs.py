@@ -179,8 +179,8 @@ def test_registration_passes_opcheck(spec, monkeypatch):
     lookup = op._lookup
     monkeypatch.setattr(op, "_latest", dataclasses.replace(op._latest, mode=None))
     monkeypatch.setattr(op, "_lookup", lambda args: (calls.append(args), lookup(args))[1])
-    spec.op(*inputs(spec), **spec.options)
     with fw.backend("triton"):
+        spec.op(*inputs(spec), **spec.options)
         assert set(torch.library.opcheck(op.registered, calls[0]).values()) == {"SUCCESS"}
 
 

@@ -1,6 +1,7 @@
 """An `Op`'s backward function, joined to autograd. Eager and compiled calls share this."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import compress, zip_longest
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,10 @@ from fusewright.runtime.backend import on_backend
 if TYPE_CHECKING:
     from fusewright.runtime.op import Op
 
+# The hooks that see what is saved, or None. Checkpointing has some, and its second run must save the same
+# tensors, in a thread that a `with backend("triton")` around the first run does not reach.
+saving_hooks = partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
+
 
 def wanted(*args: Any) -> bool:
     if torch.is_grad_enabled():
@@ -20,14 +25,6 @@ def wanted(*args: Any) -> bool:
             if isinstance(arg, Tensor) and arg.requires_grad:
                 return True
     return False
-
-
-def are_hooked() -> bool:
-    """Whether hooks see what is saved, as under checkpointing. Its second run must save the same tensors.
-
-    That is in autograd's thread, where a `with backend("triton")` around the first run does not hold.
-    """
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def only_needed(grads: Sequence[Tensor | None], needs: Sequence[bool]) -> tuple[Tensor | None, ...]:
@@ -54,7 +51,9 @@ class Route:
         self.needs = tuple(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
         self._unsaved = {i: (args[i].shape, args[i].dtype) for i in op.unsaved if args[i] is not None}
         self._options = tuple(None if isinstance(arg, Tensor) else arg for arg in args)
-        self._constants = _picker([i for i in op.saved_outputs if i])
+        self._constants = [i for i in op.saved_outputs if i]
+        # Autograd's work on a result takes microseconds, so an eager call drops those that are only saved.
+        self.shown = None if op.passes_on else min(self._constants, default=None)
 
         # Places in (*args, *results), and then in (*options, *saved tensors).
         kept = [i for i, arg in enumerate(args) if isinstance(arg, Tensor) and i not in op.unsaved]
@@ -63,11 +62,12 @@ class Route:
         self._tensors = _picker(list(saved))
         self._values = _picker([saved.get(place, place) for place in (*range(len(args)), *results)])
 
-    def save(self, ctx: Any, args: tuple[Any, ...], result: Any) -> None:
+    def save(self, ctx: Any, args: tuple[Any, ...], result: Any, all_shown: bool = True) -> None:
         ctx.route, results = self, (result,) if isinstance(result, Tensor) else result
         ctx.save_for_backward(*self._tensors((*args, *results)))
-        if self.op.saved_outputs:
-            ctx.mark_non_differentiable(*self._constants(results))
+        if self._constants:
+            if all_shown:
+                ctx.mark_non_differentiable(*[results[i] for i in self._constants])
             ctx.set_materialize_grads(False)  # or each would get a tensor of zeros
 
     def backward(
@@ -112,7 +112,9 @@ class Fused(torch.autograd.Function):
     def forward(ctx: Any, call: tuple[Callable[..., Any], Route], *args: Any) -> Any:
         run, route = call
         result = run(*args)
-        route.save(ctx, args, result)
+        route.save(ctx, args, result, route.shown is None)
+        if route.shown is not None:
+            return result[: route.shown]
         if route.op.passes_on:
             results = (result,) if isinstance(result, Tensor) else result
             ctx.passed_on = len(results)

@@ -163,8 +163,7 @@ class Op:
         plain = self.when_light(*args) if auto and call is not run else None
         if plain is None:
             return run, call
-        is_capturing, are_hooked = torch._C._cuda_isCurrentStreamCapturing, gradients.are_hooked
-        return run, lambda *args: call(*args) if is_capturing() or are_hooked() else plain(*args)
+        return run, _outside_graphs(plain, call, args[0].get_device())
 
     def _joined(self, run: Function, args: tuple[Any, ...], backend: str) -> Function:
         if self.backward is None or not gradients.wanted(*args):
@@ -220,6 +219,14 @@ def is_readable(x: Tensor) -> bool:
     """Whether code may branch on the values of `x`: that costs no wait, and nothing is being traced."""
     traced = is_compiling() or torch.jit.is_tracing() or is_transformed()
     return not traced and type(x) in _PLAIN_TENSORS and x.is_cpu and not torch._C._len_torch_dispatch_stack()
+
+
+def _outside_graphs(plain: Function, otherwise: Function, index: int) -> Function:
+    """Calls `plain`, unless a CUDA graph is being captured or saved tensors are hooked."""
+    stream, is_capturing = torch._C._cuda_getCurrentRawStream, torch._C._cuda_isCurrentStreamCapturing
+    hooks = gradients.saving_hooks
+    # The default stream is never captured, and that is quicker to ask.
+    return lambda *args: (otherwise if hooks() or (stream(index) and is_capturing()) else plain)(*args)
 
 
 def _contiguous(result: Any) -> Any:

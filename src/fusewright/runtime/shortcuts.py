@@ -69,7 +69,9 @@ def recogniser(example: tuple[Any, ...]) -> Callable[[tuple[Any, ...]], bool]:
     tensors = [i for i, arg in enumerate(example) if isinstance(arg, Tensor)]
     others = [i for i in range(len(example)) if i not in tensors]
     guards = _TensorGuards(*[example[i] for i in tensors], dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    tests = [f"type(args[{i}]) is type_{i} and args[{i}] == value_{i}" for i in others]
+    tests = [
+        f"(args[{i}] is value_{i} or type(args[{i}]) is type_{i} and args[{i}] == value_{i})" for i in others
+    ]
     tests.append(f"check({', '.join(f'args[{i}]' for i in tensors)})")
     known = {f"type_{i}": type(example[i]) for i in others} | {f"value_{i}": example[i] for i in others}
     return eval(compiled(f"lambda args: {' and '.join(tests)}", "eval"), {"check": guards.check, **known})

@@ -8,7 +8,7 @@ from fusewright.llm.fused.softmax import score_scale
 from fusewright.llm.scheduler import MAX_ROWS
 from fusewright.llm.weights import Layer, Linear, Model
 from fusewright.ops.common import projection, selection
-from fusewright.ops.common.ahead import NOTHING_AHEAD, Ahead
+from fusewright.ops.common.ahead import NOTHING_AHEAD, PIECE, Ahead
 from fusewright.ops.gate_up_swiglu import kernels as gate_up
 from fusewright.ops.qkv_projection import kernels as qkv
 from fusewright.ops.quantized_linear import QuantizedWeight, unpacking
@@ -21,7 +21,8 @@ from fusewright.runtime.target import target_of
 OUTBOX = 8  # tokens per row that the host may leave unread
 EMBED_BLOCK = 256
 # Bytes to skip and to read ahead, by a search on an H100: of gate and up during attention, and then of down.
-GATE_UP_AHEAD, DOWN_AHEAD = (1344 * 3072, 1792 * 3072), (0, 1344 * 3072)
+GATE_UP_AHEAD, DOWN_AHEAD = (2240 * PIECE, 1792 * PIECE), (0, 896 * PIECE)
+LEAST_READ_AHEAD = 2**24  # bytes of a matrix; the blocks that start early hold most of a smaller one
 
 
 class DecodeSteps:
@@ -153,6 +154,7 @@ class DecodeSteps:
     def _ahead(self, amounts: tuple[int, int], *linears: Linear) -> tuple[Ahead, list[Tensor | None]]:
         """What to read ahead of each of these matrices. Quantised ones and batches gain too little by it."""
         weights = [linear.weight for linear in linears if isinstance(linear.weight, Tensor)]
+        weights = [weight for weight in weights if weight.nbytes >= LEAST_READ_AHEAD]
         if self.rows > 1 or not self.chained or len(weights) < len(linears):
             return NOTHING_AHEAD, [None] * len(linears)
         return Ahead.of(weights[0], *amounts), [*weights]

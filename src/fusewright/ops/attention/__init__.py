@@ -45,7 +45,8 @@ def attention(
         cu_seqlens: `[0, ..., tokens]`, the borders of documents packed into a batch of 1. Borders that
             do not climb so raise on the CPU, and give NaN on a GPU.
     """
-    q, k, v = autocast_like_linear(q, k, v)
+    if torch._C._is_any_autocast_enabled():
+        q, k, v = autocast_like_linear(q, k, v)
     seed = None
     if isinstance(q, Tensor) and q.ndim == 4:  # or else the checks name it
         scale = max(q.shape[3], 1) ** -0.5 if scale is None else scale

@@ -10,7 +10,7 @@ from fusewright.ops.attention import cudnn, documents
 from fusewright.ops.attention.backward import key_gradient_kernel, query_gradient_kernel
 from fusewright.ops.attention.config import Tile, config
 from fusewright.ops.attention.forward import attention_kernel
-from fusewright.ops.attention.layout import Operand, grain, steps, strides_like
+from fusewright.ops.attention.layout import Operand, grain, reader, steps, strides_like
 from fusewright.ops.attention.parts import parts_adder
 from fusewright.ops.attention.reference import Options
 from fusewright.ops.attention.tiles import Settings
@@ -106,7 +106,7 @@ def plan(
     if not q.numel() or not k.numel():
         return lambda *args: (new_out().zero_(), new_record().zero_())
     problem, find = _Problem(q, k, v, mask, options), documents.finder(cu_seqlens, k.shape[2])
-    read_q, read_k, read_v = problem.operands
+    read = reader(problem.operands)
     launch = problem.launcher(
         attention_kernel,
         problem.tiles.forward,
@@ -120,7 +120,7 @@ def plan(
 
     def run(q: Tensor, k: Tensor, v: Tensor, mask: Any, cu_seqlens: Any, seed: Any, *_: Any) -> Any:
         out, record = new_out(), new_record()
-        launch(read_q(q), read_k(k), read_v(v), mask, find(cu_seqlens), seed, out, record)
+        launch(*read(q, k, v), mask, find(cu_seqlens), seed, out, record)
         return out, record
 
     return cudnn.or_else(run, cudnn.forward, q, k, v, mask, cu_seqlens, options)
@@ -136,7 +136,7 @@ def plan_backward(
         return lambda *args: (*[new().zero_() for new, _ in results], new_mask().zero_())
     problem, find = _Problem(q, k, v, mask, options), documents.finder(cu_seqlens, k.shape[2])
     operands = [*problem.operands, Operand(grad)]
-    read_out = Operand(out)
+    out_operand = Operand(out)
     pairs = problem.batch * problem.heads
     for_queries = problem.launcher(
         query_gradient_kernel,
@@ -146,7 +146,7 @@ def plan_backward(
         length=problem.queries,
         pairs=pairs,
         sharing=problem.group,
-        strides=[read_out.strides, results[0][1]],
+        strides=[out_operand.strides, results[0][1]],
     )
 
     # A block sums over a key head's whole group, unless that would leave too few blocks to fill the card,
@@ -163,7 +163,7 @@ def plan_backward(
     room = cdiv(problem.queries, 16) * 16
     new_notes, nothing = (
         allocator((3 * pairs, room), torch.float32, q.device),
-        allocator((0,), q.dtype, q.device),
+        q.new_empty(0),
     )
     whole, in_parts = [results[1][1], results[2][1]], [torch.empty(shape, device="meta").stride()[:3]] * 2
     for_keys = problem.launcher(
@@ -178,20 +178,21 @@ def plan_backward(
         notes=describer((3 * pairs, room), (room, 1), (1, tile.tile)) if problem.tiles.described else None,
         SUMMED=problem.group // parts,
     )
-    (read_q, read_k, read_v, read_grad), (new_q, new_k, new_v) = operands, [new for new, _ in results]
+    read, (new_q, new_k, new_v) = reader([*operands, out_operand]), [new for new, _ in results]
 
     def run(grad: Tensor, out: Tensor, record: Tensor, _: bool, *args: Any) -> tuple[Tensor, ...]:
         q, k, v, mask, cu_seqlens, seed = args[:6]
-        inputs = (read_q(q), read_k(k), read_v(v), read_grad(grad), mask, find(cu_seqlens), seed)
+        q, k, v, grad, out = read(q, k, v, grad, out)
+        inputs = (q, k, v, grad, mask, find(cu_seqlens), seed)
         grad_q, grad_k, grad_v, notes = new_q(), new_k(), new_v(), new_notes()
         grad_scores = record.new_zeros(*q.shape[:3], k.shape[2]) if for_mask else None
-        for_queries(*inputs, read_out(out), record.contiguous(), notes, grad_q, grad_scores)
+        for_queries(*inputs, out, record.contiguous(), notes, grad_q, grad_scores)
         if parts == 1:
             for_keys(*inputs, notes, grad_k, grad_v)
         else:
             for_keys(*inputs, notes, part_k := new_part(), part_v := new_part())
             add_parts(part_k, part_v, grad_k, grad_v)
-        grad_mask = nothing() if grad_scores is None else grad_scores.sum_to_size(mask.shape).to(mask.dtype)
+        grad_mask = nothing if grad_scores is None else grad_scores.sum_to_size(mask.shape).to(mask.dtype)
         return grad_q, grad_k, grad_v, grad_mask
 
     return cudnn.or_else(run, cudnn.backward, q, k, v, mask, cu_seqlens, options)

@@ -1,6 +1,7 @@
 """The strides of attention's inputs and results, all `[batch, heads, tokens, channels]`."""
 
 import math
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -51,3 +52,16 @@ class Operand:
             extent = 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.full, strict=True))
             x = x.as_strided((extent,), (1,)).clone().as_strided(self.shape, self.full)
         return x
+
+
+def reader(operands: Sequence[Operand]) -> Callable[..., Sequence[Tensor]]:
+    """Calls each operand on its tensor, but is quicker to find that all can stay as they are."""
+    copies = any(operand.copies for operand in operands)
+
+    def read(*tensors: Tensor) -> Sequence[Tensor]:
+        for x in tensors:
+            if copies or x.data_ptr() % 16:
+                return [operand(x) for operand, x in zip(operands, tensors, strict=True)]
+        return tensors
+
+    return read

@@ -14,7 +14,10 @@ from fusewright.runtime import gradients
 from fusewright.runtime.autocast import autocast_like_linear
 from fusewright.runtime.backend import requested_backend
 from fusewright.runtime.checks import Checks
+from fusewright.runtime.layout import matrix_shape
 from fusewright.runtime.op import Op
+
+LEAST_CHUNK = 128  # tokens
 
 _checks = Checks("linear_cross_entropy")
 
@@ -67,10 +70,11 @@ def linear_cross_entropy(  # type: ignore[misc]
 
 
 def _has_few_tokens(x: Any, weight: Any) -> bool:
-    """Whether `auto` should hold the logits, as they are smaller than the weight's float32 gradient."""
-    if is_compiling() or not (isinstance(x, Tensor) and x.is_cuda and x.ndim and gradients.wanted(weight)):
+    """Whether `auto` should hold the logits: they fit any chunk, or are less than a float32 gradient."""
+    if is_compiling() or not (isinstance(x, Tensor) and x.is_cuda and x.ndim):
         return False
-    return x.numel() <= x.shape[-1] ** 2 and requested_backend() == "auto" and not gradients.are_hooked()
+    most = max(LEAST_CHUNK, x.shape[-1] * gradients.wanted(weight))
+    return matrix_shape(x)[0] <= most and requested_backend() == "auto" and not gradients.saving_hooks()
 
 
 def _check(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, _: object, *options: Any) -> None:
@@ -102,7 +106,7 @@ _op = Op(
     check=_check,
     reference=reference.linear_cross_entropy,
     backward=_backward,
-    saved_outputs=(1, 2, 3, 4, 5),
+    saved_outputs=(2, 3, 4, 5),
 )
 _scaled = Op(
     "scaled_gradient(Tensor sums, Tensor factor, ScalarType dtype) -> Tensor",

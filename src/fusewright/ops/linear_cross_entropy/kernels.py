@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fusewright.ops.common.linear import as_matrix
 from fusewright.ops.cross_entropy.kernels import Loss, Tile, reducer
+from fusewright.ops.linear_cross_entropy import LEAST_CHUNK
 from fusewright.ops.linear_cross_entropy.in_place import (
     linear_cross_entropy_kernel,
     unnormalised_gradient_kernel,
@@ -29,7 +30,7 @@ ONE_PASS, TWO_PASSES = (4096, 8), (8192, 16)  # the most columns and warps of a 
 
 
 def chunk_size(tokens: int, classes: int, itemsize: int) -> int:
-    most = clamp(CHUNK_BYTES // (classes * itemsize), 128, max(CHUNK, 2**24 // classes)) // 128 * 128
+    most = clamp(CHUNK_BYTES // (classes * itemsize), LEAST_CHUNK, max(CHUNK, 2**24 // classes)) // 128 * 128
     return cdiv(cdiv(max(tokens, 1), cdiv(max(tokens, 1), most)), 128) * 128  # so that they are about equal
 
 

@@ -21,10 +21,13 @@ def linear_gelu(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, *, approximate: str = "none"
 ) -> Tensor:
     """Return `gelu(x @ weight.T + bias)`: the erf form, or with `approximate="tanh"` the tanh form."""
-    _checks.choice("approximate", approximate, ("none", "tanh"))
+    if approximate != "none":
+        _checks.choice("approximate", approximate, ("none", "tanh"))
     if torch._C._is_any_autocast_enabled():
         x, weight, bias = autocast_like_linear(x, weight, bias)
-    return linear_activation(x, weight, bias, "gelu" if approximate == "none" else "gelu_tanh")
+    return _op(
+        x, weight, bias, "gelu" if approximate == "none" else "gelu_tanh", gradients.wanted(x, weight, bias)
+    )[0]
 
 
 def linear_activation(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:

@@ -50,4 +50,5 @@ _op = Op(
     reference=reference.qkv_projection,
     backward=_backward,
     wins=kernel_wins,
+    when_light=lambda *args: reference.qkv_projection,
 )
