@@ -98,6 +98,22 @@ def test_a_stored_run_becomes_a_page_and_a_chart_with_its_losses(run, tmp_path, 
     assert (drawn.count("Fusewright"), drawn.count("compiled"), drawn.count("900")) == (5, 3, 2)
     only = run("bench", "decode", "--from", file, "--from", STORED)[1]
     assert "some-model" in only and "top_k" not in only
+    only = run("bench", "--from", file, "--case", "some-*: ahead", "--case", "nothing")[1]
+    assert "ahead" in only and "short" not in only and "top_k" not in only
+    assert "no stored results of nothing" in run("bench", "--from", file, "--case", "nothing")[2]
+    assert "needs --from" in run("bench", "--case", "*")[2]
+
+
+def test_a_page_shows_the_sweeps_misses_and_each_ops_worst(run, tmp_path):
+    document = json.loads(STORED.read_text())
+    row = {**document["results"][0], "name": "sweep", "rivals": {"eager": 20.0}, "target": 30.0}
+    times = {"rope 1": 5, "rope 2": 25, "ffn 1": 31, "ffn 2": 40, "ffn 3": 29}
+    document["results"] = [{**row, "case": case, "ours": ours} for case, ours in times.items()]
+    (file := tmp_path / "run.json").write_text(json.dumps(document))
+    _, missed, worst = run("bench", "--from", file, "--markdown")[1].split("### ")
+    assert [case for case in times if case in missed] == ["ffn 1", "ffn 2"]
+    assert [case for case in times if case in worst] == ["rope 2", "ffn 2"]
+    assert "Of 5 timings, 4 are behind eager PyTorch, and 2 miss" in worst
 
 
 @pytest.mark.parametrize(

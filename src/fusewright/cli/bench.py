@@ -6,6 +6,7 @@ import json
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,8 @@ def add_commands(commands: Any) -> None:
     bench.add_argument("--plot", type=Path, nargs="?", const=Path("bench.png"), metavar="FILE", help=meaning)
     meaning = "show what --json once printed, and measure nothing; may be repeated"
     bench.add_argument("--from", dest="stored", type=Path, action="append", metavar="FILE", help=meaning)
+    meaning = "with --from, show only results whose `name: case` fits, with * for any text; may be repeated"
+    bench.add_argument("--case", dest="cases", action="append", metavar="PATTERN", help=meaning)
     bench.add_argument("--no-rivals", dest="rivals", action="store_false", help="time only our own code")
 
 
@@ -62,6 +65,8 @@ def _bench(arguments: argparse.Namespace) -> int:
     if arguments.stored:
         _show(_stored_runs(arguments), arguments)
         return 0
+    if arguments.cases:
+        raise ValueError("--case chooses among stored results, so it needs --from")
     return _measure(arguments)
 
 
@@ -72,10 +77,15 @@ def _stored_runs(arguments: argparse.Namespace) -> list[stored.Run]:
     known = list(dict.fromkeys([*_known(), *_known_on_webgpu()]))
     names, runs = chosen_names(arguments, known), []
     for run in map(stored.read, arguments.stored):
-        if kept := [r for r in run.results if (r.name if r.name in known else "decode") in names]:
+        named = [r for r in run.results if (r.name if r.name in known else "decode") in names]
+        if kept := [
+            r for r in named if any(fnmatchcase(f"{r.name}: {r.case}", p) for p in arguments.cases or ["*"])
+        ]:
             runs.append(replace(run, results=kept))
     if not runs:
-        raise ValueError(f"there are no stored results of {', '.join(arguments.names) or 'anything'}")
+        raise ValueError(
+            f"there are no stored results of {', '.join(arguments.cases or arguments.names) or 'anything'}"
+        )
     return runs
 
 

@@ -49,7 +49,8 @@ class Op:
         backward: `(needs, grads, *args, *saved outputs)` to one gradient per argument, or None if
             there is no gradient. Second derivatives are taken through the reference.
         unsaved: arguments that `backward` gets as None. Unless `from_result`, the op is linear in them.
-        saved_outputs: results that `backward` gets. All but the first result exist only for that.
+        saved_outputs: results that `backward` gets. But for the first result they exist only for that,
+            come last, and may be left out of what a call returns.
         results: makes empty results for traced code. By default they are the reference's, made contiguous.
         passes_on: whether a fused call that records gradients also returns its first argument, last.
             `backward` then gets that tensor's gradient from later ops, to add in its own pass.
