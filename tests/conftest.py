@@ -63,6 +63,14 @@ def seeded():
 
 
 @pytest.fixture(autouse=True)
+def frugal():
+    """The workers share one GPU, so none keeps what its largest test took."""
+    yield
+    if torch.cuda.is_available() and torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
 def sanitized():
     """Every launch in the interpreter is watched for stray addresses, and for races between blocks."""
     if torch.cuda.is_available() or importlib.util.find_spec("triton") is None:

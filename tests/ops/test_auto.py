@@ -22,8 +22,8 @@ LIGHT = {
 }
 
 
-def inputs(name, shape, training=True):
-    args = specs()[name].inputs(Random(torch.bfloat16, DEVICE), *shape)
+def inputs(name, shape, training=True, dtype=torch.bfloat16):
+    args = specs()[name].inputs(Random(dtype, DEVICE), *shape)
     return args, specs()[name].leaves(args) if training else []
 
 
@@ -69,7 +69,8 @@ def test_either_side_of_a_cliff_is_right(name, shape, training, fused):
 )
 @pytest.mark.parametrize(("tokens", "whole"), [(200, True), (201, False)])
 def test_a_head_holds_the_logits_of_few_tokens(tokens, whole, options):
-    (x, weight, target), _ = inputs("linear_cross_entropy", (tokens, 200, 1001))
+    dtype = torch.float32 if options else torch.bfloat16  # whose rounding would tie some predictions
+    (x, weight, target), _ = inputs("linear_cross_entropy", (tokens, 200, 1001), dtype=dtype)
     target[3] = -100
     head = partial(fw.linear_cross_entropy, **options)
     assert ("cross_entropy_kernel" in launched(head, x, weight, target)) == whole

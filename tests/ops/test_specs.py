@@ -205,6 +205,19 @@ def test_compiles_as_one_graph(spec, dynamic):
         torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("name", ["rms_norm", "linear_gelu", "attention"])
+def test_exports_as_one_operator(name):
+    class Wrapper(torch.nn.Module):
+        def forward(self, *args):
+            return SPECS[name].op(*args, **SPECS[name].options)
+
+    args = tuple(mapped(torch.detach, inputs(SPECS[name])))
+    want = Wrapper()(*args)  # which leaves a plan that tracing must not take
+    exported = torch.export.export(Wrapper(), args, strict=False)
+    assert f"torch.ops.fusewright.{name}" in exported.graph_module.code
+    torch.testing.assert_close(exported.module()(*args), want)
+
+
 @pytest.mark.gpu
 @every_op
 def test_a_graph_captured_on_a_side_stream_replays_on_new_values(spec):

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from fusewright.runtime import gradients
 from fusewright.runtime.backend import requested_backend, uses_kernels
@@ -90,7 +90,7 @@ class Op:
         self.registered = self._register(f"({signature}")
 
     def __call__(self, *args: Any) -> Any:
-        if is_compiling():
+        if is_dynamo_compiling():  # other tracers are known by their tensors
             return self._traced(*args)
         plan = self._latest
         if (
