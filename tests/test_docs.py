@@ -39,6 +39,36 @@ def test_every_command_parses():
     )
 
 
+def renewal(flag):
+    """The arguments of the manual's command that has this flag."""
+    [line] = re.findall(
+        rf"^fusewright (bench --from docs/[^>\n]*{flag}[^>\n]*)", PAGES[ROOT / "docs" / "benchmarks.md"], re.M
+    )
+    return shlex.split(line)
+
+
+def test_the_results_page_is_what_the_stored_runs_give(run, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    assert run(*renewal("--markdown"))[1] == PAGES[ROOT / "docs" / "results.md"]
+
+
+def test_the_readme_shows_stored_figures(run, monkeypatch, tmp_path):
+    pytest.importorskip("matplotlib")
+    monkeypatch.chdir(ROOT)
+    fresh = tmp_path / "chart.svg"
+    assert run(*renewal("--plot"), "--plot", fresh)[0] == 0
+    drawn, kept = (
+        re.findall(r">([^<]+)</text>", file.read_text("utf-8"))
+        for file in (fresh, ROOT / "docs" / "results" / "chart.svg")
+    )
+    assert drawn == kept and "Fusewright" in drawn
+    headline = PAGES[ROOT / "README.md"].partition("## Speed")[2].partition("![")[0]
+    figures = re.findall(r"(?<= )\d[\d,]+\d\b", headline)
+    assert figures and all(
+        f"| tokens/s | {figure} |" in PAGES[ROOT / "docs" / "results.md"] for figure in figures
+    )
+
+
 def test_every_link_leads_somewhere():
     for page, text in PAGES.items():
         for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):

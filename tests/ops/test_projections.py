@@ -136,6 +136,17 @@ def test_bad_arguments_are_named_even_after_good_ones(spec, index, change, error
         spec.op(*args)
 
 
+@pytest.mark.parametrize("shape", [(8960, 1536), (14_336, 4096), (5463, 1537), (3, 5)], ids=str)
+@pytest.mark.parametrize("skipped", [0, 7_000_000])
+def test_what_is_read_ahead_lies_within_the_matrix(shape, skipped):
+    from fusewright.ops.common.ahead import Ahead
+
+    weight = torch.empty(shape, dtype=torch.bfloat16, device="meta")
+    first, pieces, stride, size = Ahead.of(weight, skipped, 5_000_000)
+    assert bool(pieces) == (weight.nbytes > 2**24) and pieces * size <= 5_000_000
+    assert not pieces or (size <= stride and first + (pieces - 1) * stride + size <= weight.nbytes)
+
+
 @pytest.mark.gpu
 @both
 @pytest.mark.parametrize(("rows", "fused"), [(1, True), (16, True), (17, False)])
