@@ -156,16 +156,10 @@ def plan_backward(
     processors, walk = problem.target.processors, problem.queries * problem.group
     parts = 1 if blocks * tile.own >= 192 * processors or walk <= 11 * processors else problem.group
     shape = (problem.batch, k.shape[1] * parts, *k.shape[2:])
-    new_part, add_parts = (
-        allocator(shape, torch.float32, q.device),
-        parts_adder(k, parts, results[1][1], results[2][1]),
-    )
-    room = cdiv(problem.queries, 16) * 16
-    new_notes, nothing = (
-        allocator((3 * pairs, room), torch.float32, q.device),
-        q.new_empty(0),
-    )
     whole, in_parts = [results[1][1], results[2][1]], [torch.empty(shape, device="meta").stride()[:3]] * 2
+    new_part, add_parts = allocator(shape, torch.float32, q.device), parts_adder(k, parts, *whole)
+    room = cdiv(problem.queries, 16) * 16
+    new_notes, nothing = allocator((3 * pairs, room), torch.float32, q.device), q.new_empty(0)
     for_keys = problem.launcher(
         key_gradient_kernel,
         tile,
