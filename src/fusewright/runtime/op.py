@@ -57,8 +57,7 @@ class Op:
         from_result: whether `backward` also gets the last result, last, and can itself be differentiated.
         fits: whether the kernel can take these arguments.
         wins: whether `auto` should let it.
-        in_parts: takes the arguments and returns the op as other ops, for when the kernel does not fit
-            or win. Without it the reference runs.
+        in_parts: the op as other ops, for when the kernel does not fit or win. Without it the reference runs.
         when_light: takes arguments that need gradients. If they give the GPU too little work to hide a
             backward pass in Python, it returns the op in PyTorch's own kernels, and else None. `auto` runs
             that, except under `torch.compile`, checkpointing, or the capture of a CUDA graph.
@@ -107,7 +106,7 @@ class Op:
     def _traced(self, *args: Any) -> Any:
         self.check(*args)
         if self.in_parts is not None and not (self.fits(*args) and self.wins(*args)):
-            return self.in_parts(*args)(*args)
+            return self.in_parts(*args)
         return self.registered(*args)
 
     def _lookup(self, args: tuple[Any, ...]) -> _Plan:
@@ -156,7 +155,7 @@ class Op:
             run = self.on_cpu(*args) if auto and args[0].is_cpu else None
             return (self.reference, self.reference) if run is None else (run, self._joined(run, args, "auto"))
         if not self.fits(*args) or (auto and not self.wins(*args)):
-            run = self.in_parts(*args) if self.in_parts else self.reference
+            run = self.in_parts or self.reference
             return run, run
         module, _, function = (self.plan or f"{self.name}.kernels:plan").partition(":")
         run = getattr(importlib.import_module(f"fusewright.ops.{module}"), function)(*args)

@@ -67,6 +67,6 @@ _op = Op(
     unsaved=(0, 1),
     from_result=True,
     fits=lambda x, *_: x.shape[-1] <= WHOLE_ROW,
-    in_parts=lambda *args: _in_turn,
+    in_parts=_in_turn,
     when_light=_when_light,
 )

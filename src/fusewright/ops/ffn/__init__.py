@@ -146,7 +146,7 @@ _op = Op(
     unsaved=(5,),
     fits=_fits,
     wins=_wins,
-    in_parts=lambda *args: _in_parts,
+    in_parts=_in_parts,
 )
 _input_gradient = Op(
     "ffn_input_gradient(Tensor grad, Tensor x, Tensor w1, Tensor? b1, Tensor w2, Tensor? carried,"

@@ -59,7 +59,7 @@ _op = Op(
     reference=reference.fourier_derivatives,
     backward=_backward,
     fits=_fits,
-    in_parts=lambda *args: reference.fourier_derivatives,
+    in_parts=reference.fourier_derivatives,
 )
 # The gradients of x and b are empty unless `for_features`.
 _gradients = Op(
