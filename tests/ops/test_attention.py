@@ -1,6 +1,5 @@
 """Attention: the reference against a dense formula, and the kernels against the reference."""
 
-import dataclasses
 import itertools
 import math
 
@@ -91,7 +90,7 @@ def tiles(request, monkeypatch):
         )
         for op in (_op, _gradients):
             monkeypatch.setattr(op, "_plans", {})
-            monkeypatch.setattr(op, "_latest", dataclasses.replace(op._latest, mode=None))
+            monkeypatch.setattr(op, "latest", op._call_anew)
 
 
 @pytest.mark.parametrize("strips", [1, 3])

@@ -19,6 +19,7 @@ LIGHT = {
     "qkv_projection": (3, 128, 64, 32),
     "linear_gelu": (19, 640, 2560),
     "swiglu_mlp": (19, 128, 512),
+    "ffn": (19, 640, 1280),
 }
 
 
@@ -46,7 +47,7 @@ def launched(function, *args):
         *[(name, shape, True, False) for name, shape in LIGHT.items()],
         *[(name, shape, False, True) for name, shape in LIGHT.items()],
         ("rms_norm", (8192, 1024), True, True),
-        ("add_rms_norm", (2048, 1024), True, True),
+        ("add_rms_norm", (8192, 1024), True, True),
         ("swiglu_mlp", (8193, 128, 512), True, True),
         ("gate_up_swiglu", (1, 128, 512), True, False),
         ("linear_gelu", (333, 640, 2560), False, True),

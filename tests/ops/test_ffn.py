@@ -68,6 +68,17 @@ def test_few_tokens_share_their_hidden_units_and_give_the_same_bits_every_time(p
         assert torch.equal(block(*args, dropout_p=p), block(*args, dropout_p=p))
 
 
+@pytest.mark.parametrize(("rows", "launches"), [(0, 1), (1024, 1), (1025, 2), (4099, 2)])
+@pytest.mark.parametrize("width", [1, 257])
+def test_the_last_bias_sums_every_row(rows, launches, width):
+    from fusewright.ops.ffn import _bias_gradient
+
+    grad = (3 * Random(DTYPES[-1], DEVICE)(width, rows).T).round()  # whole numbers, whose sums are exact
+    with kernels() as names:
+        assert torch.equal(_bias_gradient(grad), grad.double().sum(0).to(grad.dtype))
+    assert names == ["sum_splits_kernel"] * launches
+
+
 def test_the_forward_is_one_launch_and_saves_no_activation_but_its_input():
     args, saved = inputs(), []
     with (

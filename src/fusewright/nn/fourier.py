@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fusewright.ops.fourier_derivatives import ACTIVATIONS, check, fourier_derivatives, reference
 from fusewright.ops.fourier_features import fourier_features
+from fusewright.runtime.autocast import is_autocasting
 from fusewright.runtime.checks import Checks
 
 _checks = Checks("FourierMLP")
@@ -165,7 +166,7 @@ class FourierMLP(nn.Module):
         weight = self.first_weight
         if x.device != weight.device:
             _checks.fail("x", f"be on the module's device, {weight.device}", x.device)
-        if x.dtype != weight.dtype and not (torch._C._is_any_autocast_enabled() and x.itemsize == 2):
+        if x.dtype != weight.dtype and not (is_autocasting() and x.itemsize == 2):
             _checks.fail("x", f"have the module's dtype, {weight.dtype}", x.dtype, TypeError)
 
     def extra_repr(self) -> str:

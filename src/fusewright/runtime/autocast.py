@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+is_autocasting = torch._C._is_any_autocast_enabled
+
 
 def autocast_like_linear(*args: Any) -> tuple[Any, ...]:
     """Cast the tensors as autocast would for `F.linear`."""
-    if not torch._C._is_any_autocast_enabled():
+    if not is_autocasting():
         return args
     return tuple(_lowered(arg) for arg in args)
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -14,8 +14,9 @@ BACKENDS = ("auto", "triton", "reference")
 FUSED_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 _VARIABLE = "FUSEWRIGHT_BACKEND"
-_RAW_VARIABLE = getattr(os.environ, "encodekey", str)(_VARIABLE)
+RAW_VARIABLE = getattr(os.environ, "encodekey", str)(_VARIABLE)
 _chosen: ContextVar[str | None] = ContextVar("fusewright_backend", default=None)
+chosen = _chosen.get  # by the innermost `with` block, or None
 
 
 @contextlib.contextmanager
@@ -42,12 +43,16 @@ def on_backend(name: str, function: Callable[..., Any], *args: Any) -> Any:
 
 
 def requested_backend() -> str:
-    if chosen := _chosen.get():
-        return chosen
-    # Every op asks, and `os.environ` takes two microseconds to find that a variable is not set.
-    if _RAW_VARIABLE not in getattr(os.environ, "_data", (_RAW_VARIABLE,)):
+    if name := chosen():
+        return name
+    if RAW_VARIABLE not in raw_environment():
         return "auto"
     return _validated(os.environ.get(_VARIABLE) or "auto", _VARIABLE)
+
+
+def raw_environment() -> Container[Any]:
+    """The dict behind `os.environ`, which takes two microseconds to find that a variable is not set."""
+    return getattr(os.environ, "_data", (RAW_VARIABLE,))
 
 
 def _validated(name: str, source: str) -> str:

@@ -9,6 +9,8 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 Describer = Callable[[Tensor], Any]
+# Both give the arguments that stand for a tensor: one from an address seen before, or else None.
+Encoder = tuple[Callable[[int], list[Any] | None], Callable[[Tensor, int], list[Any]]]
 
 _MOST_ADDRESSES = 128  # that an encoder remembers
 
@@ -29,25 +31,23 @@ def describer(shape: Sequence[int], strides: Sequence[int], block: Sequence[int]
 
 def unwrapped(
     launch: Callable[..., None], describers: Sequence[Describer]
-) -> tuple[Callable[..., None], list[Callable[[Tensor, int], list[Any]]]]:
+) -> tuple[Callable[..., None], list[Encoder]]:
     """Triton 3.6's launch without the Python around it that encodes descriptors, and an encoder for each.
 
-    An encoder takes a tensor and its address, and returns the arguments that stand for it. Those depend
-    on nothing but the address, and PyTorch hands out the same addresses again and again.
+    An encoding depends on nothing but the address, and PyTorch hands out the same ones again and again.
     """
     from triton.backends.nvidia.driver import make_tensordesc_arg
 
-    def encoder(describe: Describer, metadata: Any) -> Callable[[Tensor, int], list[Any]]:
+    def encoder(describe: Describer, metadata: Any) -> Encoder:
         known: dict[int, list[Any]] = {}
 
         def encode(x: Tensor, address: int) -> list[Any]:
-            if (arguments := known.get(address)) is None:
-                if len(known) >= _MOST_ADDRESSES:
-                    known.clear()
-                arguments = known[address] = make_tensordesc_arg(describe(x), metadata)
+            if len(known) >= _MOST_ADDRESSES:
+                known.clear()
+            arguments = known[address] = make_tensordesc_arg(describe(x), metadata)
             return arguments
 
-        return encode
+        return known.get, encode
 
     inside = inspect.getclosurevars(launch).nonlocals
     return inside["launcher"], [

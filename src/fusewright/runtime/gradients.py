@@ -1,7 +1,6 @@
 """An `Op`'s backward function, joined to autograd. Eager and compiled calls share this."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import compress, zip_longest
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
@@ -16,7 +15,7 @@ if TYPE_CHECKING:
 
 # The hooks that see what is saved, or None. Checkpointing has some, and its second run must save the same
 # tensors, in a thread that a `with backend("triton")` around the first run does not reach.
-saving_hooks = partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
+top_saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 
 def wanted(*args: Any) -> bool:
@@ -64,11 +63,11 @@ class Route:
 
     def save(self, ctx: Any, args: tuple[Any, ...], result: Any, all_shown: bool = True) -> None:
         ctx.route, results = self, (result,) if isinstance(result, Tensor) else result
-        ctx.save_for_backward(*self._tensors((*args, *results)))
+        ctx.to_save = self._tensors((*args, *results))  # all that `save_for_backward` does
         if self._constants:
             if all_shown:
                 ctx.mark_non_differentiable(*[results[i] for i in self._constants])
-            ctx.set_materialize_grads(False)  # or each would get a tensor of zeros
+            ctx.materialize_grads = False  # or each would get a tensor of zeros
 
     def backward(
         self, saved: tuple[Any, ...], needs: tuple[bool, ...], grads: tuple[Any, ...]
@@ -127,5 +126,6 @@ class Fused(torch.autograd.Function):
         return None, *on_backend(route.backend, route.backward, saved, route.needs, grads)
 
 
-# `Fused.apply` without its Python wrapper, which is there for `torch.func`: no kernel is planned under that.
+# Both passes without their Python wrappers. Those serve `torch.func`, and no kernel is planned under that.
+Fused._backward_cls.apply = Fused.backward
 apply_fused: Callable[..., Any] = super(torch.autograd.Function, Fused).apply

@@ -118,6 +118,7 @@ class Launch:
             run, describers = unwrapped(run, describers)
         values = {f"handle{i}": value for i, value in enumerate(handles)}
         trailing = {f"fixed{i}": value for i, value in enumerate(self._trailing)}
+        scope: dict[str, Any] = values | trailing
         reads: list[str] = []
 
         def address(name: str, given: Argument) -> str:
@@ -129,17 +130,18 @@ class Launch:
             return f"p{len(reads) - 1}"
 
         addresses = [address(f"t{i}", given) for i, given in enumerate(tensors)]
-        for i in self._described:
-            addresses[i] = f"*describe{i}(t{i}, {addresses[i]})" if encodes else f"describe{i}(t{i})"
+        for i, describe in zip(self._described, describers, strict=True):
+            if encodes:
+                scope[f"known{i}"], scope[f"encode{i}"] = describe
+                addresses[i] = f"*(known{i}({addresses[i]}) or encode{i}(t{i}, {addresses[i]}))"
+            else:
+                scope[f"describe{i}"], addresses[i] = describe, f"describe{i}(t{i})"
         source = _DIRECT_CALL.format(
             tensors=", ".join(f"t{i}" for i in range(len(tensors))),
             address_bits=" | ".join(reads),
             arguments=", ".join([*values, *addresses, *trailing]),
         )
-        scope = {
-            **values,
-            **trailing,
-            **{f"describe{i}": describe for i, describe in zip(self._described, describers, strict=True)},
+        scope |= {
             **dict(zip("xyz", self.grid, strict=True)),
             "run": run,
             "general": self._general,

@@ -19,8 +19,9 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from fusewright.runtime import gradients
+from fusewright.runtime.autocast import is_autocasting
 from fusewright.runtime.backend import requested_backend, uses_kernels
-from fusewright.runtime.shortcuts import recogniser
+from fusewright.runtime.repeats import entrances
 
 Function = Callable[..., Any]
 
@@ -32,8 +33,7 @@ _MAX_PLANS = 4096
 class _Plan:
     run: Function
     call: Function  # `run`, and joined to autograd if it needs the op's own backward
-    mode: tuple[str, bool] | None = None  # the backend, and whether gradients are enabled
-    recognises: Callable[[tuple[Any, ...]], bool] = lambda args: False
+    repeat: Function | None = None  # `call`, for arguments that may not be of this signature
 
 
 @dataclass(eq=False)
@@ -43,6 +43,8 @@ class Op:
     Attributes:
         schema: name and signature, in `torch.library`'s notation.
         reference: the definition, in plain PyTorch.
+        settle: takes the arguments and returns them with any options filled in that follow from the
+            signature. That is then done once for a plan. Settled arguments must come back as they are.
         check: raises for bad arguments. It may look at anything but tensor values.
         plan: where, under `ops`, the function is that takes the arguments and returns the fused op for
             their signature. By default it is `<name>.kernels:plan`.
@@ -68,6 +70,7 @@ class Op:
     schema: str
     _: KW_ONLY
     reference: Function
+    settle: Function = lambda *args: args
     check: Function = lambda *args: None
     plan: str | None = None
     backward: Function | None = None
@@ -85,29 +88,27 @@ class Op:
     def __post_init__(self) -> None:
         self.name, _, signature = self.schema.partition("(")
         self._plans: dict[tuple[Any, ...], _Plan] = {}
-        self._latest = _Plan(self.reference, self.reference)
+        self.latest: Function = self._call_anew
         self.registered = self._register(f"({signature}")
 
     def __call__(self, *args: Any) -> Any:
         if is_dynamo_compiling():  # other tracers are known by their tensors
-            return self._traced(*args)
-        plan = self._latest
-        if (
-            not (plan.mode == (requested_backend(), torch.is_grad_enabled()) and plan.recognises(args))
-            or forward_ad._current_level >= 0
-        ):
-            plan = self._lookup(args)
-        return plan.call(*args)
+            return self.traced(*args)
+        return self.latest(*args)
 
     def untransformed(self, *args: Any) -> Any:
         """For a function that deals with `torch.func` and forward mode itself, and passes plain tensors."""
         return self._plan_for(args).run(*args)
 
-    def _traced(self, *args: Any) -> Any:
+    def traced(self, *args: Any) -> Any:
+        args = self.settle(*args)
         self.check(*args)
         if self.in_parts is not None and not (self.fits(*args) and self.wins(*args)):
             return self.in_parts(*args)
         return self.registered(*args)
+
+    def _call_anew(self, *args: Any) -> Any:
+        return self._lookup(args).call(*args)
 
     def _lookup(self, args: tuple[Any, ...]) -> _Plan:
         if is_transformed():
@@ -120,7 +121,7 @@ class Op:
                 requested_backend(),
                 torch.is_grad_enabled(),
                 torch.is_inference_mode_enabled(),
-                torch._C._is_any_autocast_enabled(),
+                is_autocasting(),
                 *[
                     (arg.shape, arg.stride(), arg.dtype, arg.device, arg.requires_grad, type(arg))
                     if isinstance(arg, Tensor)
@@ -135,35 +136,32 @@ class Op:
             if len(self._plans) >= _MAX_PLANS:
                 self._plans.clear()
             plan = self._plans[signature] = self._plan(args)
-        self._latest = plan
+        self.latest = plan.repeat or self._call_anew
         return plan
 
     def _plan(self, args: tuple[Any, ...]) -> _Plan:
         if any(isinstance(arg, (FakeTensor, FunctionalTensor)) for arg in args):
-            return _Plan(self._traced, self._traced)
+            return _Plan(self.traced, self.traced)
         if any(isinstance(arg, Tensor) and type(arg) not in _PLAIN_TENSORS for arg in args):
             return self._unfused(args, "on a tensor subclass")
-        self.check(*args)
-        backend = requested_backend()
-        return _Plan(
-            *self._choose(args, backend == "auto"), (backend, torch.is_grad_enabled()), recogniser(args)
-        )
+        self.check(*(settled := self.settle(*args)))
+        run, call, light = self._choose(settled, requested_backend() == "auto")
+        return _Plan(run, *entrances(args, settled, call, light, self._call_anew))
 
-    def _choose(self, args: tuple[Any, ...], auto: bool) -> tuple[Function, Function]:
-        """A plan's `run` and `call`."""
+    def _choose(self, args: tuple[Any, ...], auto: bool) -> tuple[Function, Function, Function | None]:
+        """What to run, the same joined to autograd, and any stand-in from `when_light`."""
         if not uses_kernels(self.name, args[0].device, args[0].dtype):
-            run = self.on_cpu(*args) if auto and args[0].is_cpu else None
-            return (self.reference, self.reference) if run is None else (run, self._joined(run, args, "auto"))
+            if run := auto and args[0].is_cpu and self.on_cpu(*args):
+                return run, self._joined(run, args, "auto"), None
+            return self.reference, self.reference, None
         if not self.fits(*args) or (auto and not self.wins(*args)):
-            run = self.in_parts or self.reference
-            return run, run
-        module, _, function = (self.plan or f"{self.name}.kernels:plan").partition(":")
-        run = getattr(importlib.import_module(f"fusewright.ops.{module}"), function)(*args)
-        call = self._joined(run, args, "triton")
-        plain = self.when_light(*args) if auto and call is not run else None
-        if plain is None:
-            return run, call
-        return run, _outside_graphs(plain, call, args[0].get_device())
+            run = call = self.in_parts or self.reference
+        else:
+            module, _, function = (self.plan or f"{self.name}.kernels:plan").partition(":")
+            run = getattr(importlib.import_module(f"fusewright.ops.{module}"), function)(*args)
+            call = self._joined(run, args, "triton")
+        may_be_light = auto and call is not self.reference and gradients.wanted(*args)
+        return run, call, self.when_light(*args) if may_be_light else None
 
     def _joined(self, run: Function, args: tuple[Any, ...], backend: str) -> Function:
         if self.backward is None or not gradients.wanted(*args):
@@ -171,10 +169,10 @@ class Op:
         return partial(gradients.apply_fused, (run, gradients.Route(self, args, backend)))
 
     def _unfused(self, args: tuple[Any, ...], where: str) -> _Plan:
-        self.check(*args)
+        self.check(*self.settle(*args))
         if requested_backend() == "triton":
             raise TypeError(f"{self.name}: the triton backend cannot run {where}")
-        return _Plan(self.reference, self.reference)
+        return _Plan(self.reference, lambda *args: self.reference(*self.settle(*args)))
 
     def _register(self, signature: str) -> Function:
         """Define `torch.ops.fusewright.<name>`. It costs 30 µs a call, so only traced code uses it."""
@@ -219,14 +217,6 @@ def is_readable(x: Tensor) -> bool:
     """Whether code may branch on the values of `x`: that costs no wait, and nothing is being traced."""
     traced = is_compiling() or torch.jit.is_tracing() or is_transformed()
     return not traced and type(x) in _PLAIN_TENSORS and x.is_cpu and not torch._C._len_torch_dispatch_stack()
-
-
-def _outside_graphs(plain: Function, otherwise: Function, index: int) -> Function:
-    """Calls `plain`, unless a CUDA graph is being captured or saved tensors are hooked."""
-    stream, is_capturing = torch._C._cuda_getCurrentRawStream, torch._C._cuda_isCurrentStreamCapturing
-    hooks = gradients.saving_hooks
-    # The default stream is never captured, and that is quicker to ask.
-    return lambda *args: (otherwise if hooks() or (stream(index) and is_capturing()) else plain)(*args)
 
 
 def _contiguous(result: Any) -> Any:

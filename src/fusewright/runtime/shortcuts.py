@@ -6,7 +6,6 @@ They are the ones that `torch.compile`'s own generated code uses, and together h
 import functools
 from collections.abc import Callable, Sequence
 from types import CodeType
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +15,8 @@ from fusewright.runtime.layout import next_power_of_2
 _guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
 _TensorGuards = getattr(_guards, "TensorGuards", None)
 _empty_cuda = getattr(_guards, "_empty_strided_cuda", None)
+_current_device = getattr(torch._C, "_cuda_getDevice", int)
+_is_deterministic = torch._C._get_deterministic_algorithms
 
 
 def allocator(
@@ -28,11 +29,7 @@ def allocator(
 
     def allocate() -> Tensor:
         # Deterministic mode fills fresh tensors with NaN, which the shortcut would skip.
-        if (
-            index is not None
-            and torch._C._cuda_getDevice() == index
-            and not torch._C._get_deterministic_algorithms()
-        ):
+        if index is not None and _current_device() == index and not _is_deterministic():
             return _empty_cuda(shape, strides, dtype)  # type: ignore[misc]
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
@@ -48,9 +45,7 @@ def scratch(size: int, device: torch.device) -> Callable[[], Tensor]:
     if device.type != "cuda":
         return fresh
     index, room, stream = device.index, next_power_of_2(size), torch._C._cuda_getCurrentRawStream
-    return lambda: (
-        fresh() if stream(index) or torch._C._get_deterministic_algorithms() else _shared(index, room)
-    )
+    return lambda: fresh() if stream(index) or _is_deterministic() else _shared(index, room)
 
 
 @functools.cache
@@ -58,23 +53,11 @@ def _shared(index: int, size: int) -> Tensor:
     return torch.empty(size, dtype=torch.float32, device=torch.device("cuda", index))
 
 
-def recogniser(example: tuple[Any, ...]) -> Callable[[tuple[Any, ...]], bool]:
-    """A quick test of whether arguments are like `example`. It may say no to some that are.
-
-    Tensors must match in type, shape, strides, dtype, device and `requires_grad`, under the same
-    autocast, inference and `torch.func` state. Anything else must be equal and of the same type.
-    """
+def tensor_guard(*examples: Tensor) -> Callable[..., bool]:
+    """A quick test of whether tensors are like these. It says no to one that is given twice."""
     if _TensorGuards is None:
-        return lambda args: False
-    tensors = [i for i, arg in enumerate(example) if isinstance(arg, Tensor)]
-    others = [i for i in range(len(example)) if i not in tensors]
-    guards = _TensorGuards(*[example[i] for i in tensors], dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    tests = [
-        f"(args[{i}] is value_{i} or type(args[{i}]) is type_{i} and args[{i}] == value_{i})" for i in others
-    ]
-    tests.append(f"check({', '.join(f'args[{i}]' for i in tensors)})")
-    known = {f"type_{i}": type(example[i]) for i in others} | {f"value_{i}": example[i] for i in others}
-    return eval(compiled(f"lambda args: {' and '.join(tests)}", "eval"), {"check": guards.check, **known})
+        return lambda *tensors: False
+    return _TensorGuards(*examples, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 @functools.cache

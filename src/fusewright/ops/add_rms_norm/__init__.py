@@ -15,6 +15,7 @@ from fusewright.ops.rms_norm import (
     suits_pytorch,
     widened_if_unlike,
 )
+from fusewright.runtime.autocast import is_autocasting
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.gradients import only_needed
 from fusewright.runtime.op import Function, Op
@@ -26,7 +27,7 @@ def add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float = 1e-6
 ) -> tuple[Tensor, Tensor]:
     """Return `(rms_norm(x + residual), x + residual)`. Under autocast the sum takes the wider dtype."""
-    if torch._C._is_any_autocast_enabled():
+    if is_autocasting():
         weight = widened_if_unlike(widened_if_unlike(weight, x), residual)
     elif isinstance(x, Tensor) and isinstance(residual, Tensor) and x.dtype != residual.dtype:
         _checks.floats("x", x)
@@ -45,7 +46,7 @@ def _in_turn(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float) -> 
 
 
 def _when_light(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float) -> Function | None:
-    if x.numel() >= 2**21 or not suits_pytorch(x, residual, weight):
+    if x.numel() >= 2**23 or not suits_pytorch(x, residual, weight):
         return None
     shape = tuple(x.shape[-1:])
     return lambda x, residual, weight, eps: (torch.rms_norm(total := x + residual, shape, weight, eps), total)

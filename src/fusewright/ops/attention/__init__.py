@@ -11,7 +11,7 @@ from fusewright.ops.attention import cpu, reference
 from fusewright.ops.attention.checks import check, check_borders
 from fusewright.ops.attention.layout import empty_like
 from fusewright.ops.dropout_add import new_seed
-from fusewright.runtime.autocast import autocast_like_linear
+from fusewright.runtime.autocast import autocast_like_linear, is_autocasting
 from fusewright.runtime.backend import requested_backend
 from fusewright.runtime.gradients import only_needed
 from fusewright.runtime.op import Op
@@ -45,20 +45,27 @@ def attention(
         cu_seqlens: `[0, ..., tokens]`, the borders of documents packed into a batch of 1. Borders that
             do not climb so raise on the CPU, and give NaN on a GPU.
     """
-    if torch._C._is_any_autocast_enabled():
+    if is_autocasting():
         q, k, v = autocast_like_linear(q, k, v)
     seed = None
-    if isinstance(q, Tensor) and q.ndim == 4:  # or else the checks name it
-        scale = max(q.shape[3], 1) ** -0.5 if scale is None else scale
+    if (type(dropout_p) is not float or dropout_p) and isinstance(q, Tensor):  # or else the checks name it
         seed = None if isinstance(dropout_p, Tensor) or not dropout_p else new_seed(q.device)
-    if isinstance(mask, Tensor) and mask.ndim < 4:
+    if mask is not None and isinstance(mask, Tensor) and mask.ndim < 4:
         mask = mask[(None,) * (4 - mask.ndim)]
-    chosen = "" if is_compiling() else requested_backend()
-    args = (q, k, v, mask, cu_seqlens, seed, causal, window, scale, softcap, dropout_p, chosen)
-    if isinstance(cu_seqlens, Tensor) and cu_seqlens.is_cpu and not is_compiling():
-        check(*args)
+    args = (q, k, v, mask, cu_seqlens, seed, causal, window, scale, softcap, dropout_p, None)
+    if cu_seqlens is not None and isinstance(cu_seqlens, Tensor) and cu_seqlens.is_cpu and not is_compiling():
+        check(*_settle(*args))
         check_borders(cu_seqlens, q.shape[2])
     return _op(*args)[0]
+
+
+def _settle(q: Tensor, *args: Any) -> tuple[Any, ...]:
+    *others, scale, softcap, dropout_p, backend = args
+    if scale is None and isinstance(q, Tensor) and q.ndim == 4:
+        scale = max(q.shape[3], 1) ** -0.5
+    if backend is None:
+        backend = "" if is_compiling() else requested_backend()
+    return q, *others, scale, softcap, dropout_p, backend
 
 
 def _backward(needs: Sequence[bool], grads: Sequence[Tensor], *saved: Any) -> tuple[Tensor | None, ...]:
@@ -87,6 +94,7 @@ _ARGUMENTS = (
 # The second result is each row's highest score, and log Σ exp(scores − highest).
 _op = Op(
     f"attention({_ARGUMENTS}) -> (Tensor, Tensor)",
+    settle=_settle,
     check=check,
     reference=reference.attention,
     backward=_backward,

@@ -10,13 +10,13 @@ from torch import Tensor
 from fusewright.ops.common.linear import as_matrix
 from fusewright.ops.dropout_add import dropout_add, new_seed
 from fusewright.ops.ffn import reference
-from fusewright.ops.linear_gelu import linear_activation
+from fusewright.ops.linear_gelu import is_light, linear_activation
 from fusewright.ops.linear_gelu.reference import ACTIVATIONS
 from fusewright.runtime import gradients
-from fusewright.runtime.autocast import autocast_like_linear
+from fusewright.runtime.autocast import autocast_like_linear, is_autocasting
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.layout import matrix_shape
-from fusewright.runtime.op import Op
+from fusewright.runtime.op import Function, Op
 
 MAX_FUSED_WIDTH = 256  # a block keeps whole rows of its input and output in registers
 
@@ -45,7 +45,7 @@ def ffn(
     if dropout_p:
         _checks.floats("x", x)
         seed = new_seed(x.device)
-    if torch._C._is_any_autocast_enabled():
+    if is_autocasting():
         x, w1, b1, w2, b2 = autocast_like_linear(x, w1, b1, w2, b2)
         if isinstance(residual, Tensor) and isinstance(x, Tensor):  # autocast leaves a sum to promotion
             residual = residual.to(torch.promote_types(residual.dtype, x.dtype))
@@ -121,6 +121,27 @@ def _in_parts(
     return y if residual is None else residual + y
 
 
+def _when_light(*args: Any) -> Function | None:
+    """What `_in_parts` would come to, without the detour. Our own kernels are quicker where they win."""
+    x, w1, _, _, _, _, seed, _, activation, _ = args
+    if (
+        (_fits(*args) and _wins(*args))
+        or seed is not None
+        or not is_light(x, w1)
+        or not gradients.wanted(*args[:3])
+    ):
+        return None
+    activate, linear = ACTIVATIONS[activation], F.linear
+
+    def run(
+        x: Tensor, w1: Tensor, b1: Any, w2: Tensor, b2: Any, residual: Any, _: None, skip: bool, *__: Any
+    ) -> Tensor:
+        y = linear(activate(linear(x, w1, b1)), w2, b2)
+        return x + y if skip else y if residual is None else residual + y
+
+    return run
+
+
 def _backward(
     needs: Sequence[bool], grads: Sequence[Tensor], x: Tensor, w1: Tensor, b1: Any, w2: Tensor, *rest: Any
 ) -> tuple[Tensor | None, ...]:
@@ -133,7 +154,7 @@ def _backward(
     if any(needs[1:4]):
         grad_w1, grad_b1, grad_w2 = _weight_gradients(branch, x, w1, b1, w2, activation)
     if needs[4]:
-        grad_b2 = as_matrix(branch).sum(0)
+        grad_b2 = _bias_gradient(branch)
     return gradients.only_needed((grad_x, grad_w1, grad_b1, grad_w2, grad_b2, grad), needs)
 
 
@@ -147,12 +168,18 @@ _op = Op(
     fits=_fits,
     wins=_wins,
     in_parts=_in_parts,
+    when_light=_when_light,
 )
 _input_gradient = Op(
     "ffn_input_gradient(Tensor grad, Tensor x, Tensor w1, Tensor? b1, Tensor w2, Tensor? carried,"
     " str activation) -> Tensor",
     reference=reference.input_gradient,
     plan="ffn.backward:plan_input",
+)
+_bias_gradient = Op(
+    "ffn_bias_gradient(Tensor grad) -> Tensor",
+    reference=lambda grad: as_matrix(grad).sum(0),
+    plan="common.sums:plan_columns",
 )
 _weight_gradients = Op(
     "ffn_weight_gradients(Tensor grad, Tensor x, Tensor w1, Tensor? b1, Tensor w2, str activation)"

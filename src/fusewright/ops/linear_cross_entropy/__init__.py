@@ -74,7 +74,9 @@ def _has_few_tokens(x: Any, weight: Any) -> bool:
     if is_compiling() or not (isinstance(x, Tensor) and x.is_cuda and x.ndim):
         return False
     most = max(LEAST_CHUNK, x.shape[-1] * gradients.wanted(weight))
-    return matrix_shape(x)[0] <= most and requested_backend() == "auto" and not gradients.saving_hooks()
+    return (
+        matrix_shape(x)[0] <= most and requested_backend() == "auto" and not gradients.top_saving_hooks(True)
+    )
 
 
 def _check(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, _: object, *options: Any) -> None:

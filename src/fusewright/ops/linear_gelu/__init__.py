@@ -1,15 +1,17 @@
 """A linear layer with its activation applied before the result leaves the chip."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from fusewright.ops.common.linear import linear_gradients
 from fusewright.ops.linear_gelu import reference
 from fusewright.runtime import gradients
-from fusewright.runtime.autocast import autocast_like_linear
+from fusewright.runtime.autocast import autocast_like_linear, is_autocasting
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.layout import matrix_shape
 from fusewright.runtime.op import Function, Op
@@ -23,15 +25,18 @@ def linear_gelu(
     """Return `gelu(x @ weight.T + bias)`: the erf form, or with `approximate="tanh"` the tanh form."""
     if approximate != "none":
         _checks.choice("approximate", approximate, ("none", "tanh"))
-    if torch._C._is_any_autocast_enabled():
+    if is_autocasting():
         x, weight, bias = autocast_like_linear(x, weight, bias)
-    return _op(
-        x, weight, bias, "gelu" if approximate == "none" else "gelu_tanh", gradients.wanted(x, weight, bias)
-    )[0]
+    call = _op.traced if is_dynamo_compiling() else _op.latest  # `_op` itself would cost a microsecond more
+    return call(x, weight, bias, "gelu" if approximate == "none" else "gelu_tanh", False)[0]
 
 
 def linear_activation(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
-    return _op(x, weight, bias, activation, gradients.wanted(x, weight, bias))[0]
+    return _op(x, weight, bias, activation, False)[0]
+
+
+def _settle(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, keep: bool) -> tuple[Any, ...]:
+    return x, weight, bias, activation, keep or gradients.wanted(x, weight, bias)
 
 
 def _check(x: Tensor, weight: Tensor, bias: Tensor | None, *_: object) -> None:
@@ -52,11 +57,15 @@ def _wins(x: Tensor, weight: Tensor, _: Tensor | None, activation: str, keep: bo
     return rows <= 16 or (width <= 1536 and width % 16 == 0 and outputs % 16 == 0)
 
 
+def is_light(x: Tensor, weight: Tensor) -> bool:
+    return matrix_shape(x)[0] * weight.numel() < 2**36
+
+
 def _when_light(x: Tensor, weight: Tensor, _: Tensor | None, activation: str, keep: bool) -> Function | None:
-    if matrix_shape(x)[0] * weight.numel() >= 2**36:
+    if not is_light(x, weight):
         return None
-    activate = reference.ACTIVATIONS[activation]
-    return lambda x, weight, bias, *_: (activate(F.linear(x, weight, bias)),)
+    activate, linear = reference.ACTIVATIONS[activation], F.linear
+    return lambda x, weight, bias, _, __: (activate(linear(x, weight, bias)),)
 
 
 def _backward(
@@ -77,6 +86,7 @@ def _backward(
 # The second result is the activation's input if `keep`, for the backward pass, and otherwise empty.
 _op = Op(
     "linear_gelu(Tensor x, Tensor weight, Tensor? bias, str activation, bool keep) -> (Tensor, Tensor)",
+    settle=_settle,
     check=_check,
     reference=reference.linear_activation,
     backward=_backward,

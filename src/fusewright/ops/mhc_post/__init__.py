@@ -8,6 +8,7 @@ from torch import Tensor
 from fusewright.ops.common.stream_checks import check_streams
 from fusewright.ops.mhc_post import reference
 from fusewright.ops.mhc_post.deferred import DeferredMix, can_defer
+from fusewright.runtime.autocast import is_autocasting
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.gradients import only_needed
 from fusewright.runtime.op import Op
@@ -22,7 +23,7 @@ def mhc_post(x: Tensor, y: Tensor, post: Tensor, comb: Tensor) -> Tensor:
     branch's output. `post[..., n]` and `comb[..., n, n]` may be float32 beside 16-bit streams.
     """
     if isinstance(x, Tensor) and isinstance(y, Tensor) and x.dtype != y.dtype:
-        if not torch._C._is_any_autocast_enabled():
+        if not is_autocasting():
             _checks.floats("x", x)
             _checks.fail("y", f"have the input's dtype, {x.dtype}", y.dtype, TypeError)
         x = x.to(torch.promote_types(x.dtype, y.dtype))  # autocast leaves a sum to promotion

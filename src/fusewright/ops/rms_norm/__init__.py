@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fusewright.ops.rms_norm import reference
+from fusewright.runtime.autocast import is_autocasting
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.gradients import only_needed
 from fusewright.runtime.layout import widened
@@ -19,7 +20,7 @@ _checks = Checks("rms_norm")
 
 def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
     """Return `x / sqrt(mean(x²) + eps) * weight` over the last dimension, in the dtype of `x`."""
-    if torch._C._is_any_autocast_enabled():
+    if is_autocasting():
         weight = widened_if_unlike(weight, x)
     return _op(x, weight, eps)
 
@@ -47,7 +48,7 @@ def check(checks: Checks, x: Tensor, weight: Tensor | None, eps: float) -> None:
 def suits_pytorch(x: Tensor, *others: Tensor | None) -> bool:
     """Whether PyTorch's own fused norm takes these as they are, and gives our dtype and layout."""
     alike = all(t is None or (t.dtype == x.dtype and t.is_contiguous()) for t in (x, *others))
-    return alike and not torch._C._is_any_autocast_enabled()
+    return alike and not is_autocasting()
 
 
 def _when_light(x: Tensor, weight: Tensor | None, eps: float) -> Function | None:

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fusewright.ops.rope import reference
-from fusewright.runtime.autocast import promoted_alike
+from fusewright.runtime.autocast import is_autocasting, promoted_alike
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.gradients import only_needed
 from fusewright.runtime.layout import widened
@@ -30,7 +29,7 @@ def prepared(q: Any, k: Any, cos: Any, sin: Any) -> tuple[Any, ...]:
         return q, k, cos, sin  # for the checks to name
     if cos.requires_grad or sin.requires_grad:
         cos, sin = cos.detach(), sin.detach()
-    if torch._C._is_any_autocast_enabled():
+    if is_autocasting():
         q, k = promoted_alike(q, k)
         if cos.dtype != q.dtype and cos.is_floating_point():
             cos, sin = widened(cos), widened(sin)

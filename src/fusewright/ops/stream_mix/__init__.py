@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from fusewright.ops.common.stream_checks import check_streams
 from fusewright.ops.stream_mix import reference
-from fusewright.runtime.autocast import autocast_like_linear
+from fusewright.runtime.autocast import autocast_like_linear, is_autocasting
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.gradients import only_needed
 from fusewright.runtime.op import Op
@@ -22,7 +21,7 @@ def stream_mix(x: Tensor, transformed: Tensor, h_res: Tensor, h_pre: Tensor, h_p
 
     The matrices may be float32 beside 16-bit streams.
     """
-    if torch._C._is_any_autocast_enabled():
+    if is_autocasting():
         x, transformed = autocast_like_linear(x, transformed)
     return _op(x, transformed, h_res, h_pre, h_post)
 

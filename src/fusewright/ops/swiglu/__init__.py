@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from fusewright.ops.swiglu import reference
-from fusewright.runtime.autocast import promoted_alike
+from fusewright.runtime.autocast import is_autocasting, promoted_alike
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.gradients import only_needed
 from fusewright.runtime.op import Op
@@ -16,7 +15,7 @@ _checks = Checks("swiglu")
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """Return `silu(gate) * up`."""
-    if torch._C._is_any_autocast_enabled():
+    if is_autocasting():
         gate, up = promoted_alike(gate, up)
     return _op(gate, up)
 
