@@ -17,7 +17,7 @@ from rich.console import Console
 from support import DEVICE, DTYPES, GPU, ROOT, SMOLLM, kernels
 
 import fusewright as fw
-from fusewright.bench.shapes import random_model, shape
+from fusewright.bench.shapes import SHAPES, random_model, shape
 from fusewright.cli import main
 from fusewright.llm import placing
 from fusewright.llm.gguf.vocabulary import build_tokenizer
@@ -41,6 +41,15 @@ def wide(family, **more):
     return tiny(shape(family, 256, 256, 1, 4, 2, VOCABULARY, max_position_embeddings=1024, **more))
 
 
+def as_quantized(model, format):
+    """With the weights that loading it in this format would leave."""
+    for name, weight in model.named_parameters():
+        if weight.ndim == 2:
+            packed = fw.quantize(weight, format if "layers" in name else "int8")
+            weight.data = fw.dequantize(packed, weight.dtype)
+    return model
+
+
 def assert_matches(path, source, model, *, batch=False, **options):
     llm = fw.load(source, device="webgpu" if path == "webgpu" else DEVICE, dtype="float32", **options)
     watch = {"triton": lambda: kernels("dequantize_kernel", "quantized_linear_kernel")}.get(path)
@@ -58,24 +67,39 @@ def assert_matches(path, source, model, *, batch=False, **options):
 @pytest.mark.parametrize(("family", "format"), [("llama-biased", "int4"), ("qwen3", "int8")])
 def test_quantising_while_loading(family, format, path):
     model = tiny({**FAMILIES[family], "num_hidden_layers": 1})
-    rounded, before = copy.deepcopy(model), copy.deepcopy(model.state_dict())
-    for name, weight in rounded.named_parameters():
-        if weight.ndim == 2:
-            weight.data = fw.dequantize(fw.quantize(weight, format if "layers" in name else "int8"))
+    rounded, before = as_quantized(copy.deepcopy(model), format), copy.deepcopy(model.state_dict())
     llm = assert_matches(path, model, rounded, batch=format == "int4", quantize=format)
     assert llm.weight_bytes < 0.45 * sum(weight.nbytes for weight in model.parameters())
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
 @pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("name", "format", "rows"),
+    [
+        ("tiny", "int4", 3),
+        pytest.param("qwen2.5-1.5b", "int8", 8, marks=pytest.mark.gpu),
+        pytest.param("smollm2-135m", "int4", 16, marks=pytest.mark.gpu),
+    ],
+)
+def test_a_16_bit_batch_picks_the_best_tokens(name, format, rows):
+    settings = {**SHAPES.get(name, FAMILIES["llama-biased"]), "num_hidden_layers": 1 + GPU}
+    model = random_model({**settings, "vocab_size": 5000 if GPU else VOCABULARY}, DTYPES[-1], DEVICE)
+    prompts = [token_ids(1 + i % 2 * 3, seed=i) for i in range(rows)]
+    with kernels("quantized_linear_kernel", "rms_norm_kernel"):
+        llm = fw.load(model, device=DEVICE, dtype=DTYPES[-1], quantize=format)
+        completions = llm.generate_batch(prompts, max_new_tokens=100 if GPU else 2)
+    rounded = as_quantized(model.float(), format)
+    for prompt, completion in zip(prompts, completions, strict=True):
+        logits = their_logits(rounded, prompt + completion.token_ids[:-1])[len(prompt) - 1 :]
+        chosen = logits.gather(1, torch.tensor(completion.token_ids)[:, None])[:, 0]
+        assert (logits.amax(1) - chosen).max() < 0.1 * logits.std()
+
+
+@pytest.mark.kernels
 def test_the_fused_step_in_16_bits():
     model = random_model({**FAMILIES["llama-biased"], "num_hidden_layers": 1}, dtype := DTYPES[-1], "cpu")
-    exact, ids = copy.deepcopy(model).double(), token_ids(12)
-    for name, weight in exact.named_parameters():
-        if weight.ndim == 2:
-            weight.data = fw.dequantize(
-                fw.quantize(weight, "int4" if "layers" in name else "int8"), weight.dtype
-            )
+    exact, ids = as_quantized(copy.deepcopy(model).double(), "int4"), token_ids(12)
     with kernels("dequantize_kernel", "quantized_linear_kernel"):
         ours = fw.load(model, device=DEVICE, dtype=dtype, quantize="int4").logits(ids, prefill=10).to(dtype)
     plain = their_logits(copy.deepcopy(exact).to(dtype), ids)

@@ -27,10 +27,35 @@ def test_ggml_values_are_kept_exactly_in_little_more_memory(kind, path):
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("kind", KINDS)
-def test_products_with_every_ggml_type(kind):
+@pytest.mark.parametrize("rows", [2, 3, *[8, 9, 16] * GPU])
+def test_products_with_every_ggml_type(kind, rows):
     weight, random = from_ggml(kind, 21, 1280)[0], Random(DTYPES[-1], DEVICE)
     with kernels("quantized_linear_kernel"):
-        assert_right(fw.quantized_linear, random(2, 1280), weight)
+        assert_right(fw.quantized_linear, random(rows, 1280), weight)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("rows", "dtype", "form"),
+    [
+        *[
+            (rows, DTYPES[-1], form)
+            for rows, form in ((2, "one_row"), (3, "few_rows"), (16, "few_rows"), (17, None))
+        ],
+        *[(rows, torch.float32, form) for rows, form in ((8, "one_row"), (9, None))],
+    ],
+    ids=str,
+)
+def test_each_number_of_rows_has_its_form_and_keeps_a_bad_row_apart(rows, dtype, form):
+    from fusewright.ops.quantized_linear.kernels import launcher
+
+    random = Random(dtype, DEVICE)
+    x, weight = random(rows, 77), fw.quantize(random(30, 77), "int4", group_size=16)
+    assert_right(fw.quantized_linear, x, weight, random(30))
+    x[1, 0] = math.nan
+    with kernels("quantized_linear_kernel" if form else "dequantize_kernel"):
+        assert fw.quantized_linear(x, weight).isnan().any(1).tolist() == [i == 1 for i in range(rows)]
+    assert form is None or type(launcher(x, [30], [weight.format]).fixed["TILE"]).__module__.endswith(form)
 
 
 @pytest.mark.kernels

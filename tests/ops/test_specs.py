@@ -1,6 +1,5 @@
 """What must hold for every op, driven by its spec."""
 
-import dataclasses
 import gc
 import importlib
 import random
@@ -177,8 +176,8 @@ def test_a_first_argument_that_is_no_float_tensor_is_named(spec, wrong):
 def test_registration_passes_opcheck(spec, monkeypatch):
     op, calls = importlib.import_module(f"fusewright.ops.{spec.name}")._op, []
     lookup = op._lookup
-    monkeypatch.setattr(op, "_latest", dataclasses.replace(op._latest, mode=None))
-    monkeypatch.setattr(op, "_lookup", lambda args: (calls.append(args), lookup(args))[1])
+    monkeypatch.setattr(op, "latest", op._call_anew)
+    monkeypatch.setattr(op, "_lookup", lambda args: (calls.append(op.settle(*args)), lookup(args))[1])
     with fw.backend("triton"):
         spec.op(*inputs(spec), **spec.options)
         assert set(torch.library.opcheck(op.registered, calls[0]).values()) == {"SUCCESS"}

@@ -1,4 +1,4 @@
-"""The two ends of a decode step, and its plain projections.
+"""The two ends of a decode step, and the plain projections.
 
 The step takes each row's token and position from the device and leaves the next ones there, so steps
 can be queued without the host knowing a single token. A vacant row has position -1.
@@ -6,11 +6,13 @@ can be queued without the host knowing a single token. A vacant row has position
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from fusewright.ops.common.projection import begin, linear_tile
+from fusewright.ops.common.projection import Tile, begin, linear_tile, tile_position
 from fusewright.ops.common.selection import entries, to_keys
 from fusewright.ops.sample.kernels import draw, first_largest
 from fusewright.runtime.language import Constants, Pointer, Scalar, let_next_start, span, wait_for_previous
+from fusewright.runtime.launch import Launch
 
 
 @triton.jit
@@ -40,26 +42,19 @@ def linear_kernel(
     x: Pointer, norm: Pointer, w: Pointer, bias: Pointer, residual: Pointer, out: Pointer,
     rows: Scalar, outputs: Scalar, eps: Scalar, WIDTH: tl.constexpr, TILE: Constants,
 ) -> None:  # fmt: skip
-    """out = rms_norm(x) @ w.T + bias + residual, for contiguous tensors and one tile of rows."""
+    """out = rms_norm(x) @ w.T + bias + residual, for contiguous tensors."""
     begin(TILE)
-    strides = (WIDTH, 1)
-    linear_tile(
-        x,
-        norm,
-        w,
-        bias,
-        residual,
-        out,
-        0,
-        tl.program_id(0),
-        rows,
-        outputs,
-        strides,
-        strides,
-        eps,
-        WIDTH,
-        TILE,
-    )
+    m, n, steps = 0, tl.program_id(0), (WIDTH, 1)
+    if TILE.rows > 16:
+        m, n = tile_position(rows, tl.cdiv(outputs, TILE.outputs), TILE)
+    linear_tile(x, norm, w, bias, residual, out, m, n, rows, outputs, steps, steps, eps, WIDTH, TILE)
+
+
+def linear_launcher(rows: int, weight: Tensor, eps: float, tile: Tile) -> Launch:
+    """A tile of up to 16 rows must hold them all."""
+    outputs, width = weight.shape
+    sizes = {"rows": rows, "outputs": outputs, "WIDTH": width, "eps": eps}
+    return Launch(linear_kernel, (tile.blocks(rows, outputs),), weight.device, **sizes, **tile.options())
 
 
 @triton.jit

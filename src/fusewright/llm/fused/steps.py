@@ -171,10 +171,10 @@ class DecodeSteps:
         formats = [getattr(linear.weight, "format", None) for linear in linears]
         if not any(formats):
             return False
+        if norm is not None and quantized.takes_together(self.rows, x.dtype, formats):
+            x, norm = self._norm(x, norm)
         sizes, eps = [out.shape[1] for out in outs], self.model.config.eps
-        launch = quantized.launcher(
-            self.rows, x.shape[1], sizes, formats, x.device, eps=eps, chained=self.chained
-        )
+        launch = quantized.launcher(x, sizes, formats, eps=eps, chained=self.chained)
         parts = ([linear.weight.data for linear in linears], [linear.bias for linear in linears], outs)
         launch(x, norm, residual, *[tensor for part in parts for tensor in (*part, None, None)[:3]])
         return True
@@ -198,8 +198,5 @@ class DecodeSteps:
         tile = projection.config(
             self.rows, outputs, width, x.dtype, self.target, adds=adds, chained=self.chained
         )
-        sizes = {"rows": self.rows, "outputs": outputs, "WIDTH": width, "eps": self.model.config.eps}
-        launch = Launch(
-            kernels.linear_kernel, (tile.blocks(self.rows, outputs),), x.device, **sizes, **tile.options()
-        )
+        launch = kernels.linear_launcher(self.rows, linear.weight, self.model.config.eps, tile)
         launch(x, norm, linear.weight, linear.bias, residual, out)

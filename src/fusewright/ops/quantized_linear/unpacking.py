@@ -84,6 +84,26 @@ def quad_of(words: tl.tuple, QUAD: tl.constexpr, L: Constants) -> Block:
         return codes
 
 
+@triton.jit
+def _code(quad: Block, BYTE: tl.constexpr) -> Block:
+    """Set into a float where its bits count ones, which is several times quicker than a conversion."""
+    POSITION: tl.constexpr = BYTE % 2 * 8
+    bits = (quad >> (BYTE // 2 * 16)) & (255 << POSITION) | ((150 - POSITION) << 23)
+    return bits.to(tl.float32, bitcast=True) - 2.0 ** (23 - POSITION)
+
+
+@triton.jit
+def eight_weights(words: tl.tuple, PART: tl.constexpr, L: Constants) -> Block:
+    """One of a block's four parts, exactly, as float32 `[threads, 8]`."""
+    scale, offset = scale_and_offset(words, PART // 2 if L.group == 16 else 0, L)
+    w: tl.tuple = ()
+    for e in tl.static_range(8):
+        w += (scale * _code(quad_of(words, 2 * PART + e // 4, L), e % 4) + offset,)
+    even = tl.join(tl.join(w[0], w[4]), tl.join(w[2], w[6]))
+    odd = tl.join(tl.join(w[1], w[5]), tl.join(w[3], w[7]))
+    return tl.join(even, odd).reshape(scale.shape[0], 8)
+
+
 @triton.jit(do_not_specialize=["count"])
 def dequantize_kernel(
     data: Pointer, ids: Pointer, out: Pointer, count: Scalar, WIDTH: tl.constexpr, L: Constants,
@@ -99,12 +119,10 @@ def dequantize_kernel(
         rows = tl.load(ids + rows).to(tl.int64)
     words = fetch_block(data, rows, tl.minimum(block, BLOCKS - 1), L)
     for i in tl.static_range(4):
-        scale, offset = scale_and_offset(words, i // 2 if L.group == 16 else 0, L)
-        quads = tl.join(quad_of(words, 2 * i, L), quad_of(words, 2 * i + 1, L))
-        codes = (quads[:, :, None] >> (8 * tl.arange(0, 4))[None, None, :].to(tl.uint32)) & 255
-        weights = scale[:, None] * codes.reshape(ROWS * LANES, 8).to(tl.float32) + offset[:, None]
         k = (32 * block + 8 * i)[:, None] + tl.arange(0, 8)[None, :]
-        tl.store(out + n[:, None] * WIDTH + k, weights, mask=(n < count)[:, None] & (k < WIDTH))
+        tl.store(
+            out + n[:, None] * WIDTH + k, eight_weights(words, i, L), mask=(n < count)[:, None] & (k < WIDTH)
+        )
 
 
 def launcher(count: int, width: int, format: Format, device: torch.device) -> Launch:
