@@ -86,11 +86,11 @@ def run_optimizer(dtype):
 def run_prompt(model, length):
     from fusewright.llm.cache import Cache, Span
     from fusewright.llm.forward import forward
-    from fusewright.llm.fused.prompt import PromptSteps
+    from fusewright.llm.fused.short_prompt import prompt_steps
 
     cache = Cache(model)
     cache.reserve(length + 256)
-    forward(model, PromptSteps(model, [Span(cache, length % 3, [0] * length)]))
+    forward(model, prompt_steps(model, [Span(cache, length % 3, [0] * length)]))
 
 
 def run_decode(model, rows):
@@ -112,8 +112,10 @@ def run_every_kernel(qwen):
     run_training_ops(100)
     run_training_ops(400)  # ROCm compiles apart for tensors under 2 GiB
     run_optimizer(torch.bfloat16)
-    run_op(specs()["quantized_linear"], (512, 1536, 1536, 4), torch.bfloat16)
+    for rows in (16, 512):
+        run_op(specs()["quantized_linear"], (rows, 1536, 1536, 4), torch.bfloat16)
     run_prompt(qwen, 100)
+    run_prompt(qwen, 1000)
     run_attention(128, torch.bfloat16)  # whose keys sum over whole groups
     run_attention(128, torch.bfloat16, cu_seqlens=torch.empty(9, dtype=torch.int32, device="meta"))
 
@@ -146,7 +148,8 @@ def run_every_variant(limits):
         )
     run_op(specs()["fourier_derivatives"], (10**5, 4, 64, 128, 8, 1), torch.float32)
     for format in ("int4", "int8"):
-        run_decode(meta_model(SHAPES["qwen2.5-1.5b"], torch.bfloat16, format), 1)
+        for rows in (1, 8, 16):
+            run_decode(meta_model(SHAPES["qwen2.5-1.5b"], torch.bfloat16, format), rows)
     widest = meta_model({**SHAPES["qwen3-0.6b"], "head_dim": 256}, torch.float16)
     for model in (widest, meta_model(SHAPES["smollm2-135m"], torch.float32)):
         run_prompt(model, 100)
@@ -172,7 +175,7 @@ def main(card, exhaustive):
             run_every_variant(CARDS[card][1])
 
         before = len(compiled)
-        for length in (*range(1, 40), 64, 255, 256, 300):
+        for length in (*range(1, 40), 64, 255, 256, 300, 313, 2048):
             run_prompt(qwen, length)
         for rows in range(2, 17):
             run_decode(qwen, rows)

@@ -176,7 +176,7 @@ def test_a_chat_reads_only_what_is_new(path, monkeypatch):
         patch.setattr(
             decoder,
             "forward",
-            lambda model, steps: (read.append(len(steps.tokens)), forward(model, steps))[1],
+            lambda model, steps, **how: (read.append(len(steps.tokens)), forward(model, steps, **how))[1],
         )
         answer = chat.send("Go on", max_new_tokens=2)
     assert answer == llm.generate(chat.messages[:-1], max_new_tokens=2)

@@ -47,6 +47,20 @@ def test_16_bit(family, dtype, path):
     assert_matches(build(FAMILIES[family], dtype), token_ids(70), prefill=68)
 
 
+@pytest.mark.kernels
+@pytest.mark.parametrize("short", [True, False])
+def test_either_side_of_a_short_prompt(short, monkeypatch):
+    from fusewright.llm.fused import short_prompt
+
+    model, ids = build({**FAMILIES["llama-biased"], "num_hidden_layers": 1}, DTYPES[-1]), token_ids(67)
+    work = 2 * 66 * model.config.hidden_size * model.config.intermediate_size
+    monkeypatch.setattr(short_prompt, "MOST_WORK", work if short else work - 1)
+    assert_matches(model, ids, prefill=66)
+    with kernels("swiglu_kernel" if not short else "gate_up_swiglu_kernel") as names:
+        fw.load(model, device=DEVICE, dtype=model.dtype).logits(ids[:66], prefill=66)
+    assert ("swiglu_kernel" in names) != short
+
+
 @pytest.mark.parametrize("prefill", [0, 1])
 def test_from_the_first_position(prefill, path):
     assert_matches(build(), token_ids(3), prefill)

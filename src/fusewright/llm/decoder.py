@@ -38,7 +38,9 @@ class Decoder(Protocol):
         """Vacate every row and wait for steps under way. The decoder can then be used again."""
 
 
-def read_prompts(model: Model, decoder: Decoder, spans: Sequence[Span]) -> Iterator[tuple[Steps, Any]]:
+def read_prompts(
+    model: Model, decoder: Decoder, spans: Sequence[Span], *, caches_only: bool = False
+) -> Iterator[tuple[Steps, Any]]:
     """Fill the caches, in chunks that pack short prompts and cut long ones. Yields each chunk's result."""
     chunks: list[list[Span]] = []
     room = 0
@@ -53,7 +55,7 @@ def read_prompts(model: Model, decoder: Decoder, spans: Sequence[Span]) -> Itera
             done, room = done + len(piece), room - len(piece)
     for chunk in chunks:
         steps = decoder.prompt_steps(chunk)
-        yield steps, forward(model, steps)
+        yield steps, forward(model, steps, caches_only=caches_only)
 
 
 class ReferenceDecoder:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fusewright.llm.cache import Span
 from fusewright.llm.weights import Layer, Linear, Model
+from fusewright.ops.qk_norm_rope import qk_norm_rope
 from fusewright.ops.quantized_linear import QuantizedWeight, quantized_linear, rows_of
 from fusewright.ops.rms_norm import rms_norm
 from fusewright.ops.rope import rope
@@ -42,8 +43,12 @@ class EagerSteps:
         return _apply(layer.q, x), _apply(layer.k, x), _apply(layer.v, x)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
-        q, k = self._heads(q, layer.q_norm), self._heads(k, layer.k_norm)
-        return self.attend_rotated(*rope(q, k, self.cos, self.sin), v, layer)
+        q, k = self._heads(q), self._heads(k)
+        if layer.q_norm is None or layer.k_norm is None:
+            q, k = rope(q, k, self.cos, self.sin)
+        else:
+            q, k = qk_norm_rope(q, k, layer.q_norm, layer.k_norm, self.cos, self.sin, self.config.eps)
+        return self.attend_rotated(q, k, v, layer)
 
     def attend_rotated(self, q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
         """For q and k `[1, heads, tokens, head_dim]`."""
@@ -79,9 +84,8 @@ class EagerSteps:
     def norm_logits(self, x: Tensor) -> Tensor:
         return widened(_apply(Linear(self.model.head), rms_norm(x, self.model.norm, self.config.eps)))
 
-    def _heads(self, x: Tensor, norm: Tensor | None = None) -> Tensor:
-        x = x.view(1, x.shape[0], -1, self.config.head_dim)
-        return (x if norm is None else rms_norm(x, norm, self.config.eps)).transpose(1, 2)
+    def _heads(self, x: Tensor) -> Tensor:
+        return x.view(1, x.shape[0], -1, self.config.head_dim).transpose(1, 2)
 
 
 def _apply(linear: Linear, x: Tensor) -> Tensor:

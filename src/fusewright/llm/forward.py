@@ -27,11 +27,17 @@ class Steps(Protocol):
     def norm_logits(self, x: Tensor) -> Tensor: ...
 
 
-def forward(model: Model, steps: Steps) -> Tensor:
-    """The residual stream after the last layer. `steps.norm_logits` turns it into logits."""
+def forward(model: Model, steps: Steps, *, caches_only: bool = False) -> Tensor:
+    """The residual stream after the last layer. `steps.norm_logits` turns it into logits.
+
+    With `caches_only` it stops once the last layer's keys and values are stored, and returns None.
+    """
     x = steps.embed()
     for layer in model.layers:
         q, k, v = steps.norm_qkv(x, layer)
-        x = steps.project_add(steps.attend(q, k, v, layer), layer.out, x)
+        attended = steps.attend(q, k, v, layer)
+        if caches_only and layer is model.layers[-1]:
+            return None
+        x = steps.project_add(attended, layer.out, x)
         x = steps.project_add(steps.norm_gate_up(x, layer), layer.down, x)
     return x

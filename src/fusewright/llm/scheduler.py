@@ -40,9 +40,8 @@ class Scheduler:
         free = [row for row in range(self.decoder.rows) if row not in self.seated]
         arrivals = {row: self.waiting.popleft() for row in free[: len(self.waiting)]}
         # A prompt's last token is left to the first decode step, so the prompt path needs no logits.
-        for _ in read_prompts(
-            self.model, self.decoder, [_uncached(request) for request in arrivals.values()]
-        ):
+        spans = [_uncached(request) for request in arrivals.values()]
+        for _ in read_prompts(self.model, self.decoder, spans, caches_only=True):
             pass
         for row, request in arrivals.items():
             self.decoder.seat(row, request)

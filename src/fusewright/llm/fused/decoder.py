@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusewright.llm.cache import Cache, Span
 from fusewright.llm.forward import Steps, forward
-from fusewright.llm.fused.prompt import PromptSteps
+from fusewright.llm.fused.short_prompt import prompt_steps
 from fusewright.llm.fused.steps import OUTBOX, DecodeSteps
 from fusewright.llm.request import Request
 from fusewright.llm.weights import Model
@@ -48,7 +48,7 @@ class FusedDecoder:
         return graph
 
     def prompt_steps(self, spans: Sequence[Span]) -> Steps:
-        return PromptSteps(self.model, spans)
+        return prompt_steps(self.model, spans)
 
     def seat(self, row: int, request: Request) -> None:
         steps, options = self.steps, request.options

@@ -67,17 +67,18 @@ class PromptSteps(EagerSteps):
         self._all_fresh, self._borders = not any(piece.start for piece in spans), None
         if self._all_fresh and len(spans) > 1:
             self._borders = torch.tensor(offsets, device="cpu").to(model.device, non_blocking=True)
+        causal = partial(attention, causal=True, cu_seqlens=self._borders)
+        self._attenders = {
+            w: partial(on_backend, "triton", partial(causal, window=w)) for w in set(c.windows)
+        }
 
     def attend_rotated(self, q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
         caches = [piece.cache.layers[layer.index] for piece in self.spans]
         for extend, cache in zip(self._extensions, caches, strict=True):
             extend(k, v, cache)  # the RoPE kernel has stored k token by token, as v is
-        window = self.config.windows[layer.index]
-        attend = partial(
-            on_backend, "triton", partial(attention, causal=True, window=window, cu_seqlens=self._borders)
-        )
+        attend = self._attenders[self.config.windows[layer.index]]
         if self._all_fresh:
-            return attend(q, k, self._heads(v))[0].transpose(0, 1).flatten(1)
+            return attend(q, k, self._heads(v)).transpose(1, 2).reshape(q.shape[2], -1)
         parts = zip(self.spans, q.split(self._lengths, 2), caches, strict=True)
         outs = [attend(own, *cache[:, :, : piece.end].split(1)) for piece, own, cache in parts]
         return torch.cat([out[0].transpose(0, 1) for out in outs]).flatten(1)

@@ -57,9 +57,12 @@ def launcher(
     eps: float = 0.0,
     chained: bool = False,
     ahead: Ahead = NOTHING_AHEAD,
+    tile: projection.Tile | None = None,
 ) -> Launch:
     rows, hidden, target = Rows(x), len(w_gate), target_of(x.device)
-    tile = projection.config(rows.count, hidden, rows.width, x.dtype, target, matrices=2, chained=chained)
+    tile = tile or projection.config(
+        rows.count, hidden, rows.width, x.dtype, target, matrices=2, chained=chained
+    )
     return Launch(
         gate_up_swiglu_kernel,
         (tile.blocks(rows.count, hidden),),

@@ -48,13 +48,20 @@ def qkv_projection_kernel(
         )
 
 
-def launcher(x: Tensor, weights: tuple[Tensor, ...], *, eps: float = 0.0, chained: bool = False) -> Launch:
+def launcher(
+    x: Tensor,
+    weights: tuple[Tensor, ...],
+    *,
+    eps: float = 0.0,
+    chained: bool = False,
+    tile: projection.Tile | None = None,
+) -> Launch:
     rows = Rows(x)
     outputs = tuple(len(weight) for weight in weights)
     # Triton gives the kernel's branches two sets of pipeline buffers, so a tile may use only half.
     target = target_of(x.device)
     target = replace(target, shared_memory=target.shared_memory // 2)
-    tile = projection.config(rows.count, sum(outputs), rows.width, x.dtype, target, chained=chained)
+    tile = tile or projection.config(rows.count, sum(outputs), rows.width, x.dtype, target, chained=chained)
     return Launch(
         qkv_projection_kernel,
         (tile.blocks(rows.count, *outputs),),
