@@ -43,10 +43,8 @@ class Chunking(NamedTuple):
 def config(width: int) -> Chunking:
     padded = max(next_power_of_2(width), 32)
     size = max(8, padded // 4096)
-    tile = min(padded, 8192)
-    return Chunking(
-        size, padded // size, tile // size, max(min(tile, 2048) // size, 1), clamp(tile // 512, 1, 16)
-    )
+    tile, warps = min(padded, 4096), clamp(padded // 512, 1, 16)
+    return Chunking(size, padded // size, tile // size, max(min(tile, 2048) // size, 1), warps)
 
 
 @triton.jit
@@ -142,7 +140,9 @@ def shortlist(
     GAP: tl.constexpr = 1 << (23 - row[0].dtype.element_ty.fp_mantissa_width)  # between unequal keys
     top = tl.max(peaks).to(tl.int64)
     bottom = tl.full((), ABSENT + 1, tl.int64)
-    low, high = bottom, tl.where(k <= row[2] // CHUNKS.size, top, bottom)
+    few = k <= row[2] // CHUNKS.size  # then the lowest peak is a start that saves several steps
+    lowest = tl.min(tl.where(peaks == ABSENT, 0x7FFFFFFF, peaks)).to(tl.int64)
+    low, high = tl.where(few, lowest, bottom), tl.where(few, top, bottom)
     while high - low >= GAP:
         middle = (low + high + 1) >> 1
         low, high = _narrow(low, middle, high, tl.sum((peaks >= middle.to(tl.int32)).to(tl.int32)), k)
@@ -155,10 +155,11 @@ def shortlist(
     tl.debug_barrier()
 
     high = tl.where(k < row[2], top, low)
+    held, _ = load_listed(row, workspace, listed, 0, NAN_FIRST, CHUNKS)  # usually all there is
     while high - low >= GAP:
         middle = (low + high + 1) >> 1
-        counts = tl.zeros((CHUNKS.per_tile, CHUNKS.size), tl.int32)
-        for start in range(0, listed, CHUNKS.per_tile):
+        counts = (held >= middle.to(tl.int32)).to(tl.int32)
+        for start in range(CHUNKS.per_tile, listed, CHUNKS.per_tile):
             keys, _ = load_listed(row, workspace, listed, start, NAN_FIRST, CHUNKS)
             counts += (keys >= middle.to(tl.int32)).to(tl.int32)
         low, high = _narrow(low, middle, high, tl.sum(counts), k)

@@ -56,7 +56,9 @@ def qk_norm_rope_backward_kernel(
 
 def plan(q: Tensor, k: Tensor, _: Tensor, __: Tensor, cos: Tensor, sin: Tensor, eps: float) -> Function:
     layout = Layout(q, k, cos, sin)
-    launch = layout.launch(rope_kernel, (layout.places * layout.across,), eps=float(eps), TRANSPOSED=False)
+    launch = layout.launch(
+        rope_kernel, (layout.places * layout.across,), warps=2, eps=float(eps), TRANSPOSED=False
+    )
     new_q, new_k = layout.allocators
 
     def run(q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -74,7 +76,7 @@ def plan_backward(*args: Any) -> Function:
         RESIDENT * target_of(q.device).processors // max(layout.across, 1), 1, max(layout.places, 1)
     )
     fixed = {"places": layout.places, "eps": float(eps), "grad_strides": strides_of(grad_q, grad_k)}
-    launch = layout.launch(qk_norm_rope_backward_kernel, (layout.across, splits), **fixed)
+    launch = layout.launch(qk_norm_rope_backward_kernel, (layout.across, splits), warps=1, **fixed)
     new_sums, add_up = adder(layout.across * splits, [(w.shape, w.dtype) for w in weights], q.device)
 
     def run(*args: Any) -> tuple[Tensor, ...]:

@@ -17,7 +17,7 @@ from fusewright.runtime.layout import cdiv, next_power_of_2
 from fusewright.runtime.op import Function
 from fusewright.runtime.shortcuts import allocator
 
-BLOCK, WARPS = 1024, 1  # elements and warps per block, by a sweep on an H100
+BLOCK = 1024  # elements, for one warp or with a norm two, by a sweep on an H100
 
 
 class Sizes(NamedTuple):
@@ -44,8 +44,8 @@ class Layout:
             for x, count in zip((q, k), heads, strict=True)
         ]
 
-    def launch(self, kernel: Any, grid: tuple[int, ...], **fixed: Any) -> Launch:
-        return Launch(kernel, grid, self.device, S=self.sizes, num_warps=WARPS, **self.fixed, **fixed)
+    def launch(self, kernel: Any, grid: tuple[int, ...], warps: int = 1, **fixed: Any) -> Launch:
+        return Launch(kernel, grid, self.device, S=self.sizes, num_warps=warps, **self.fixed, **fixed)
 
 
 def strides_of(*tensors: Tensor) -> tuple[tuple[int, ...], ...]:

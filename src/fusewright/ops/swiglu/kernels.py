@@ -62,7 +62,7 @@ def _load(
 
 def launcher(kernel: Any, gate: Tensor, up: Tensor) -> Launch:
     rows = Rows(gate)
-    block = clamp(next_power_of_2(rows.width), 128, 1024)
+    block = clamp(next_power_of_2(rows.width), 128, 512)
     fixed = {
         "width": rows.width,
         "gate_strides": rows.strides,
