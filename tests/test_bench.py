@@ -104,6 +104,17 @@ def test_a_stored_run_becomes_a_page_and_a_chart_with_its_losses(run, tmp_path, 
     assert "needs --from" in run("bench", "--case", "*")[2]
 
 
+def test_a_page_tells_two_runs_on_one_card_apart(run, tmp_path):
+    document = json.loads(STORED.read_text())
+    document["machine"]["commit"] = "abc123"
+    (file := tmp_path / "run.json").write_text(json.dumps(document))
+    [alone], both = (
+        re.findall(r"^## (.+)", run("bench", "--from", STORED, *more, "--markdown")[1], re.M)
+        for more in ((), ("--from", file))
+    )
+    assert both == [f"{alone}; commit unknown", f"{alone}; commit abc123"]
+
+
 def test_a_page_shows_the_sweeps_misses_and_each_ops_worst(run, tmp_path):
     document = json.loads(STORED.read_text())
     row = {**document["results"][0], "name": "sweep", "rivals": {"eager": 20.0}, "target": 30.0}

@@ -9,8 +9,10 @@ from fusewright.bench.sweep import NAME as SWEEP
 
 def markdown(runs: Sequence[Run]) -> str:
     blocks = ["# Results", "Written by `fusewright bench --markdown`. A speed-up is over the best rival."]
+    titles = [run.title for run in runs]
     for run in runs:
-        blocks += [f"## {run.title}", f"{run.software}. {run.ceilings}."]
+        title = run.title if titles.count(run.title) == 1 else f"{run.title}; commit {run.commit}"
+        blocks += [f"## {title}", f"{run.software}. {run.ceilings}."]
         if short := [r for r in run.results if r.met is False or (r.loses and r.name != SWEEP)]:
             blocks += ["### Behind a rival, or short of a target", _table(short)]
         for name in dict.fromkeys(r.name for r in run.results):

@@ -27,7 +27,11 @@ class Run:
     def software(self) -> str:
         versions = self.machine["versions"].items()
         named = ", ".join(f"{name} {version}" for name, version in versions if version != "not installed")
-        return f"{named}; commit {self.machine.get('commit') or 'unknown'}"
+        return f"{named}; commit {self.commit}"
+
+    @property
+    def commit(self) -> str:
+        return self.machine.get("commit") or "unknown"
 
 
 def read(path: Path) -> Run:
