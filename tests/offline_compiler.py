@@ -109,6 +109,7 @@ def run_every_kernel(qwen):
     run_op(specs()["linear_cross_entropy"], (512, 64, 32_000), torch.float16)
     x, weight, bias = specs()["linear_gelu"].inputs(Random(torch.bfloat16, "meta"), 8192, 768, 3072)
     plan_after_cublas(x, weight, "gelu")(x, weight, bias)
+    run_op(specs()["linear_gelu"], (4096, 640, 2560), torch.bfloat16)
     run_training_ops(100)
     run_training_ops(400)  # ROCm compiles apart for tensors under 2 GiB
     run_optimizer(torch.bfloat16)
@@ -136,6 +137,8 @@ def run_every_variant(limits):
         run_op(spec, spec.cases[-1], dtype)
     for name in ("qkv_projection", "gate_up_swiglu"):
         run_op(specs()[name], (10**5, *specs()[name].workloads[0].shape[1:]), torch.bfloat16)
+    for rows, odd in itertools.product((1, 333, 1000), (0, 1)):
+        run_op(specs()["linear_gelu"], (rows, 320 + odd, 2560 + odd), torch.bfloat16)
     counts = (100, 500, 1000, 2000, 4000, 5000, 10**5) if limits.roomy else (10**5,)
     for rows, width, dtype in itertools.product(counts, (128, 256), (torch.bfloat16, torch.float32)):
         run_op(specs()["ffn"], (rows, width, 2048), dtype)

@@ -17,9 +17,9 @@ LIGHT = {
     "rms_norm": (333, 1280),
     "add_rms_norm": (19, 1280),
     "qkv_projection": (3, 128, 64, 32),
-    "linear_gelu": (19, 640, 2560),
+    "linear_gelu": (19, 640, 8208),
     "swiglu_mlp": (19, 128, 512),
-    "ffn": (19, 640, 1280),
+    "ffn": (19, 640, 8208),
 }
 
 
@@ -50,10 +50,13 @@ def launched(function, *args):
         ("add_rms_norm", (8192, 1024), True, True),
         ("swiglu_mlp", (8193, 128, 512), True, True),
         ("gate_up_swiglu", (1, 128, 512), True, False),
+        ("linear_gelu", (5003, 640, 2560), True, True),
+        ("linear_gelu", (5003, 641, 2561), True, False),
+        ("linear_gelu", (19, 641, 2561), True, True),
         ("linear_gelu", (333, 640, 2560), False, True),
         ("linear_gelu", (333, 641, 2560), False, False),
         ("linear_gelu", (333, 640, 2561), False, False),
-        ("ffn", (1, 105, 425), True, False),
+        ("ffn", (1, 105, 425), True, True),
     ],
     ids=str,
 )

@@ -241,11 +241,13 @@ def test_real_sizes_are_right_and_the_same_every_time(rows, width, dtype):
     [
         ((512, 128, 512), torch.float32, ["ffn_kernel"]),
         ((5000, 128, 512), torch.float32, []),
-        ((16, 256, 4096), torch.bfloat16, []),
+        ((16, 256, 4096), torch.bfloat16, ["linear_gelu_kernel"]),
+        ((16, 256, 8192), torch.bfloat16, []),
         ((4096, 128, 8192), torch.bfloat16, ["ffn_kernel"]),
         ((16_383, 256, 512), torch.bfloat16, []),
         ((16_384, 256, 512), torch.bfloat16, ["ffn_kernel"]),
-        ((4500, 768, 3072), torch.bfloat16, []),
+        ((4500, 768, 3072), torch.bfloat16, ["activation_kernel"]),
+        ((6145, 768, 3072), torch.bfloat16, []),
         ((8192, 2048, 4096), torch.bfloat16, ["activation_kernel"]),
     ],
     ids=str,
@@ -297,6 +299,37 @@ def test_the_activation_after_cublas(dtype):
     torch.testing.assert_close(
         (out, before), (F.gelu(F.linear(x, w, b)), F.linear(x, w, b)), rtol=1e-2, atol=1e-4
     )
+
+
+@pytest.mark.parametrize(
+    ("sizes", "needs"),
+    [
+        ((3, 48, 272), (True, True, True)),
+        ((130, 70, 261), (True, True, True)),
+        ((130, 70, 261), (True, False, False)),
+        ((130, 70, 261), (False, True, False)),
+        ((130, 70, 261), (False, False, True)),
+        ((530, 144, 144), (True, True, True)),
+        pytest.param((530, 1040, 1040), (True, True, True), marks=pytest.mark.gpu),
+    ],
+    ids=str,
+)
+def test_a_small_layer_trains_in_three_launches(sizes, needs):
+    args = [
+        arg.requires_grad_(need)
+        for arg, need in zip(inputs(*sizes, dtype=torch.float16), needs, strict=False)
+    ]
+    assert_right(fw.linear_gelu, *args)
+    with kernels() as names:
+        fw.linear_gelu(*args).sum().backward()
+    assert names == ["linear_gelu_kernel", "activation_backward_kernel", "linear_gradients_kernel"]
+
+
+def test_a_small_layer_without_rows_has_gradients_of_zero():
+    x, w, b = inputs(0, dtype=torch.float16)[:3]
+    with kernels("linear_gradients_kernel"):
+        fw.linear_gelu(x, w, b).sum().backward()
+    assert x.grad.shape == x.shape and not w.grad.any() and not b.grad.any()
 
 
 @pytest.mark.gpu

@@ -10,8 +10,9 @@ from torch import Tensor
 from fusewright.ops.common.linear import as_matrix
 from fusewright.ops.dropout_add import dropout_add, new_seed
 from fusewright.ops.ffn import reference
-from fusewright.ops.linear_gelu import is_light, linear_activation
+from fusewright.ops.linear_gelu import linear_activation
 from fusewright.ops.linear_gelu.reference import ACTIVATIONS
+from fusewright.ops.linear_gelu.sizes import is_light
 from fusewright.runtime import gradients
 from fusewright.runtime.autocast import autocast_like_linear, is_autocasting
 from fusewright.runtime.checks import Checks

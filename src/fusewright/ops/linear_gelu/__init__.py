@@ -10,10 +10,10 @@ from torch.compiler import is_dynamo_compiling
 
 from fusewright.ops.common.linear import linear_gradients
 from fusewright.ops.linear_gelu import reference
+from fusewright.ops.linear_gelu.sizes import is_light, is_small, product_wins
 from fusewright.runtime import gradients
 from fusewright.runtime.autocast import autocast_like_linear, is_autocasting
 from fusewright.runtime.checks import Checks
-from fusewright.runtime.layout import matrix_shape
 from fusewright.runtime.op import Function, Op
 
 _checks = Checks("linear_gelu")
@@ -47,18 +47,9 @@ def _check(x: Tensor, weight: Tensor, bias: Tensor | None, *_: object) -> None:
 
 
 def _wins(x: Tensor, weight: Tensor, _: Tensor | None, activation: str, keep: bool) -> bool:
-    """By measurements on an H100. Rows of an awkward length are loaded an element at a time."""
-    (rows, width), outputs = matrix_shape(x), weight.shape[0]
     if keep:
-        return x.dtype == torch.float32 or outputs % 8 == 0
-    if x.dtype == torch.float32:
-        return rows == 1
-    # Past that width, cuBLAS gains more than the fusion saves.
-    return rows <= 16 or (width <= 1536 and width % 16 == 0 and outputs % 16 == 0)
-
-
-def is_light(x: Tensor, weight: Tensor) -> bool:
-    return matrix_shape(x)[0] * weight.numel() < 2**36
+        return x.dtype == torch.float32 or weight.shape[0] % 8 == 0 or is_small(x, weight)
+    return product_wins(x, weight)
 
 
 def _when_light(x: Tensor, weight: Tensor, _: Tensor | None, activation: str, keep: bool) -> Function | None:
@@ -78,6 +69,9 @@ def _backward(
     keep: bool,
     before: Tensor,
 ) -> tuple[Tensor | None, ...]:
+    if is_small(x, weight):
+        found = _small_gradients(grads[0], before, x, weight, activation, *needs[:3])
+        return gradients.only_needed(found, needs)
     grad_before, sums = _through_activation(grads[0], before, activation)
     grad_bias = sums.sum(0) if needs[2] else None
     return *linear_gradients(needs, (grad_before,), x, (weight,)), grad_bias, None, None
@@ -97,5 +91,11 @@ _op = Op(
 _through_activation = Op(
     "activation_backward(Tensor grad, Tensor before, str activation) -> (Tensor, Tensor)",
     reference=reference.activation_backward,
-    plan="linear_gelu.kernels:plan_backward",
+    plan="linear_gelu.backward:plan_activation",
+)
+_small_gradients = Op(
+    "linear_gelu_gradients(Tensor grad, Tensor before, Tensor x, Tensor weight, str activation, bool for_x,"
+    " bool for_weight, bool for_bias) -> (Tensor, Tensor, Tensor)",
+    reference=reference.gradients,
+    plan="linear_gelu.backward:plan_small",
 )

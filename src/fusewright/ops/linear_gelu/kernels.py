@@ -2,20 +2,18 @@
 
 The product is never read back: inference writes one tensor where PyTorch writes two and reads one, and
 training writes the activation's input beside it. With that second store cuBLAS and a separate
-activation are quicker, so `auto` trains on those. The backward kernel multiplies by the slope and sums
-for the bias in the same pass; the two products that follow are PyTorch's. Float32 until the stores.
+activation are quicker, so `auto` trains on those, unless the rows are few. Float32 until the stores.
 """
 
-import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from fusewright.ops.common import projection
-from fusewright.ops.common.activations import Activation, activate, activate_with_slope
+from fusewright.ops.common.activations import Activation, activate
 from fusewright.ops.common.projection import fetch, multiply, tile_position
-from fusewright.ops.linear_gelu.reference import SUMMED_ROWS
+from fusewright.ops.linear_gelu.sizes import product_wins
 from fusewright.runtime.backend import requested_backend
 from fusewright.runtime.language import Constants, Pointer, Scalar, Strides, span
 from fusewright.runtime.launch import Launch
@@ -49,28 +47,10 @@ def activation_kernel(
     tl.store(out + i, activate(tl.load(before + i, mask=inside).to(tl.float32), KIND), mask=inside)
 
 
-@triton.jit(do_not_specialize=["rows"])
-def activation_backward_kernel(
-    grad: Pointer, before: Pointer, out: Pointer, sums: Pointer, rows: Scalar, WIDTH: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, KIND: Constants,
-) -> None:  # fmt: skip
-    across = tl.cdiv(WIDTH, COLUMNS)
-    run = (tl.program_id(0) // across).to(tl.int64)
-    m, n = span(run, ROWS), span(tl.program_id(0) % across, COLUMNS)
-    place, inside = m[:, None] * WIDTH + n[None, :], (m < rows)[:, None] & (n < WIDTH)[None, :]
-    upstream, y = (
-        tl.load(grad + place, mask=inside, other=0.0),
-        tl.load(before + place, mask=inside, other=0.0),
-    )
-    result = upstream * activate_with_slope(y.to(tl.float32), KIND)[1]
-    tl.store(out + place, result, mask=inside)
-    tl.store(sums + run * WIDTH + n, tl.sum(result, 0), mask=n < WIDTH)
-
-
 def plan(x: Tensor, weight: Tensor, _: Tensor | None, activation: str, keep: bool) -> Function:
-    if keep and requested_backend() == "auto":
-        return plan_after_cublas(x, weight, activation)
     rows, outputs, target = Rows(x), len(weight), target_of(x.device)
+    if keep and requested_backend() == "auto" and not (rows.count <= 512 and product_wins(x, weight)):
+        return plan_after_cublas(x, weight, activation)
     tile = projection.config(rows.count, outputs, rows.width, x.dtype, target)
     launch = Launch(
         linear_gelu_kernel,
@@ -113,30 +93,5 @@ def plan_after_cublas(x: Tensor, weight: Tensor, activation: str) -> Function:
         out, before = new_out(), F.linear(x, weight, bias).contiguous()
         launch(before, out)
         return out, before
-
-    return run
-
-
-def plan_backward(grad: Tensor, _: Tensor, activation: str) -> Function:
-    (rows, width), device, columns = matrix_shape(grad), grad.device, 64
-    runs = cdiv(rows, SUMMED_ROWS)
-    launch = Launch(
-        activation_backward_kernel,
-        (runs * cdiv(width, columns),),
-        device,
-        rows=rows,
-        WIDTH=width,
-        ROWS=SUMMED_ROWS,
-        COLUMNS=columns,
-        KIND=Activation.of(activation, grad.dtype, target_of(device)),
-        num_warps=8,
-    )
-    new_out = allocator(grad.shape, grad.dtype, device)
-    new_sums = allocator((runs, width), torch.float32, device)
-
-    def run(grad: Tensor, before: Tensor, _: str) -> tuple[Tensor, Tensor]:
-        out, sums = new_out(), new_sums()
-        launch(grad.contiguous(), before.contiguous(), out, sums)
-        return out, sums
 
     return run

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fusewright.ops.common.linear import as_matrix, kernel_wins, linear_gradients
 from fusewright.ops.qkv_projection import reference
-from fusewright.runtime.autocast import autocast_like_linear
+from fusewright.runtime.autocast import autocast_like_linear, is_autocasting
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.op import Op
 
@@ -24,7 +24,9 @@ def qkv_projection(
 
     Weights are `[outputs, width]`, each with its own number of outputs. Any bias may be None.
     """
-    return _op(*autocast_like_linear(x, wq, wk, wv, bq, bk, bv))
+    if is_autocasting():
+        x, wq, wk, wv, bq, bk, bv = autocast_like_linear(x, wq, wk, wv, bq, bk, bv)
+    return _op(x, wq, wk, wv, bq, bk, bv)
 
 
 def _check(x: Tensor, wq: Tensor, wk: Tensor, wv: Tensor, *biases: Tensor | None) -> None:
