@@ -298,6 +298,15 @@ def test_a_warm_launch_reads_whichever_tensors_it_is_given():
     assert_right(fw.attention, others[-1], k, v)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tokens", "channels"), [(19, 64), (128, 128), (129, 128), (70, 256)])
+def test_auto_is_right_on_either_side_of_its_tiles_for_a_tiny_backward_pass(tokens, channels):
+    args = qkv(tokens, heads=4, kv=2, channels=channels, dtype=torch.bfloat16)
+    with kernels(*KERNELS), fw.backend("auto"):
+        comparison = fw.testing.compare(fw.attention, *args, causal=True)
+    assert comparison, str(comparison)
+
+
 @pytest.mark.skipif(not GPU or torch.cuda.get_device_capability() != (9, 0), reason="needs an H100")
 def test_what_auto_hands_to_cudnn(monkeypatch):
     from fusewright.runtime.launch import recorded_launches

@@ -23,7 +23,7 @@ class Tiles(NamedTuple):
 def config(channels: int, itemsize: int, target: Target, *, plain: bool, mask_rows: bool) -> Tiles:
     """`plain` is without a mask, a cap or dropout."""
     if target.name != "sm_90":
-        return _portable(channels * itemsize)
+        return portable(channels * itemsize)
     if itemsize == 4:
         if channels <= 64:
             return Tiles(Tile(64, 64, 4, 2), Tile(64, 32, 4, 2), Tile(64, 32, 4, 2))
@@ -40,10 +40,10 @@ def config(channels: int, itemsize: int, target: Target, *, plain: bool, mask_ro
         if plain:
             return Tiles(Tile(128, 64, 8, 2), Tile(128, 32, 8, 3), Tile(64, 64, 8, 2), True)
         return Tiles(Tile(64, 64, 4, 2), Tile(64, 32, 4, 2), Tile(64, 32, 8, 2), True)
-    return _portable(channels * itemsize)
+    return portable(channels * itemsize)
 
 
-def _portable(row_bytes: int) -> Tiles:
+def portable(row_bytes: int) -> Tiles:
     if row_bytes <= 128:
         return Tiles(Tile(64, 64, 4, 2), Tile(64, 64, 4, 2), Tile(64, 32, 4, 2))
     if row_bytes <= 256:

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from fusewright.ops.attention.layout import Operand
 from fusewright.ops.attention.reference import Options
-from fusewright.runtime.backend import requested_backend
 from fusewright.runtime.op import Function
 from fusewright.runtime.target import target_of
 
@@ -34,7 +33,7 @@ def or_else(
     options: Options,
 ) -> Function:
     """A function that calls `theirs` when cuDNN should run, and else `ours`."""
-    if (options.backend or requested_backend()) != "auto" or mask is not None or cu_seqlens is not None:
+    if not options.is_auto or mask is not None or cu_seqlens is not None:
         return ours
     if not _suits(q, k, v, options):
         return ours

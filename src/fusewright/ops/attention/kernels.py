@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fusewright.ops.attention import cudnn, documents
 from fusewright.ops.attention.backward import key_gradient_kernel, query_gradient_kernel
-from fusewright.ops.attention.config import Tile, config
+from fusewright.ops.attention.config import Tile, config, portable
 from fusewright.ops.attention.forward import attention_kernel
 from fusewright.ops.attention.layout import Operand, grain, reader, steps, strides_like
 from fusewright.ops.attention.parts import parts_adder
@@ -28,7 +28,9 @@ CACHED = 24 * 2**20  # bytes of keys and values that the blocks running at one t
 class _Problem:
     """What the three launches have in common."""
 
-    def __init__(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> None:
+    def __init__(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options, tiny: bool = False
+    ) -> None:
         self.batch, self.heads, self.queries, channels = q.shape
         self.keys, self.group = k.shape[2], self.heads // k.shape[1]
         self.device = q.device
@@ -37,7 +39,8 @@ class _Problem:
         padded, short, cap = dot_size(channels), q.element_size() == 2, options.softcap
         mask_rows = mask is not None and mask.shape[2] > 1
         plain = mask is None and not (cap or options.dropout_p)
-        self.tiles = config(channels, q.element_size(), self.target, plain=plain, mask_rows=mask_rows)
+        tuned = config(channels, q.element_size(), self.target, plain=plain, mask_rows=mask_rows)
+        self.tiles = portable(channels * q.element_size()) if tiny and tuned.described else tuned
         self.head_bytes = 2 * max(self.keys, self.queries) * channels * q.element_size()
         additive = mask is not None and mask.is_floating_point()
         self.settings: dict[str, Any] = {
@@ -134,7 +137,9 @@ def plan_backward(
     if not q.numel() or not k.numel():
         new_mask = allocator(mask.shape if for_mask else (0,), (mask if for_mask else q).dtype, q.device)
         return lambda *args: (*[new().zero_() for new, _ in results], new_mask().zero_())
-    problem, find = _Problem(q, k, v, mask, options), documents.finder(cu_seqlens, k.shape[2])
+    # A tiny pass would only wait for the host to hand over its nine descriptors.
+    tiny = options.is_auto and max(q.shape[2], k.shape[2]) <= 128 and q.numel() * k.shape[2] <= 2**26
+    problem, find = _Problem(q, k, v, mask, options, tiny), documents.finder(cu_seqlens, k.shape[2])
     operands = [*problem.operands, Operand(grad)]
     out_operand = Operand(out)
     pairs = problem.batch * problem.heads

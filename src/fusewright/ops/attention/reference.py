@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from fusewright.ops.dropout_add.reference import drop
+from fusewright.runtime.backend import requested_backend
 from fusewright.runtime.layout import emptied, widened, widened_alike, without_autocast
 from fusewright.runtime.op import is_transformed
 
@@ -25,6 +26,10 @@ class Options(NamedTuple):
     softcap: float | None
     dropout_p: float
     backend: str  # that the forward pass was called under; empty in traced code
+
+    @property
+    def is_auto(self) -> bool:
+        return (self.backend or requested_backend()) == "auto"
 
     def reach(self, queries: int, keys: int) -> tuple[int, int]:
         """How many keys before and after its own position a query sees."""
