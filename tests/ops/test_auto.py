@@ -16,10 +16,10 @@ pytestmark = pytest.mark.gpu
 LIGHT = {
     "rms_norm": (333, 1280),
     "add_rms_norm": (19, 1280),
-    "qkv_projection": (3, 128, 64, 32),
+    "qkv_projection": (3, 128, 8208, 32),
     "linear_gelu": (19, 640, 8208),
     "swiglu_mlp": (19, 128, 512),
-    "ffn": (19, 640, 8208),
+    "ffn": (19, 640, 1280),
 }
 
 
@@ -49,6 +49,8 @@ def launched(function, *args):
         ("rms_norm", (8192, 1024), True, True),
         ("add_rms_norm", (8192, 1024), True, True),
         ("swiglu_mlp", (8193, 128, 512), True, True),
+        ("qkv_projection", (3, 128, 64, 32), True, True),
+        ("linear_gelu", (8, 1000, 1000), False, False),
         ("gate_up_swiglu", (1, 128, 512), True, False),
         ("linear_gelu", (5003, 640, 2560), True, True),
         ("linear_gelu", (5003, 641, 2561), True, False),

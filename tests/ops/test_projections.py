@@ -45,6 +45,15 @@ def test_every_combination_of_frozen_inputs(spec):
         assert_right(spec.op, *[arg.requires_grad_(wanted[i % 3]) for i, arg in enumerate(args)])
 
 
+@pytest.mark.parametrize("frozen", [(), (0,), (1, 2, 3), (2, 4, 6)], ids=str)
+def test_small_projections_of_few_rows_take_a_launch_each_backward(frozen):
+    args = [arg.requires_grad_(i not in frozen) for i, arg in enumerate(inputs(QKV, dtype=torch.float16))]
+    assert_right(QKV.op, *args)
+    with kernels() as names:
+        torch.cat(QKV.op(*args[:5], None, args[6]), 1).sum().backward()
+    assert names == ["qkv_projection_kernel", *["linear_gradients_kernel"] * 3]
+
+
 @both
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_no_graph_is_built_when_none_is_wanted(spec, mode):

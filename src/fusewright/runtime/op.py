@@ -61,8 +61,8 @@ class Op:
         wins: whether `auto` should let it.
         in_parts: the op as other ops, for when the kernel does not fit or win. Without it the reference runs.
         when_light: takes arguments that need gradients. If they give the GPU too little work to hide a
-            backward pass in Python, it returns the op in PyTorch's own kernels, and else None. `auto` runs
-            that, except under `torch.compile`, checkpointing, or the capture of a CUDA graph.
+            backward pass in Python, it returns the form of the op that costs the host least, and else None.
+            `auto` runs that, except under `torch.compile`, checkpointing, or the capture of a CUDA graph.
         on_cpu: takes the arguments and returns what `auto` should run on a CPU in place of the reference,
             or None. Its gradient is `backward`.
     """

@@ -1,16 +1,31 @@
-"""What is left to PyTorch in linear layers that share an input: many rows, and the gradients."""
+"""Which linear layers suit our kernels, by measurements on an H100, and their gradients."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from fusewright.runtime.layout import matrix_shape, without_autocast
+from fusewright.runtime.layout import matrix_shape, or_empty, without_autocast
 
 
 def kernel_wins(x: Tensor, *_: object) -> bool:
-    """Where the projection kernels beat cuBLAS on an H100. In float32 they have no tensor cores."""
+    """Where the projection kernels beat cuBLAS. In float32 they have no tensor cores."""
     return matrix_shape(x)[0] <= (1 if x.dtype == torch.float32 else 16)
+
+
+def is_aligned(weight: Tensor) -> bool:
+    """If not, its rows are loaded in small pieces."""
+    return weight.shape[0] % 16 == 0 and weight.shape[1] % 16 == 0
+
+
+def is_small(x: Tensor, weight: Tensor) -> bool:
+    """Whether our backward products keep up with cuBLAS's, which take longer to launch."""
+    rows, outputs, weights = matrix_shape(x)[0], weight.shape[0], weight.numel()
+    if x.dtype.itemsize != 2:
+        return False
+    if is_aligned(weight):  # a block walks all the rows, or all the outputs
+        return rows <= 6144 and outputs <= 6144 and weights <= 2**23 and rows * weights <= 2**34
+    return rows <= 512 and outputs <= 3072 and weights <= 2**21
 
 
 def as_matrix(x: Tensor) -> Tensor:
@@ -31,3 +46,9 @@ def linear_gradients(
         grad_x = grad_x.view(x.shape)
     wanted = zip(needs[1:], matrices, strict=False)
     return [grad_x, *[grad.T @ as_matrix(x) if need else None for need, grad in wanted]]
+
+
+def layer_gradients(grad: Tensor, x: Tensor, weight: Tensor, *needs: bool) -> tuple[Tensor, ...]:
+    """Of one layer's input, weight and bias. Those that are not needed are empty."""
+    grad_bias = as_matrix(grad).sum(0) if needs[2] else None
+    return or_empty([*linear_gradients(needs, (grad,), x, (weight,)), grad_bias], (x, weight, weight))

@@ -1,6 +1,7 @@
 """A whole feed-forward block. Up to width 256 it is one launch, and its hidden layer stays on the chip."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from fusewright.ops.linear_gelu.reference import ACTIVATIONS
 from fusewright.ops.linear_gelu.sizes import is_light
 from fusewright.runtime import gradients
 from fusewright.runtime.autocast import autocast_like_linear, is_autocasting
+from fusewright.runtime.backend import on_backend
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.layout import matrix_shape
 from fusewright.runtime.op import Function, Op
@@ -88,7 +90,17 @@ def _fits(x: Tensor, w1: Tensor, b1: Any, w2: Tensor, *_: object) -> bool:
     return max(x.shape[-1], w2.shape[0]) <= MAX_FUSED_WIDTH
 
 
-def _wins(x: Tensor, w1: Tensor, b1: Any, w2: Tensor, b2: Any, *_: object) -> bool:
+def _wins(*args: Any) -> bool:
+    return _pays(*args) and not _trains_one_odd_row(*args)
+
+
+def _trains_one_odd_row(x: Tensor, *others: Any) -> bool:
+    """cuBLAS has kernels for one row, and ours would read the weights one by one."""
+    rows, width = matrix_shape(x)
+    return rows == 1 and width % 8 != 0 and x.dtype.itemsize == 2 and gradients.wanted(x, *others[:4])
+
+
+def _pays(x: Tensor, w1: Tensor, b1: Any, w2: Tensor, b2: Any, *_: object) -> bool:
     """By measurements on an H100."""
     rows, weights = matrix_shape(x)[0], w1.numel() + w2.numel()
     narrow, training = max(x.shape[-1], w2.shape[0]) <= 128, gradients.wanted(x, w1, b1, w2, b2)
@@ -97,8 +109,6 @@ def _wins(x: Tensor, w1: Tensor, b1: Any, w2: Tensor, b2: Any, *_: object) -> bo
         if training:
             return narrow and rows <= 2048 and weights <= 300_000
         return (rows <= 2048 and weights <= 600_000) or (narrow and (rows > 4096 or weights <= 300_000))
-    if training and rows == 1 and x.shape[-1] % 8:
-        return False  # cuBLAS has kernels for one row, and ours would read the weights one by one
     if training and not narrow:
         return rows >= 16_384  # at this width each layer's gradient recomputes the hidden one
     return rows >= 4096 or weights <= 1_200_000  # few tokens leave too few blocks to read more weights
@@ -125,12 +135,10 @@ def _in_parts(
 def _when_light(*args: Any) -> Function | None:
     """What `_in_parts` would come to, without the detour. Our own kernels are quicker where they win."""
     x, w1, _, _, _, _, seed, _, activation, _ = args
-    if (
-        (_fits(*args) and _wins(*args))
-        or seed is not None
-        or not is_light(x, w1)
-        or not gradients.wanted(*args[:3])
-    ):
+    if _fits(*args) and _pays(*args):
+        # One odd row costs our kernels 15 µs more on the GPU, but saves the host over 100.
+        return partial(on_backend, "triton", _op) if _trains_one_odd_row(*args) else None
+    if seed is not None or not is_light(x, w1) or not gradients.wanted(*args[:3]):
         return None
     activate, linear = ACTIVATIONS[activation], F.linear
 

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from fusewright.ops.common.linear import linear_gradients
+from fusewright.ops.common.linear import is_small, linear_gradients
 from fusewright.ops.linear_gelu import reference
-from fusewright.ops.linear_gelu.sizes import is_light, is_small, product_wins
+from fusewright.ops.linear_gelu.sizes import is_light, product_wins
 from fusewright.runtime import gradients
 from fusewright.runtime.autocast import autocast_like_linear, is_autocasting
 from fusewright.runtime.checks import Checks
@@ -53,7 +53,7 @@ def _wins(x: Tensor, weight: Tensor, _: Tensor | None, activation: str, keep: bo
 
 
 def _when_light(x: Tensor, weight: Tensor, _: Tensor | None, activation: str, keep: bool) -> Function | None:
-    if not is_light(x, weight):
+    if is_small(x, weight) or not is_light(x, weight):
         return None
     activate, linear = reference.ACTIVATIONS[activation], F.linear
     return lambda x, weight, bias, _, __: (activate(linear(x, weight, bias)),)

@@ -1,11 +1,8 @@
 """The gradients of activation(x @ w.T + bias).
 
-One kernel multiplies by the slope, and sums each run of rows for the bias in the same pass. For a large
-layer the two products that follow are PyTorch's. A small one would spend its time launching those, so a
-second kernel does all the rest: each of its blocks makes a tile of one of the three gradients.
+The kernel multiplies by the slope, and in the same pass sums each run of rows for the bias. A small layer
+finishes in one more launch. For any other, the two products that follow are PyTorch's.
 """
-
-from typing import NamedTuple
 
 import torch
 import triton
@@ -13,37 +10,14 @@ import triton.language as tl
 from torch import Tensor
 
 from fusewright.ops.common.activations import Activation, activate_with_slope
+from fusewright.ops.common.linear_backward import differentiator
 from fusewright.ops.linear_gelu.reference import SUMMED_ROWS
-from fusewright.runtime.language import Constants, Pointer, Scalar, dot, span
+from fusewright.runtime.language import Constants, Pointer, Scalar, span
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import cdiv, matrix_shape
 from fusewright.runtime.op import Function
 from fusewright.runtime.shortcuts import allocator
-from fusewright.runtime.target import Target, target_of
-
-
-class Tile(NamedTuple):
-    """One block's share of a product."""
-
-    rows: int
-    columns: int
-    depth: int  # terms per step
-
-    def blocks(self, rows: int, columns: int) -> int:
-        return cdiv(rows, self.rows) * cdiv(columns, self.columns)
-
-
-def config(rows: int, weights: int, target: Target) -> tuple[Tile, Tile, int]:
-    """The tiles of the input's gradient and of the weight's, and the stages. Measured on an H100."""
-    if rows <= 32:
-        return Tile(16, 32, 256), Tile(64, 128, 16), 3
-    if not target.roomy:
-        return Tile(64, 64, 64), Tile(64, 64, 64), 3
-    if rows <= 512:
-        return Tile(64, 32, 128), Tile(64, 128, 64), 4
-    if weights < 2**20:
-        return Tile(64, 64, 64), Tile(64, 64, 64), 4
-    return Tile(128, 128, 64), Tile(128, 128, 64), 3
+from fusewright.runtime.target import target_of
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -62,46 +36,6 @@ def activation_backward_kernel(
     result = upstream * activate_with_slope(y.to(tl.float32), KIND)[1]
     tl.store(out + place, result, mask=inside)
     tl.store(sums + run * WIDTH + n, tl.sum(result, 0), mask=n < WIDTH)
-
-
-@triton.jit(do_not_specialize=["rows", "weight_blocks", "input_blocks"])
-def linear_gradients_kernel(
-    grad: Pointer, sums: Pointer, x: Pointer, w: Pointer, grad_x: Pointer, grad_w: Pointer,
-    grad_bias: Pointer, rows: Scalar, weight_blocks: Scalar, input_blocks: Scalar, WIDTH: tl.constexpr,
-    OUTPUTS: tl.constexpr, INPUT: Constants, WEIGHT: Constants, RUN: tl.constexpr, SHARE: tl.constexpr,
-) -> None:  # fmt: skip
-    """A gradient that is not wanted has no blocks. Each of the bias's takes SHARE outputs."""
-    block = tl.program_id(0)
-    if block < input_blocks:
-        _product_tile(grad, OUTPUTS, 1, w, grad_x, block, rows, OUTPUTS, WIDTH, INPUT)
-    elif block < input_blocks + weight_blocks:
-        _product_tile(grad, 1, OUTPUTS, x, grad_w, block - input_blocks, OUTPUTS, rows, WIDTH, WEIGHT)
-    else:
-        n = span(block - input_blocks - weight_blocks, SHARE)
-        total = tl.zeros((SHARE,), tl.float32)
-        for run in range(tl.cdiv(rows, RUN)):
-            total += tl.load(sums + run * OUTPUTS + n, mask=n < OUTPUTS, other=0.0)
-        tl.store(grad_bias + n, total, mask=n < OUTPUTS)
-
-
-@triton.jit
-def _product_tile(
-    a: Pointer, DOWN: tl.constexpr, ACROSS: tl.constexpr, b: Pointer, out: Pointer, block: Scalar,
-    height: Scalar, depth: Scalar, WIDTH: tl.constexpr, TILE: Constants,
-) -> None:  # fmt: skip
-    """One tile of `out[height, WIDTH] = a[height, depth] @ b`. Only `a` has strides of its own."""
-    across = tl.cdiv(WIDTH, TILE.columns)
-    m = (block // across * TILE.rows + tl.arange(0, TILE.rows))[:, None]
-    n = (block % across * TILE.columns + tl.arange(0, TILE.columns))[None, :]
-    total = tl.zeros((TILE.rows, TILE.columns), tl.float32)
-    for start in range(0, depth, TILE.depth):
-        k = start + tl.arange(0, TILE.depth)
-        left = tl.load(
-            a + m * DOWN + k[None, :] * ACROSS, mask=(m < height) & (k[None, :] < depth), other=0.0
-        )
-        right = tl.load(b + k[:, None] * WIDTH + n, mask=(k[:, None] < depth) & (n < WIDTH), other=0.0)
-        total = dot(left, right, total)
-    tl.store(out + m * WIDTH + n, total, mask=(m < height) & (n < WIDTH))
 
 
 def plan_activation(grad: Tensor, _: Tensor, activation: str) -> Function:
@@ -132,34 +66,10 @@ def plan_activation(grad: Tensor, _: Tensor, activation: str) -> Function:
 def plan_small(
     grad: Tensor, before: Tensor, x: Tensor, weight: Tensor, activation: str, *needs: bool
 ) -> Function:
-    (rows, width), outputs, device, share = matrix_shape(x), len(weight), x.device, 256
     through_activation = plan_activation(grad, before, activation)
-    for_input, for_weight, stages = config(rows, weight.numel(), target_of(device))
-    counts = for_input.blocks(rows, width), for_weight.blocks(outputs, width), cdiv(outputs, share)
-    blocks = [count * need for count, need in zip(counts, needs, strict=True)]
-    launch = Launch(
-        linear_gradients_kernel,
-        (sum(blocks),),
-        device,
-        rows=rows,
-        input_blocks=blocks[0],
-        weight_blocks=blocks[1],
-        WIDTH=width,
-        OUTPUTS=outputs,
-        INPUT=for_input,
-        WEIGHT=for_weight,
-        RUN=SUMMED_ROWS,
-        SHARE=share,
-        num_stages=stages,
-    )
-    new_x, new_weight, new_bias = (
-        allocator(shape if need else (0,), x.dtype, device)
-        for shape, need in zip((x.shape, weight.shape, (outputs,)), needs, strict=True)
-    )
+    differentiate = differentiator(x, weight, needs, SUMMED_ROWS)
 
     def run(grad: Tensor, before: Tensor, x: Tensor, weight: Tensor, *_: object) -> tuple[Tensor, ...]:
-        results = new_x(), new_weight(), new_bias()
-        launch(*through_activation(grad, before, activation), x.contiguous(), weight.contiguous(), *results)
-        return results
+        return differentiate(*through_activation(grad, before, activation), x, weight)
 
     return run

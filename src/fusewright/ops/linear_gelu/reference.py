@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusewright.ops.common.linear import as_matrix, linear_gradients
-from fusewright.runtime.layout import cdiv, or_empty, widened
+from fusewright.ops.common.linear import as_matrix, layer_gradients
+from fusewright.runtime.layout import cdiv, widened
 
 SUMMED_ROWS = 128  # the bias gradient comes as one float32 sum for each run of this many rows
 
@@ -44,6 +44,4 @@ def activation_backward(grad: Tensor, before: Tensor, activation: str) -> tuple[
 def gradients(
     grad: Tensor, before: Tensor, x: Tensor, weight: Tensor, activation: str, *needs: bool
 ) -> tuple[Tensor, ...]:
-    inner = through_activation(grad, before, activation)
-    grad_bias = as_matrix(inner).sum(0) if needs[2] else None
-    return or_empty([*linear_gradients(needs, (inner,), x, (weight,)), grad_bias], (x, weight, weight))
+    return layer_gradients(through_activation(grad, before, activation), x, weight, *needs)

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from fusewright.ops.common.linear import as_matrix, kernel_wins, linear_gradients
+from fusewright.ops.common.linear import as_matrix, is_small, kernel_wins, layer_gradients, linear_gradients
 from fusewright.ops.qkv_projection import reference
 from fusewright.runtime.autocast import autocast_like_linear, is_autocasting
 from fusewright.runtime.checks import Checks
+from fusewright.runtime.gradients import only_needed
 from fusewright.runtime.op import Op
 
 
@@ -38,11 +39,24 @@ def _check(x: Tensor, wq: Tensor, wk: Tensor, wv: Tensor, *biases: Tensor | None
             check.beside(f"b{letter}", bias, x, (weight.shape[0],))
 
 
+def _is_small(x: Tensor, *weights: Tensor) -> bool:
+    return kernel_wins(x) and all(is_small(x, weight) for weight in weights)
+
+
 def _backward(
-    needs: Sequence[bool], grads: Sequence[Tensor], x: Tensor, wq: Tensor, wk: Tensor, wv: Tensor, *_: Tensor
+    needs: Sequence[bool], grads: Sequence[Tensor], x: Tensor, *rest: Tensor
 ) -> tuple[Tensor | None, ...]:
-    biases = [as_matrix(grad).sum(0) if need else None for need, grad in zip(needs[4:], grads, strict=True)]
-    return *linear_gradients(needs, grads, x, (wq, wk, wv)), *biases
+    weights = rest[:3]
+    if not _is_small(x, *weights):
+        biases = [
+            as_matrix(grad).sum(0) if need else None for need, grad in zip(needs[4:], grads, strict=True)
+        ]
+        return *linear_gradients(needs, grads, x, weights), *biases
+    layers = [
+        _small_gradients(grads[i], x, weights[i], needs[0], needs[1 + i], needs[4 + i]) for i in range(3)
+    ]
+    for_x, for_weights, for_biases = zip(*layers, strict=True)
+    return only_needed((for_x[0] + for_x[1] + for_x[2], *for_weights, *for_biases), needs)
 
 
 _op = Op(
@@ -52,5 +66,11 @@ _op = Op(
     reference=reference.qkv_projection,
     backward=_backward,
     wins=kernel_wins,
-    when_light=lambda *args: reference.qkv_projection,
+    when_light=lambda *args: None if _is_small(*args[:4]) else reference.qkv_projection,
+)
+_small_gradients = Op(
+    "linear_gradients(Tensor grad, Tensor x, Tensor weight, bool for_x, bool for_weight, bool for_bias)"
+    " -> (Tensor, Tensor, Tensor)",
+    reference=layer_gradients,
+    plan="common.linear_backward:plan",
 )
