@@ -47,6 +47,7 @@ def pretend(card):
         kernel = self.kernel.warmup(*tensors, grid=self.grid, **self.fixed)
         compiled[kernel.hash] = kernel
 
+    triton.knobs.compilation.disable_line_info = True  # a tenth of the time
     triton.runtime.driver.set_active(AbsentDriver(gpu))
     launch.Launch.through_triton = compile_only
     backend.triton_obstacle = lambda device: None

@@ -90,9 +90,9 @@ class Accesses:
         if listed:
             alive = (x for x in gc.get_objects() if type(x) in (torch.Tensor, torch.nn.Parameter))
             self.extents += [extent(x) for x in alive if x.layout == torch.strided and x.data_ptr() in listed]
-        for address in np.unique(addresses).tolist():
-            if not self._holds(address, address + size):
-                raise Fault(f"{self.kernel}, block {interpreter_builder.grid_idx}, leaves its tensors")
+        inside = [(start <= addresses) & (addresses + size <= stop) for start, stop in self.extents]
+        if not np.any(inside, axis=0).all():
+            raise Fault(f"{self.kernel}, block {interpreter_builder.grid_idx}, leaves its tensors")
 
     def check_order(self):
         if len({block for block, *_ in self.reads + self.writes}) < 2 or not self.writes:

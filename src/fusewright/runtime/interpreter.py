@@ -16,6 +16,7 @@ def mend(version: tuple[int, ...]) -> None:
         _keep_comparisons_boolean()
         _prepare_each_module_once()
         _remember_numpy_dtypes()
+        _remember_shapes()
         builder = interpreter.interpreter_builder  # it would work out overflow checks, and ignore them
         builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
@@ -54,6 +55,32 @@ def _remember_numpy_dtypes() -> None:
         return known[dtype.name]
 
     interpreter._get_np_dtype = patched
+
+
+def _remember_shapes() -> None:
+    """It checks, wraps and names the shape of every result anew, which is a third of a kernel's time."""
+    build_type, build_tensor = tl.block_type.__init__, tl.tensor.__init__
+    broadcast = interpreter.TritonSemantic.broadcast_impl_value
+    types, tensors = dict[Any, Any](), dict[str, Any]()
+
+    def new_type(self: Any, element_ty: Any, shape: Any) -> None:
+        if (key := (element_ty.name, *map(int, shape))) not in types:
+            build_type(self, element_ty, shape)
+            types[key] = dict(vars(self), sizes=key[1:])
+        vars(self).update(types[key], element_ty=element_ty)
+
+    def new_tensor(self: Any, handle: Any, type: Any) -> None:
+        if type.name not in tensors:
+            build_tensor(self, handle, type)
+            tensors[type.name] = dict(vars(self))
+        vars(self).update(tensors[type.name], handle=handle, type=type, dtype=type.scalar)
+
+    def alike(self: Any, lhs: Any, rhs: Any) -> Any:
+        same = getattr(lhs.type, "sizes", ()) == getattr(rhs.type, "sizes", ())
+        return (lhs, rhs) if same else broadcast(self, lhs, rhs)
+
+    tl.block_type.__init__, tl.tensor.__init__ = new_type, new_tensor
+    interpreter.TritonSemantic.broadcast_impl_value = alike
 
 
 def _prepare_each_module_once() -> None:
