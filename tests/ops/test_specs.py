@@ -204,6 +204,23 @@ def test_compiles_as_one_graph(spec, dynamic):
         torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [("linear_gelu", (17, 32, 48)), ("qkv_projection", (3, 40, 24, 8)), ("ffn", (1, 21, 40))],
+)
+def test_a_small_layer_compiles_with_its_gradient_kernel(name, shape, dynamic):
+    torch.compiler.reset()
+    compiled = torch.compile(SPECS[name].op, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    args = inputs(SPECS[name], shape, torch.float16)
+    with kernels("linear_gradients_kernel"):
+        got = seeded_call(compiled, SPECS[name], args)
+        got = torch.autograd.grad(sum(out.sum() for out in got), args)
+    want = seeded_call(SPECS[name].eager, SPECS[name], args)
+    want = torch.autograd.grad(sum(out.sum() for out in want), args)
+    torch.testing.assert_close(got, want, rtol=5e-3, atol=5e-3)
+
+
 @pytest.mark.parametrize("name", ["rms_norm", "linear_gelu", "attention"])
 def test_exports_as_one_operator(name):
     class Wrapper(torch.nn.Module):

@@ -97,7 +97,7 @@ def _wins(*args: Any) -> bool:
 def _trains_one_odd_row(x: Tensor, *others: Any) -> bool:
     """cuBLAS has kernels for one row, and ours would read the weights one by one."""
     rows, width = matrix_shape(x)
-    return rows == 1 and width % 8 != 0 and x.dtype.itemsize == 2 and gradients.wanted(x, *others[:4])
+    return rows == 1 and width % 8 != 0 and x.dtype != torch.float32 and gradients.wanted(x, *others[:4])
 
 
 def _pays(x: Tensor, w1: Tensor, b1: Any, w2: Tensor, b2: Any, *_: object) -> bool:
