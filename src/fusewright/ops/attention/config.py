@@ -20,16 +20,18 @@ class Tiles(NamedTuple):
     described: bool = False
 
 
-def config(channels: int, itemsize: int, target: Target, *, plain: bool, mask_rows: bool) -> Tiles:
-    """`plain` is without a mask, a cap or dropout."""
+def config(
+    channels: int, itemsize: int, target: Target, *, plain: bool, mask_rows: bool, tiny: bool = False
+) -> Tiles:
+    """`plain` is without a mask, a cap or dropout. A `tiny` pass does without descriptors."""
     if target.name != "sm_90":
-        return portable(channels * itemsize)
+        return _portable(channels * itemsize)
     if itemsize == 4:
         if channels <= 64:
             return Tiles(Tile(64, 64, 4, 2), Tile(64, 32, 4, 2), Tile(64, 32, 4, 2))
         if channels <= 128 and not mask_rows:
             return Tiles(Tile(128, 32, 8, 2), Tile(32, 32, 4, 2), Tile(32, 16, 4, 2))
-    elif channels % 8 == 0:  # descriptors need rows of whole 16-byte vectors
+    elif channels % 8 == 0 and not tiny:  # descriptors need rows of whole 16-byte vectors
         # Two small blocks on a multiprocessor beat one large: one's products fill the other's softmax.
         if channels <= 64:
             return Tiles(
@@ -40,10 +42,10 @@ def config(channels: int, itemsize: int, target: Target, *, plain: bool, mask_ro
         if plain:
             return Tiles(Tile(128, 64, 8, 2), Tile(128, 32, 8, 3), Tile(64, 64, 8, 2), True)
         return Tiles(Tile(64, 64, 4, 2), Tile(64, 32, 4, 2), Tile(64, 32, 8, 2), True)
-    return portable(channels * itemsize)
+    return _portable(channels * itemsize)
 
 
-def portable(row_bytes: int) -> Tiles:
+def _portable(row_bytes: int) -> Tiles:
     if row_bytes <= 128:
         return Tiles(Tile(64, 64, 4, 2), Tile(64, 64, 4, 2), Tile(64, 32, 4, 2))
     if row_bytes <= 256:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fusewright.ops.attention import cudnn, documents
 from fusewright.ops.attention.backward import key_gradient_kernel, query_gradient_kernel
-from fusewright.ops.attention.config import Tile, config, portable
+from fusewright.ops.attention.config import Tile, config
 from fusewright.ops.attention.forward import attention_kernel
 from fusewright.ops.attention.layout import Operand, grain, reader, steps, strides_like
 from fusewright.ops.attention.parts import parts_adder
@@ -39,8 +39,9 @@ class _Problem:
         padded, short, cap = dot_size(channels), q.element_size() == 2, options.softcap
         mask_rows = mask is not None and mask.shape[2] > 1
         plain = mask is None and not (cap or options.dropout_p)
-        tuned = config(channels, q.element_size(), self.target, plain=plain, mask_rows=mask_rows)
-        self.tiles = portable(channels * q.element_size()) if tiny and tuned.described else tuned
+        self.tiles = config(
+            channels, q.element_size(), self.target, plain=plain, mask_rows=mask_rows, tiny=tiny
+        )
         self.head_bytes = 2 * max(self.keys, self.queries) * channels * q.element_size()
         additive = mask is not None and mask.is_floating_point()
         self.settings: dict[str, Any] = {
