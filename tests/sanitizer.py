@@ -90,7 +90,7 @@ class Accesses:
         if listed:
             alive = (x for x in gc.get_objects() if type(x) in (torch.Tensor, torch.nn.Parameter))
             self.extents += [extent(x) for x in alive if x.layout == torch.strided and x.data_ptr() in listed]
-        inside = [(start <= addresses) & (addresses + size <= stop) for start, stop in self.extents]
+        inside = [(start <= addresses) & (addresses <= stop - size) for start, stop in self.extents]
         if not np.any(inside, axis=0).all():
             raise Fault(f"{self.kernel}, block {interpreter_builder.grid_idx}, leaves its tensors")
 
