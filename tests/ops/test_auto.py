@@ -50,7 +50,7 @@ def launched(function, *args):
         ("add_rms_norm", (8192, 1024), True, True),
         ("swiglu_mlp", (8193, 128, 512), True, True),
         ("qkv_projection", (3, 128, 64, 32), True, True),
-        ("linear_gelu", (8, 1000, 1000), False, False),
+        ("linear_gelu", (8, 1000, 1000), False, True),
         ("gate_up_swiglu", (1, 128, 512), True, False),
         ("linear_gelu", (5003, 640, 2560), True, True),
         ("linear_gelu", (5003, 641, 2561), True, False),

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import torch
 
@@ -12,7 +13,8 @@ from fusewright.ops import specs
 from fusewright.runtime.spec import Shape, Spec, Workload
 
 NAME = "sweep"
-COUNTS, CPU_COUNTS = (1, 19, 333, 5003), (3,)
+COUNTS, CPU_COUNTS = (1, 8, 19, 333, 5003), (3,)
+EXTRA_WIDTHS = (0, 8, 1)  # added to a multiple of 8, so that 16 divides exactly one of the three
 SLACK, SLACK_MICROSECONDS = 1.05, 10  # over eager, whichever allows more
 
 _COUNTED = {"rows", "tokens", "matrices", "queries", "keys"}
@@ -28,17 +30,17 @@ def jobs(dtype: torch.dtype, device: torch.device, rivals: bool) -> list[Job]:
 
 
 def shapes(spec: Spec, *, on_gpu: bool) -> list[Shape]:
-    """Its first workload at each count of tokens, with widths that are multiples of 8, and then odd."""
+    """Its first workload at each count of tokens, with widths in each kind of alignment."""
 
-    def size(dim: str, tuned: int, count: int, odd: int) -> int:
+    def size(dim: str, tuned: int, count: int, extra: int) -> int:
         if dim in _COUNTED:
-            return count + (dim == "keys" and (odd or count == 1))  # one key has no gradient to check
+            return count + (dim == "keys" and (extra == 1 or count == 1))  # one key has no gradient to check
         if dim in _WIDTHS and tuned >= 16:
-            return max(tuned * 5 // (6 if on_gpu else 600), 56) // 8 * 8 + odd
+            return max(tuned * 5 // (6 if on_gpu else 600), 56) // 8 * 8 + extra
         return 1 if dim == "batch" else tuned
 
     tuned = list(zip(spec.dims, spec.workloads[0].shape, strict=True))
-    variants = [(count, odd) for count in (COUNTS if on_gpu else CPU_COUNTS) for odd in (0, 1)]
+    variants = product(COUNTS if on_gpu else CPU_COUNTS, EXTRA_WIDTHS)
     return list(dict.fromkeys(tuple(size(*pair, *variant) for pair in tuned) for variant in variants))
 
 

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from fusewright.runtime.language import (
     Block,
@@ -27,7 +28,7 @@ from fusewright.runtime.language import (
     span,
     wait_for_previous,
 )
-from fusewright.runtime.layout import cdiv, clamp, next_power_of_2
+from fusewright.runtime.layout import Rows, cdiv, clamp, next_power_of_2
 from fusewright.runtime.target import INTERPRETER, Target
 
 MAX_HELD_BYTES = 64 * 1024  # the longest row of weights that the one-row form keeps in registers
@@ -54,6 +55,15 @@ class Tile(NamedTuple):
 def normalises(rows: int, width: int, dtype: torch.dtype) -> bool:
     """Whether these sizes take the one-row form."""
     return rows == 1 and width * dtype.itemsize <= MAX_HELD_BYTES
+
+
+def strides_of(x: Tensor) -> tuple[Any, int]:
+    """Of `x[..., width]` as rows, with the first a constant if it is the width, which is compiled in anyway.
+
+    Of a run-time stride Triton knows only whether 16 divides it, so it would load rows of 1,000 one by one.
+    """
+    row, column = Rows(x).strides
+    return tl.constexpr(row) if row == x.shape[-1] and row % 16 else row, column
 
 
 def config(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fusewright.ops.common import projection
 from fusewright.ops.common.ahead import NOTHING_AHEAD, Ahead, read_ahead
-from fusewright.ops.common.projection import begin, fetch, fetch_norm, multiply, tile_position
+from fusewright.ops.common.projection import begin, fetch, fetch_norm, multiply, strides_of, tile_position
 from fusewright.runtime.language import (
     Constants,
     Pointer,
@@ -69,9 +69,9 @@ def launcher(
         x.device,
         rows=rows.count,
         hidden=hidden,
-        x_strides=rows.strides,
-        gate_strides=w_gate.stride(),
-        up_strides=w_up.stride(),
+        x_strides=strides_of(x),
+        gate_strides=strides_of(w_gate),
+        up_strides=strides_of(w_up),
         eps=eps,
         WIDTH=rows.width,
         AHEAD=ahead,

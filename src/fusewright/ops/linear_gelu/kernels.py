@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fusewright.ops.common import projection
 from fusewright.ops.common.activations import Activation, activate
-from fusewright.ops.common.projection import fetch, multiply, tile_position
+from fusewright.ops.common.projection import fetch, multiply, strides_of, tile_position
 from fusewright.ops.linear_gelu.sizes import product_wins
 from fusewright.runtime.backend import requested_backend
 from fusewright.runtime.language import Constants, Pointer, Scalar, Strides, span
@@ -58,8 +58,8 @@ def plan(x: Tensor, weight: Tensor, _: Tensor | None, activation: str, keep: boo
         x.device,
         rows=rows.count,
         outputs=outputs,
-        x_strides=rows.strides,
-        w_strides=weight.stride(),
+        x_strides=strides_of(x),
+        w_strides=strides_of(weight),
         WIDTH=rows.width,
         KIND=Activation.of(activation, x.dtype, target),
         **tile.options(),

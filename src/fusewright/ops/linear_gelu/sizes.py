@@ -12,9 +12,7 @@ def product_wins(x: Tensor, weight: Tensor) -> bool:
     rows, width = matrix_shape(x)
     if rows == 1 or x.dtype == torch.float32:
         return rows == 1
-    if rows <= 16:
-        return width % 16 != 8  # there cuBLAS loads whole vectors, and we do not
-    return width <= 1536 and is_aligned(weight)  # past that, cuBLAS gains more than the fusion saves
+    return rows <= 16 or (width <= 1536 and is_aligned(weight))  # or cuBLAS gains more than the fusion saves
 
 
 def is_light(x: Tensor, weight: Tensor) -> bool:

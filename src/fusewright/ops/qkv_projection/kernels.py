@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusewright.ops.common import projection
-from fusewright.ops.common.projection import begin, linear_tile, tile_position
+from fusewright.ops.common.projection import begin, linear_tile, strides_of, tile_position
 from fusewright.runtime.language import Constants, Pointer, Scalar, Strides
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import Rows
@@ -68,8 +68,8 @@ def launcher(
         x.device,
         rows=rows.count,
         outputs=outputs,
-        x_strides=rows.strides,
-        w_strides=tuple(weight.stride() for weight in weights),
+        x_strides=strides_of(x),
+        w_strides=tuple(map(strides_of, weights)),
         eps=eps,
         WIDTH=rows.width,
         **tile.options(),
