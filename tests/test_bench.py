@@ -68,6 +68,12 @@ def test_the_sweep_has_odd_sizes_that_every_op_takes():
             spec.op(*spec.inputs(Random(torch.float32, "meta"), *shapes[1]), **spec.options)
 
 
+def test_the_sweep_has_each_form_of_projection_at_each_alignment():
+    shapes = sweep.shapes(specs()["qkv_projection"], on_gpu=True)
+    forms = {((rows > 1) + (rows > 16), width % 16) for rows, width, *_ in shapes}
+    assert forms == {(form, rest) for form in range(3) for rest in (0, 1, 8)}
+
+
 def test_a_run_records_its_commit_and_shows_again_as_it_was(run, tmp_path, monkeypatch):
     pytest.importorskip("matplotlib")
     assert not (ROOT / ".git").exists() or re.fullmatch(r"[0-9a-f]{12}(-dirty)?", machine.commit())

@@ -56,6 +56,24 @@ def prefetch(address: Scalar, SIZE: tl.constexpr) -> None:
 
 
 @triton.jit
+def pause(cycles: Scalar) -> None:
+    """Do nothing for that long. For NVIDIA's cards, whose own `nanosleep` may take twice the time asked."""
+    if not _INTERPRETED:
+        tl.inline_asm_elementwise(
+            """{
+            .reg .u64 now, end; .reg .pred early;
+            mov.u64 end, %clock64;
+            add.u64 end, end, $1;
+            again: mov.u64 now, %clock64;
+            setp.lt.u64 early, now, end;
+            @early bra again;
+            mov.u32 $0, 0;
+            }""",
+            "=r,l", [cycles.to(tl.int64)], tl.int32, False, 1,
+        )  # fmt: skip
+
+
+@triton.jit
 def dot(a: Block, b: Block, total: Block, PRECISION: tl.constexpr = _IEEE) -> Block:
     """`total + a @ b`, summed in float32; `total` may be None. PRECISION is for float32 operands."""
     if _INTERPRETED:  # its bfloat16 product is wrong
@@ -83,6 +101,18 @@ def pinned(x: Block) -> Block:
     if not _INTERPRETED and tl.target_info.is_cuda():
         x = tl.inline_asm_elementwise("", "=f,0", [x], tl.float32, False, 1)
     return x
+
+
+@triton.jit
+def sigmoid(x: Block) -> Block:
+    """Of float32 `x`. It takes results below 2⁻¹²⁶ for 0, which makes it quicker than `tl.sigmoid`."""
+    if not _INTERPRETED and tl.target_info.is_cuda():
+        return tl.inline_asm_elementwise(
+            "{.reg .f32 t; ex2.approx.ftz.f32 t, $1; add.f32 t, t, 1.0; rcp.approx.ftz.f32 $0, t;}",
+            "=f,f", [x * -1.4426950408889634], tl.float32, True, 1,
+        )  # fmt: skip
+    else:
+        return tl.sigmoid(x)
 
 
 @triton.jit

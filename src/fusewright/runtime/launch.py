@@ -14,7 +14,9 @@ import torch
 import triton
 from torch import Tensor
 
+from fusewright.runtime import target
 from fusewright.runtime.descriptors import Describer, unwrapped
+from fusewright.runtime.layout import Rows
 from fusewright.runtime.shortcuts import compiled
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
@@ -158,6 +160,23 @@ class Launch:
         """The public launch, which compiles if need be and returns the compiled kernel."""
         with torch.cuda.device(self._index):
             return self.kernel[self.grid](*tensors, **self.fixed)
+
+
+def early_start(device: torch.device) -> dict[str, bool]:
+    """Options for a kernel that begins with `wait_for_previous(EARLY)`, and so may follow any other.
+
+    Its blocks start as that one's end, which saves an H100 a third of a microsecond.
+    """
+    return dict.fromkeys(("EARLY", "launch_pdl"), target.target_of(device).dependent_launch)
+
+
+def strides_of(x: Tensor) -> tuple[Any, int]:
+    """Of `x[..., width]` as rows, for a kernel that has the width compiled in. A stride equal to it is too.
+
+    Of a run-time stride Triton knows only whether 16 divides it, so it would load rows of 1,000 one by one.
+    """
+    row, column = Rows(x).strides
+    return triton.language.constexpr(row) if row == x.shape[-1] and row % 16 else row, column
 
 
 def by_precision(x: Tensor, launcher: Callable[[bool], Launch]) -> Callable[..., None]:

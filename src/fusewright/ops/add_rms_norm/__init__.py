@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from fusewright.ops.rms_norm import (
     WHOLE_ROW,
@@ -32,7 +33,8 @@ def add_rms_norm(
     elif isinstance(x, Tensor) and isinstance(residual, Tensor) and x.dtype != residual.dtype:
         _checks.floats("x", x)
         _checks.fail("residual", f"have the input's dtype, {x.dtype}", residual.dtype, TypeError)
-    return _op(x, residual, weight, eps)
+    call = _op.traced if is_dynamo_compiling() else _op.latest  # `_op` itself would cost a microsecond more
+    return call(x, residual, weight, eps)
 
 
 def _check(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float) -> None:

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from fusewright.runtime.language import (
     Block,
@@ -28,7 +27,7 @@ from fusewright.runtime.language import (
     span,
     wait_for_previous,
 )
-from fusewright.runtime.layout import Rows, cdiv, clamp, next_power_of_2
+from fusewright.runtime.layout import cdiv, clamp, next_power_of_2
 from fusewright.runtime.target import INTERPRETER, Target
 
 MAX_HELD_BYTES = 64 * 1024  # the longest row of weights that the one-row form keeps in registers
@@ -55,15 +54,6 @@ class Tile(NamedTuple):
 def normalises(rows: int, width: int, dtype: torch.dtype) -> bool:
     """Whether these sizes take the one-row form."""
     return rows == 1 and width * dtype.itemsize <= MAX_HELD_BYTES
-
-
-def strides_of(x: Tensor) -> tuple[Any, int]:
-    """Of `x[..., width]` as rows, with the first a constant if it is the width, which is compiled in anyway.
-
-    Of a run-time stride Triton knows only whether 16 divides it, so it would load rows of 1,000 one by one.
-    """
-    row, column = Rows(x).strides
-    return tl.constexpr(row) if row == x.shape[-1] and row % 16 else row, column
 
 
 def config(
@@ -135,13 +125,19 @@ def begin(TILE: Constants) -> None:
 
 @triton.jit
 def tile_position(rows: Scalar, across: Scalar, TILE: Constants) -> tl.tuple:
-    """This block's (row block, output block). Eight row blocks advance together, to share weights in L2."""
+    """This block's (row block, output block)."""
     if TILE.rows <= 16:
         return tl.program_id(0) // across, tl.program_id(0) % across
     else:
-        first, place = tl.program_id(0) // (8 * across) * 8, tl.program_id(0) % (8 * across)
-        height = tl.minimum(tl.cdiv(rows, TILE.rows) - first, 8).to(tl.int32)
-        return first + place % height, place // height
+        return in_bands(tl.program_id(0), tl.cdiv(rows, TILE.rows), across, 8)
+
+
+@triton.jit
+def in_bands(tile: Scalar, down: Scalar, across: Scalar, BAND: tl.constexpr) -> tl.tuple:
+    """A tile's (row, column) among `down` by `across`. BAND rows advance together, to share weights in L2."""
+    first, place = tile // (BAND * across) * BAND, tile % (BAND * across)
+    height = tl.minimum(down - first, BAND).to(tl.int32)
+    return first + place % height, place // height
 
 
 @triton.jit

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fusewright.ops.common import projection
 from fusewright.ops.common.ahead import NOTHING_AHEAD, Ahead, read_ahead
-from fusewright.ops.common.projection import begin, fetch, fetch_norm, multiply, strides_of, tile_position
+from fusewright.ops.common.projection import begin, fetch, fetch_norm, multiply, tile_position
 from fusewright.runtime.language import (
     Constants,
     Pointer,
@@ -20,7 +20,7 @@ from fusewright.runtime.language import (
     span,
     wait_for_previous,
 )
-from fusewright.runtime.launch import Launch
+from fusewright.runtime.launch import Launch, strides_of
 from fusewright.runtime.layout import Rows
 from fusewright.runtime.op import Function
 from fusewright.runtime.shortcuts import allocator

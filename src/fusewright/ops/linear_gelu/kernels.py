@@ -12,11 +12,11 @@ from torch import Tensor
 
 from fusewright.ops.common import projection
 from fusewright.ops.common.activations import Activation, activate
-from fusewright.ops.common.projection import fetch, multiply, strides_of, tile_position
+from fusewright.ops.common.projection import fetch, multiply, tile_position
 from fusewright.ops.linear_gelu.sizes import product_wins
 from fusewright.runtime.backend import requested_backend
 from fusewright.runtime.language import Constants, Pointer, Scalar, Strides, span
-from fusewright.runtime.launch import Launch
+from fusewright.runtime.launch import Launch, strides_of
 from fusewright.runtime.layout import Rows, cdiv, matrix_shape
 from fusewright.runtime.op import Function
 from fusewright.runtime.shortcuts import allocator

@@ -11,9 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from fusewright.ops.common import projection
-from fusewright.ops.common.projection import begin, linear_tile, strides_of, tile_position
+from fusewright.ops.common.projection import begin, linear_tile, tile_position
 from fusewright.runtime.language import Constants, Pointer, Scalar, Strides
-from fusewright.runtime.launch import Launch
+from fusewright.runtime.launch import Launch, strides_of
 from fusewright.runtime.layout import Rows
 from fusewright.runtime.op import Function
 from fusewright.runtime.shortcuts import allocator

@@ -15,7 +15,7 @@ from torch import Tensor
 from fusewright.ops.common.sums import adder
 from fusewright.ops.rms_norm.kernels import PIECE, plan_means
 from fusewright.runtime.language import Block, Constants, Pointer, Scalar, Strides, span
-from fusewright.runtime.launch import Launch
+from fusewright.runtime.launch import Launch, strides_of
 from fusewright.runtime.layout import Rows, cdiv, clamp, next_power_of_2
 from fusewright.runtime.op import Function
 from fusewright.runtime.shortcuts import allocator
@@ -51,17 +51,17 @@ def through_norm(weighted: Block, x: Block, mean_square: Block, mean_product: Bl
 @triton.jit(do_not_specialize=["rows"])
 def rms_norm_backward_kernel(
     grad: Pointer, x: Pointer, weight: Pointer, carried: Pointer, means: Pointer, grad_x: Pointer,
-    sums: Pointer, rows: Scalar, width: Scalar, strides: Strides, eps: Scalar, TILE: Constants,
+    sums: Pointer, rows: Scalar, strides: Strides, eps: Scalar, WIDTH: tl.constexpr, TILE: Constants,
 ) -> None:  # fmt: skip
     n = span(tl.program_id(1), TILE.columns)[None, :]
     gain = 1.0
     if weight is not None:
-        gain = tl.load(weight + n, mask=n < width, other=0.0)
+        gain = tl.load(weight + n, mask=n < WIDTH, other=0.0)
     for_weight = tl.zeros((TILE.rows, TILE.columns), tl.float32)
     tiles = tl.cdiv(rows, TILE.rows)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=TILE.stages):
         m = span(tile, TILE.rows)[:, None]
-        place, inside = m * width + n, (m < rows) & (n < width)
+        place, inside = m * WIDTH + n, (m < rows) & (n < WIDTH)
         values = tl.load(x + m * strides[0] + n * strides[1], mask=inside, other=0.0).to(tl.float32)
         upstream = tl.load(grad + place, mask=inside, other=0.0).to(tl.float32)
         later = 0.0
@@ -69,8 +69,8 @@ def rms_norm_backward_kernel(
             later = tl.load(carried + place, mask=inside)
         weighted = upstream * gain
         if means is None:
-            mean_square = tl.sum(values * values, 1, keep_dims=True) / width
-            mean_product = tl.sum(weighted * values, 1, keep_dims=True) / width
+            mean_square = tl.sum(values * values, 1, keep_dims=True) / WIDTH
+            mean_product = tl.sum(weighted * values, 1, keep_dims=True) / WIDTH
         else:
             mean_square = tl.load(means + 2 * m, mask=m < rows)
             mean_product = tl.load(means + 2 * m + 1, mask=m < rows)
@@ -80,8 +80,8 @@ def rms_norm_backward_kernel(
         tl.store(grad_x + place, result + later, mask=inside)
         for_weight += upstream * normed
     if sums is not None:
-        place = tl.program_id(0).to(tl.int64) * width + n
-        tl.store(sums + place, tl.sum(for_weight, 0, keep_dims=True), mask=n < width)
+        place = tl.program_id(0).to(tl.int64) * WIDTH + n
+        tl.store(sums + place, tl.sum(for_weight, 0, keep_dims=True), mask=n < WIDTH)
 
 
 def plan(grad: Tensor, x: Tensor, weight: Tensor | None, _: object, eps: float, for_weight: bool) -> Function:
@@ -91,9 +91,9 @@ def plan(grad: Tensor, x: Tensor, weight: Tensor | None, _: object, eps: float, 
     blocks = clamp(cdiv(rows.count, tile.rows), 1, cdiv(tile.resident * target.processors, pieces))
     fixed = {
         "rows": rows.count,
-        "width": rows.width,
-        "strides": rows.strides,
+        "strides": strides_of(x),
         "eps": float(eps),
+        "WIDTH": rows.width,
         "TILE": tile,
     }
     launch = Launch(rms_norm_backward_kernel, (blocks, pieces), device, num_warps=tile.warps, **fixed)

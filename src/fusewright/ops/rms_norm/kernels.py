@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fusewright.ops.rms_norm import WHOLE_ROW
 from fusewright.runtime.language import Pointer, Scalar, Strides, let_next_start, span, wait_for_previous
-from fusewright.runtime.launch import Launch
+from fusewright.runtime.launch import Launch, early_start, strides_of
 from fusewright.runtime.layout import Rows, cdiv, clamp, next_power_of_2
 from fusewright.runtime.op import Function
 from fusewright.runtime.shortcuts import allocator
@@ -24,28 +24,29 @@ PIECE = 4096  # columns that a block takes of a row that is too wide for it
 @triton.jit(do_not_specialize=["rows"])
 def rms_norm_kernel(
     x: Pointer, weight: Pointer, out: Pointer, residual: Pointer, total: Pointer, means: Pointer,
-    rows: Scalar, width: Scalar, strides: Strides, residual_strides: Strides, eps: Scalar,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, CHAINED: tl.constexpr,
+    rows: Scalar, strides: Strides, residual_strides: Strides, eps: Scalar, WIDTH: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, CHAINED: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     m, n = span(tl.program_id(0), ROWS)[:, None], span(tl.program_id(1), COLUMNS)[None, :]
+    wait_for_previous(EARLY)
     gain = 1.0
     if weight is not None:
-        gain = tl.load(weight + n, mask=n < width)
+        gain = tl.load(weight + n, mask=n < WIDTH)
     wait_for_previous(CHAINED)
     let_next_start(CHAINED)  # only now, as for the projections of a batch
-    inside = (m < rows) & (n < width)
+    inside = (m < rows) & (n < WIDTH)
     values = tl.load(x + m * strides[0] + n * strides[1], mask=inside, other=0.0).to(tl.float32)
     if residual is not None:
         values += tl.load(
             residual + m * residual_strides[0] + n * residual_strides[1], mask=inside, other=0.0
         )
         values = values.to(total.dtype.element_ty).to(tl.float32)
-        tl.store(total + m * width + n, values, mask=inside)
+        tl.store(total + m * WIDTH + n, values, mask=inside)
     if means is None:
-        mean_square = tl.sum(values * values, 1, keep_dims=True) / width
+        mean_square = tl.sum(values * values, 1, keep_dims=True) / WIDTH
     else:
         mean_square = tl.load(means + 2 * m, mask=m < rows)
-    tl.store(out + m * width + n, values * tl.rsqrt(mean_square + eps) * gain, mask=inside)
+    tl.store(out + m * WIDTH + n, values * tl.rsqrt(mean_square + eps) * gain, mask=inside)
 
 
 @triton.jit
@@ -93,15 +94,15 @@ def launcher(
         (cdiv(rows.count, together), cdiv(rows.width, columns)),
         x.device,
         rows=rows.count,
-        width=rows.width,
-        strides=rows.strides,
-        residual_strides=(rows if residual is None else Rows(residual)).strides,
+        strides=strides_of(x),
+        residual_strides=strides_of(x if residual is None else residual),
         eps=float(eps),
+        WIDTH=rows.width,
         ROWS=together,
         COLUMNS=columns,
         CHAINED=chained,
         num_warps=clamp(columns // 512, 4, 16),
-        launch_pdl=chained,
+        **({"EARLY": False, "launch_pdl": True} if chained else early_start(x.device)),
     )
 
 

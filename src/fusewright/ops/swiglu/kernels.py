@@ -10,8 +10,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusewright.runtime.language import Block, Pointer, Scalar, Strides, silu, span
-from fusewright.runtime.launch import Launch
+from fusewright.runtime.language import (
+    Block,
+    Pointer,
+    Scalar,
+    Strides,
+    sigmoid,
+    silu,
+    span,
+    wait_for_previous,
+)
+from fusewright.runtime.launch import Launch, early_start
 from fusewright.runtime.layout import Rows, cdiv, clamp, next_power_of_2
 from fusewright.runtime.op import Function
 from fusewright.runtime.shortcuts import allocator
@@ -20,19 +29,22 @@ from fusewright.runtime.shortcuts import allocator
 @triton.jit
 def swiglu_kernel(
     gate: Pointer, up: Pointer, out: Pointer, width: Scalar, gate_strides: Strides, up_strides: Strides,
-    BLOCK: tl.constexpr,
+    BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    place, inside, g, u = _load(gate, up, width, gate_strides, up_strides, BLOCK)
+    wait_for_previous(EARLY)
+    place, inside, g, u = _load(gate, up, tl.program_id(0), width, gate_strides, up_strides, BLOCK)
     tl.store(out + place, silu(g) * u, mask=inside)
 
 
 @triton.jit
 def swiglu_backward_kernel(
     grad: Pointer, gate: Pointer, up: Pointer, grad_gate: Pointer, grad_up: Pointer, out: Pointer,
-    width: Scalar, gate_strides: Strides, up_strides: Strides, BLOCK: tl.constexpr,
+    width: Scalar, gate_strides: Strides, up_strides: Strides, BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """`out`, which may be None or `grad` itself, gets the forward's result again."""
-    place, inside, g, u = _load(gate, up, width, gate_strides, up_strides, BLOCK)
+    wait_for_previous(EARLY)
+    block = tl.num_programs(0) - 1 - tl.program_id(0)  # the last rows written are the likeliest to be cached
+    place, inside, g, u = _load(gate, up, block, width, gate_strides, up_strides, BLOCK)
     for_gate, for_up, again = through_swiglu(tl.load(grad + place, mask=inside).to(tl.float32), g, u)
     tl.store(grad_gate + place, for_gate, mask=inside)
     tl.store(grad_up + place, for_up, mask=inside)
@@ -44,17 +56,19 @@ def swiglu_backward_kernel(
 @triton.jit
 def through_swiglu(grad: Block, gate: Block, up: Block) -> tl.tuple:
     """The gradients of `gate` and `up`, and the result."""
-    share = tl.sigmoid(gate)
-    return grad * up * share * (1 + gate * (1 - share)), grad * gate * share, gate * share * up
+    share = sigmoid(gate)
+    active = gate * share
+    return grad * up * (share + active * (1 - share)), grad * active, active * up
 
 
 @triton.jit
 def _load(
-    gate: Pointer, up: Pointer, width: Scalar, gate_strides: Strides, up_strides: Strides, BLOCK: tl.constexpr
-) -> tl.tuple:
-    """This block's offsets in a contiguous tensor, their mask, and its share of both inputs."""
+    gate: Pointer, up: Pointer, block: Scalar, width: Scalar, gate_strides: Strides, up_strides: Strides,
+    BLOCK: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """A block's offsets in a contiguous tensor, their mask, and its share of both inputs."""
     across = tl.cdiv(width, BLOCK)
-    m, n = (tl.program_id(0) // across).to(tl.int64), span(tl.program_id(0) % across, BLOCK)
+    m, n = (block // across).to(tl.int64), span(block % across, BLOCK)
     g = tl.load(gate + m * gate_strides[0] + n * gate_strides[1], mask=n < width)
     u = tl.load(up + m * up_strides[0] + n * up_strides[1], mask=n < width)
     return m * width + n, n < width, g.to(tl.float32), u.to(tl.float32)
@@ -68,6 +82,7 @@ def launcher(kernel: Any, gate: Tensor, up: Tensor) -> Launch:
         "gate_strides": rows.strides,
         "up_strides": Rows(up).strides,
         "BLOCK": block,
+        **early_start(gate.device),
     }
     return Launch(kernel, (rows.count * cdiv(rows.width, block),), gate.device, **fixed)
 
