@@ -111,6 +111,7 @@ def run_every_kernel(qwen):
     x, weight, bias = specs()["linear_gelu"].inputs(Random(torch.bfloat16, "meta"), 8192, 768, 3072)
     plan_after_cublas(x, weight, "gelu")(x, weight, bias)
     run_op(specs()["linear_gelu"], (4096, 640, 2560), torch.bfloat16)
+    run_op(specs()["swiglu_mlp"], (4096, 128, 512), torch.bfloat16)
     run_training_ops(100)
     run_training_ops(400)  # ROCm compiles apart for tensors under 2 GiB
     run_optimizer(torch.bfloat16)
@@ -168,6 +169,7 @@ def main(card, exhaustive):
         run_decode(qwen, 1)
         run_decode(qwen, 8)
         run_decode(qwen, 16)
+        run_op(specs()["gate_up_swiglu"], (8, 1000, 1000), torch.bfloat16)  # whose rows are 16-byte aligned
         # Biases and the odd scalar aside, these must load 16 bytes at a time.
         narrow = [
             k.name

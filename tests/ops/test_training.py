@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, DTYPES, assert_right, kernels
+from support import DEVICE, DTYPES, GPU, assert_right, kernels
 
 import fusewright as fw
 from fusewright.ops import specs
@@ -121,6 +121,49 @@ def test_the_mlp_saves_two_tensors_of_the_hidden_size():
     ):
         spec.op(*args)
     assert saved.count((5, 24)) == 2
+
+
+@pytest.mark.parametrize("layout", ["plain", "frozen w_down", "transposed", "misaligned"])
+def test_the_mlps_widest_tile(layout, monkeypatch):
+    """On a GPU, at a size that takes it. The interpreter is told to."""
+    from fusewright.ops.swiglu_mlp import backward
+
+    if not GPU:
+        monkeypatch.setattr(backward, "config", lambda *args: backward.WIDE._replace(stagger=1))
+    elif torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    spec = specs()["swiglu_mlp"]
+    args, _ = inputs(spec, torch.float16, (6300, 136, 8192) if GPU else (131, 136, 768))
+    w_down = args[3].detach()
+    if layout == "transposed":
+        w_down = w_down.T.contiguous().T
+    elif layout == "misaligned":
+        w_down = F.pad(w_down.flatten(), (1, 0))[1:].view_as(w_down)
+    args[3] = w_down.requires_grad_(layout != "frozen w_down")
+    with kernels() as names:
+        spec.op(*args).sum().backward()
+    assert names[-1] == ("swiglu_backward_kernel" if layout == "misaligned" else "swiglu_mlp_backward_kernel")
+    assert_right(spec.op, *args)
+
+
+@pytest.mark.gpu
+def test_a_kernel_that_starts_early_waits_for_its_arguments():
+    """Each takes what the one before it wrote last. A graph leaves no gap between them."""
+    start, graph = torch.randn(2048, 4096, device=DEVICE), torch.cuda.CUDAGraph()
+
+    def layers(between):
+        x = start
+        for _ in range(3):
+            x = between(fw.swiglu(start, x))
+            x = between(fw.rms_norm(x, x[-1]))
+        return x
+
+    with kernels("rms_norm_kernel", "swiglu_kernel"):
+        want = layers(lambda x: torch.cuda.synchronize() or x)
+    with torch.cuda.graph(graph):  # outside `kernels`, whose filling would come between them
+        got = layers(lambda x: x)
+    graph.replay()
+    assert want.isfinite().all() and torch.equal(got, want)
 
 
 @pytest.mark.parametrize("shape", [8, (3, 8)], ids=str)

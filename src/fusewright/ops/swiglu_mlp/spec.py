@@ -14,7 +14,7 @@ SPEC = Spec(
     swiglu_mlp,
     dims=("rows", "width", "hidden"),
     inputs=inputs,
-    cases=((2, 4, 5), (37, 50, 70), (5, 64, 192)),
+    cases=((2, 4, 5), (37, 50, 70), (70, 40, 200), (5, 136, 72)),
     workloads=(Workload((8192, 1536, 8960), backward=True),),
     cost=lambda size, rows, width, hidden: (
         size * width * (2 * rows + 3 * hidden),
