@@ -45,6 +45,7 @@ def pretend(card):
 
     def compile_only(self, tensors):
         kernel = self.kernel.warmup(*tensors, grid=self.grid, **self.fixed)
+        kernel.early = self.fixed.get("EARLY", False)
         compiled[kernel.hash] = kernel
 
     triton.knobs.compilation.disable_line_info = True  # a tenth of the time
@@ -151,6 +152,10 @@ def run_every_variant(limits):
         run_attention(
             channels, dtype, mask=torch.empty(4096, 4096, device="meta"), softcap=30.0, dropout_p=0.1
         )
+    for width, for_down in itertools.product((128, 136, 4096), (False, True)):
+        *others, w_down = specs()["swiglu_mlp"].inputs(Random(torch.float16, "meta"), 6300, width, 8192)
+        leaves = [*(x.requires_grad_() for x in others), w_down.requires_grad_(for_down)]
+        specs()["swiglu_mlp"].op(*leaves).sum().backward()
     run_op(specs()["fourier_derivatives"], (10**5, 4, 64, 128, 8, 1), torch.float32)
     for format in ("int4", "int8"):
         for rows in (1, 8, 16):
@@ -160,6 +165,12 @@ def run_every_variant(limits):
         run_prompt(model, 100)
         run_decode(model, 1)
         run_decode(model, 8)
+
+
+def before_its_wait(kernel):
+    """How a chained kernel touches global memory while the one ahead of it may still be running."""
+    start, waits, _ = kernel.asm.get("ptx", "").partition("griddepcontrol.wait")
+    return sorted(set(re.findall(r"\b(ld|st|atom|red)\.\S*global", start))) if waits else []
 
 
 def main(card, exhaustive):
@@ -195,6 +206,8 @@ def main(card, exhaustive):
             "float64": ": f64" in kernel.asm["ttir"] or "xf64>" in kernel.asm["ttir"],
             "waits": "griddepcontrol.wait" in kernel.asm.get("ptx", ""),
             "chained": bool(getattr(kernel.metadata, "launch_pdl", False)),
+            "early": kernel.early,
+            "before_its_wait": before_its_wait(kernel),
         }
         for kernel in compiled.values()
     ]

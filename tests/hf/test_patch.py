@@ -1,5 +1,6 @@
 """A patched model against the same model unpatched, by the installed transformers."""
 
+import contextlib
 import copy
 import functools
 import inspect
@@ -220,7 +221,8 @@ def test_16_bits_are_no_further_from_float32_than_without_the_patch(dtype, autoc
         model.zero_grad()
         with torch.autocast(DEVICE.type, dtype, enabled=autocast):
             loss = (model if autocast else model.to(dtype))(**batch(16)).loss
-        loss.backward()
+        with kernels("swiglu_mlp_backward_kernel") if model is patched else contextlib.nullcontext():
+            loss.backward()
         assert all(p.grad.dtype == p.dtype for p in model.parameters())
         errors.append(
             sum((p.grad - exact[name]).norm() / exact[name].norm() for name, p in model.named_parameters())
