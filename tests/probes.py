@@ -25,3 +25,9 @@ def copy_probe(source, out, read_from, write_from, write_step):
     """Each block copies 8 elements."""
     block, i = tl.program_id(0), tl.arange(0, 8)
     tl.store(out + write_from + block * write_step + i, tl.load(source + read_from + block * 8 + i))
+
+
+@triton.jit
+def table_probe(table, out, read_from):
+    source = tl.load(table).to(tl.pointer_type(tl.float32))
+    tl.store(out + tl.arange(0, 8), tl.load(source + read_from + tl.arange(0, 8)))

@@ -5,12 +5,16 @@ writes. Shared memory, and the threads within a block, exist only on a GPU.
 """
 
 import gc
+import weakref
 
 import numpy as np
 import torch
 from triton.runtime.interpreter import InterpreterBuilder, interpreter_builder
 
 from fusewright.runtime.launch import Launch
+
+TENSOR_TYPES = {torch.Tensor, torch.nn.Parameter}
+ONCE_LISTED = weakref.WeakValueDictionary()  # the living tensors that a table has named
 
 
 class Fault(AssertionError):
@@ -85,14 +89,20 @@ class Accesses:
 
     def _follow_tables(self, addresses, size):
         """A kernel may also use the tensors whose addresses it finds in an int64 argument."""
-        tables = [tensor.flatten().tolist() for tensor in self.tensors if tensor.dtype == torch.int64]
-        listed = set().union(*tables) - {start for start, _ in self.extents}
-        if listed:
-            alive = (x for x in gc.get_objects() if type(x) in (torch.Tensor, torch.nn.Parameter))
-            self.extents += [extent(x) for x in alive if x.layout == torch.strided and x.data_ptr() in listed]
+        places = places_of_tensors()
+        while not self._holds_each(addresses, size):
+            if (objects := next(places, None)) is None:
+                raise Fault(f"{self.kernel}, block {interpreter_builder.grid_idx}, leaves its tensors")
+            tables = [tensor.flatten().tolist() for tensor in self.tensors if tensor.dtype == torch.int64]
+            listed = set().union(*tables) - {extent(tensor)[0] for tensor in self.tensors}
+            for x in [x for x in objects if type(x) in TENSOR_TYPES]:
+                if x.layout == torch.strided and x.data_ptr() in listed:
+                    self.extents.append(extent(x))
+                    ONCE_LISTED[id(x)] = x
+
+    def _holds_each(self, addresses, size):
         inside = [(start <= addresses) & (addresses <= stop - size) for start, stop in self.extents]
-        if not np.any(inside, axis=0).all():
-            raise Fault(f"{self.kernel}, block {interpreter_builder.grid_idx}, leaves its tensors")
+        return np.any(inside, axis=0).all()
 
     def check_order(self):
         if len({block for block, *_ in self.reads + self.writes}) < 2 or not self.writes:
@@ -109,6 +119,13 @@ class Accesses:
                 places = written.searchsorted(addresses).clip(max=len(written) - 1)
                 if ((written[places] == addresses) & (writers[places] != numbers.get(block))).any():
                     raise Fault(f"{self.kernel}, block {block}, {verb} what another block writes")
+
+
+def places_of_tensors():
+    """The likeliest first, as the whole heap is slow to search."""
+    yield list(ONCE_LISTED.values())
+    for generation in (0, 1, None):
+        yield gc.get_objects(generation)
 
 
 def tensors_in(arguments):
