@@ -152,10 +152,10 @@ def run_every_variant(limits):
         run_attention(
             channels, dtype, mask=torch.empty(4096, 4096, device="meta"), softcap=30.0, dropout_p=0.1
         )
-    for width, for_down in itertools.product((128, 136, 4096), (False, True)):
-        *others, w_down = specs()["swiglu_mlp"].inputs(Random(torch.float16, "meta"), 6300, width, 8192)
-        leaves = [*(x.requires_grad_() for x in others), w_down.requires_grad_(for_down)]
-        specs()["swiglu_mlp"].op(*leaves).sum().backward()
+    mlp = specs()["swiglu_mlp"]
+    frozen_w_down = dataclasses.replace(mlp, op=lambda *args: mlp.op(*args[:3], args[3].detach()))
+    for spec, width in itertools.product((mlp, frozen_w_down), (128, 136, 4096)):
+        run_op(spec, (6300, width, 8192), torch.float16)
     run_op(specs()["fourier_derivatives"], (10**5, 4, 64, 128, 8, 1), torch.float32)
     for format in ("int4", "int8"):
         for rows in (1, 8, 16):
