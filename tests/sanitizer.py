@@ -89,16 +89,18 @@ class Accesses:
 
     def _follow_tables(self, addresses, size):
         """A kernel may also use the tensors whose addresses it finds in an int64 argument."""
-        places = places_of_tensors()
-        while not self._holds_each(addresses, size):
-            if (objects := next(places, None)) is None:
-                raise Fault(f"{self.kernel}, block {interpreter_builder.grid_idx}, leaves its tensors")
-            tables = [tensor.flatten().tolist() for tensor in self.tensors if tensor.dtype == torch.int64]
-            listed = set().union(*tables) - {extent(tensor)[0] for tensor in self.tensors}
+        if self._holds_each(addresses, size):
+            return
+        tables = [tensor.flatten().tolist() for tensor in self.tensors if tensor.dtype == torch.int64]
+        listed = set().union(*tables) - {extent(tensor)[0] for tensor in self.tensors}
+        for objects in places_of_tensors():
             for x in [x for x in objects if type(x) in TENSOR_TYPES]:
                 if x.layout == torch.strided and x.data_ptr() in listed:
                     self.extents.append(extent(x))
                     ONCE_LISTED[id(x)] = x
+            if self._holds_each(addresses, size):
+                return
+        raise Fault(f"{self.kernel}, block {interpreter_builder.grid_idx}, leaves its tensors")
 
     def _holds_each(self, addresses, size):
         inside = [(start <= addresses) & (addresses <= stop - size) for start, stop in self.extents]
