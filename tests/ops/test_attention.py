@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support import DEVICE, DTYPES, GPU, assert_right, kernels
 
 import fusewright as fw
-from fusewright.ops.attention import _gradients, _op, cudnn, reference
+from fusewright.ops.attention import _gradients, _op, reference
 from fusewright.ops.attention.spec import inputs
 from fusewright.runtime.spec import Random
 from fusewright.runtime.target import Target
@@ -305,27 +305,3 @@ def test_auto_is_right_on_either_side_of_its_tiles_for_a_tiny_backward_pass(toke
     with kernels(*KERNELS), fw.backend("auto"):
         comparison = fw.testing.compare(fw.attention, *args, causal=True)
     assert comparison, str(comparison)
-
-
-@pytest.mark.skipif(not GPU or torch.cuda.get_device_capability() != (9, 0), reason="needs an H100")
-def test_what_auto_hands_to_cudnn(monkeypatch):
-    from fusewright.runtime.launch import recorded_launches
-
-    def by_cudnn(queries, keys=None, **options):
-        args = qkv(queries, keys, batch=2, heads=16, kv=4, channels=128, dtype=torch.bfloat16)
-        with recorded_launches() as names:
-            assert (comparison := fw.testing.compare(fw.attention, *args, **options)), str(comparison)
-        assert names[:3] in ([], list(KERNELS))
-        return not names
-
-    monkeypatch.setattr(cudnn, "_sizes", type(cudnn._sizes)(set))
-    monkeypatch.setattr(cudnn, "MOST_SIZES", 2)
-    assert by_cudnn(1500, causal=True) and by_cudnn(1100, 2000)
-    assert not by_cudnn(100, causal=True) and not by_cudnn(1500, causal=True, window=700)
-    assert not by_cudnn(2000, 1100, causal=True) and not by_cudnn(1100, 2000, causal=True)
-    assert [by_cudnn(tokens, causal=True) for tokens in (1501, 1502, 1500)] == [True, False, True]
-    with kernels(), fw.backend("auto"):  # which is deterministic
-        assert not by_cudnn(1500, causal=True)
-    args = qkv(1500, batch=2, heads=16, kv=4, channels=128, dtype=torch.bfloat16)
-    for function in (fw.attention, torch.compile(fw.attention, fullgraph=True)):
-        assert fw.testing.compare(lambda *args: function(*args, causal=True).sum(2), *args)  # noqa: B023

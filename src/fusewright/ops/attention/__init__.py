@@ -14,7 +14,7 @@ from fusewright.ops.dropout_add import new_seed
 from fusewright.runtime.autocast import autocast_like_linear, is_autocasting
 from fusewright.runtime.backend import requested_backend
 from fusewright.runtime.gradients import only_needed
-from fusewright.runtime.op import Op
+from fusewright.runtime.op import Function, Op
 
 
 def attention(
@@ -73,6 +73,12 @@ def _backward(needs: Sequence[bool], grads: Sequence[Tensor], *saved: Any) -> tu
     return only_needed(_gradients(grads[0], out, record, needs[3], *args), needs)
 
 
+def _when_light(*args: Any) -> Function | None:
+    from fusewright.ops.attention import direct  # which needs Triton
+
+    return direct.plan(_op, *args)
+
+
 def _results(q: Tensor, *_: Any) -> tuple[Tensor, ...]:
     return empty_like(q), q.new_empty((2, *q.shape[:3]), dtype=torch.promote_types(q.dtype, torch.float32))
 
@@ -100,6 +106,7 @@ _op = Op(
     backward=_backward,
     saved_outputs=(0, 1),
     results=_results,
+    when_light=_when_light,
     on_cpu=cpu.plan,
 )
 _gradients = Op(

@@ -5,7 +5,7 @@ either forward pass.
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ LEAST_WORK = 2**31  # batch × heads × queries × keys × channels; below it, t
 MOST_SIZES = 4  # per kind of layer. cuDNN plans anew for each, which takes as long as hundreds of calls.
 
 _sizes: dict[tuple[Any, ...], set[tuple[Any, ...]]] = defaultdict(set)
+_backward: Function = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default
 
 
 def or_else(
@@ -33,19 +34,13 @@ def or_else(
     options: Options,
 ) -> Function:
     """A function that calls `theirs` when cuDNN should run, and else `ours`."""
-    if not options.is_auto or mask is not None or cu_seqlens is not None:
-        return ours
-    if not _suits(q, k, v, options):
+    if not suits(q, k, v, mask, cu_seqlens, options):
         return ours
     kind = (q.device, q.dtype, q.shape[1], k.shape[1], q.shape[3], options.causal)
     size = (q.shape, k.shape, q.stride(), k.stride(), v.stride())
 
     def run(*args: Any) -> Any:
-        if torch._C._get_deterministic_algorithms() or torch._C._get_cudnn_deterministic():
-            return ours(*args)
-        if not (torch._C._get_cudnn_sdp_enabled() and torch._C._get_cudnn_enabled()):
-            return ours(*args)
-        if any(arg.data_ptr() % 16 for arg in args if isinstance(arg, Tensor)):
+        if not is_allowed() or any(arg.data_ptr() % 16 for arg in args if isinstance(arg, Tensor)):
             return ours(*args)
         if len(_sizes[kind]) < MOST_SIZES:
             _sizes[kind].add(size)
@@ -54,11 +49,20 @@ def or_else(
     return run
 
 
-def _suits(q: Tensor, k: Tensor, v: Tensor, options: Options) -> bool:
+def is_allowed() -> bool:
+    """By PyTorch's switches, which may change from one call to the next."""
+    deterministic = torch._C._get_deterministic_algorithms() or torch._C._get_cudnn_deterministic()
+    return not deterministic and torch._C._get_cudnn_sdp_enabled() and torch._C._get_cudnn_enabled()
+
+
+def suits(q: Tensor, k: Tensor, v: Tensor, mask: Any, cu_seqlens: Any, options: Options) -> bool:
     queries, keys = q.shape[2], k.shape[2]
     unbounded = options.window is None or options.window >= max(queries, keys)
     return (
-        q.is_cuda
+        options.is_auto
+        and mask is None
+        and cu_seqlens is None
+        and q.is_cuda
         and target_of(q.device).name == "sm_90"
         and unbounded
         and options.softcap is None
@@ -74,20 +78,34 @@ def _suits(q: Tensor, k: Tensor, v: Tensor, options: Options) -> bool:
     )
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    options = Options(*rest[3:])
-    out, log_sum, *_ = torch._scaled_dot_product_cudnn_attention(
+def attend(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, ...]:
+    """The output, and what else cuDNN's backward pass takes: log Σ exp(scores), and dropout's two seeds."""
+    out, log_sum, *_, seed, offset, _ = torch._scaled_dot_product_cudnn_attention(
         q, k, v, None, True, 0.0, options.causal, False, scale=options.scale
     )
-    return out, torch.constant_pad_nd(log_sum.view(1, *q.shape[:3]), (0, 0, 0, 0, 0, 0, 0, 1))
+    return out, log_sum, seed, offset
+
+
+def gradients(grad: Tensor, saved: Sequence[Tensor], options: Options) -> tuple[Tensor, ...]:
+    """`saved` is `q`, `k`, `v` and the results of `attend`. `grad` must have the output's strides."""
+    queries, keys = saved[0].shape[2], saved[1].shape[2]
+    return _backward(grad, *saved, None, None, None, queries, keys, 0.0, options.causal, scale=options.scale)
+
+
+def as_record(log_sum: Tensor) -> Tensor:
+    return torch.constant_pad_nd(log_sum.view(1, *log_sum.shape[:3]), (0, 0, 0, 0, 0, 0, 0, 1))
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    out, log_sum, *_ = attend(q, k, v, Options(*rest[3:]))
+    return out, as_record(log_sum)
 
 
 def backward(
     grad: Tensor, out: Tensor, record: Tensor, _: bool, q: Tensor, k: Tensor, v: Tensor, *rest: Any
 ) -> tuple[Tensor, ...]:
-    options, unused = Options(*rest[3:]), q.new_empty((), dtype=torch.int64)
     if grad.stride() != out.stride():  # its plan is for the layout that it saw first
         grad = torch.empty_like(out).copy_(grad)
-    run: Callable[..., Any] = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default
-    saved = (out, record.sum(0).unsqueeze(-1), unused, unused, None, None, None, q.shape[2], k.shape[2])
-    return *run(grad, q, k, v, *saved, 0.0, options.causal, scale=options.scale), q.new_empty(0)
+    unused = q.new_empty((), dtype=torch.int64)
+    saved = (q, k, v, out, record.sum(0).unsqueeze(-1), unused, unused)
+    return *gradients(grad, saved, Options(*rest[3:])), q.new_empty(0)
