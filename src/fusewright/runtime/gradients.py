@@ -126,6 +126,13 @@ class Fused(torch.autograd.Function):
         return None, *on_backend(route.backend, route.backward, saved, route.needs, grads)
 
 
-# Both passes without their Python wrappers. Those serve `torch.func`, and no kernel is planned under that.
-Fused._backward_cls.apply = Fused.backward
-apply_fused: Callable[..., Any] = super(torch.autograd.Function, Fused).apply
+def unwrapped_apply(function: Any) -> Callable[..., Any]:
+    """The `apply` of an autograd function, with PyTorch's Python wrappers taken off both passes.
+
+    Those serve `torch.func`, and no kernel is planned under that.
+    """
+    function._backward_cls.apply = function.backward
+    return super(torch.autograd.Function, function).apply
+
+
+apply_fused = unwrapped_apply(Fused)

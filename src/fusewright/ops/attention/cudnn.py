@@ -40,11 +40,14 @@ def or_else(
     size = (q.shape, k.shape, q.stride(), k.stride(), v.stride())
 
     def run(*args: Any) -> Any:
-        if not is_allowed() or any(arg.data_ptr() % 16 for arg in args if isinstance(arg, Tensor)):
+        if not is_allowed():
             return ours(*args)
-        if len(_sizes[kind]) < MOST_SIZES:
-            _sizes[kind].add(size)
-        return (theirs if size in _sizes[kind] else ours)(*args)
+        for arg in args:
+            if isinstance(arg, Tensor) and arg.data_ptr() % 16:
+                return ours(*args)
+        if len(sizes := _sizes[kind]) < MOST_SIZES:
+            sizes.add(size)
+        return (theirs if size in sizes else ours)(*args)
 
     return run
 

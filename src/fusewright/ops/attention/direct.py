@@ -14,7 +14,7 @@ from torch import Tensor
 from fusewright.ops.attention import cudnn, kernels
 from fusewright.ops.attention.reference import Options
 from fusewright.runtime.backend import on_backend
-from fusewright.runtime.gradients import Route, apply_fused
+from fusewright.runtime.gradients import Route, apply_fused, unwrapped_apply
 from fusewright.runtime.op import Function, Op, is_transformed
 
 
@@ -27,7 +27,7 @@ def plan(op: Op, *args: Any) -> Function | None:
     usual = partial(apply_fused, (kernels.plan(*args), route))
 
     def direct(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor]:
-        return (_Direct.apply(q, k, v, options, route),)
+        return (_apply(q, k, v, options, route),)
 
     return cudnn.or_else(usual, direct, q, k, v, mask, cu_seqlens, options)
 
@@ -37,8 +37,7 @@ class _Direct(torch.autograd.Function):
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, options: Options, route: Route) -> Tensor:
         results = cudnn.attend(q, k, v, options)
         ctx.options, ctx.route = options, route
-        ctx.save_for_backward(q, k, v, *results)
-        ctx.set_materialize_grads(False)
+        ctx.to_save, ctx.materialize_grads = (q, k, v, *results), False
         return results[0]
 
     @staticmethod
@@ -48,6 +47,9 @@ class _Direct(torch.autograd.Function):
             return *cudnn.gradients(grad, saved, ctx.options), None, None
         route, saved = ctx.route, (*saved[:4], cudnn.as_record(saved[4]))
         return on_backend(route.backend, route.backward, saved, route.needs, (grad,))[:5]
+
+
+_apply = unwrapped_apply(_Direct)
 
 
 def _is_ordinary(grad: Any, out: Tensor) -> bool:
