@@ -1,6 +1,5 @@
 """The calls that `auto` hands to cuDNN, and the ways back from it to our kernels."""
 
-from contextlib import contextmanager
 from functools import partial
 
 import pytest
@@ -20,6 +19,7 @@ pytestmark = pytest.mark.skipif(
 
 KERNELS = ["attention_kernel", "query_gradient_kernel", "key_gradient_kernel"]
 without_cudnn = partial(sdpa_kernel, SDPBackend.MATH)
+deterministic_cudnn = partial(torch.backends.cudnn.flags, enabled=True, deterministic=True)
 
 
 @pytest.fixture(autouse=True)
@@ -38,12 +38,17 @@ def layer(*args):
     return fw.attention(*args, causal=True, scale=0.07).transpose(1, 2).flatten(2)
 
 
-def our_kernels_in(function, *args, **options):
-    """Checks the result and the gradients, and names those of our attention kernels that ran."""
+def launches_in(function, *args, **options):
+    """Checks the result and the gradients, and names every kernel of ours that ran, in order."""
     from fusewright.runtime.launch import recorded_launches
 
     with recorded_launches() as names:
         assert (comparison := fw.testing.compare(function, *args, **options)), str(comparison)
+    return names
+
+
+def our_kernels_in(function, *args):
+    names = launches_in(function, *args)
     return [name for name in KERNELS if name in names]
 
 
@@ -57,8 +62,8 @@ def records(monkeypatch):
 
 def test_which_calls_go_to_it(monkeypatch):
     def by_cudnn(queries, keys=None, **options):
-        names = our_kernels_in(fw.attention, *qkv(queries, keys), **options)
-        assert names in ([], KERNELS)
+        names = launches_in(fw.attention, *qkv(queries, keys), **options)
+        assert names[:3] in ([], KERNELS)
         return not names
 
     monkeypatch.setattr(cudnn, "MOST_SIZES", 2)
@@ -95,12 +100,6 @@ def test_a_misaligned_gradient_goes_to_our_kernels():
         return torch.cat([out.new_zeros(1), out])
 
     assert our_kernels_in(shifted, *qkv()) == KERNELS[1:]
-
-
-@contextmanager
-def deterministic_cudnn():
-    with torch.backends.cudnn.flags(enabled=True, deterministic=True):
-        yield
 
 
 @pytest.mark.parametrize("switch", [without_cudnn, deterministic_cudnn])
