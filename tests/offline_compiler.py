@@ -25,8 +25,8 @@ KB = 1024
 CARDS = {
     "sm_80": (GPUTarget("cuda", 80, 32), Target("sm_80", 108, 163 * KB)),
     "sm_89": (GPUTarget("cuda", 89, 32), Target("sm_89", 128, 99 * KB)),
-    "sm_90": (GPUTarget("cuda", 90, 32), Target("sm_90", 132, 227 * KB, dependent_launch=True)),
-    "sm_120": (GPUTarget("cuda", 120, 32), Target("sm_120", 170, 99 * KB, dependent_launch=True)),
+    "sm_90": (GPUTarget("cuda", 90, 32), Target("sm_90", 132, 227 * KB, supports_pdl=True)),
+    "sm_120": (GPUTarget("cuda", 120, 32), Target("sm_120", 170, 99 * KB, supports_pdl=True)),
     "gfx942": (GPUTarget("hip", "gfx942", 64), Target("gfx942", 304, 64 * KB)),
 }
 
@@ -51,7 +51,7 @@ def pretend(card):
     triton.knobs.compilation.disable_line_info = True  # a tenth of the time
     triton.runtime.driver.set_active(AbsentDriver(gpu))
     launch.Launch.through_triton = compile_only
-    backend.triton_obstacle = lambda device: None
+    backend.triton_unavailable_reason = lambda device: None
     target.target_of = lambda device: limits  # before the kernel files import it
     return compiled
 
@@ -142,7 +142,7 @@ def run_every_variant(limits):
         run_op(specs()[name], (10**5, *specs()[name].workloads[0].shape[1:]), torch.bfloat16)
     for rows, odd in itertools.product((1, 333, 1000), (0, 1)):
         run_op(specs()["linear_gelu"], (rows, 320 + odd, 2560 + odd), torch.bfloat16)
-    counts = (100, 500, 1000, 2000, 4000, 5000, 10**5) if limits.roomy else (10**5,)
+    counts = (100, 500, 1000, 2000, 4000, 5000, 10**5) if limits.has_large_smem else (10**5,)
     for rows, width, dtype in itertools.product(counts, (128, 256), (torch.bfloat16, torch.float32)):
         run_op(specs()["ffn"], (rows, width, 2048), dtype)
     for n, dtype in itertools.product((4, 16), (torch.bfloat16, torch.float32)):
@@ -205,7 +205,7 @@ def main(card, exhaustive):
             "shared": kernel.metadata.shared,
             "float64": ": f64" in kernel.asm["ttir"] or "xf64>" in kernel.asm["ttir"],
             "waits": "griddepcontrol.wait" in kernel.asm.get("ptx", ""),
-            "chained": bool(getattr(kernel.metadata, "launch_pdl", False)),
+            "pdl": bool(getattr(kernel.metadata, "launch_pdl", False)),
             "early": kernel.early,
             "before_its_wait": before_its_wait(kernel),
         }

@@ -17,11 +17,11 @@ def test_compiles_for(card, pytestconfig):
     report = json.loads(done.stdout.splitlines()[-1])
     assert {kernel["name"] for kernel in report["kernels"]} == KERNELS
     assert report["compiled_late"] == [], "a new prompt length or batch size compiled again"
-    for feature in ("chained", "early", "before_its_wait"):
+    for feature in ("pdl", "early", "before_its_wait"):
         assert any(kernel[feature] for kernel in report["kernels"]) == (card in ("sm_90", "sm_120"))
     for kernel in report["kernels"]:
         assert kernel["shared"] <= report["limit"], kernel
-        assert kernel["waits"] == kernel["chained"], kernel
+        assert kernel["waits"] == kernel["pdl"], kernel
         # The decode step may read its weights ahead. An op cannot know what the kernel before it writes.
         assert kernel["before_its_wait"] in ([[]] if kernel["early"] else [[], ["ld"]]), kernel
         assert not kernel["float64"], kernel

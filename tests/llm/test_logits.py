@@ -119,15 +119,13 @@ def test_dependent_launch_changes_no_bit(monkeypatch):
     from fusewright.llm.fused import steps
 
     target = steps.target_of(DEVICE)
-    if not target.dependent_launch:
+    if not target.supports_pdl:
         pytest.skip("this GPU has no dependent launch")
     model = random_model({**SHAPES["qwen2.5-1.5b"], "num_hidden_layers": 4}, torch.bfloat16, DEVICE)
     prompts, results = [token_ids(20 + 90 * i, seed=i) for i in range(5)], []
     sampling = {"max_new_tokens": 300, "temperature": 1.0, "top_p": 0.9, "repetition_penalty": 1.2, "seed": 0}
     for on in (True, False):
-        monkeypatch.setattr(
-            steps, "target_of", lambda _, on=on: dataclasses.replace(target, dependent_launch=on)
-        )
+        monkeypatch.setattr(steps, "target_of", lambda _, on=on: dataclasses.replace(target, supports_pdl=on))
         llm = fw.load(model)
         with kernels(*DECODE_KERNELS):
             texts = llm.generate(prompts[0], **sampling), llm.generate_batch(prompts, **sampling)

@@ -177,7 +177,7 @@ def test_registration_passes_opcheck(spec, monkeypatch):
     op, calls = importlib.import_module(f"fusewright.ops.{spec.name}")._op, []
     lookup = op._lookup
     monkeypatch.setattr(op, "latest", op._call_anew)
-    monkeypatch.setattr(op, "_lookup", lambda args: (calls.append(op.settle(*args)), lookup(args))[1])
+    monkeypatch.setattr(op, "_lookup", lambda args: (calls.append(op.normalize_args(*args)), lookup(args))[1])
     with fw.backend("triton"):
         spec.op(*inputs(spec), **spec.options)
         assert set(torch.library.opcheck(op.registered, calls[0]).values()) == {"SUCCESS"}

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fusewright.ops import specs
 from fusewright.optim import AdamW
+from fusewright.runtime import compat
 from fusewright.runtime.backend import requested_backend
 from fusewright.runtime.spec import Random, Shape, Spec
 from fusewright.testing import Comparison, Difference, compare
@@ -30,12 +31,11 @@ def poisoned_outputs() -> Iterator[None]:
         torch.are_deterministic_algorithms_enabled(),
         torch.is_deterministic_algorithms_warn_only_enabled(),
     )
-    # The private call, because the public one also imports the compiler, which takes seconds.
-    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    compat.set_deterministic(True, warn_only=True)
     try:
         yield
     finally:
-        torch._C._set_deterministic_algorithms(before[0], warn_only=before[1])
+        compat.set_deterministic(before[0], warn_only=before[1])
 
 
 def check_op(spec: Spec, shape: Shape, dtype: torch.dtype, device: torch.device) -> Iterator[Verdict]:

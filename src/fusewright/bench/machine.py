@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import fusewright
-from fusewright.runtime.backend import requested_backend, triton_obstacle
+from fusewright.runtime.backend import requested_backend, triton_unavailable_reason
 from fusewright.runtime.devices import WEBGPU
 from fusewright.webgpu import ComputeEngine, adapters
 
@@ -63,7 +63,7 @@ def _path(device: torch.device) -> tuple[str, str]:
             "reference",
             "the CPU was asked for" if torch.cuda.is_available() else f"kernels need a CUDA GPU, and {why}",
         )
-    if obstacle := triton_obstacle(device):
+    if obstacle := triton_unavailable_reason(device):
         return "reference" if requested == "auto" else "none", f"Triton cannot run: {obstacle}"
     return "triton", "Triton works on this GPU" if device.type == "cuda" else "Triton's interpreter is on"
 

@@ -24,7 +24,7 @@ from fusewright.cli.selection import (
     with_shapes,
 )
 from fusewright.ops import specs
-from fusewright.runtime.backend import backend, requested_backend, triton_obstacle
+from fusewright.runtime.backend import backend, requested_backend, triton_unavailable_reason
 from fusewright.runtime.devices import WEBGPU
 from fusewright.webgpu import ComputeEngine
 
@@ -71,7 +71,11 @@ def _on_pytorch(arguments: argparse.Namespace, device: torch.device) -> tuple[li
         raise ValueError(f"{names[0]} has no --shape")
     if device.type == "cpu" and "triton" not in sys.modules:
         os.environ.setdefault("TRITON_INTERPRET", "1")
-    obstacle = "the reference backend was asked for" if requested == "reference" else triton_obstacle(device)
+    obstacle = (
+        "the reference backend was asked for"
+        if requested == "reference"
+        else triton_unavailable_reason(device)
+    )
     if obstacle and requested != "triton":
         report(f"no kernel is checked, only the reference path: {obstacle}", "note")
     path = "reference" if obstacle and requested != "triton" else "triton"

@@ -11,11 +11,12 @@ from typing import Any
 
 from torch import nn
 
+from fusewright.runtime.compat import REPLICATE_METHOD
+
 # Takes the module and its arguments. It may return NotImplemented, to leave this call to the class.
 Forward = Callable[..., Any]
 
 _SETTINGS = "_fusewright"
-_REPLICATE = "_replicate_for_data_parallel"
 
 
 def bind(module: nn.Module, owner: Any, fused: Forward, settings: dict[str, Any]) -> None:
@@ -23,7 +24,7 @@ def bind(module: nn.Module, owner: Any, fused: Forward, settings: dict[str, Any]
     own = module.__dict__
     if not _is_wrapped(module):
         own["forward"] = MethodType(_method(owner, fused), module)
-    own[_REPLICATE] = MethodType(_replicate_for_data_parallel, module)
+    own[REPLICATE_METHOD] = MethodType(_replicate_for_data_parallel, module)
     own[_SETTINGS] = settings
 
 
@@ -32,7 +33,7 @@ def unbind(module: nn.Module) -> None:
     if _has_our_forward(module):
         del module.__dict__["forward"]
     if module.__dict__.pop(_SETTINGS, None) is not None:
-        module.__dict__.pop(_REPLICATE, None)
+        module.__dict__.pop(REPLICATE_METHOD, None)
 
 
 def settings_of(module: nn.Module) -> Any:
@@ -77,8 +78,8 @@ def _method(owner: Any, fused: Forward) -> Callable[..., Any]:
 
 def _replicate_for_data_parallel(self: nn.Module) -> nn.Module:
     """`nn.DataParallel` copies a module's attributes, so its methods would still be bound to the original."""
-    replica = type(self)._replicate_for_data_parallel(self)
-    del replica.__dict__[_REPLICATE]
+    replica = getattr(type(self), REPLICATE_METHOD)(self)
+    del replica.__dict__[REPLICATE_METHOD]
     if isinstance(forward := self.__dict__.get("forward"), MethodType):
         replica.__dict__["forward"] = MethodType(forward.__func__, replica)
     return replica

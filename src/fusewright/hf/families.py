@@ -11,8 +11,9 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 from fusewright.hf import attention, layers, loss
 from fusewright.hf.binding import Forward
-from fusewright.nn.plain import is_dense_linear, is_hooked
+from fusewright.nn.plain import is_dense_linear
 from fusewright.ops.common.stream_checks import MAX_STREAMS
+from fusewright.runtime.compat import may_be_hooked
 
 # The start of each family's class names, and whose attribute its attention window is.
 FAMILIES = {
@@ -126,7 +127,7 @@ def _projections(mlp: Any) -> str | None:
 
 
 def _norms(layer: Any) -> str | None:
-    hooked = is_hooked(layer.input_layernorm) or is_hooked(layer.post_attention_layernorm)
+    hooked = may_be_hooked(layer.input_layernorm) or may_be_hooked(layer.post_attention_layernorm)
     return "a norm is hooked, so it is called apart from the residual" if hooked else None
 
 

@@ -16,11 +16,12 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from fusewright.hf.binding import is_bound, settings_of
-from fusewright.nn.plain import is_dense_linear, is_hooked
+from fusewright.nn.plain import is_dense_linear
 from fusewright.ops import add_rms_norm, mhc_post, mhc_pre, rms_norm, rope, swiglu
 from fusewright.ops.qk_norm_rope import qk_norm_rope
 from fusewright.ops.rms_norm import rms_norm_and_input, widened_if_unlike
 from fusewright.ops.swiglu_mlp import swiglu_mlp
+from fusewright.runtime.compat import may_be_hooked
 
 # Older versions of transformers checkpoint around the whole call of a layer.
 _FORWARD_CHECKPOINTS = "__call__" not in vars(GradientCheckpointingLayer)
@@ -37,7 +38,7 @@ def norm_in_input_dtype(module: Any, hidden_states: Tensor) -> Tensor:
 
 def mlp(module: Any, x: Tensor) -> Any:
     gate, up, down = module.gate_proj, module.up_proj, module.down_proj
-    if is_hooked(module.act_fn):
+    if may_be_hooked(module.act_fn):
         return NotImplemented
     if recomputes_activation(module):
         return swiglu_mlp(x, gate.weight, up.weight, down.weight)
@@ -117,14 +118,14 @@ def _decoder_layer(module: Any, x: Tensor, **kwargs: Any) -> Tensor:
 
 
 def hyper_connection(module: Any, hidden_streams: Tensor) -> Any:
-    return NotImplemented if is_hooked(module.input_norm) else _weigh(module, hidden_streams)[:3]
+    return NotImplemented if may_be_hooked(module.input_norm) else _weigh(module, hidden_streams)[:3]
 
 
 def hyper_connected_layer(
     module: Any, hidden_states: Tensor, input_ids: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
     connections = module.attn_hc, module.ffn_hc
-    if args or not all(_can_skip(hc) and not is_hooked(hc.input_norm) for hc in connections):
+    if args or not all(_can_skip(hc) and not may_be_hooked(hc.input_norm) for hc in connections):
         return NotImplemented
     return _checkpointed(_hyper_connected_layer, module, hidden_states, {**kwargs, "input_ids": input_ids})
 
@@ -153,4 +154,4 @@ def _checkpointed(layer: Callable[..., Tensor], module: Any, x: Tensor, kwargs: 
 
 
 def _can_skip(module: Any) -> bool:
-    return is_bound(module) and not is_hooked(module)
+    return is_bound(module) and not may_be_hooked(module)

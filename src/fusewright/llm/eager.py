@@ -14,7 +14,7 @@ from fusewright.ops.quantized_linear import QuantizedWeight, quantized_linear, r
 from fusewright.ops.rms_norm import rms_norm
 from fusewright.ops.rope import rope
 from fusewright.ops.swiglu import swiglu
-from fusewright.runtime.layout import widened
+from fusewright.runtime.layout import upcast
 
 
 class EagerSteps:
@@ -82,7 +82,7 @@ class EagerSteps:
         return swiglu(_apply(layer.gate, x), _apply(layer.up, x))
 
     def norm_logits(self, x: Tensor) -> Tensor:
-        return widened(_apply(Linear(self.model.head), rms_norm(x, self.model.norm, self.config.eps)))
+        return upcast(_apply(Linear(self.model.head), rms_norm(x, self.model.norm, self.config.eps)))
 
     def _heads(self, x: Tensor) -> Tensor:
         return x.view(1, x.shape[0], -1, self.config.head_dim).transpose(1, 2)

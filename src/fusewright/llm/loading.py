@@ -18,7 +18,7 @@ from fusewright.llm.prompts import load_tokenizer
 from fusewright.llm.webgpu import model as on_webgpu
 from fusewright.llm.weights import EMBEDDING, Deferred, Model, select_weights
 from fusewright.ops.quantized_linear.weight import BITS
-from fusewright.runtime.backend import requested_backend, triton_obstacle, uses_kernels
+from fusewright.runtime.backend import requested_backend, triton_unavailable_reason, uses_kernels
 from fusewright.runtime.checks import FLOAT_DTYPES, Checks
 from fusewright.runtime.devices import WEBGPU, find_device
 from fusewright.webgpu import ComputeEngine
@@ -136,6 +136,6 @@ def _find_tokenizer(given: Any, checkpoint: Checkpoint) -> Any | None:
 @functools.cache  # so that it is said once
 def _advise(device: torch.device) -> None:
     on_cpu = "the fused kernels need a CUDA GPU, or any other GPU and `pip install 'fusewright[webgpu]'`"
-    reason = on_cpu if device.type == "cpu" else triton_obstacle(device)
+    reason = on_cpu if device.type == "cpu" else triton_unavailable_reason(device)
     if reason:
         logging.getLogger("fusewright").warning("Running on the slower PyTorch reference path: %s.", reason)

@@ -11,6 +11,7 @@ from fusewright.ops.dropout_add import dropout_add, new_seed
 from fusewright.ops.ffn import ffn
 from fusewright.ops.linear_gelu.reference import ACTIVATIONS
 from fusewright.runtime.checks import Checks
+from fusewright.runtime.compat import own_parameters, submodules
 
 _checks = Checks("FusedFFN")
 
@@ -82,18 +83,17 @@ class FusedFFN(nn.Module):
         return block
 
     def forward(self, x: Tensor) -> Tensor:
-        # Straight from the dicts, because nn.Module's attribute lookups would take as long as the kernel.
-        layers: dict[str, Any] = self._modules
+        layers = submodules(self)
         first, second = layers["fc1"], layers["fc2"]
         residual, p = x if self.residual else None, self.dropout if self.training else 0.0
         if is_plain_linear(first) and is_plain_linear(second):
-            a, b = first._parameters, second._parameters
+            a, b = own_parameters(first), own_parameters(second)
             return ffn(
                 x,
                 a["weight"],
-                a["bias"],
+                a.get("bias"),
                 b["weight"],
-                b["bias"],
+                b.get("bias"),
                 residual=residual,
                 activation=self.activation,
                 dropout_p=p,

@@ -160,7 +160,7 @@ class FourierMLP(nn.Module):
         return [first, self.first_bias, *hidden, self.last_weight, self.last_bias]
 
     def _check_points(self, x: Tensor) -> None:
-        _checks.floats("x", x)
+        _checks.float_tensor("x", x)
         if x.shape[-1] != self.in_features:
             _checks.fail("x", f"have shape [..., {self.in_features}]", list(x.shape))
         weight = self.first_weight

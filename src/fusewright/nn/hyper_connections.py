@@ -17,7 +17,7 @@ from fusewright.runtime.checks import Checks
 def expand_streams(x: Tensor, streams: int = 4) -> Tensor:
     """From `x[..., width]` to that many copies of it, `[..., streams, width]`."""
     checks = Checks("expand_streams")
-    checks.floats("x", x)
+    checks.float_tensor("x", x)
     checks.integer("streams", streams, 1, MAX_STREAMS)
     return (
         x.unsqueeze(-2)

@@ -3,31 +3,17 @@
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules import module as everywhere
 
-
-def is_hooked(module: nn.Module) -> bool:
-    own = module.__dict__
-    return bool(
-        own["_forward_hooks"]
-        or own["_forward_pre_hooks"]
-        or own["_backward_hooks"]
-        or own["_backward_pre_hooks"]
-        or everywhere._global_forward_hooks
-        or everywhere._global_forward_pre_hooks
-        or everywhere._global_backward_hooks
-        or everywhere._global_backward_pre_hooks
-    )
+from fusewright.runtime.compat import may_be_hooked, own_parameters
 
 
 def is_plain_linear(layer: Any) -> bool:
     """Whether calling it would be `F.linear` with its own parameters, and no more."""
-    own = layer.__dict__
     return (
         type(layer) is nn.Linear
-        and "forward" not in own
-        and "weight" in own["_parameters"]
-        and not is_hooked(layer)
+        and "forward" not in layer.__dict__
+        and "weight" in own_parameters(layer)
+        and not may_be_hooked(layer)
     )
 
 

@@ -16,7 +16,7 @@ class RMSNorm(nn.RMSNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         shape, weight, checks = tuple(self.normalized_shape), self.weight, Checks("RMSNorm")
-        checks.floats("x", x)
+        checks.float_tensor("x", x)
         if x.shape[-len(shape) :] != shape:
             checks.fail("x", f"have shape [..., {', '.join(map(str, shape))}]", list(x.shape))
         eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps if self.eps is None else self.eps

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fusewright.optim.step import Entry, take_step
+from fusewright.runtime import compat
 from fusewright.runtime.checks import FLOAT_DTYPES, Checks
 
 _checks = Checks("AdamW")
@@ -63,7 +64,7 @@ class AdamW(torch.optim.Optimizer):
         self._step()
         return loss
 
-    @torch._disable_dynamo
+    @compat.disable_dynamo
     @torch.no_grad()
     def _step(self) -> None:
         if entries := list(self._entries()):
@@ -78,7 +79,7 @@ class AdamW(torch.optim.Optimizer):
             if grad.layout != torch.strided:
                 _checks.fail("each gradient", "be dense", grad.layout, TypeError)
             if not (state := self.state[param]):
-                _checks.floats("each parameter", param[None])
+                _checks.float_tensor("each parameter", param[None])
                 dtype = group["state_dtype"] or param.dtype
                 state["step"] = torch.zeros((), dtype=torch.float32, device=param.device)
                 state["exp_avg"], state["exp_avg_sq"] = (

@@ -17,9 +17,10 @@ from fusewright.optim.kernels import (
 )
 from fusewright.optim.reference import log
 from fusewright.optim.step import Entry
+from fusewright.runtime import compat
+from fusewright.runtime.allocation import allocator
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import cdiv
-from fusewright.runtime.shortcuts import allocator
 
 PIECE, BLOCK, WARPS = 16_384, 2048, 8  # elements that a block takes in all, and at a time
 
@@ -65,7 +66,7 @@ def _plan(counts: tuple[int, ...], kinds: tuple[torch.dtype, ...], device: torch
         return _plan_on(0, counts, kinds, device)
     if torch.cuda.is_current_stream_capturing():  # its uploads happen only when the graph is replayed
         return Plan(counts, kinds, device)
-    return _plan_on(torch._C._cuda_getCurrentRawStream(device.index), counts, kinds, device)
+    return _plan_on(compat.current_raw_stream(device.index), counts, kinds, device)
 
 
 class Bucket:

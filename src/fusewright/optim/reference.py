@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fusewright.ops.common.hashing.reference import STEP, mix
-from fusewright.runtime.layout import widened, widened_alike
+from fusewright.runtime.layout import upcast, upcast_all
 
 if TYPE_CHECKING:
     from fusewright.optim.step import Entry
@@ -32,7 +32,7 @@ class Bucket:
 
     def squares(self) -> Tensor:
         """Numbers that add up to the squared norm."""
-        return torch.stack([widened(entry.grad).square().sum() for entry in self.entries])
+        return torch.stack([upcast(entry.grad).square().sum() for entry in self.entries])
 
     def update(self, factor: Tensor) -> None:
         factor = factor.to(self.entries[0].param.device)
@@ -50,7 +50,7 @@ class Bucket:
 
 
 def _updated(entry: "Entry", factor: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    (param, grad, first, second), group = widened_alike(*entry[:4]), entry.group
+    (param, grad, first, second), group = upcast_all(*entry[:4]), entry.group
     lr, (beta1, beta2), grad = group["lr"], map(float, group["betas"]), grad * factor
     lr = lr.reshape(()).to(param) if isinstance(lr, Tensor) else lr
     first, second = first.lerp(grad, 1 - beta1), (second * beta2).addcmul_(grad, grad, value=1 - beta2)

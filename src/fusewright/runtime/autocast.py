@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-is_autocasting = torch._C._is_any_autocast_enabled
+from fusewright.runtime.compat import is_autocasting
 
 
 def autocast_like_linear(*args: Any) -> tuple[Any, ...]:
@@ -15,7 +15,7 @@ def autocast_like_linear(*args: Any) -> tuple[Any, ...]:
     return tuple(_lowered(arg) for arg in args)
 
 
-def promoted_alike(a: Any, b: Any) -> tuple[Any, Any]:
+def promote_pair(a: Any, b: Any) -> tuple[Any, Any]:
     """In the dtype of their sum, to which autocast leaves two floating-point tensors."""
     if not all(isinstance(arg, Tensor) and arg.is_floating_point() for arg in (a, b)) or a.dtype == b.dtype:
         return a, b

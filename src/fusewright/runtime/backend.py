@@ -33,7 +33,7 @@ def backend(name: str) -> Iterator[None]:
         _chosen.reset(token)
 
 
-def on_backend(name: str, function: Callable[..., Any], *args: Any) -> Any:
+def call_with_backend(name: str, function: Callable[..., Any], *args: Any) -> Any:
     """Call it as under `backend(name)`, which takes several times as long to enter."""
     token = _chosen.set(name)
     try:
@@ -67,16 +67,16 @@ def uses_kernels(user: str, device: torch.device, dtype: torch.dtype) -> bool:
     if requested == "reference":
         return False
     if requested == "auto":
-        return device.type == "cuda" and dtype in FUSED_DTYPES and triton_obstacle(device) is None
+        return device.type == "cuda" and dtype in FUSED_DTYPES and triton_unavailable_reason(device) is None
     if dtype not in FUSED_DTYPES:
         raise TypeError(f"{user}: the triton backend takes float32, float16 or bfloat16, got {dtype}")
-    if obstacle := triton_obstacle(device):
+    if obstacle := triton_unavailable_reason(device):
         raise ValueError(f"{user}: the triton backend cannot run on {device}: {obstacle}")
     return True
 
 
 @functools.cache
-def triton_obstacle(device: torch.device) -> str | None:
+def triton_unavailable_reason(device: torch.device) -> str | None:
     """Why Triton kernels cannot run on `device`, or None if they can."""
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed (it exists for Linux only)"

@@ -38,7 +38,7 @@ class Checks:
         if len(got) != len(wanted) or any(not isinstance(want, str) and want != size for want, size in sizes):
             self.fail(name, f"have shape [{', '.join(map(str, wanted))}]", list(got))
 
-    def floats(self, name: str, value: Any) -> None:
+    def float_tensor(self, name: str, value: Any) -> None:
         """A dense floating-point tensor with at least one dimension."""
         self.dense(name, value)
         if value.dtype not in FLOAT_DTYPES:
@@ -46,7 +46,7 @@ class Checks:
         if value.ndim == 0:
             self.fail(name, "have at least one dimension", "a scalar")
 
-    def beside(
+    def matching(
         self,
         name: str,
         value: Any,
@@ -57,7 +57,7 @@ class Checks:
         any_float: bool = False,
     ) -> None:
         """A tensor with the device and dtype of `first`. Strings in `shape` stand for free sizes."""
-        self.floats(name, value)
+        self.float_tensor(name, value)
         self.on_device(name, value, first)
         if value.dtype != first.dtype and not any_float and not (or_float32 and value.dtype == torch.float32):
             self.fail(name, f"have the input's dtype, {first.dtype}", value.dtype, TypeError)

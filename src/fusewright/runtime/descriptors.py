@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-Describer = Callable[[Tensor], Any]
+DescriptorFactory = Callable[[Tensor], Any]
 # Both give the arguments that stand for a tensor: one from an address seen before, or else None.
 Encoder = tuple[Callable[[int], list[Any] | None], Callable[[Tensor, int], list[Any]]]
 
 _MOST_ADDRESSES = 128  # that an encoder remembers
 
 
-def describer(shape: Sequence[int], strides: Sequence[int], block: Sequence[int]) -> Describer:
+def tma_descriptor(shape: Sequence[int], strides: Sequence[int], block: Sequence[int]) -> DescriptorFactory:
     """A function from an aligned tensor of this layout to its descriptor."""
     spare = 16 * max(strides)  # for a dimension of size 1, whose own stride may be anything
     outer = [stride if size > 1 else spare for size, stride in zip(shape[:-1], strides, strict=False)]
@@ -30,7 +30,7 @@ def describer(shape: Sequence[int], strides: Sequence[int], block: Sequence[int]
 
 
 def unwrapped(
-    launch: Callable[..., None], describers: Sequence[Describer]
+    launch: Callable[..., None], describers: Sequence[DescriptorFactory]
 ) -> tuple[Callable[..., None], list[Encoder]]:
     """Triton 3.6's launch without the Python around it that encodes descriptors, and an encoder for each.
 
@@ -38,7 +38,7 @@ def unwrapped(
     """
     from triton.backends.nvidia.driver import make_tensordesc_arg
 
-    def encoder(describe: Describer, metadata: Any) -> Encoder:
+    def encoder(describe: DescriptorFactory, metadata: Any) -> Encoder:
         known: dict[int, list[Any]] = {}
 
         def encode(x: Tensor, address: int) -> list[Any]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from fusewright.runtime.backend import on_backend
+from fusewright.runtime.backend import call_with_backend
 
 if TYPE_CHECKING:
     from fusewright.runtime.op import Op
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 top_saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 
-def wanted(*args: Any) -> bool:
+def requires_grad(*args: Any) -> bool:
     if torch.is_grad_enabled():
         for arg in args:
             if isinstance(arg, Tensor) and arg.requires_grad:
@@ -26,12 +26,12 @@ def wanted(*args: Any) -> bool:
     return False
 
 
-def only_needed(grads: Sequence[Tensor | None], needs: Sequence[bool]) -> tuple[Tensor | None, ...]:
+def mask_grads(grads: Sequence[Tensor | None], needs: Sequence[bool]) -> tuple[Tensor | None, ...]:
     """The gradients of an op's leading arguments, as autograd wants them: one for each, None if unneeded."""
     return tuple([grad if need else None for grad, need in zip_longest(grads, needs)])
 
 
-def passed_on_by(x: Tensor) -> str | None:
+def passthrough_op(x: Tensor) -> str | None:
     """The name of the op that passed `x` on, if its backward pass is now going to run."""
     node: Any = x.grad_fn
     if getattr(node, "passed_on", None) != x.output_nr or not torch._C._will_engine_execute_node(node):
@@ -39,7 +39,7 @@ def passed_on_by(x: Tensor) -> str | None:
     return node.route.op.name
 
 
-class Route:
+class BackwardPlan:
     """What goes from an op's forward pass to its backward pass, worked out once for arguments like these.
 
     It holds no tensor. `backend` is for an eager backward pass, which runs in another thread.
@@ -48,15 +48,15 @@ class Route:
     def __init__(self, op: "Op", args: tuple[Any, ...], backend: str = "auto") -> None:
         self.op, self.backend = op, backend
         self.needs = tuple(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
-        self._unsaved = {i: (args[i].shape, args[i].dtype) for i in op.unsaved if args[i] is not None}
+        self._unsaved = {i: (args[i].shape, args[i].dtype) for i in op.unsaved_args if args[i] is not None}
         self._options = tuple(None if isinstance(arg, Tensor) else arg for arg in args)
         self._constants = [i for i in op.saved_outputs if i]
         # Autograd's work on a result takes microseconds, so an eager call drops those that are only saved.
-        self.shown = None if op.passes_on else min(self._constants, default=None)
+        self.shown = None if op.returns_input else min(self._constants, default=None)
 
         # Places in (*args, *results), and then in (*options, *saved tensors).
-        kept = [i for i, arg in enumerate(args) if isinstance(arg, Tensor) and i not in op.unsaved]
-        results = [len(args) + i for i in op.saved_outputs] + [-1] * op.from_result
+        kept = [i for i, arg in enumerate(args) if isinstance(arg, Tensor) and i not in op.unsaved_args]
+        results = [len(args) + i for i in op.saved_outputs] + [-1] * op.backward_uses_result
         saved = {place: len(args) + i for i, place in enumerate(kept + results)}
         self._tensors = _picker(list(saved))
         self._values = _picker([saved.get(place, place) for place in (*range(len(args)), *results)])
@@ -77,7 +77,7 @@ class Route:
         if grads[0] is None and all(grad is None for grad in grads):
             return (None,) * len(needs)
         values = self._values(self._options + saved)
-        if op.from_result or not torch.is_grad_enabled():
+        if op.backward_uses_result or not torch.is_grad_enabled():
             return op.backward(needs, grads, *values)
         return self._through_reference(needs, grads, values[: len(needs)])
 
@@ -108,13 +108,13 @@ class Fused(torch.autograd.Function):
     """An eager call whose gradient is the op's own `backward`."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Callable[..., Any], Route], *args: Any) -> Any:
+    def forward(ctx: Any, call: tuple[Callable[..., Any], BackwardPlan], *args: Any) -> Any:
         run, route = call
         result = run(*args)
         route.save(ctx, args, result, route.shown is None)
         if route.shown is not None:
             return result[: route.shown]
-        if route.op.passes_on:
+        if route.op.returns_input:
             results = (result,) if isinstance(result, Tensor) else result
             ctx.passed_on = len(results)
             return *results, args[0]
@@ -123,7 +123,7 @@ class Fused(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
         route, saved = ctx.route, ctx.saved_tensors  # which may run a checkpoint again, on the user's backend
-        return None, *on_backend(route.backend, route.backward, saved, route.needs, grads)
+        return None, *call_with_backend(route.backend, route.backward, saved, route.needs, grads)
 
 
 def unwrapped_apply(function: Any) -> Callable[..., Any]:

@@ -20,25 +20,25 @@ _IEEE = tl.constexpr("ieee")
 
 
 @triton.jit
-def let_next_start(CHAINED: tl.constexpr) -> None:
-    """Let the next kernel of a dependent-launch chain start, and run up to its `wait_for_previous`."""
-    if CHAINED:
+def pdl_launch_dependents(USE_PDL: tl.constexpr) -> None:
+    """Let the next kernel of a dependent-launch chain start, and run up to its `pdl_wait`."""
+    if USE_PDL:
         gdc_launch_dependents()
 
 
 @triton.jit
-def wait_for_previous(CHAINED: tl.constexpr) -> None:
+def pdl_wait(USE_PDL: tl.constexpr) -> None:
     """Wait until all earlier kernels of the chain have ended.
 
     Before this call a kernel must write nothing, and read nothing that the chain writes earlier. At
     least one block of every chained kernel must call it, or the kernels behind would overtake.
     """
-    if CHAINED:
+    if USE_PDL:
         gdc_wait()
 
 
 @triton.jit
-def prefetch(address: Scalar, SIZE: tl.constexpr) -> None:
+def prefetch_l2(address: Scalar, SIZE: tl.constexpr) -> None:
     """Have SIZE bytes brought into L2, as the first to leave it again. Needs compute capability 9.0.
 
     Both numbers are rounded down to 16. One thread asks the copy engine, and nothing waits for it.
@@ -56,7 +56,7 @@ def prefetch(address: Scalar, SIZE: tl.constexpr) -> None:
 
 
 @triton.jit
-def pause(cycles: Scalar) -> None:
+def spin_wait(cycles: Scalar) -> None:
     """Do nothing for that long. For NVIDIA's cards, whose own `nanosleep` may take twice the time asked."""
     if not _INTERPRETED:
         tl.inline_asm_elementwise(
@@ -96,7 +96,7 @@ def fma(a: Block, b: Block, c: Block) -> Block:
 
 
 @triton.jit
-def pinned(x: Block) -> Block:
+def no_remat(x: Block) -> Block:
     """Float32 `x`, worked out once. Triton may else redo it in every thread that feeds it to a product."""
     if not _INTERPRETED and tl.target_info.is_cuda():
         x = tl.inline_asm_elementwise("", "=f,0", [x], tl.float32, False, 1)
@@ -121,6 +121,6 @@ def silu(x: Block) -> Block:
 
 
 @triton.jit
-def span(block: Scalar, SIZE: tl.constexpr) -> Block:
+def block_indices(block: Scalar, SIZE: tl.constexpr) -> Block:
     """The indices that block number `block` covers, in int64 so that offsets cannot wrap."""
     return tl.cast(block, tl.int64) * SIZE + tl.arange(0, SIZE)

@@ -15,9 +15,9 @@ import triton
 from torch import Tensor
 
 from fusewright.runtime import target
-from fusewright.runtime.descriptors import Describer, unwrapped
-from fusewright.runtime.layout import Rows
-from fusewright.runtime.shortcuts import compiled
+from fusewright.runtime.allocation import compiled
+from fusewright.runtime.descriptors import DescriptorFactory, unwrapped
+from fusewright.runtime.layout import RowView
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
@@ -83,7 +83,7 @@ class Launch:
 
     def __init__(
         self, kernel: Any, grid: tuple[int, ...], device: torch.device,
-        described: Mapping[int, Describer] | None = None, /, **fixed: Any,
+        described: Mapping[int, DescriptorFactory] | None = None, /, **fixed: Any,
     ) -> None:  # fmt: skip
         self.kernel, self._described = kernel, dict(sorted((described or {}).items()))
         self.grid = (*grid, 1, 1)[:3]
@@ -162,12 +162,12 @@ class Launch:
             return self.kernel[self.grid](*tensors, **self.fixed)
 
 
-def early_start(device: torch.device) -> dict[str, bool]:
+def early_launch_options(device: torch.device) -> dict[str, bool]:
     """Options for a kernel that begins with `wait_for_previous(EARLY)`, and so may follow any other.
 
     Its blocks start as that one's end, which saves an H100 a third of a microsecond.
     """
-    return dict.fromkeys(("EARLY", "launch_pdl"), target.target_of(device).dependent_launch)
+    return dict.fromkeys(("EARLY", "launch_pdl"), target.target_of(device).supports_pdl)
 
 
 def strides_of(x: Tensor) -> tuple[Any, int]:
@@ -175,11 +175,11 @@ def strides_of(x: Tensor) -> tuple[Any, int]:
 
     Of a run-time stride Triton knows only whether 16 divides it, so it would load rows of 1,000 one by one.
     """
-    row, column = Rows(x).strides
+    row, column = RowView(x).strides
     return triton.language.constexpr(row) if row == x.shape[-1] and row % 16 else row, column
 
 
-def by_precision(x: Tensor, launcher: Callable[[bool], Launch]) -> Callable[..., None]:
+def dispatch_tf32(x: Tensor, launcher: Callable[[bool], Launch]) -> Callable[..., None]:
     """Launches `launcher(tf32)`, where `tf32` is whether PyTorch allows single-pass TF32 at that moment.
 
     For a small `x` asking would cost more than TF32 could save, so that always gets full precision.

@@ -20,7 +20,7 @@ def next_power_of_2(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
-def dot_size(n: int) -> int:
+def mma_size(n: int) -> int:
     """The next size that tensor cores take."""
     return max(next_power_of_2(n), 16)
 
@@ -29,14 +29,14 @@ def clamp(n: int, low: int, high: int) -> int:
     return max(low, min(n, high))
 
 
-def widened(x: Tensor) -> Tensor:
+def upcast(x: Tensor) -> Tensor:
     """`x` in float32, unless it is already wider."""
     return x if x.dtype == torch.float64 else x.float()
 
 
-def widened_alike(first: Tensor, *others: Tensor) -> list[Tensor]:
-    """All in the dtype of `widened(first)`."""
-    first = widened(first)
+def upcast_all(first: Tensor, *others: Tensor) -> list[Tensor]:
+    """All in the dtype of `upcast(first)`."""
+    first = upcast(first)
     return [first, *[other.to(first.dtype) for other in others]]
 
 
@@ -51,17 +51,19 @@ def without_autocast(function: Callable[_P, _R]) -> Callable[_P, _R]:
     return unlowered
 
 
-def or_empty(grads: Sequence[Tensor | None], args: Sequence[Tensor]) -> tuple[Tensor, ...]:
+def grads_or_empty(grads: Sequence[Tensor | None], args: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """Gradients as an operator's results: one that was not asked for is an empty tensor."""
     return tuple([arg.new_empty(0) if grad is None else grad for grad, arg in zip(grads, args, strict=True)])
 
 
-def emptied(grads: Sequence[Tensor], args: Sequence[Tensor], needs: Sequence[bool]) -> tuple[Tensor, ...]:
-    """`or_empty` for a reference, which works out every gradient, and in a wider dtype."""
+def cast_grads_or_empty(
+    grads: Sequence[Tensor], args: Sequence[Tensor], needs: Sequence[bool]
+) -> tuple[Tensor, ...]:
+    """`grads_or_empty` for a reference, which works out every gradient, and in a wider dtype."""
     wanted = [
         grad.to(arg.dtype) if need else None for grad, arg, need in zip(grads, args, needs, strict=True)
     ]
-    return or_empty(wanted, args)
+    return grads_or_empty(wanted, args)
 
 
 def matrix_shape(x: Tensor) -> tuple[int, int]:
@@ -69,7 +71,7 @@ def matrix_shape(x: Tensor) -> tuple[int, int]:
     return math.prod(x.shape[:-1]), x.shape[-1]
 
 
-class Rows:
+class RowView:
     """How a kernel sees `x[..., width]`: `count` rows, reached through two `strides`.
 
     Worked out once from an example. Calling it on a tensor of the same layout returns that tensor, or

@@ -50,40 +50,40 @@ class Op:
             their signature. By default it is `<name>.kernels:plan`.
         backward: `(needs, grads, *args, *saved outputs)` to one gradient per argument, or None if
             there is no gradient. Second derivatives are taken through the reference.
-        unsaved: arguments that `backward` gets as None. Unless `from_result`, the op is linear in them.
+        unsaved_args: arguments that `backward` gets as None. Unless `backward_uses_result`, the op is linear in them.
         saved_outputs: results that `backward` gets. But for the first result they exist only for that,
             come last, and may be left out of what a call returns.
-        results: makes empty results for traced code. By default they are the reference's, made contiguous.
+        meta_impl: makes empty results for traced code. By default they are the reference's, made contiguous.
         passes_on: whether a fused call that records gradients also returns its first argument, last.
             `backward` then gets that tensor's gradient from later ops, to add in its own pass.
         from_result: whether `backward` also gets the last result, last, and can itself be differentiated.
-        fits: whether the kernel can take these arguments.
-        wins: whether `auto` should let it.
+        is_supported: whether the kernel can take these arguments.
+        is_profitable: whether `auto` should let it.
         in_parts: the op as other ops, for when the kernel does not fit or win. Without it the reference runs.
         when_light: takes arguments that need gradients. If they give the GPU too little work to hide a
             backward pass in Python, it returns the form of the op that costs the host least, and else None.
             `auto` runs that, except under `torch.compile`, checkpointing, or the capture of a CUDA graph.
-        on_cpu: takes the arguments and returns what `auto` should run on a CPU in place of the reference,
+        cpu_impl: takes the arguments and returns what `auto` should run on a CPU in place of the reference,
             or None. Its gradient is `backward`.
     """
 
     schema: str
     _: KW_ONLY
     reference: Function
-    settle: Function = lambda *args: args
+    normalize_args: Function = lambda *args: args
     check: Function = lambda *args: None
     plan: str | None = None
     backward: Function | None = None
-    unsaved: tuple[int, ...] = ()
+    unsaved_args: tuple[int, ...] = ()
     saved_outputs: tuple[int, ...] = ()
-    results: Function | None = None
-    passes_on: bool = False
-    from_result: bool = False
-    fits: Function = lambda *args: True
-    wins: Function = lambda *args: True
-    in_parts: Function | None = None
-    when_light: Function = lambda *args: None
-    on_cpu: Function = lambda *args: None
+    meta_impl: Function | None = None
+    returns_input: bool = False
+    backward_uses_result: bool = False
+    is_supported: Function = lambda *args: True
+    is_profitable: Function = lambda *args: True
+    decomposition: Function | None = None
+    host_bound_fallback: Function = lambda *args: None
+    cpu_impl: Function = lambda *args: None
 
     def __post_init__(self) -> None:
         self.name, _, signature = self.schema.partition("(")
@@ -101,10 +101,10 @@ class Op:
         return self._plan_for(args).run(*args)
 
     def traced(self, *args: Any) -> Any:
-        args = self.settle(*args)
+        args = self.normalize_args(*args)
         self.check(*args)
-        if self.in_parts is not None and not (self.fits(*args) and self.wins(*args)):
-            return self.in_parts(*args)
+        if self.decomposition is not None and not (self.is_supported(*args) and self.is_profitable(*args)):
+            return self.decomposition(*args)
         return self.registered(*args)
 
     def _call_anew(self, *args: Any) -> Any:
@@ -144,35 +144,35 @@ class Op:
             return _Plan(self.traced, self.traced)
         if any(isinstance(arg, Tensor) and type(arg) not in _PLAIN_TENSORS for arg in args):
             return self._unfused(args, "on a tensor subclass")
-        self.check(*(settled := self.settle(*args)))
+        self.check(*(settled := self.normalize_args(*args)))
         run, call, light = self._choose(settled, requested_backend() == "auto")
         return _Plan(run, *entrances(args, settled, call, light, self._call_anew))
 
     def _choose(self, args: tuple[Any, ...], auto: bool) -> tuple[Function, Function, Function | None]:
-        """What to run, the same joined to autograd, and any stand-in from `when_light`."""
+        """What to run, the same joined to autograd, and any stand-in from `host_bound_fallback`."""
         if not uses_kernels(self.name, args[0].device, args[0].dtype):
-            if run := auto and args[0].is_cpu and self.on_cpu(*args):
+            if run := auto and args[0].is_cpu and self.cpu_impl(*args):
                 return run, self._joined(run, args, "auto"), None
             return self.reference, self.reference, None
-        if not self.fits(*args) or (auto and not self.wins(*args)):
-            run = call = self.in_parts or self.reference
+        if not self.is_supported(*args) or (auto and not self.is_profitable(*args)):
+            run = call = self.decomposition or self.reference
         else:
             module, _, function = (self.plan or f"{self.name}.kernels:plan").partition(":")
             run = getattr(importlib.import_module(f"fusewright.ops.{module}"), function)(*args)
             call = self._joined(run, args, "triton")
-        may_be_light = auto and call is not self.reference and gradients.wanted(*args)
-        return run, call, self.when_light(*args) if may_be_light else None
+        may_be_light = auto and call is not self.reference and gradients.requires_grad(*args)
+        return run, call, self.host_bound_fallback(*args) if may_be_light else None
 
     def _joined(self, run: Function, args: tuple[Any, ...], backend: str) -> Function:
-        if self.backward is None or not gradients.wanted(*args):
+        if self.backward is None or not gradients.requires_grad(*args):
             return run
-        return partial(gradients.apply_fused, (run, gradients.Route(self, args, backend)))
+        return partial(gradients.apply_fused, (run, gradients.BackwardPlan(self, args, backend)))
 
     def _unfused(self, args: tuple[Any, ...], where: str) -> _Plan:
-        self.check(*self.settle(*args))
+        self.check(*self.normalize_args(*args))
         if requested_backend() == "triton":
             raise TypeError(f"{self.name}: the triton backend cannot run {where}")
-        return _Plan(self.reference, lambda *args: self.reference(*self.settle(*args)))
+        return _Plan(self.reference, lambda *args: self.reference(*self.normalize_args(*args)))
 
     def _register(self, signature: str) -> Function:
         """Define `torch.ops.fusewright.<name>`. It costs 30 µs a call, so only traced code uses it."""
@@ -180,9 +180,9 @@ class Op:
 
         def real(*args: Any) -> Any:
             result = self._lookup(args).run(*args)
-            if self.results is None:
+            if self.meta_impl is None:
                 return _contiguous(result)
-            likes = self.results(*args)
+            likes = self.meta_impl(*args)
             return (
                 _laid_out(result, likes)
                 if isinstance(likes, Tensor)
@@ -191,10 +191,10 @@ class Op:
 
         def fake(*args: Any) -> Any:
             self.check(*args)
-            return self.results(*args) if self.results else _contiguous(self.reference(*args))
+            return self.meta_impl(*args) if self.meta_impl else _contiguous(self.reference(*args))
 
         def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-            gradients.Route(self, inputs).save(ctx, inputs, output)
+            gradients.BackwardPlan(self, inputs).save(ctx, inputs, output)
 
         torch.library.define(qualified, signature)
         torch.library.impl(qualified, "default", real)
@@ -213,7 +213,7 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
-def is_readable(x: Tensor) -> bool:
+def can_read_values(x: Tensor) -> bool:
     """Whether code may branch on the values of `x`: that costs no wait, and nothing is being traced."""
     traced = is_compiling() or torch.jit.is_tracing() or is_transformed()
     return not traced and type(x) in _PLAIN_TENSORS and x.is_cpu and not torch._C._len_torch_dispatch_stack()

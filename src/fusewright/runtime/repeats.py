@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from fusewright.runtime import backend
+from fusewright.runtime.allocation import compiled, tensor_guard
 from fusewright.runtime.gradients import top_saving_hooks
-from fusewright.runtime.shortcuts import compiled, tensor_guard
 
 Function = Callable[..., Any]
 

@@ -10,12 +10,12 @@ import torch
 @dataclass(frozen=True)
 class Target:
     name: str
-    processors: int
+    num_sms: int
     shared_memory: int  # bytes that one block may use
-    dependent_launch: bool = False  # a kernel may start before the one ahead of it has ended
+    supports_pdl: bool = False  # a kernel may start before the one ahead of it has ended
 
     @property
-    def roomy(self) -> bool:
+    def has_large_smem(self) -> bool:
         """Whether it has the shared memory of the H100, on which the largest tiles were measured."""
         return self.shared_memory >= 227 * 1024
 
@@ -30,7 +30,7 @@ class Target:
 
 
 # The interpreter runs blocks one after another, so it poses as a very small card.
-INTERPRETER = Target("interpreter", processors=4, shared_memory=100 * 1024)
+INTERPRETER = Target("interpreter", num_sms=4, shared_memory=100 * 1024)
 
 
 @functools.cache
@@ -44,5 +44,5 @@ def target_of(device: torch.device) -> Target:
         f"sm_{card.major}{card.minor}",
         card.multi_processor_count,
         card.shared_memory_per_block_optin,
-        dependent_launch=card.major >= 9,
+        supports_pdl=card.major >= 9,
     )

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fusewright.runtime.backend import triton_obstacle
+from fusewright.runtime.backend import triton_unavailable_reason
 
 VARIABLE = "FUSEWRIGHT_WEBGPU_ADAPTER"
 _KINDS = ("DiscreteGPU", "IntegratedGPU", "Unknown", "VirtualGPU", "CPU")  # the best first
@@ -76,7 +76,7 @@ def prefers_webgpu() -> bool:
     """What `auto` asks: is there a hardware adapter, and no CUDA GPU on which Triton works?"""
     if (
         torch.cuda.is_available()
-        and triton_obstacle(torch.device("cuda", torch.cuda.current_device())) is None
+        and triton_unavailable_reason(torch.device("cuda", torch.cuda.current_device())) is None
     ):
         return False
     try:

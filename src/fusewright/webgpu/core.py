@@ -61,7 +61,7 @@ class Core:
 
     def check(
         self, op: str, name: str, value: Any, shape: Sequence[int | str] | None = None, *,
-        dtypes: Sequence[str] | None = FLOATS, least_dims: int = 0, in_parts: bool = False,
+        dtypes: Sequence[str] | None = FLOATS, least_dims: int = 0, decomposition: bool = False,
     ) -> None:  # fmt: skip
         """A tensor of this engine. Strings in `shape` stand for free sizes."""
         if not isinstance(value, Tensor):
@@ -76,7 +76,7 @@ class Core:
             )
         if shape is not None and value.shape != shape:
             Checks(op).shape(name, value.shape, shape)
-        if value.parts and not in_parts:
+        if value.parts and not decomposition:
             self._too_large(op, name, value.nbytes)
 
     def _too_large(self, op: str, name: str, size: int) -> None:

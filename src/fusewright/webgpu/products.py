@@ -47,7 +47,7 @@ class Products(Linear):
 
     def gate_up_swiglu(self, x: Tensor, w_gate: Tensor, w_up: Tensor) -> Tensor:
         gate = self._projection("gate_up_swiglu", x, w_gate, None, ("w_gate", ""))
-        self.check("gate_up_swiglu", "w_up", w_up, w_gate.shape, in_parts=True)
+        self.check("gate_up_swiglu", "w_up", w_up, w_gate.shape, decomposition=True)
         return self.project(x, [gate, Projection(w_up)], activation="swiglu", op="gate_up_swiglu")[0]
 
     def linear_gelu(
@@ -61,7 +61,7 @@ class Products(Linear):
     def embedding(self, input: Tensor, weight: Tensor) -> Tensor:
         """The rows of `weight` that the int32 `input` names. An index that is no row gives NaN."""
         self.check("embedding", "input", input, dtypes=("int32",))
-        self.check("embedding", "weight", weight, ("rows", "width"), in_parts=True)
+        self.check("embedding", "weight", weight, ("rows", "width"), decomposition=True)
         self.look_up(input, weight, out := self.empty((*input.shape, weight.shape[1]), op="embedding"))
         return out
 
@@ -112,7 +112,7 @@ class Products(Linear):
         self, op: str, x: Tensor, weight: Tensor, bias: Any, names: tuple[str, str]
     ) -> Projection:
         self.check(op, "x", x, least_dims=1)
-        self.check(op, names[0], weight, ("outputs", x.shape[-1]), in_parts=True)
+        self.check(op, names[0], weight, ("outputs", x.shape[-1]), decomposition=True)
         if bias is not None:
             self.check(op, names[1], bias, weight.shape[:1])
         return Projection(weight, bias)
@@ -120,7 +120,7 @@ class Products(Linear):
     def _as_matrices(self, op: str, a: Tensor, b: Tensor, ta: bool, tb: bool) -> tuple[Tensor, Tensor, Shape]:
         """Both with at least two dimensions, and the shape of their product."""
         self.check(op, "a", a, least_dims=1)
-        self.check(op, "b", b, least_dims=1, in_parts=op == "matmul")
+        self.check(op, "b", b, least_dims=1, decomposition=op == "matmul")
         *rows, depth = a.shape[-2:][:: -1 if ta else 1]
         other_depth, *columns = b.shape[-2:][:: -1 if tb else 1]
         got = f"{list(a.shape)}{' transposed' * bool(ta)} and {list(b.shape)}{' transposed' * bool(tb)}"

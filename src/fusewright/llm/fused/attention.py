@@ -22,8 +22,8 @@ from fusewright.llm.config import ModelConfig
 from fusewright.llm.fused.softmax import NOTHING, absorb, load_tile
 from fusewright.ops.common.ahead import read_ahead
 from fusewright.ops.rope.kernels import partners
-from fusewright.runtime.language import Block, Constants, Pointer, Scalar, let_next_start, wait_for_previous
-from fusewright.runtime.layout import clamp, dot_size, next_power_of_2
+from fusewright.runtime.language import Block, Constants, Pointer, Scalar, pdl_launch_dependents, pdl_wait
+from fusewright.runtime.layout import clamp, mma_size, next_power_of_2
 from fusewright.runtime.target import Target
 
 MERGE_WIDTH = tl.constexpr(16)  # channels per block of the merge
@@ -41,11 +41,11 @@ class Heads(NamedTuple):
     tile: int  # positions
     max_splits: int
     warps: int
-    chained: bool
+    use_pdl: bool
 
 
 def config(model: ModelConfig, rows: int, dtype: torch.dtype, target: Target) -> Heads:
-    size, group = dot_size(model.head_dim), model.heads // model.kv_heads
+    size, group = mma_size(model.head_dim), model.heads // model.kv_heads
     # Alone, a row does best when a split is one large tile, all of it fetched before the wait. In a
     # batch such blocks crowd out the projections around them.
     warps = 8 if rows == 1 and target.shared_memory > 2**17 else 4
@@ -56,16 +56,16 @@ def config(model: ModelConfig, rows: int, dtype: torch.dtype, target: Target) ->
         size=model.head_dim,
         padded_size=size,
         group=group,
-        padded_group=dot_size(group),
+        padded_group=mma_size(group),
         tile=tile,
         max_splits=next_power_of_2(split_count(min(rows, 2), model.kv_heads, target)),
         warps=warps,
-        chained=target.dependent_launch,
+        use_pdl=target.supports_pdl,
     )
 
 
 def split_count(rows: int, kv_heads: int, target: Target) -> int:
-    return clamp(target.processors // (rows * kv_heads), 1, 128)
+    return clamp(target.num_sms // (rows * kv_heads), 1, 128)
 
 
 @triton.jit(do_not_specialize=["window"])
@@ -74,7 +74,7 @@ def decode_attention_kernel(
     positions: Pointer, caches: Pointer, partials: Pointer, weights: Pointer, gate: Pointer, up: Pointer,
     window: Scalar, scale: Scalar, eps: Scalar, H: Constants, AHEAD: Constants,
 ) -> None:  # fmt: skip
-    let_next_start(H.chained)
+    pdl_launch_dependents(H.use_pdl)
     split, splits, head, row = tl.program_id(0), tl.num_programs(0), tl.program_id(1), tl.program_id(2)
     position = tl.load(positions + row).to(tl.int32)
     address, capacity = tl.load(caches + 2 * row), tl.load(caches + 2 * row + 1)
@@ -84,7 +84,7 @@ def decode_attention_kernel(
         read_ahead(up, head * splits + split, H.kv * splits, AHEAD)
         return
     if position < 0:  # a vacant row
-        wait_for_previous(H.chained)
+        pdl_wait(H.use_pdl)
         return
 
     keys = tl.multiple_of(address.to(tl.pointer_type(k.dtype.element_ty)), 16) + head * capacity * H.size
@@ -94,7 +94,7 @@ def decode_attention_kernel(
     g, d = tl.arange(0, H.padded_group)[:, None], tl.arange(0, H.padded_size)[None, :]
     q_gains, k_gains = _gains(q_norm, d, H), _gains(k_norm, d, H)
 
-    wait_for_previous(H.chained)
+    pdl_wait(H.use_pdl)
     own, inside = (row * H.kv + head) * H.size, d < H.size
     heads = row * H.query + head * H.group + g
     cos = tl.load(waves + 2 * row * H.size + d, mask=inside, other=0.0)
@@ -131,7 +131,7 @@ def merge_splits_kernel(
     H: Constants,
 ) -> None:  # fmt: skip
     """Average the splits' results, each weighted by its share of the softmax, which is given as a log."""
-    let_next_start(H.chained)
+    pdl_launch_dependents(H.use_pdl)
     row = tl.program_id(2)
     head, d = (
         row * H.query + tl.program_id(1),
@@ -140,7 +140,7 @@ def merge_splits_kernel(
     _, working = _share_out(tl.load(positions + row).to(tl.int32), window, splits, H)
     split = tl.arange(0, H.max_splits)[:, None]
     slot, worked = head * splits + split, split < working
-    wait_for_previous(H.chained)
+    pdl_wait(H.use_pdl)
     logs = tl.load(weights + slot, mask=worked, other=float("-inf"))
     parts = tl.load(partials + slot * H.size + d, mask=worked & (d < H.size), other=0.0)
     shares = tl.exp2(logs - tl.max(logs))

@@ -11,22 +11,29 @@ from torch import Tensor
 from fusewright.ops.common.projection import Tile, begin, linear_tile, tile_position
 from fusewright.ops.common.selection import entries, to_keys
 from fusewright.ops.sample.kernels import draw, first_largest
-from fusewright.runtime.language import Constants, Pointer, Scalar, let_next_start, span, wait_for_previous
+from fusewright.runtime.language import (
+    Constants,
+    Pointer,
+    Scalar,
+    block_indices,
+    pdl_launch_dependents,
+    pdl_wait,
+)
 from fusewright.runtime.launch import Launch
 
 
 @triton.jit
 def embed_kernel(
     tokens: Pointer, positions: Pointer, embedding: Pointer, frequencies: Pointer, x: Pointer, waves: Pointer,
-    amplitude: Scalar, WIDTH: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    amplitude: Scalar, WIDTH: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Look up each row's token, and work out the cos and sin that all layers will rotate by.
 
     This is launched the ordinary way, so the whole step comes after everything queued before it.
     """
-    let_next_start(CHAINED)
+    pdl_launch_dependents(USE_PDL)
     block, row = tl.program_id(0), tl.program_id(1)
-    n = span(block, BLOCK)
+    n = block_indices(block, BLOCK)
     token, position = tl.load(tokens + row), tl.load(positions + row)
     frequency = tl.load(frequencies + n, mask=n < D, other=0.0)
     if embedding is not None:  # a quantised one has been looked up already
@@ -60,16 +67,16 @@ def linear_launcher(rows: int, weight: Tensor, eps: float, tile: Tile) -> Launch
 @triton.jit
 def penalise_kernel(
     logits: Pointer, seen: Pointer, settings: Pointer, workspace: Pointer, vocabulary: Scalar,
-    CHUNKS: Constants, CHAINED: tl.constexpr,
+    CHUNKS: Constants, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Apply the repetition penalty in place, and survey the result for the sampler."""
-    let_next_start(CHAINED)
-    row, chunks = tl.program_id(0), span(tl.program_id(1), CHUNKS.per_survey)
+    pdl_launch_dependents(USE_PDL)
+    row, chunks = tl.program_id(0), block_indices(tl.program_id(1), CHUNKS.per_survey)
     index = entries(chunks, CHUNKS)
     inside, place = index < vocabulary, row * vocabulary + index
     penalty = tl.load(settings + 4 * row + 3)
     repeated = tl.load(seen + place, mask=inside, other=0) != 0
-    wait_for_previous(CHAINED)
+    pdl_wait(USE_PDL)
     scores = tl.load(logits + place, mask=inside, other=float("-inf"))
     scores = tl.where(repeated, tl.where(scores < 0, scores * penalty, scores / penalty), scores)
     tl.store(logits + place, scores, mask=repeated)
@@ -79,7 +86,7 @@ def penalise_kernel(
 @triton.jit
 def next_token_kernel(
     logits: Pointer, workspace: Pointer, state: Pointer, settings: Pointer, seen: Pointer, outbox: Pointer,
-    vocabulary: Scalar, ROWS: tl.constexpr, OUTBOX: tl.constexpr, CHUNKS: Constants, CHAINED: tl.constexpr,
+    vocabulary: Scalar, ROWS: tl.constexpr, OUTBOX: tl.constexpr, CHUNKS: Constants, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Choose each row's token, post it to the host, and move the row on by one position."""
     row = tl.program_id(0)
@@ -87,7 +94,7 @@ def next_token_kernel(
     position, seed, top_k = tl.load(state + ROWS), tl.load(state + 2 * ROWS), tl.load(state + 3 * ROWS)
     settings += 4 * row
     temperature, top_p, min_p = tl.load(settings), tl.load(settings + 1), tl.load(settings + 2)
-    wait_for_previous(CHAINED)
+    pdl_wait(USE_PDL)
     if position < 0:
         return
     scores = (logits + row * vocabulary, 1, vocabulary)

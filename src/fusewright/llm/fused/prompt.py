@@ -17,10 +17,10 @@ from fusewright.llm.cache import Span
 from fusewright.llm.eager import EagerSteps
 from fusewright.llm.weights import Layer, Model
 from fusewright.ops.attention import attention
-from fusewright.runtime.backend import on_backend
-from fusewright.runtime.language import Pointer, Scalar, span
+from fusewright.runtime.backend import call_with_backend
+from fusewright.runtime.language import Pointer, Scalar, block_indices
 from fusewright.runtime.launch import Launch
-from fusewright.runtime.layout import cdiv, dot_size
+from fusewright.runtime.layout import cdiv, mma_size
 
 _STORED_TOGETHER = 16
 
@@ -32,7 +32,7 @@ def extend_cache_kernel(
 ) -> None:  # fmt: skip
     """Copy rows `offset` and on of k and v to positions `start` and on."""
     t, head, d = (
-        span(tl.program_id(0), TOKENS)[:, None],
+        block_indices(tl.program_id(0), TOKENS)[:, None],
         tl.program_id(1).to(tl.int64),
         tl.arange(0, PADDED)[None, :],
     )
@@ -59,7 +59,7 @@ class PromptSteps(EagerSteps):
                 capacity=piece.cache.capacity,
                 KV_HEADS=c.kv_heads,
                 D=c.head_dim,
-                PADDED=dot_size(c.head_dim),
+                PADDED=mma_size(c.head_dim),
                 TOKENS=_STORED_TOGETHER,
             )
             for piece, offset, length in zip(spans, offsets, self._lengths, strict=False)
@@ -69,7 +69,7 @@ class PromptSteps(EagerSteps):
             self._borders = torch.tensor(offsets, device="cpu").to(model.device, non_blocking=True)
         causal = partial(attention, causal=True, cu_seqlens=self._borders)
         self._attenders = {
-            w: partial(on_backend, "triton", partial(causal, window=w)) for w in set(c.windows)
+            w: partial(call_with_backend, "triton", partial(causal, window=w)) for w in set(c.windows)
         }
 
     def attend_rotated(self, q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:

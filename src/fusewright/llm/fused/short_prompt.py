@@ -44,7 +44,7 @@ class ShortPromptSteps(PromptSteps):
         self._q, self._k, self._v = (new(len(weight)) for weight in weights)
         self._views = {id(x): PromptSteps._heads(self, x) for x in (self._q, self._k, self._v)}
 
-        roomy = target_of(model.device).roomy
+        roomy = target_of(model.device).has_large_smem
         wide, narrow = (tile if roomy else tile._replace(stages=2) for tile in (WIDE, NARROW))
         self._norm = rms_norm.launcher(self._normed, c.eps)
         self._qkv = qkv.launcher(self._normed, weights, tile=wide)

@@ -31,7 +31,7 @@ class DecodeSteps:
     def __init__(self, model: Model, rows: int) -> None:
         c, device = model.config, model.device
         self.model, self.rows, self.target = model, rows, target_of(device)
-        self.chained = self.target.dependent_launch
+        self.use_pdl = self.target.supports_pdl
 
         def zeros(*shape: int, dtype: torch.dtype = model.dtype) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device=device)
@@ -76,7 +76,7 @@ class DecodeSteps:
             WIDTH=c.width,
             D=c.head_dim,
             BLOCK=EMBED_BLOCK,
-            CHAINED=self.chained,
+            USE_PDL=self.use_pdl,
         )
         launch(self.tokens, self.positions, table, model.frequencies, self.x, self.waves)
         return self.x
@@ -88,13 +88,13 @@ class DecodeSteps:
             return self.q, self.k, self.v
         x, norm = self._norm(x, layer.attention_norm)
         weights = (layer.q.weight, layer.k.weight, layer.v.weight)
-        launch = qkv.launcher(x, weights, eps=self.model.config.eps, chained=self.chained)
+        launch = qkv.launcher(x, weights, eps=self.model.config.eps, use_pdl=self.use_pdl)
         launch(x, norm, *weights, layer.q.bias, layer.k.bias, layer.v.bias, self.q, self.k, self.v)
         return self.q, self.k, self.v
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
         c, device, heads = self.model.config, self.model.device, self.heads
-        common = {"window": c.windows[layer.index], "H": heads, "launch_pdl": self.chained}
+        common = {"window": c.windows[layer.index], "H": heads, "launch_pdl": self.use_pdl}
         ahead, later = self._ahead(GATE_UP_AHEAD, layer.gate, layer.up)
         launch = Launch(
             attention.decode_attention_kernel,
@@ -124,7 +124,7 @@ class DecodeSteps:
             return self.gated
         x, norm = self._norm(x, layer.mlp_norm)
         weights, (ahead, later) = (layer.gate.weight, layer.up.weight), self._ahead(DOWN_AHEAD, layer.down)
-        launch = gate_up.launcher(x, *weights, eps=self.model.config.eps, chained=self.chained, ahead=ahead)
+        launch = gate_up.launcher(x, *weights, eps=self.model.config.eps, use_pdl=self.use_pdl, ahead=ahead)
         launch(x, norm, *weights, layer.gate.bias, layer.up.bias, self.gated, *later)
         return self.gated
 
@@ -136,7 +136,7 @@ class DecodeSteps:
 
     def sample(self, logits: Tensor) -> None:
         vocabulary, device, chunks = self.model.config.vocabulary, self.model.device, self.chunks
-        common = {"vocabulary": vocabulary, "CHAINED": self.chained, "launch_pdl": self.chained}
+        common = {"vocabulary": vocabulary, "USE_PDL": self.use_pdl, "launch_pdl": self.use_pdl}
         grid = (self.rows, chunks.survey_blocks(vocabulary))
         penalise = Launch(kernels.penalise_kernel, grid, device, CHUNKS=chunks, **common)
         penalise(logits, self.seen, self.settings, self.workspace)
@@ -155,7 +155,7 @@ class DecodeSteps:
         """What to read ahead of each of these matrices. Quantised ones and batches gain too little by it."""
         weights = [linear.weight for linear in linears if isinstance(linear.weight, Tensor)]
         weights = [weight for weight in weights if weight.nbytes >= LEAST_READ_AHEAD]
-        if self.rows > 1 or not self.chained or len(weights) < len(linears):
+        if self.rows > 1 or not self.use_pdl or len(weights) < len(linears):
             return NOTHING_AHEAD, [None] * len(linears)
         return Ahead.of(weights[0], *amounts), [*weights]
 
@@ -174,7 +174,7 @@ class DecodeSteps:
         if norm is not None and quantized.takes_together(self.rows, x.dtype, formats):
             x, norm = self._norm(x, norm)
         sizes, eps = [out.shape[1] for out in outs], self.model.config.eps
-        launch = quantized.launcher(x, sizes, formats, eps=eps, chained=self.chained)
+        launch = quantized.launcher(x, sizes, formats, eps=eps, use_pdl=self.use_pdl)
         parts = ([linear.weight.data for linear in linears], [linear.bias for linear in linears], outs)
         launch(x, norm, residual, *[tensor for part in parts for tensor in (*part, None, None)[:3]])
         return True
@@ -186,7 +186,7 @@ class DecodeSteps:
         """
         if projection.normalises(self.rows, x.shape[1], x.dtype):
             return x, weight
-        launch = rms_norm.launcher(x, self.model.config.eps, chained=self.chained)
+        launch = rms_norm.launcher(x, self.model.config.eps, use_pdl=self.use_pdl)
         launch(x, weight, self.normed, None, None, None)
         return self.normed, None
 
@@ -196,7 +196,7 @@ class DecodeSteps:
         outputs, width = linear.weight.shape
         adds = residual is not None
         tile = projection.config(
-            self.rows, outputs, width, x.dtype, self.target, adds=adds, chained=self.chained
+            self.rows, outputs, width, x.dtype, self.target, adds=adds, use_pdl=self.use_pdl
         )
         launch = kernels.linear_launcher(self.rows, linear.weight, self.model.config.eps, tile)
         launch(x, norm, linear.weight, linear.bias, residual, out)

@@ -18,7 +18,7 @@ from fusewright.ops.rms_norm import (
 )
 from fusewright.runtime.autocast import is_autocasting
 from fusewright.runtime.checks import Checks
-from fusewright.runtime.gradients import only_needed
+from fusewright.runtime.gradients import mask_grads
 from fusewright.runtime.op import Function, Op
 
 _checks = Checks("add_rms_norm")
@@ -31,7 +31,7 @@ def add_rms_norm(
     if is_autocasting():
         weight = widened_if_unlike(widened_if_unlike(weight, x), residual)
     elif isinstance(x, Tensor) and isinstance(residual, Tensor) and x.dtype != residual.dtype:
-        _checks.floats("x", x)
+        _checks.float_tensor("x", x)
         _checks.fail("residual", f"have the input's dtype, {x.dtype}", residual.dtype, TypeError)
     call = _op.traced if is_dynamo_compiling() else _op.latest  # `_op` itself would cost a microsecond more
     return call(x, residual, weight, eps)
@@ -39,7 +39,7 @@ def add_rms_norm(
 
 def _check(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float) -> None:
     check(_checks, x, weight, eps)
-    _checks.beside("residual", residual, x, tuple(x.shape), any_float=x.dtype != torch.float64)
+    _checks.matching("residual", residual, x, tuple(x.shape), any_float=x.dtype != torch.float64)
 
 
 def _in_turn(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
@@ -47,7 +47,7 @@ def _in_turn(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float) -> 
     return rms_norm(total, weight, eps), total
 
 
-def _when_light(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float) -> Function | None:
+def _host_bound_fallback(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float) -> Function | None:
     if x.numel() >= 2**23 or not suits_pytorch(x, residual, weight):
         return None
     shape = tuple(x.shape[-1:])
@@ -58,7 +58,7 @@ def _backward(needs: Sequence[bool], grads: Sequence[Any], *saved: Any) -> tuple
     *_, weight, eps, total = saved
     find = reference.gradients if torch.is_grad_enabled() else gradients
     grad, grad_weight = find(grads[0], total, weight, grads[1], eps, needs[2])
-    return only_needed((grad, grad, grad_weight), needs)
+    return mask_grads((grad, grad, grad_weight), needs)
 
 
 _op = Op(
@@ -67,9 +67,9 @@ _op = Op(
     reference=reference.add_rms_norm,
     plan="rms_norm.kernels:plan_with_residual",
     backward=_backward,
-    unsaved=(0, 1),
-    from_result=True,
-    fits=lambda x, *_: x.shape[-1] <= WHOLE_ROW,
-    in_parts=_in_turn,
-    when_light=_when_light,
+    unsaved_args=(0, 1),
+    backward_uses_result=True,
+    is_supported=lambda x, *_: x.shape[-1] <= WHOLE_ROW,
+    decomposition=_in_turn,
+    host_bound_fallback=_host_bound_fallback,
 )

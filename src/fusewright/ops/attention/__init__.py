@@ -13,7 +13,7 @@ from fusewright.ops.attention.layout import empty_like
 from fusewright.ops.dropout_add import new_seed
 from fusewright.runtime.autocast import autocast_like_linear, is_autocasting
 from fusewright.runtime.backend import requested_backend
-from fusewright.runtime.gradients import only_needed
+from fusewright.runtime.gradients import mask_grads
 from fusewright.runtime.op import Function, Op
 
 
@@ -54,12 +54,12 @@ def attention(
         mask = mask[(None,) * (4 - mask.ndim)]
     args = (q, k, v, mask, cu_seqlens, seed, causal, window, scale, softcap, dropout_p, None)
     if cu_seqlens is not None and isinstance(cu_seqlens, Tensor) and cu_seqlens.is_cpu and not is_compiling():
-        check(*_settle(*args))
+        check(*_normalize_args(*args))
         check_borders(cu_seqlens, q.shape[2])
     return _op(*args)[0]
 
 
-def _settle(q: Tensor, *args: Any) -> tuple[Any, ...]:
+def _normalize_args(q: Tensor, *args: Any) -> tuple[Any, ...]:
     *others, scale, softcap, dropout_p, backend = args
     if scale is None and isinstance(q, Tensor) and q.ndim == 4:
         scale = max(q.shape[3], 1) ** -0.5
@@ -70,10 +70,10 @@ def _settle(q: Tensor, *args: Any) -> tuple[Any, ...]:
 
 def _backward(needs: Sequence[bool], grads: Sequence[Tensor], *saved: Any) -> tuple[Tensor | None, ...]:
     *args, out, record = saved
-    return only_needed(_gradients(grads[0], out, record, needs[3], *args), needs)
+    return mask_grads(_gradients(grads[0], out, record, needs[3], *args), needs)
 
 
-def _when_light(*args: Any) -> Function | None:
+def _host_bound_fallback(*args: Any) -> Function | None:
     from fusewright.ops.attention import direct  # which needs Triton
 
     return direct.plan(_op, *args)
@@ -100,20 +100,20 @@ _ARGUMENTS = (
 # The second result is each row's highest score, and log Σ exp(scores − highest).
 _op = Op(
     f"attention({_ARGUMENTS}) -> (Tensor, Tensor)",
-    settle=_settle,
+    normalize_args=_normalize_args,
     check=check,
     reference=reference.attention,
     backward=_backward,
     saved_outputs=(0, 1),
-    results=_results,
-    when_light=_when_light,
-    on_cpu=cpu.plan,
+    meta_impl=_results,
+    host_bound_fallback=_host_bound_fallback,
+    cpu_impl=cpu.plan,
 )
 _gradients = Op(
     f"attention_gradients(Tensor grad, Tensor out, Tensor record, bool for_mask, {_ARGUMENTS})"
     " -> (Tensor, Tensor, Tensor, Tensor)",
     reference=reference.gradients,
     plan="attention.kernels:plan_backward",
-    results=_gradient_results,
-    on_cpu=cpu.plan_backward,
+    meta_impl=_gradient_results,
+    cpu_impl=cpu.plan_backward,
 )

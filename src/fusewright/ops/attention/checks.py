@@ -13,11 +13,11 @@ _checks = Checks("attention")
 
 
 def check(q: Tensor, k: Tensor, v: Tensor, mask: Any, cu_seqlens: Any, _: Any, *rest: Any) -> None:
-    _checks.floats("q", q)
+    _checks.float_tensor("q", q)
     _checks.shape("q", q.shape, ("batch", "heads", "queries", "channels"))
     batch, heads, queries, channels = q.shape
-    _checks.beside("k", k, q, (batch, "heads", "keys", channels))
-    _checks.beside("v", v, q, tuple(k.shape))
+    _checks.matching("k", k, q, (batch, "heads", "keys", channels))
+    _checks.matching("v", v, q, tuple(k.shape))
     if k.shape[1] == 0 or heads % k.shape[1]:
         _checks.fail("k", f"have a number of heads that divides q's {heads}", k.shape[1])
     if not 1 <= channels <= MAX_CHANNELS:

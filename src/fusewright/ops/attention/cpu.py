@@ -6,21 +6,23 @@ kernels' record.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusewright.ops.attention.reference import Options, Problem, Strip
+from fusewright.runtime import compat
 from fusewright.runtime.layout import without_autocast
-from fusewright.runtime.op import Function, is_readable
+from fusewright.runtime.op import Function, can_read_values
 
 ROWS = 256  # of a strip
 _LANES = 16  # of the widest vector of float32
 
-_forward: Callable[..., Any] = torch._scaled_dot_product_flash_attention_for_cpu
-_backward: Callable[..., Any] = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+_forward: Any
+_backward: Any
+_forward, _backward = compat.CPU_FLASH_ATTENTION or (None, None)
 
 
 def plan(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> Function | None:
@@ -33,7 +35,8 @@ def plan_backward(*args: Any) -> Function | None:
 
 def _suits(q: Tensor, k: Tensor, mask: Tensor | None, options: Options) -> bool:
     return (
-        q.dtype != torch.float64
+        compat.CPU_FLASH_ATTENTION is not None
+        and q.dtype != torch.float64
         and q.numel() * k.numel() > 0
         and (mask is None or mask.dtype == torch.bool)  # its record cannot hold a row that is all −1e38
         and options.softcap is None
@@ -84,7 +87,7 @@ def _calls(
         yield whole, {**shared, "is_causal": options.causal and queries > 1}
         return
     for strip in problem.strips(ROWS):
-        if problem.documents is not None and is_readable(q):
+        if problem.documents is not None and can_read_values(q):
             strip = _within_documents(strip, problem.documents)
         if strip.columns.start < strip.columns.stop:
             visible = problem.visible(strip, q.device)

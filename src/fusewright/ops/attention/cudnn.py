@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fusewright.ops.attention.layout import Operand
 from fusewright.ops.attention.reference import Options
+from fusewright.runtime import compat
 from fusewright.runtime.op import Function
 from fusewright.runtime.target import target_of
 
@@ -20,7 +21,9 @@ LEAST_WORK = 2**31  # batch × heads × queries × keys × channels; below it, t
 MOST_SIZES = 4  # per kind of layer. cuDNN plans anew for each, which takes as long as hundreds of calls.
 
 _sizes: dict[tuple[Any, ...], set[tuple[Any, ...]]] = defaultdict(set)
-_backward: Function = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default
+_forward: Any
+_backward: Any
+_forward, _backward = compat.CUDNN_ATTENTION or (None, None)
 
 
 def or_else(
@@ -54,8 +57,8 @@ def or_else(
 
 def is_allowed() -> bool:
     """By PyTorch's switches, which may change from one call to the next."""
-    deterministic = torch._C._get_deterministic_algorithms() or torch._C._get_cudnn_deterministic()
-    return not deterministic and torch._C._get_cudnn_sdp_enabled() and torch._C._get_cudnn_enabled()
+    deterministic = torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic
+    return not deterministic and torch.backends.cuda.cudnn_sdp_enabled() and torch.backends.cudnn.enabled
 
 
 def suits(q: Tensor, k: Tensor, v: Tensor, mask: Any, cu_seqlens: Any, options: Options) -> bool:
@@ -63,6 +66,7 @@ def suits(q: Tensor, k: Tensor, v: Tensor, mask: Any, cu_seqlens: Any, options: 
     unbounded = options.window is None or options.window >= max(queries, keys)
     return (
         options.is_auto
+        and compat.CUDNN_ATTENTION is not None
         and mask is None
         and cu_seqlens is None
         and q.is_cuda
@@ -83,7 +87,7 @@ def suits(q: Tensor, k: Tensor, v: Tensor, mask: Any, cu_seqlens: Any, options: 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, ...]:
     """The output, and what else cuDNN's backward pass takes: log Σ exp(scores), and dropout's two seeds."""
-    out, log_sum, *_, seed, offset, _ = torch._scaled_dot_product_cudnn_attention(
+    out, log_sum, *_, seed, offset, _ = _forward(
         q, k, v, None, True, 0.0, options.causal, False, scale=options.scale
     )
     return out, log_sum, seed, offset

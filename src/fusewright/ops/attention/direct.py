@@ -13,8 +13,8 @@ from torch import Tensor
 
 from fusewright.ops.attention import cudnn, kernels
 from fusewright.ops.attention.reference import Options
-from fusewright.runtime.backend import on_backend
-from fusewright.runtime.gradients import Route, apply_fused, unwrapped_apply
+from fusewright.runtime.backend import call_with_backend
+from fusewright.runtime.gradients import BackwardPlan, apply_fused, unwrapped_apply
 from fusewright.runtime.op import Function, Op, is_transformed
 
 
@@ -23,7 +23,7 @@ def plan(op: Op, *args: Any) -> Function | None:
     (q, k, v, mask, cu_seqlens), options = args[:5], Options(*args[6:])
     if not cudnn.suits(q, k, v, mask, cu_seqlens, options):
         return None
-    route = Route(op, args, "triton")
+    route = BackwardPlan(op, args, "triton")
     usual = partial(apply_fused, (kernels.plan(*args), route))
 
     def direct(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor]:
@@ -34,7 +34,7 @@ def plan(op: Op, *args: Any) -> Function | None:
 
 class _Direct(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, options: Options, route: Route) -> Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, options: Options, route: BackwardPlan) -> Tensor:
         results = cudnn.attend(q, k, v, options)
         ctx.options, ctx.route = options, route
         ctx.to_save, ctx.materialize_grads = (q, k, v, *results), False
@@ -46,7 +46,7 @@ class _Direct(torch.autograd.Function):
         if _is_ordinary(grad, saved[3]) and cudnn.is_allowed():
             return *cudnn.gradients(grad, saved, ctx.options), None, None
         route, saved = ctx.route, (*saved[:4], cudnn.as_record(saved[4]))
-        return on_backend(route.backend, route.backward, saved, route.needs, (grad,))[:5]
+        return call_with_backend(route.backend, route.backward, saved, route.needs, (grad,))[:5]
 
 
 _apply = unwrapped_apply(_Direct)

@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusewright.runtime.allocation import allocator
 from fusewright.runtime.language import Pointer, Scalar
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import cdiv
-from fusewright.runtime.shortcuts import allocator
 
 BLOCK = tl.constexpr(512)
 

@@ -15,11 +15,11 @@ from fusewright.ops.attention.parts import parts_adder
 from fusewright.ops.attention.reference import Options
 from fusewright.ops.attention.tiles import Settings
 from fusewright.ops.dropout_add.reference import threshold_and_scale
-from fusewright.runtime.descriptors import Describer, describer
+from fusewright.runtime.allocation import allocator
+from fusewright.runtime.descriptors import DescriptorFactory, tma_descriptor
 from fusewright.runtime.launch import Launch
-from fusewright.runtime.layout import cdiv, dot_size
+from fusewright.runtime.layout import cdiv, mma_size
 from fusewright.runtime.op import Function
-from fusewright.runtime.shortcuts import allocator
 from fusewright.runtime.target import target_of
 
 CACHED = 24 * 2**20  # bytes of keys and values that the blocks running at one time should share
@@ -36,7 +36,7 @@ class _Problem:
         self.device = q.device
         self.target = target_of(q.device)
         self.operands = [Operand(x) for x in (q, k, v)]
-        padded, short, cap = dot_size(channels), q.element_size() == 2, options.softcap
+        padded, short, cap = mma_size(channels), q.element_size() == 2, options.softcap
         mask_rows = mask is not None and mask.shape[2] > 1
         plain = mask is None and not (cap or options.dropout_p)
         self.tiles = config(
@@ -72,14 +72,16 @@ class _Problem:
 
     def launcher(
         self, kernel: Any, tile: Tile, operands: list[Operand], owns: tuple[int, ...], *, length: int,
-        pairs: int, sharing: float, strides: list[tuple[int, ...]], notes: Describer | None = None,
+        pairs: int, sharing: float, strides: list[tuple[int, ...]], notes: DescriptorFactory | None = None,
         **more: Any,
     ) -> Launch:  # fmt: skip
         """Blocks split the operands in `owns`, of that `length`. `sharing` pairs walk along one head."""
         described = {} if notes is None else {kernel.arg_names.index("notes"): notes}
         for i, operand in enumerate(operands):
             block = (1, 1, tile.own if i in owns else tile.tile, self.settings["padded"])
-            described |= {i: describer(operand.shape, operand.full, block)} if self.tiles.described else {}
+            described |= (
+                {i: tma_descriptor(operand.shape, operand.full, block)} if self.tiles.described else {}
+            )
         return Launch(
             kernel,
             (pairs * cdiv(length, tile.own),),
@@ -159,10 +161,13 @@ def plan_backward(
     # each with a longer walk than one more launch takes.
     tile = problem.tiles.keys
     blocks = problem.batch * k.shape[1] * cdiv(problem.keys, tile.own)
-    processors, walk = problem.target.processors, problem.queries * problem.group
+    processors, walk = problem.target.num_sms, problem.queries * problem.group
     parts = 1 if blocks * tile.own >= 192 * processors or walk <= 11 * processors else problem.group
     shape = (problem.batch, k.shape[1] * parts, *k.shape[2:])
-    whole, in_parts = [results[1][1], results[2][1]], [torch.empty(shape, device="meta").stride()[:3]] * 2
+    whole, decomposition = (
+        [results[1][1], results[2][1]],
+        [torch.empty(shape, device="meta").stride()[:3]] * 2,
+    )
     new_part, add_parts = allocator(shape, torch.float32, q.device), parts_adder(k, parts, *whole)
     room = cdiv(problem.queries, 16) * 16
     new_notes, nothing = allocator((3 * pairs, room), torch.float32, q.device), q.new_empty(0)
@@ -174,8 +179,10 @@ def plan_backward(
         length=problem.keys,
         pairs=shape[0] * shape[1],
         sharing=parts / problem.group,
-        strides=whole if parts == 1 else in_parts,
-        notes=describer((3 * pairs, room), (room, 1), (1, tile.tile)) if problem.tiles.described else None,
+        strides=whole if parts == 1 else decomposition,
+        notes=tma_descriptor((3 * pairs, room), (room, 1), (1, tile.tile))
+        if problem.tiles.described
+        else None,
         SUMMED=problem.group // parts,
     )
     read, (new_q, new_k, new_v) = reader([*operands, out_operand]), [new for new, _ in results]

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusewright.runtime.language import Pointer, Scalar, Strides, span
+from fusewright.runtime.language import Pointer, Scalar, Strides, block_indices
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import cdiv, next_power_of_2
 
@@ -17,7 +17,10 @@ def add_parts_kernel(
 ) -> None:  # fmt: skip
     """The parts are contiguous float32 `[batch, HEADS, PARTS, keys, CHANNELS]`."""
     blocks = tl.cdiv(keys, ROWS)
-    pair, j = (tl.program_id(0) // blocks).to(tl.int64), span(tl.program_id(0) % blocks, ROWS)[:, None]
+    pair, j = (
+        (tl.program_id(0) // blocks).to(tl.int64),
+        block_indices(tl.program_id(0) % blocks, ROWS)[:, None],
+    )
     d = tl.arange(0, PADDED)[None, :]
     inside = (j < keys) & (d < CHANNELS)
     total_k, total_v = tl.zeros((ROWS, PADDED), tl.float32), tl.zeros((ROWS, PADDED), tl.float32)

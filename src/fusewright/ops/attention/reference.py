@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 from fusewright.ops.dropout_add.reference import drop
 from fusewright.runtime.backend import requested_backend
-from fusewright.runtime.layout import emptied, widened, widened_alike, without_autocast
-from fusewright.runtime.op import is_transformed
+from fusewright.runtime.compat import is_transformed
+from fusewright.runtime.layout import cast_grads_or_empty, upcast, upcast_all, without_autocast
 
 SCORES = 2**26  # that exist at once, unless 16 queries have more
 
@@ -85,7 +85,7 @@ class Problem:
     @without_autocast
     def attend(self, strip: Strip, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Any:
         """The strip's output, and for each row the highest score and log Σ exp(score − highest)."""
-        q, k, v = widened_alike(q, k, v)
+        q, k, v = upcast_all(q, k, v)
         groups, o = (k.shape[1], q.shape[1] // max(k.shape[1], 1)), self.options
         scores = torch.einsum("bhgqd,bhkd->bhgqk", q.unflatten(1, groups), k).flatten(1, 2) * o.scale
         if o.softcap is not None:
@@ -120,7 +120,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) 
     strips, attend = list(problem.strips()), problem.attend
     if len(strips) > 1 and torch.is_grad_enabled() and not is_transformed():
         attend = partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=False)
-    wide = widened_alike(q, k, v)  # here, so that the strips' gradients are summed before they are rounded
+    wide = upcast_all(q, k, v)  # here, so that the strips' gradients are summed before they are rounded
     parts = [attend(strip, *strip.cut(wide[0], wide[1], wide[2], mask)) for strip in strips]
     outs, records = zip(*parts, strict=True)
     return torch.cat(outs, 2).to(q.dtype), torch.cat(records, 3)
@@ -138,13 +138,13 @@ def gradients(
     *rest: Any,
 ) -> tuple[Tensor, ...]:
     problem, args = Problem(q, k, *rest), (q, k, v, mask if for_mask else q)
-    wide = [widened(arg) for arg in args]
+    wide = [upcast(arg) for arg in args]
     totals = [torch.zeros_like(arg) for arg in wide]
     for strip in problem.strips():
         parts, varied = strip.cut(wide[0], wide[1], wide[2], wide[3] if for_mask else mask), 3 + for_mask
         attend = partial(problem.attend, strip, **({"mask": parts[3]} if len(parts) > varied else {}))
         pull = torch.func.vjp(attend, *parts[:varied], has_aux=True)[1]
         places = strip.cut(totals[0], totals[1], totals[2], totals[3] if for_mask else None)
-        for place, part in zip(places, pull(widened(grad[:, :, strip.rows])), strict=True):
+        for place, part in zip(places, pull(upcast(grad[:, :, strip.rows])), strict=True):
             place += part
-    return emptied(totals, args, (True, True, True, for_mask))
+    return cast_grads_or_empty(totals, args, (True, True, True, for_mask))

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusewright.runtime.language import Constants, Pointer, Scalar, prefetch
+from fusewright.runtime.language import Constants, Pointer, Scalar, prefetch_l2
 
 PIECE = 3072  # bytes. Much smaller ones cost more to ask for than they save.
 
@@ -39,4 +39,4 @@ def read_ahead(weight: Pointer, block: Scalar, blocks: Scalar, AHEAD: Constants)
     """This block's share of the pieces."""
     if AHEAD.pieces > 0:
         for i in range(block, AHEAD.pieces, blocks):
-            prefetch(weight.to(tl.int64) + AHEAD.first + tl.cast(i, tl.int64) * AHEAD.stride, AHEAD.size)
+            prefetch_l2(weight.to(tl.int64) + AHEAD.first + tl.cast(i, tl.int64) * AHEAD.stride, AHEAD.size)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fusewright.runtime.layout import matrix_shape, or_empty, without_autocast
+from fusewright.runtime.layout import grads_or_empty, matrix_shape, without_autocast
 
 
 def kernel_wins(x: Tensor, *_: object) -> bool:
@@ -51,4 +51,4 @@ def linear_gradients(
 def layer_gradients(grad: Tensor, x: Tensor, weight: Tensor, *needs: bool) -> tuple[Tensor, ...]:
     """Of one layer's input, weight and bias. Those that are not needed are empty."""
     grad_bias = as_matrix(grad).sum(0) if needs[2] else None
-    return or_empty([*linear_gradients(needs, (grad,), x, (weight,)), grad_bias], (x, weight, weight))
+    return grads_or_empty([*linear_gradients(needs, (grad,), x, (weight,)), grad_bias], (x, weight, weight))

@@ -11,11 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusewright.runtime.language import Constants, Pointer, Scalar, dot, span
+from fusewright.runtime.allocation import allocator
+from fusewright.runtime.language import Constants, Pointer, Scalar, block_indices, dot
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import cdiv, matrix_shape
 from fusewright.runtime.op import Function
-from fusewright.runtime.shortcuts import allocator
 from fusewright.runtime.target import Target, target_of
 
 
@@ -34,7 +34,7 @@ def config(rows: int, weights: int, target: Target) -> tuple[Tile, Tile, int]:
     """The tiles of the input's gradient and of the weight's, and the stages. Measured on an H100."""
     if rows <= 32:
         return Tile(16, 32, 256), Tile(64, 128, 16), 3
-    if not target.roomy:
+    if not target.has_large_smem:
         return Tile(64, 64, 64), Tile(64, 64, 64), 3
     if rows <= 512:
         return Tile(64, 32, 128), Tile(64, 128, 64), 4
@@ -56,7 +56,7 @@ def linear_gradients_kernel(
     elif block < input_blocks + weight_blocks:
         _product_tile(grad, 1, OUTPUTS, x, grad_w, block - input_blocks, OUTPUTS, rows, WIDTH, WEIGHT)
     else:
-        n = span(block - input_blocks - weight_blocks, SHARE)
+        n = block_indices(block - input_blocks - weight_blocks, SHARE)
         total = tl.zeros((SHARE,), tl.float32)
         for run in range(tl.cdiv(rows, RUN)):
             total += tl.load(sums + run * OUTPUTS + n, mask=n < OUTPUTS, other=0.0)

@@ -22,10 +22,10 @@ from fusewright.runtime.language import (
     Pointer,
     Scalar,
     Strides,
+    block_indices,
     dot,
-    let_next_start,
-    span,
-    wait_for_previous,
+    pdl_launch_dependents,
+    pdl_wait,
 )
 from fusewright.runtime.layout import cdiv, clamp, next_power_of_2
 from fusewright.runtime.target import INTERPRETER, Target
@@ -42,10 +42,10 @@ class Tile(NamedTuple):
     warps: int
     stages: int = 1
     slices: int = 1  # parts of a step that are summed apart
-    chained: bool = False  # part of a dependent-launch chain
+    use_pdl: bool = False  # part of a dependent-launch chain
 
     def options(self) -> dict[str, Any]:
-        return {"TILE": self, "num_warps": self.warps, "num_stages": self.stages, "launch_pdl": self.chained}
+        return {"TILE": self, "num_warps": self.warps, "num_stages": self.stages, "launch_pdl": self.use_pdl}
 
     def blocks(self, rows: int, *outputs: int) -> int:
         return cdiv(rows, self.rows) * sum(cdiv(count, self.outputs) for count in outputs)
@@ -65,7 +65,7 @@ def config(
     *,
     matrices: int = 1,
     adds: bool = False,
-    chained: bool = False,
+    use_pdl: bool = False,
 ) -> Tile:
     """The tile for a block that multiplies x by `matrices` matrices, each `[outputs, width]`.
 
@@ -78,15 +78,15 @@ def config(
         tile = _few_rows_tile(rows, outputs, width, size, matrices, target)
     elif size == 4:
         tile = Tile(64, 64 // matrices, depth=16, warps=4, stages=2)
-    elif not target.roomy:
+    elif not target.has_large_smem:
         tile = Tile(128, 128 // matrices, depth=64 if target.shared_memory > 2**15 else 32, warps=8, stages=2)
-    elif cdiv(rows, 128) * cdiv(outputs * matrices, 256) >= 2 * target.processors:
+    elif cdiv(rows, 128) * cdiv(outputs * matrices, 256) >= 2 * target.num_sms:
         tile = Tile(128, 256 // matrices, depth=64, warps=8, stages=4)
     else:
         tile = Tile(64, 64 if rows <= 64 else 128 // matrices, depth=64, warps=4, stages=4)
     if target.name == INTERPRETER.name:  # it pays by the block
         tile = tile._replace(outputs=64)
-    return tile._replace(chained=chained)
+    return tile._replace(use_pdl=use_pdl)
 
 
 def _one_row_tile(width: int, size: int, matrices: int, adds: bool) -> Tile:
@@ -100,11 +100,11 @@ def _one_row_tile(width: int, size: int, matrices: int, adds: bool) -> Tile:
 def _few_rows_tile(rows: int, outputs: int, width: int, size: int, matrices: int, target: Target) -> Tile:
     # The fewer blocks there are, the more bytes each must have in flight to keep memory busy.
     blocks = cdiv(outputs, 16) * matrices
-    if blocks >= 8 * target.processors:
+    if blocks >= 8 * target.num_sms:
         warps, step, stages = 1, 128, 4
     elif width <= 2048:
         warps, step, stages = 2, 256, 5
-    elif blocks > target.processors:
+    elif blocks > target.num_sms:
         warps, step, stages = 4, 512, 5
     else:
         warps, step, stages = 4, 1024, 6
@@ -119,8 +119,8 @@ def begin(TILE: Constants) -> None:
     Else several kernels would start at once, each crowded onto whichever multiprocessors had room.
     """
     if TILE.rows > 1:
-        wait_for_previous(TILE.chained)
-    let_next_start(TILE.chained)
+        pdl_wait(TILE.use_pdl)
+    pdl_launch_dependents(TILE.use_pdl)
 
 
 @triton.jit
@@ -147,11 +147,11 @@ def linear_tile(
     x_strides: Strides, w_strides: Strides, eps: Scalar, WIDTH: tl.constexpr, TILE: Constants,
 ) -> None:  # fmt: skip
     """Compute and store one tile of `out[rows, outputs]`. It is contiguous, and may be `residual`."""
-    m, n = span(row_block, TILE.rows), span(output_block, TILE.outputs)
+    m, n = block_indices(row_block, TILE.rows), block_indices(output_block, TILE.outputs)
     place, inside = m[:, None] * outputs + n[None, :], (m < rows)[:, None] & (n < outputs)[None, :]
     matrix = fetch(w, w_strides, bias, n, outputs, WIDTH, TILE)
     gains = fetch_norm(norm, WIDTH, TILE)
-    wait_for_previous(TILE.chained)
+    pdl_wait(TILE.use_pdl)
     if residual is not None and norm is None and TILE.rows == 1:
         # The sums start from it. Added last it would be loaded last, and the block would wait a second time.
         start = tl.load(residual + tl.minimum(n, outputs - 1)[:, None]).to(tl.float32)
@@ -216,7 +216,7 @@ def _hold(
     """Whole rows, as pieces `DEPTH` wide. One padded block would waste up to half its registers."""
     pieces: tl.tuple = ()
     for i in tl.static_range((WIDTH + DEPTH - 1) // DEPTH):
-        k = span(i, DEPTH)[None, :]
+        k = block_indices(i, DEPTH)[None, :]
         if (i + 1) * DEPTH <= WIDTH:
             pieces += (tl.load(rows + k * step, eviction_policy=EVICT),)
         else:

@@ -14,10 +14,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusewright.runtime.language import Block, Constants, Pointer, Scalar, Strides, span
+from fusewright.runtime.allocation import allocator
+from fusewright.runtime.language import Block, Constants, Pointer, Scalar, Strides, block_indices
 from fusewright.runtime.launch import Launch
-from fusewright.runtime.layout import Rows, cdiv, clamp, next_power_of_2
-from fusewright.runtime.shortcuts import allocator
+from fusewright.runtime.layout import RowView, cdiv, clamp, next_power_of_2
 
 ABSENT = tl.constexpr(-(2**31))  # the key of padding: below that of any float
 
@@ -87,12 +87,12 @@ def survey_kernel(
     CHUNKS: Constants,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    chunks = span(tl.program_id(1), CHUNKS.per_survey)
+    chunks = block_indices(tl.program_id(1), CHUNKS.per_survey)
     keys = load_keys((x + row * strides[0], strides[1], width), entries(chunks, CHUNKS), True, NAN_FIRST)
     tl.store(workspace + row * CHUNKS.per_row + chunks, tl.max(keys, 1))
 
 
-def survey(rows: Rows, device: torch.device, *, nan_first: bool) -> Launch:
+def survey(rows: RowView, device: torch.device, *, nan_first: bool) -> Launch:
     """The launch `(x, workspace)` that finds the peaks."""
     chunks = config(rows.width)
     grid = (rows.count, chunks.survey_blocks(rows.width))

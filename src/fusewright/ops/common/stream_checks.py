@@ -9,7 +9,7 @@ MAX_STREAMS = 16  # a thread keeps its columns of every stream in registers
 
 def check_streams(checks: Checks, name: str, x: Any) -> int:
     """Check `x[..., n, width]`, and return n."""
-    checks.floats(name, x)
+    checks.float_tensor(name, x)
     if x.ndim < 2 or not 1 <= x.shape[-2] <= MAX_STREAMS or x.shape[-1] == 0:
         checks.fail(
             name,

@@ -12,10 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusewright.runtime.language import Pointer, Scalar, span
+from fusewright.runtime.allocation import allocator
+from fusewright.runtime.language import Pointer, Scalar, block_indices
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import cdiv, clamp, matrix_shape, next_power_of_2
-from fusewright.runtime.shortcuts import allocator
 from fusewright.runtime.target import INTERPRETER, target_of
 
 Part = tuple[Sequence[int], torch.dtype]  # the shape and dtype of one result
@@ -59,7 +59,7 @@ def sum_splits_kernel(
     The grid's second axis shares out the rows, and then each share has its own row of the one result.
     """
     COUNT: tl.constexpr = ENDS[len(outs)]
-    i = span(tl.program_id(0), BLOCK)
+    i = block_indices(tl.program_id(0), BLOCK)
     total = tl.zeros((DEPTH, BLOCK), tl.float32)
     for start in range(tl.program_id(1).to(tl.int64) * DEPTH, splits, tl.num_programs(1) * DEPTH):
         split = (tl.arange(0, DEPTH).to(tl.int64) + start)[:, None]

@@ -8,7 +8,7 @@ from torch import Tensor
 from fusewright.ops.cross_entropy import reference
 from fusewright.ops.cross_entropy.checks import check_labels, check_loss
 from fusewright.runtime.checks import Checks
-from fusewright.runtime.gradients import only_needed
+from fusewright.runtime.gradients import mask_grads
 from fusewright.runtime.op import Op
 
 _checks = Checks("cross_entropy")
@@ -36,12 +36,12 @@ def cross_entropy(
 
 
 def _check(logits: Tensor, target: Tensor, *options: Any) -> None:
-    _checks.floats("logits", logits)
+    _checks.float_tensor("logits", logits)
     check_loss(_checks, logits, logits.shape[-1], target, *options)
 
 
 def _backward(needs: Sequence[bool], grads: Sequence[Tensor], *saved: Any) -> tuple[Tensor | None, ...]:
-    return only_needed([_gradient(*saved, grads[0])], needs)
+    return mask_grads([_gradient(*saved, grads[0])], needs)
 
 
 OPTIONS = "int ignore_index, str reduction, float label_smoothing, float? softcap"

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fusewright.runtime.checks import Checks
-from fusewright.runtime.op import is_transformed
+from fusewright.runtime.compat import is_transformed
 
 REDUCTIONS = ("mean", "sum", "none")
 

@@ -13,11 +13,11 @@ import triton.language as tl
 from torch import Tensor
 
 from fusewright.ops.common.activations import tanh_with_slope
-from fusewright.runtime.language import Block, Constants, Pointer, Scalar, Strides, span
+from fusewright.runtime.allocation import allocator
+from fusewright.runtime.language import Block, Constants, Pointer, Scalar, Strides, block_indices
 from fusewright.runtime.launch import Launch
-from fusewright.runtime.layout import Rows, cdiv, clamp, next_power_of_2
+from fusewright.runtime.layout import RowView, cdiv, clamp, next_power_of_2
 from fusewright.runtime.op import Function
-from fusewright.runtime.shortcuts import allocator
 from fusewright.runtime.target import target_of
 
 LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
@@ -121,7 +121,7 @@ def cross_entropy_kernel(
     logits: Pointer, target: Pointer, losses: Pointer, record: Pointer, rows: Scalar, strides: Strides,
     L: Constants, TILE: Constants,
 ) -> None:  # fmt: skip
-    m = span(tl.program_id(0), TILE.rows)[:, None]
+    m = block_indices(tl.program_id(0), TILE.rows)[:, None]
     labels = load_labels(target, m, rows, L)
     loss, peak, log_total, _ = scan_rows(logits + m * strides[0], strides[1], labels, labels[1], L, TILE)
     tl.store(losses + m, loss, mask=m < rows)
@@ -135,7 +135,7 @@ def cross_entropy_backward_kernel(
     rows: Scalar, strides: Strides, PER_ROW: tl.constexpr, L: Constants, TILE: Constants,
 ) -> None:  # fmt: skip
     ACROSS: tl.constexpr = (L.classes + TILE.columns - 1) // TILE.columns
-    m = span(tl.program_id(0) // ACROSS, TILE.rows)[:, None]
+    m = block_indices(tl.program_id(0) // ACROSS, TILE.rows)[:, None]
     n = tl.arange(0, TILE.columns)[None, :] + tl.program_id(0) % ACROSS * TILE.columns
     labels, inside = load_labels(target, m, rows, L), (m < rows) & (n < L.classes)
     values = tl.load(logits + m * strides[0] + n.to(tl.int64) * strides[1], mask=inside)
@@ -151,7 +151,7 @@ def reduce_losses_kernel(
 ) -> None:  # fmt: skip
     totals, counts = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.int64)
     for block in range(tl.cdiv(rows, BLOCK)):
-        m = span(block, BLOCK)
+        m = block_indices(block, BLOCK)
         totals += tl.load(losses + m, mask=m < rows, other=0.0)
         counts += load_labels(target, m, rows, L)[1].to(tl.int64)
     count = tl.maximum(tl.sum(counts) * MEAN, 1).to(tl.float32)
@@ -182,9 +182,9 @@ def reducer(target: Tensor, reduction: str, loss: Loss) -> Callable[[Tensor, Ten
 
 
 def plan(logits: Tensor, target: Tensor, ignore_index: int, reduction: str, *options: Any) -> Function:
-    device, rows = logits.device, Rows(logits)
+    device, rows = logits.device, RowView(logits)
     loss = Loss.of(rows.width, rows.width, ignore_index, *options)
-    tile = Tile.of(rows.width, *(FEW_ROWS if rows.count <= target_of(device).processors else FORWARD))
+    tile = Tile.of(rows.width, *(FEW_ROWS if rows.count <= target_of(device).num_sms else FORWARD))
     fixed = {"rows": rows.count, "strides": rows.strides, "L": loss, "TILE": tile, "num_warps": tile.warps}
     launch = Launch(cross_entropy_kernel, (cdiv(rows.count, tile.rows),), device, **fixed)
     reduce = reducer(target, reduction, loss)
@@ -200,7 +200,7 @@ def plan(logits: Tensor, target: Tensor, ignore_index: int, reduction: str, *opt
 
 
 def plan_backward(logits: Tensor, _: Tensor, ignore_index: int, reduction: str, *rest: Any) -> Function:
-    rows, new_out = Rows(logits), allocator(logits.shape, logits.dtype, logits.device)
+    rows, new_out = RowView(logits), allocator(logits.shape, logits.dtype, logits.device)
     loss, tile = Loss.of(rows.width, rows.width, ignore_index, *rest[:2]), Tile.of(rows.width, *BACKWARD)
     fixed = {"rows": rows.count, "strides": rows.strides, "L": loss, "TILE": tile, "num_warps": tile.warps}
     blocks = cdiv(rows.count, tile.rows) * cdiv(rows.width, tile.columns)

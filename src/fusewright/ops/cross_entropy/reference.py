@@ -3,8 +3,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusewright.runtime.layout import widened
-from fusewright.runtime.op import is_readable
+from fusewright.runtime.layout import upcast
+from fusewright.runtime.op import can_read_values
 
 
 def cross_entropy(
@@ -21,7 +21,7 @@ def row_losses(
     counted, labels, poison = _labels(target, logits.shape[-1], ignore_index)
     z = _capped(logits, softcap)
     peak = z.detach().amax(-1, keepdim=True)
-    if not (is_readable(z) and peak.isfinite().all()):  # an ignored row may hold anything
+    if not (can_read_values(z) and peak.isfinite().all()):  # an ignored row may hold anything
         z, peak = z.masked_fill(~counted, 0), peak.masked_fill(~counted, 0)
     log_p = z.log_softmax(-1)
     losses = -log_p.gather(-1, labels)
@@ -59,7 +59,7 @@ def slopes(
 
 
 def _capped(logits: Tensor, softcap: float | None) -> Tensor:
-    return widened(logits) if softcap is None else softcap * (widened(logits) / softcap).tanh()
+    return upcast(logits) if softcap is None else softcap * (upcast(logits) / softcap).tanh()
 
 
 def _labels(target: Tensor, classes: int, ignore_index: int) -> tuple[Tensor, Tensor, Tensor]:

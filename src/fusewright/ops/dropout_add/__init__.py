@@ -22,10 +22,10 @@ def dropout_add(y: Tensor, residual: Tensor | None, seed: Tensor | None, p: floa
 
 def _check(y: Tensor, residual: Tensor | None, seed: Tensor | None, p: float) -> None:
     check = Checks("dropout_add")
-    check.floats("y", y)
+    check.float_tensor("y", y)
     check.number("p", p, 0, 1)
     if residual is not None:
-        check.beside("residual", residual, y, tuple(y.shape), or_float32=True)
+        check.matching("residual", residual, y, tuple(y.shape), or_float32=True)
 
 
 def _backward(
@@ -40,7 +40,7 @@ _op = Op(
     check=_check,
     reference=reference.dropout_add,
     backward=_backward,
-    unsaved=(0, 1),
+    unsaved_args=(0, 1),
 )
 # The same kernel. An op is quickest to recognise a call like its last, so the two passes do not share one.
 _gradient = Op(

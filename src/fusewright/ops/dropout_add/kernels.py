@@ -10,11 +10,11 @@ from torch import Tensor
 
 from fusewright.ops.common.hashing.kernels import STEP, mix
 from fusewright.ops.dropout_add import reference
-from fusewright.runtime.language import Block, Pointer, Scalar, span
+from fusewright.runtime.allocation import allocator
+from fusewright.runtime.language import Block, Pointer, Scalar, block_indices
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import cdiv, clamp, matrix_shape, next_power_of_2
 from fusewright.runtime.op import Function
-from fusewright.runtime.shortcuts import allocator
 
 
 @triton.jit
@@ -40,7 +40,7 @@ def dropout_add_kernel(
     scale: Scalar, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     across = tl.cdiv(WIDTH, COLUMNS)
-    m, n = span(tl.program_id(0) // across, ROWS), span(tl.program_id(0) % across, COLUMNS)
+    m, n = block_indices(tl.program_id(0) // across, ROWS), block_indices(tl.program_id(0) % across, COLUMNS)
     place, inside = m[:, None] * WIDTH + n[None, :], (m < rows)[:, None] & (n < WIDTH)[None, :]
     total = tl.load(y + place, mask=inside).to(tl.float32)
     if seed is not None:

@@ -16,7 +16,7 @@ from fusewright.ops.linear_gelu.reference import ACTIVATIONS
 from fusewright.ops.linear_gelu.sizes import is_light
 from fusewright.runtime import gradients
 from fusewright.runtime.autocast import autocast_like_linear, is_autocasting
-from fusewright.runtime.backend import on_backend
+from fusewright.runtime.backend import call_with_backend
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.layout import matrix_shape
 from fusewright.runtime.op import Function, Op
@@ -46,7 +46,7 @@ def ffn(
     if not isinstance(dropout_p, float) or dropout_p:
         _checks.number("dropout_p", dropout_p, 0, 1)
     if dropout_p:
-        _checks.floats("x", x)
+        _checks.float_tensor("x", x)
         seed = new_seed(x.device)
     if is_autocasting():
         x, w1, b1, w2, b2 = autocast_like_linear(x, w1, b1, w2, b2)
@@ -75,35 +75,39 @@ def _check(
     activation: str,
     p: float,
 ) -> None:
-    _checks.floats("x", x)
-    _checks.beside("w1", w1, x, ("hidden", x.shape[-1]))
-    _checks.beside("w2", w2, x, ("outputs", w1.shape[0]))
+    _checks.float_tensor("x", x)
+    _checks.matching("w1", w1, x, ("hidden", x.shape[-1]))
+    _checks.matching("w2", w2, x, ("outputs", w1.shape[0]))
     for name, bias, weight in (("b1", b1, w1), ("b2", b2, w2)):
         if bias is not None:
-            _checks.beside(name, bias, x, (weight.shape[0],))
+            _checks.matching(name, bias, x, (weight.shape[0],))
     if skip or residual is not None:
-        _checks.beside("residual", x if skip else residual, x, (*x.shape[:-1], w2.shape[0]), or_float32=True)
+        _checks.matching(
+            "residual", x if skip else residual, x, (*x.shape[:-1], w2.shape[0]), or_float32=True
+        )
     _checks.choice("activation", activation, tuple(ACTIVATIONS))
 
 
-def _fits(x: Tensor, w1: Tensor, b1: Any, w2: Tensor, *_: object) -> bool:
+def _is_supported(x: Tensor, w1: Tensor, b1: Any, w2: Tensor, *_: object) -> bool:
     return max(x.shape[-1], w2.shape[0]) <= MAX_FUSED_WIDTH
 
 
-def _wins(*args: Any) -> bool:
+def _is_profitable(*args: Any) -> bool:
     return _pays(*args) and not _trains_one_odd_row(*args)
 
 
 def _trains_one_odd_row(x: Tensor, *others: Any) -> bool:
     """cuBLAS has kernels for one row, and ours would read the weights one by one."""
     rows, width = matrix_shape(x)
-    return rows == 1 and width % 8 != 0 and x.dtype != torch.float32 and gradients.wanted(x, *others[:4])
+    return (
+        rows == 1 and width % 8 != 0 and x.dtype != torch.float32 and gradients.requires_grad(x, *others[:4])
+    )
 
 
 def _pays(x: Tensor, w1: Tensor, b1: Any, w2: Tensor, b2: Any, *_: object) -> bool:
     """By measurements on an H100."""
     rows, weights = matrix_shape(x)[0], w1.numel() + w2.numel()
-    narrow, training = max(x.shape[-1], w2.shape[0]) <= 128, gradients.wanted(x, w1, b1, w2, b2)
+    narrow, training = max(x.shape[-1], w2.shape[0]) <= 128, gradients.requires_grad(x, w1, b1, w2, b2)
     if x.dtype == torch.float32:
         # Split float32 products are only a little faster than cuBLAS: too little to pay for recomputing.
         if training:
@@ -114,7 +118,7 @@ def _pays(x: Tensor, w1: Tensor, b1: Any, w2: Tensor, b2: Any, *_: object) -> bo
     return rows >= 4096 or weights <= 1_200_000  # few tokens leave too few blocks to read more weights
 
 
-def _in_parts(
+def _decomposition(
     x: Tensor,
     w1: Tensor,
     b1: Any,
@@ -132,13 +136,13 @@ def _in_parts(
     return y if residual is None else residual + y
 
 
-def _when_light(*args: Any) -> Function | None:
-    """What `_in_parts` would come to, without the detour. Our own kernels are quicker where they win."""
+def _host_bound_fallback(*args: Any) -> Function | None:
+    """What `_decomposition` would come to, without the detour. Our own kernels are quicker where they win."""
     x, w1, _, _, _, _, seed, _, activation, _ = args
-    if _fits(*args) and _pays(*args):
+    if _is_supported(*args) and _pays(*args):
         # One odd row costs our kernels 15 µs more on the GPU, but saves the host over 100.
-        return partial(on_backend, "triton", _op) if _trains_one_odd_row(*args) else None
-    if seed is not None or not is_light(x, w1) or not gradients.wanted(*args[:3]):
+        return partial(call_with_backend, "triton", _op) if _trains_one_odd_row(*args) else None
+    if seed is not None or not is_light(x, w1) or not gradients.requires_grad(*args[:3]):
         return None
     activate, linear = ACTIVATIONS[activation], F.linear
 
@@ -164,7 +168,7 @@ def _backward(
         grad_w1, grad_b1, grad_w2 = _weight_gradients(branch, x, w1, b1, w2, activation)
     if needs[4]:
         grad_b2 = _bias_gradient(branch)
-    return gradients.only_needed((grad_x, grad_w1, grad_b1, grad_w2, grad_b2, grad), needs)
+    return gradients.mask_grads((grad_x, grad_w1, grad_b1, grad_w2, grad_b2, grad), needs)
 
 
 _op = Op(
@@ -173,11 +177,11 @@ _op = Op(
     check=_check,
     reference=reference.ffn,
     backward=_backward,
-    unsaved=(5,),
-    fits=_fits,
-    wins=_wins,
-    in_parts=_in_parts,
-    when_light=_when_light,
+    unsaved_args=(5,),
+    is_supported=_is_supported,
+    is_profitable=_is_profitable,
+    decomposition=_decomposition,
+    host_bound_fallback=_host_bound_fallback,
 )
 _input_gradient = Op(
     "ffn_input_gradient(Tensor grad, Tensor x, Tensor w1, Tensor? b1, Tensor w2, Tensor? carried,"

@@ -19,10 +19,10 @@ from fusewright.ops.common.activations import activate_with_slope
 from fusewright.ops.common.sums import adder
 from fusewright.ops.ffn import tiles
 from fusewright.ops.ffn.tiles import add_splits, join_splits, load_rows, load_units, store_rows
-from fusewright.runtime.language import Constants, Pointer, Scalar, dot, span
+from fusewright.runtime.allocation import allocator
+from fusewright.runtime.language import Constants, Pointer, Scalar, block_indices, dot
 from fusewright.runtime.layout import cdiv, clamp
 from fusewright.runtime.op import Function
-from fusewright.runtime.shortcuts import allocator
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -31,7 +31,7 @@ def ffn_input_gradient_kernel(
     sums: Pointer, rows: Scalar, S: Constants, TILE: Constants, KIND: Constants,
 ) -> None:  # fmt: skip
     block, split, ticket = join_splits(sums, S.padded_inputs, TILE)
-    m = span(block, TILE.rows)
+    m = block_indices(block, TILE.rows)
     tokens = load_rows(x, m, rows, S.inputs, S.padded_inputs)
     upstream = load_rows(grad, m, rows, S.outputs, S.padded_outputs)
     total = tl.zeros((TILE.rows, S.padded_inputs), tl.float32)
@@ -64,7 +64,7 @@ def ffn_weight_gradients_kernel(
     for_w2 = tl.zeros((TILE.units, S.padded_outputs), tl.float32)
     for_b1 = tl.zeros((TILE.units,), tl.float32)
     for tile in range(split, tl.cdiv(rows, TILE.rows), splits):
-        m = span(tile, TILE.rows)
+        m = block_indices(tile, TILE.rows)
         tokens = load_rows(x, m, rows, S.inputs, S.padded_inputs)
         upstream = load_rows(grad, m, rows, S.outputs, S.padded_outputs)
         before = dot(first, tl.trans(tokens), None, TILE.precision) + bias[:, None]
@@ -84,7 +84,7 @@ def ffn_weight_gradients_kernel(
         store_rows(sums, h, S.hidden, S.inputs, for_w1)
         tl.store(sums + S.hidden * (S.inputs + S.outputs) + h, for_b1, mask=h < S.hidden)
     if SECOND:
-        e = span(0, S.padded_outputs)[None, :]
+        e = block_indices(0, S.padded_outputs)[None, :]
         inside = (h < S.hidden)[:, None] & (e < S.outputs)
         tl.store(sums + S.hidden * S.inputs + e * S.hidden + h[:, None], for_w2, mask=inside)
 
@@ -114,7 +114,7 @@ def plan_input(grad: Tensor, x: Tensor, w1: Tensor, b1: Any, w2: Tensor, _: Any,
 def plan_weights(grad: Tensor, x: Tensor, w1: Tensor, b1: Any, w2: Tensor, activation: str) -> Function:
     device, layout = x.device, tiles.Layout(tiles.weights_tile, x, w1, b1, w2, activation)
     blocks = cdiv(len(w1), layout.tile.units)
-    resident = layout.target.processors * 8 // layout.tile.warps  # these blocks use every register they can
+    resident = layout.target.num_sms * 8 // layout.tile.warps  # these blocks use every register they can
     splits = clamp(resident // max(blocks, 1), 1, max(layout.row_blocks, 1))
     # The sums of both layers fit in registers only up to width 128.
     parts = [(True, True)] if layout.width <= 128 else [(True, False), (False, True)]

@@ -18,9 +18,9 @@ from fusewright.ops.dropout_add.kernels import drop
 from fusewright.ops.dropout_add.reference import threshold_and_scale
 from fusewright.ops.ffn import tiles
 from fusewright.ops.ffn.tiles import add_splits, join_splits, load_rows, load_units, store_rows
-from fusewright.runtime.language import Block, Constants, Pointer, Scalar, dot, span
+from fusewright.runtime.allocation import allocator
+from fusewright.runtime.language import Block, Constants, Pointer, Scalar, block_indices, dot
 from fusewright.runtime.op import Function
-from fusewright.runtime.shortcuts import allocator
 
 
 @triton.jit(do_not_specialize=["rows", "threshold"])
@@ -30,7 +30,7 @@ def ffn_kernel(
     SKIP: tl.constexpr, B2_STEP: tl.constexpr, S: Constants, TILE: Constants, KIND: Constants,
 ) -> None:  # fmt: skip
     block, split, ticket = join_splits(sums, S.padded_outputs, TILE)
-    m, e = span(block, TILE.rows), tl.arange(0, S.padded_outputs)
+    m, e = block_indices(block, TILE.rows), tl.arange(0, S.padded_outputs)
     tokens = load_rows(x, m, rows, S.inputs, S.padded_inputs)
     total = tl.zeros((TILE.rows, S.padded_outputs), tl.float32)
     if b2 is not None:

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from fusewright.ops.common.activations import Activation
 from fusewright.ops.common.sums import ends_last, take_ticket
+from fusewright.runtime.allocation import scratch
 from fusewright.runtime.language import Block, Constants, Pointer, Scalar
-from fusewright.runtime.launch import Launch, by_precision
-from fusewright.runtime.layout import cdiv, dot_size, matrix_shape
-from fusewright.runtime.shortcuts import scratch
+from fusewright.runtime.launch import Launch, dispatch_tf32
+from fusewright.runtime.layout import cdiv, matrix_shape, mma_size
 from fusewright.runtime.target import INTERPRETER, Target, target_of
 
 
@@ -34,7 +34,7 @@ class Sizes(NamedTuple):
     @staticmethod
     def of(w1: Tensor, b1: Tensor | None, w2: Tensor) -> "Sizes":
         (hidden, inputs), outputs = w1.shape, len(w2)
-        padded = [dot_size(size) for size in (inputs, outputs)]
+        padded = [mma_size(size) for size in (inputs, outputs)]
         return Sizes._make(
             (inputs, hidden, outputs, *padded, *w1.stride(), *w2.stride(), 0 if b1 is None else b1.stride(0))
         )
@@ -52,7 +52,7 @@ class Tile(NamedTuple):
 
 
 def forward_tile(rows: int, width: int, hidden: int, dtype: torch.dtype, target: Target) -> Tile:
-    each = rows / target.processors
+    each = rows / target.num_sms
     if shared := _sharing_tile(each, width, hidden, dtype):
         return shared
     if dtype.itemsize == 2:
@@ -95,12 +95,12 @@ def _sharing_tile(each: float, width: int, hidden: int, dtype: torch.dtype) -> T
 
 
 def input_tile(rows: int, width: int, hidden: int, dtype: torch.dtype, target: Target) -> Tile:
-    shared = _sharing_tile(rows / target.processors, width, hidden, dtype)
+    shared = _sharing_tile(rows / target.num_sms, width, hidden, dtype)
     if dtype.itemsize == 4:
         return Tile(16, 64 if width <= 128 else 32, 4, 2, splits=shared.splits if shared else 1)
     if shared:
         return shared._replace(stages=2) if shared.rows == 64 else shared
-    if rows <= 16 * target.processors:
+    if rows <= 16 * target.num_sms:
         return Tile(16, 64, 4, 4 if width <= 128 else 3)
     return Tile(64, 32, 4, 2) if width <= 128 else Tile(128, 32, 8, 3)
 
@@ -110,7 +110,7 @@ def weights_tile(rows: int, width: int, hidden: int, dtype: torch.dtype, target:
         return Tile(32 if width <= 128 else 16, 32, 4, 1)
     if width > 128:
         return Tile(32, 128, 8, 3)
-    return Tile(64, 64, 4, 2) if rows <= 16 * target.processors else Tile(64, 128, 8, 3)
+    return Tile(64, 64, 4, 2) if rows <= 16 * target.num_sms else Tile(64, 128, 8, 3)
 
 
 def _modest_tile(rows: int, width: int, hidden: int, dtype: torch.dtype, target: Target) -> Tile:
@@ -119,7 +119,7 @@ def _modest_tile(rows: int, width: int, hidden: int, dtype: torch.dtype, target:
         return Tile(64, 64, 4, 1, turned=rows < 32, splits=2 if rows <= 64 < hidden else 1)
     if width * dtype.itemsize > 256:
         return Tile(32, 32, 4, 1) if width * dtype.itemsize <= 512 else Tile(16, 16, 4, 1)
-    return Tile(16 if rows <= 16 * target.processors else 64, 32, 4, 2)
+    return Tile(16 if rows <= 16 * target.num_sms else 64, 32, 4, 2)
 
 
 class Layout:
@@ -137,7 +137,7 @@ class Layout:
         self.x, self.target = x, target_of(x.device)
         self.rows, self.sizes = matrix_shape(x)[0], Sizes.of(w1, b1, w2)
         self.width = max(self.sizes.padded_inputs, self.sizes.padded_outputs)
-        self.tile = (choose if self.target.roomy else _modest_tile)(
+        self.tile = (choose if self.target.has_large_smem else _modest_tile)(
             self.rows, self.width, len(w1), x.dtype, self.target
         )
         self.row_blocks = cdiv(self.rows, self.tile.rows)
@@ -160,7 +160,7 @@ class Layout:
             shared = {"rows": self.rows, "S": self.sizes, "TILE": tile, "KIND": self.activation}
             return Launch(kernel, (blocks,), self.x.device, **shared, **options, **fixed)
 
-        return by_precision(self.x, launch)
+        return dispatch_tf32(self.x, launch)
 
 
 @triton.jit

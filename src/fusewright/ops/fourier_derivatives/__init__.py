@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusewright.ops.fourier_derivatives import reference
 from fusewright.runtime.checks import Checks
-from fusewright.runtime.gradients import only_needed
+from fusewright.runtime.gradients import mask_grads
 from fusewright.runtime.op import Op
 
 ACTIVATIONS = ("tanh", "sin")
@@ -29,24 +29,24 @@ def fourier_derivatives(
 
 def check(checks: Checks, x: Tensor, b: Tensor, *rest: Any) -> None:
     first, first_bias, hidden, hidden_bias, last, last_bias, activation = rest
-    checks.floats("x", x)
-    checks.beside("b", b, x, (x.shape[-1], "frequencies"), or_float32=True)
-    checks.beside("first_weight", first, x, ("width", 2 * b.shape[1]), or_float32=True)
+    checks.float_tensor("x", x)
+    checks.matching("b", b, x, (x.shape[-1], "frequencies"), or_float32=True)
+    checks.matching("first_weight", first, x, ("width", 2 * b.shape[1]), or_float32=True)
     width = first.shape[0]
-    checks.beside("first_bias", first_bias, x, (width,), or_float32=True)
-    checks.beside("hidden_weight", hidden, x, ("layers", width, width), or_float32=True)
-    checks.beside("hidden_bias", hidden_bias, x, (hidden.shape[0], width), or_float32=True)
-    checks.beside("last_weight", last, x, ("outputs", width), or_float32=True)
-    checks.beside("last_bias", last_bias, x, (last.shape[0],), or_float32=True)
+    checks.matching("first_bias", first_bias, x, (width,), or_float32=True)
+    checks.matching("hidden_weight", hidden, x, ("layers", width, width), or_float32=True)
+    checks.matching("hidden_bias", hidden_bias, x, (hidden.shape[0], width), or_float32=True)
+    checks.matching("last_weight", last, x, ("outputs", width), or_float32=True)
+    checks.matching("last_bias", last_bias, x, (last.shape[0],), or_float32=True)
     checks.choice("activation", activation, ACTIVATIONS)
 
 
-def _fits(x: Tensor, b: Tensor, first: Tensor, _: Tensor, hidden: Tensor, *__: object) -> bool:
+def _is_supported(x: Tensor, b: Tensor, first: Tensor, _: Tensor, hidden: Tensor, *__: object) -> bool:
     return x.shape[-1] <= MAX_FUSED_INPUTS and len(first) <= MAX_FUSED_WIDTH and len(hidden) < MAX_FUSED_DEPTH
 
 
 def _backward(needs: Sequence[bool], grads: Sequence[Tensor], *args: Any) -> tuple[Tensor | None, ...]:
-    return only_needed(_gradients(*grads, *args, needs[0] or needs[1]), needs)
+    return mask_grads(_gradients(*grads, *args, needs[0] or needs[1]), needs)
 
 
 _ARGUMENTS = (
@@ -58,8 +58,8 @@ _op = Op(
     check=lambda *args: check(_checks, *args),
     reference=reference.fourier_derivatives,
     backward=_backward,
-    fits=_fits,
-    in_parts=reference.fourier_derivatives,
+    is_supported=_is_supported,
+    decomposition=reference.fourier_derivatives,
 )
 # The gradients of x and b are empty unless `for_features`.
 _gradients = Op(

@@ -34,11 +34,11 @@ from fusewright.ops.fourier_derivatives.weights import (
     hidden_matrix,
     split_weights_kernel,
 )
-from fusewright.runtime.language import Block, Constants, Pointer, Scalar, span
+from fusewright.runtime.allocation import allocator
+from fusewright.runtime.language import Block, Constants, Pointer, Scalar, block_indices
 from fusewright.runtime.launch import Launch
-from fusewright.runtime.layout import cdiv, clamp, or_empty
+from fusewright.runtime.layout import cdiv, clamp, grads_or_empty
 from fusewright.runtime.op import Function
-from fusewright.runtime.shortcuts import allocator
 
 
 def backward_tile(width: int, each: float) -> Tile:
@@ -62,7 +62,7 @@ def fourier_derivatives_backward_kernel(
 
     tasks = tl.cdiv(points, TILE.points) * S.inputs
     for task in tl.range(tl.program_id(0), tasks, tl.num_programs(0), disable_licm=True):
-        axis, p = tl.cast(task, tl.int32) % S.inputs, span(task // S.inputs, TILE.points)[:, None]
+        axis, p = tl.cast(task, tl.int32) % S.inputs, block_indices(task // S.inputs, TILE.points)[:, None]
         live = p < points
         jet = first_layer(x, b, layers, ready, p, live, axis, S, TILE)
         for i in tl.range(S.depth - 1, disable_licm=True):
@@ -218,7 +218,7 @@ def plan(*args: Any) -> Function:
     x, b, *weights, activation, for_features = args[3:]
     layout = Layout(backward_tile, x, b, *weights, activation)
     device, sizes, tile = x.device, layout.sizes, layout.tile
-    blocks = clamp(layout.tasks, 1, layout.target.processors * 8 // tile.warps)  # as many as fit at once
+    blocks = clamp(layout.tasks, 1, layout.target.num_sms * 8 // tile.warps)  # as many as fit at once
     launch = layout.launch(fourier_derivatives_backward_kernel, blocks)
     new_scratch = allocator(
         (blocks, max(sizes.depth - 1, 1), 3, sizes.padded, tile.points), torch.float32, device
@@ -241,6 +241,6 @@ def plan(*args: Any) -> Function:
         launch(tuple(upstream), x, b, layers, ready, new_scratch(), sums, x_sums)
         *for_layers, for_b = add_up(sums)
         found = (None, None) if x_sums is None else (x_sums.sum(0).to(x.dtype), for_b)
-        return *or_empty(found, (x, b)), *for_layers
+        return *grads_or_empty(found, (x, b)), *for_layers
 
     return run

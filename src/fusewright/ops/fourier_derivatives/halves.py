@@ -9,14 +9,14 @@ TF32 they can be transposed for free.
 import triton
 import triton.language as tl
 
-from fusewright.runtime.language import Block, Scalar, dot, pinned
+from fusewright.runtime.language import Block, Scalar, dot, no_remat
 
 
 @triton.jit
 def split(x: Block, bound: Scalar) -> tl.tuple:
     """`x` as (high + low)·scale, given a bound on its magnitude."""
     exponent = tl.maximum(tl.cast(bound, tl.float32).to(tl.int32, bitcast=True) >> 23, 15) - 14
-    x = pinned(x) * ((254 - exponent) << 23).to(tl.float32, bitcast=True)
+    x = no_remat(x) * ((254 - exponent) << 23).to(tl.float32, bitcast=True)
     high = x.to(tl.float16)
     return high, (x - high).to(tl.float16), (exponent << 23).to(tl.float32, bitcast=True)
 

@@ -18,7 +18,7 @@ from fusewright.ops.fourier_derivatives.halves import largest, product, split, t
 from fusewright.ops.fourier_derivatives.weights import first_matrix, hidden_matrix
 from fusewright.runtime.language import Block, Constants, Pointer, Scalar
 from fusewright.runtime.launch import Launch
-from fusewright.runtime.layout import cdiv, clamp, dot_size, matrix_shape, next_power_of_2
+from fusewright.runtime.layout import cdiv, clamp, matrix_shape, mma_size, next_power_of_2
 from fusewright.runtime.target import INTERPRETER, target_of
 
 TWO_PI = tl.constexpr(2 * math.pi)
@@ -49,10 +49,10 @@ class Layout:
     def __init__(self, choose: Callable[[int, float], Tile], x: Tensor, b: Tensor, *rest: Any) -> None:
         first, _, hidden, _, last, _, activation = rest
         self.device, self.target, (self.points, inputs) = x.device, target_of(x.device), matrix_shape(x)
-        padded = dot_size(len(first))
+        padded = mma_size(len(first))
         self.sizes = Sizes(inputs, b.shape[1], len(first), padded, len(hidden) + 1, len(last), activation)
-        if self.target.roomy:
-            tile = choose(padded, self.points * inputs / self.target.processors)
+        if self.target.has_large_smem:
+            tile = choose(padded, self.points * inputs / self.target.num_sms)
         else:  # nothing has been measured there, and the interpreter pays by the block
             tile = Tile(64 if self.target == INTERPRETER else 16, 32, 4 if padded <= 64 else 8)
         self.tile = tile._replace(frequencies=clamp(next_power_of_2(b.shape[1]), 16, tile.frequencies))

@@ -17,9 +17,9 @@ from fusewright.ops.fourier_derivatives.jets import (
     hidden_layer,
     load_row,
 )
-from fusewright.runtime.language import Constants, Pointer, Scalar, span
+from fusewright.runtime.allocation import allocator
+from fusewright.runtime.language import Constants, Pointer, Scalar, block_indices
 from fusewright.runtime.op import Function
-from fusewright.runtime.shortcuts import allocator
 
 
 def forward_tile(width: int, each: float) -> Tile:
@@ -34,7 +34,7 @@ def fourier_derivatives_kernel(
     S: Constants, TILE: Constants,
 ) -> None:  # fmt: skip
     last, last_bias = layers[4], layers[5]
-    axis, p = tl.program_id(0) % S.inputs, span(tl.program_id(0) // S.inputs, TILE.points)
+    axis, p = tl.program_id(0) % S.inputs, block_indices(tl.program_id(0) // S.inputs, TILE.points)
     jet = first_layer(x, b, layers, None, p[:, None], p[:, None] < points, axis, S, TILE)
     for i in range(S.depth - 1):
         jet = hidden_layer(jet, layers, None, i, S, TILE)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fusewright.ops.common.linear import as_matrix
 from fusewright.ops.fourier_features import fourier_features
-from fusewright.runtime.layout import emptied, widened_alike, without_autocast
+from fusewright.runtime.layout import cast_grads_or_empty, upcast_all, without_autocast
 
 
 def fourier_derivatives(x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
@@ -25,7 +25,7 @@ def fourier_derivatives(x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
 @without_autocast
 def carry_forward(x: Tensor, *rest: Any, mixed: bool) -> tuple[Tensor, ...]:
     """u, du and d2u. If `mixed`, d2u has a column for every pair of inputs."""
-    (points, b, *layers), activation = widened_alike(x, *rest[:-1]), rest[-1]
+    (points, b, *layers), activation = upcast_all(x, *rest[:-1]), rest[-1]
 
     def paired(first: Tensor) -> Tensor:
         return (first[..., None, :] * first[..., None, :, :]).flatten(-3, -2) if mixed else first * first
@@ -45,7 +45,7 @@ def carry_forward(x: Tensor, *rest: Any, mixed: bool) -> tuple[Tensor, ...]:
 @without_autocast
 def gradients(grad_u: Tensor, grad_du: Tensor, grad_d2u: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     *args, activation, for_features = rest
-    x, b, *layers = widened_alike(*args)
+    x, b, *layers = upcast_all(*args)
     value, turned, rates = _features(x, b)
     jet, steps = (value, rates * turned, -rates * rates * value), []
     for weight, bias in pairs(layers):
@@ -54,7 +54,7 @@ def gradients(grad_u: Tensor, grad_du: Tensor, grad_d2u: Tensor, *rest: Any) -> 
         steps.append((weight, jet, j, k, slopes))
         jet = (after, slopes[0] * j, slopes[0] * k + slopes[1] * j * j)
 
-    _, gh, gj, gk = widened_alike(x, grad_u[..., None, :], grad_du.mT, grad_d2u.mT)
+    _, gh, gj, gk = upcast_all(x, grad_u[..., None, :], grad_du.mT, grad_d2u.mT)
     found: list[Tensor] = []
     for i, (weight, jet, j, k, (slope, curve, third)) in enumerate(reversed(steps)):
         if i:
@@ -79,7 +79,7 @@ def gradients(grad_u: Tensor, grad_du: Tensor, grad_d2u: Tensor, *rest: Any) -> 
         *hidden,
         *found[-2:],
     ]
-    return emptied(found, args, [for_features] * 2 + [True] * 6)
+    return cast_grads_or_empty(found, args, [for_features] * 2 + [True] * 6)
 
 
 def _features(x: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor]:

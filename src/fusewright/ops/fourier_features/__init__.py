@@ -11,12 +11,12 @@ from torch.compiler import is_compiling
 from fusewright.ops.fourier_features import reference
 from fusewright.runtime import gradients
 from fusewright.runtime.checks import Checks
-from fusewright.runtime.op import Op, is_transformed
+from fusewright.runtime.compat import is_transformed
+from fusewright.runtime.op import Op
 
 MAX_SCALE = 1e30
 
 _checks = Checks("fourier_features")
-_is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 def fourier_features(
@@ -42,7 +42,7 @@ def fourier_features(
 
 
 def _into(out: Tensor, x: Tensor, b: Tensor, scale: float) -> Tensor:
-    if gradients.wanted(x, b, out):
+    if gradients.requires_grad(x, b, out):
         _checks.fail("out", "be None when a gradient is needed", "an argument that requires one")
     tensors = [t for t in (out, x, b) if type(t) in (Tensor, torch.nn.Parameter)]
     if len(tensors) < 3 or is_transformed() or _is_alias(out, x) or _is_alias(out, b):
@@ -51,12 +51,16 @@ def _into(out: Tensor, x: Tensor, b: Tensor, scale: float) -> Tensor:
     return _op(x, b, scale, out)
 
 
+def _is_alias(a: Tensor, b: Tensor) -> bool:
+    return a.untyped_storage() is b.untyped_storage()
+
+
 def _check(x: Tensor, b: Tensor, scale: float, out: Tensor | None) -> None:
-    _checks.floats("x", x)
-    _checks.beside("b", b, x, (x.shape[-1], "frequencies"), or_float32=True)
+    _checks.float_tensor("x", x)
+    _checks.matching("b", b, x, (x.shape[-1], "frequencies"), or_float32=True)
     _checks.number("scale", scale, -MAX_SCALE, MAX_SCALE)
     if out is not None:
-        _checks.beside("out", out, x, (*x.shape[:-1], 2 * b.shape[1]))
+        _checks.matching("out", out, x, (*x.shape[:-1], 2 * b.shape[1]))
         if any(step == 0 and size > 1 for size, step in zip(out.shape, out.stride(), strict=True)):
             _checks.fail("out", "have memory for each element", f"the strides {list(out.stride())}")
 
@@ -105,5 +109,5 @@ _op = Op(
     check=_check,
     reference=reference.fourier_features,
     backward=_backward,
-    from_result=True,
+    backward_uses_result=True,
 )

@@ -10,11 +10,11 @@ import triton.language as tl
 from torch import Tensor
 
 from fusewright.ops.common.angles import half_turns, sin_cos_of_products
-from fusewright.runtime.language import Pointer, Scalar, Strides, span
+from fusewright.runtime.allocation import allocator
+from fusewright.runtime.language import Pointer, Scalar, Strides, block_indices
 from fusewright.runtime.launch import Launch
-from fusewright.runtime.layout import Rows, cdiv, clamp, next_power_of_2
+from fusewright.runtime.layout import RowView, cdiv, clamp, next_power_of_2
 from fusewright.runtime.op import Function
-from fusewright.runtime.shortcuts import allocator
 from fusewright.runtime.target import INTERPRETER, target_of
 
 BLOCK = 1024
@@ -27,7 +27,10 @@ def fourier_features_kernel(
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     ACROSS: tl.constexpr = (FREQUENCIES + COLUMNS - 1) // COLUMNS
-    m, f = span(tl.program_id(0) // ACROSS, ROWS)[:, None], span(tl.program_id(0) % ACROSS, COLUMNS)[None, :]
+    m, f = (
+        block_indices(tl.program_id(0) // ACROSS, ROWS)[:, None],
+        block_indices(tl.program_id(0) % ACROSS, COLUMNS)[None, :],
+    )
     live, exists = m < rows, f < FREQUENCIES
     x, b = x + m * x_strides[0], b + f * b_strides[1]
     sin, cos = sin_cos_of_products(x, x_strides[1], live, b, b_strides[0], exists, high, low, INPUTS)
@@ -37,8 +40,8 @@ def fourier_features_kernel(
 
 
 def plan(x: Tensor, b: Tensor, scale: float, out: Tensor | None) -> Function:
-    rows, frequencies, (high, low) = Rows(x), b.shape[1], half_turns(scale)
-    given = None if out is None else Rows(out)
+    rows, frequencies, (high, low) = RowView(x), b.shape[1], half_turns(scale)
+    given = None if out is None else RowView(out)
     in_place = given is not None and not given.copies
     block = 16 * BLOCK if target_of(x.device) == INTERPRETER else BLOCK
     columns = clamp(next_power_of_2(frequencies), 1, 128)

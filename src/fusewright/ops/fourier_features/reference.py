@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fusewright.ops.common.linear import as_matrix
-from fusewright.runtime.layout import widened_alike, without_autocast
+from fusewright.runtime.layout import upcast_all, without_autocast
 
 
 def fourier_features(x: Tensor, b: Tensor, scale: float, out: Tensor | None = None) -> Tensor:
@@ -19,7 +19,7 @@ def gradients(
     needs: Sequence[bool], grad: Tensor, x: Tensor, b: Tensor, scale: float, features: Tensor
 ) -> tuple[Tensor | None, Tensor | None]:
     """For x and b. The features are each other's slopes, so no phase is needed, at any order."""
-    features, grad, wide_x, wide_b = widened_alike(features, grad, x, b)
+    features, grad, wide_x, wide_b = upcast_all(features, grad, x, b)
     (sin, cos), (for_sin, for_cos) = _halves(features), _halves(grad)
     for_phases = for_sin * cos - for_cos * sin
     return (
@@ -31,7 +31,7 @@ def gradients(
 @without_autocast
 def rotated(features: Tensor, x: Tensor, b: Tensor, scale: float) -> Tensor:
     """Give detached `features` their derivatives, by turning them through an angle whose value is 0."""
-    wide, x, b = widened_alike(features, x, b)
+    wide, x, b = upcast_all(features, x, b)
     phases = x @ b * scale
     angle, (sin, cos) = phases - phases.detach(), _halves(wide)
     along, across = angle.cos(), angle.sin()

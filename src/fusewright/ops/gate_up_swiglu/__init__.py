@@ -10,7 +10,7 @@ from fusewright.ops.gate_up_swiglu import reference
 from fusewright.runtime import gradients
 from fusewright.runtime.autocast import autocast_like_linear
 from fusewright.runtime.checks import Checks
-from fusewright.runtime.layout import widened
+from fusewright.runtime.layout import upcast
 from fusewright.runtime.op import Op
 
 
@@ -21,16 +21,16 @@ def gate_up_swiglu(x: Tensor, w_gate: Tensor, w_up: Tensor) -> Tensor:
 
 def _check(x: Tensor, w_gate: Tensor, w_up: Tensor) -> None:
     check = Checks("gate_up_swiglu")
-    check.floats("x", x)
-    check.beside("w_gate", w_gate, x, ("hidden", x.shape[-1]))
-    check.beside("w_up", w_up, x, tuple(w_gate.shape))
+    check.float_tensor("x", x)
+    check.matching("w_gate", w_gate, x, ("hidden", x.shape[-1]))
+    check.matching("w_up", w_up, x, tuple(w_gate.shape))
 
 
 def _backward(
     needs: Sequence[bool], grads: Sequence[Tensor], x: Tensor, w_gate: Tensor, w_up: Tensor
 ) -> tuple[Tensor | None, ...]:
     # The kernel never wrote the two products out, so they are computed again.
-    gate, up = widened(F.linear(x, w_gate)), F.linear(x, w_up)
+    gate, up = upcast(F.linear(x, w_gate)), F.linear(x, w_up)
     sigmoid = gate.sigmoid()
     grad_up = grads[0] * (gate * sigmoid)
     grad_gate = grads[0] * (sigmoid * (1 + gate * (1 - sigmoid)) * up)
@@ -42,5 +42,5 @@ _op = Op(
     check=_check,
     reference=reference.gate_up_swiglu,
     backward=_backward,
-    wins=lambda *args: kernel_wins(*args) and not gradients.wanted(*args),  # see `_backward`
+    is_profitable=lambda *args: kernel_wins(*args) and not gradients.requires_grad(*args),  # see `_backward`
 )

@@ -11,19 +11,19 @@ from torch import Tensor
 from fusewright.ops.common import projection
 from fusewright.ops.common.ahead import NOTHING_AHEAD, Ahead, read_ahead
 from fusewright.ops.common.projection import begin, fetch, fetch_norm, multiply, tile_position
+from fusewright.runtime.allocation import allocator
 from fusewright.runtime.language import (
     Constants,
     Pointer,
     Scalar,
     Strides,
+    block_indices,
+    pdl_wait,
     silu,
-    span,
-    wait_for_previous,
 )
 from fusewright.runtime.launch import Launch, strides_of
-from fusewright.runtime.layout import Rows
+from fusewright.runtime.layout import RowView
 from fusewright.runtime.op import Function
-from fusewright.runtime.shortcuts import allocator
 from fusewright.runtime.target import target_of
 
 
@@ -37,13 +37,13 @@ def gate_up_swiglu_kernel(
     begin(TILE)
     read_ahead(w_down, tl.program_id(0), tl.num_programs(0), AHEAD)
     row_block, output_block = tile_position(rows, tl.cdiv(hidden, TILE.outputs), TILE)
-    m, n = span(row_block, TILE.rows), span(output_block, TILE.outputs)
+    m, n = block_indices(row_block, TILE.rows), block_indices(output_block, TILE.outputs)
     matrices = (
         fetch(w_gate, gate_strides, b_gate, n, hidden, WIDTH, TILE),
         fetch(w_up, up_strides, b_up, n, hidden, WIDTH, TILE),
     )
     gains = fetch_norm(norm, WIDTH, TILE)
-    wait_for_previous(TILE.chained)
+    pdl_wait(TILE.use_pdl)
     gate, up = multiply(x, x_strides, m, rows, gains, eps, matrices, WIDTH, TILE)
     inside = (m < rows)[:, None] & (n < hidden)[None, :]
     tl.store(out + m[:, None] * hidden + n[None, :], silu(gate) * up, mask=inside)
@@ -55,13 +55,13 @@ def launcher(
     w_up: Tensor,
     *,
     eps: float = 0.0,
-    chained: bool = False,
+    use_pdl: bool = False,
     ahead: Ahead = NOTHING_AHEAD,
     tile: projection.Tile | None = None,
 ) -> Launch:
-    rows, hidden, target = Rows(x), len(w_gate), target_of(x.device)
+    rows, hidden, target = RowView(x), len(w_gate), target_of(x.device)
     tile = tile or projection.config(
-        rows.count, hidden, rows.width, x.dtype, target, matrices=2, chained=chained
+        rows.count, hidden, rows.width, x.dtype, target, matrices=2, use_pdl=use_pdl
     )
     return Launch(
         gate_up_swiglu_kernel,
@@ -80,7 +80,7 @@ def launcher(
 
 
 def plan(x: Tensor, w_gate: Tensor, w_up: Tensor) -> Function:
-    rows, launch = Rows(x), launcher(x, w_gate, w_up)
+    rows, launch = RowView(x), launcher(x, w_gate, w_up)
     new_out = allocator((*rows.leading, len(w_gate)), x.dtype, x.device)
 
     def run(x: Tensor, w_gate: Tensor, w_up: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 from fusewright.ops.cross_entropy import OPTIONS, cross_entropy
 from fusewright.ops.cross_entropy.checks import check_labels, check_loss
 from fusewright.ops.linear_cross_entropy import reference
-from fusewright.runtime import gradients
+from fusewright.runtime import compat, gradients
 from fusewright.runtime.autocast import autocast_like_linear
 from fusewright.runtime.backend import requested_backend
 from fusewright.runtime.checks import Checks
@@ -64,7 +64,7 @@ def linear_cross_entropy(  # type: ignore[misc]
             softcap=softcap,
         )
         return (loss, logits.argmax(-1)) if return_predictions else loss
-    early = [reduction != "none" and gradients.wanted(arg) for arg in (x, weight, bias)]
+    early = [reduction != "none" and gradients.requires_grad(arg) for arg in (x, weight, bias)]
     loss, predictions, *_ = _op(*args, bool(return_predictions), *early)
     return (loss, predictions) if return_predictions else loss
 
@@ -73,17 +73,17 @@ def _has_few_tokens(x: Any, weight: Any) -> bool:
     """Whether `auto` should hold the logits: they fit any chunk, or are less than a float32 gradient."""
     if is_compiling() or not (isinstance(x, Tensor) and x.is_cuda and x.ndim):
         return False
-    most = max(LEAST_CHUNK, x.shape[-1] * gradients.wanted(weight))
+    most = max(LEAST_CHUNK, x.shape[-1] * gradients.requires_grad(weight))
     return (
-        matrix_shape(x)[0] <= most and requested_backend() == "auto" and not gradients.top_saving_hooks(True)
+        matrix_shape(x)[0] <= most and requested_backend() == "auto" and not compat.may_hook_saved_tensors()
     )
 
 
 def _check(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, _: object, *options: Any) -> None:
-    _checks.floats("x", x)
-    _checks.beside("weight", weight, x, ("classes", x.shape[-1]))
+    _checks.float_tensor("x", x)
+    _checks.matching("weight", weight, x, ("classes", x.shape[-1]))
     if bias is not None:
-        _checks.beside("linear_bias", bias, x, (weight.shape[0],))
+        _checks.matching("linear_bias", bias, x, (weight.shape[0],))
     check_loss(_checks, x, weight.shape[0], target, *options[:4])
 
 
@@ -97,7 +97,7 @@ def _backward(needs: Sequence[bool], grads: Sequence[Tensor], *saved: Any) -> tu
         _scaled(total, factor, saved[0].dtype) if need else None
         for total, need in zip(sums, needs, strict=False)
     ]
-    return gradients.only_needed(found, needs)
+    return gradients.mask_grads(found, needs)
 
 
 # The results are the loss, the predictions, a `unit`, and float32 sums which times the unit are the gradients

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from fusewright.ops.cross_entropy.kernels import LOWEST, capped, load_labels, scan_rows, slopes
-from fusewright.runtime.language import Constants, Pointer, Scalar, span
+from fusewright.runtime.language import Constants, Pointer, Scalar, block_indices
 
 _HEADROOM = tl.constexpr(30.0)  # how far a logit may be above the one that the exponentials are relative to
 
@@ -20,7 +20,7 @@ def linear_cross_entropy_kernel(
     BOOST: tl.constexpr, L: Constants, TILE: Constants,
 ) -> None:  # fmt: skip
     """Unless BOOST is 0, the logits become their gradient, times that and the rows' `weights` if any."""
-    m = span(tl.program_id(0), TILE.rows)[:, None]
+    m = block_indices(tl.program_id(0), TILE.rows)[:, None]
     logits, labels = logits + m * L.room, load_labels(target, m, rows, L)
     wanted = labels[1] if predictions is None else m < rows
     loss, peak, log_total, best = scan_rows(logits, 1, labels, wanted, L, TILE)

@@ -19,11 +19,11 @@ from fusewright.ops.linear_cross_entropy.in_place import (
     linear_cross_entropy_kernel,
     unnormalised_gradient_kernel,
 )
-from fusewright.runtime.language import Pointer, Scalar, span
+from fusewright.runtime.allocation import allocator
+from fusewright.runtime.language import Pointer, Scalar, block_indices
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import cdiv, clamp, without_autocast
 from fusewright.runtime.op import Function
-from fusewright.runtime.shortcuts import allocator
 
 CHUNK, CHUNK_BYTES = 2048, 640 * 2**20  # tokens enough for cuBLAS's full speed, if their logits fit in this
 ONE_PASS, TWO_PASSES = (4096, 8), (8192, 16)  # the most columns and warps of a block
@@ -38,7 +38,7 @@ def chunk_size(tokens: int, classes: int, itemsize: int) -> int:
 def scale_gradient_kernel(
     sums: Pointer, factor: Pointer, out: Pointer, count: Scalar, BLOCK: tl.constexpr
 ) -> None:
-    i = span(tl.program_id(0), BLOCK)
+    i = block_indices(tl.program_id(0), BLOCK)
     tl.store(out + i, tl.load(sums + i, mask=i < count) * tl.load(factor), mask=i < count)
 
 

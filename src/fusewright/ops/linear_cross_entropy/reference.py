@@ -9,8 +9,8 @@ from torch.utils.checkpoint import checkpoint
 from fusewright.ops.common.linear import as_matrix
 from fusewright.ops.cross_entropy.reference import reduced, row_losses, slopes
 from fusewright.runtime import gradients
-from fusewright.runtime.layout import widened, without_autocast
-from fusewright.runtime.op import is_transformed
+from fusewright.runtime.compat import is_transformed
+from fusewright.runtime.layout import upcast, without_autocast
 
 LOGITS = 2**24  # in one chunk
 
@@ -21,9 +21,9 @@ def linear_cross_entropy(
 ) -> tuple[Tensor, ...]:
     """When autograd is recording, it gets each chunk to compute again, and the sums are left empty."""
     ignore_index, reduction, smoothing, softcap, predict, *needs = rest
-    options, recorded = (ignore_index, smoothing, softcap), gradients.wanted(x, weight, bias)
+    options, recorded = (ignore_index, smoothing, softcap), gradients.requires_grad(x, weight, bias)
     rows, labels = as_matrix(x), target.reshape(-1)
-    head = widened(weight), None if bias is None else widened(bias)  # so that their gradients add up widely
+    head = upcast(weight), None if bias is None else upcast(bias)  # so that their gradients add up widely
     chunks = _chunks(rows.shape[0], weight.shape[0])
     score: Any = partial(_score, options, predict)
     if recorded and len(chunks) > 1 and not is_transformed():
@@ -42,7 +42,7 @@ def linear_cross_entropy(
         if needs[0]:
             as_matrix(sums[0])[chunk] = found @ head[0]
         if needs[1]:
-            sums[1] += found.T @ widened(rows[chunk])
+            sums[1] += found.T @ upcast(rows[chunk])
         if needs[2]:
             sums[2] += found.sum(0)
     return loss, predictions, 1 / divisor, *sums

@@ -35,24 +35,28 @@ def linear_activation(x: Tensor, weight: Tensor, bias: Tensor | None, activation
     return _op(x, weight, bias, activation, False)[0]
 
 
-def _settle(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, keep: bool) -> tuple[Any, ...]:
-    return x, weight, bias, activation, keep or gradients.wanted(x, weight, bias)
+def _normalize_args(
+    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, keep: bool
+) -> tuple[Any, ...]:
+    return x, weight, bias, activation, keep or gradients.requires_grad(x, weight, bias)
 
 
 def _check(x: Tensor, weight: Tensor, bias: Tensor | None, *_: object) -> None:
-    _checks.floats("x", x)
-    _checks.beside("weight", weight, x, ("outputs", x.shape[-1]))
+    _checks.float_tensor("x", x)
+    _checks.matching("weight", weight, x, ("outputs", x.shape[-1]))
     if bias is not None:
-        _checks.beside("bias", bias, x, (weight.shape[0],))
+        _checks.matching("bias", bias, x, (weight.shape[0],))
 
 
-def _wins(x: Tensor, weight: Tensor, _: Tensor | None, activation: str, keep: bool) -> bool:
+def _is_profitable(x: Tensor, weight: Tensor, _: Tensor | None, activation: str, keep: bool) -> bool:
     if keep:
         return x.dtype == torch.float32 or weight.shape[0] % 8 == 0 or is_small(x, weight)
     return product_wins(x, weight)
 
 
-def _when_light(x: Tensor, weight: Tensor, _: Tensor | None, activation: str, keep: bool) -> Function | None:
+def _host_bound_fallback(
+    x: Tensor, weight: Tensor, _: Tensor | None, activation: str, keep: bool
+) -> Function | None:
     if is_small(x, weight) or not is_light(x, weight):
         return None
     activate, linear = reference.ACTIVATIONS[activation], F.linear
@@ -71,7 +75,7 @@ def _backward(
 ) -> tuple[Tensor | None, ...]:
     if is_small(x, weight):
         found = _small_gradients(grads[0], before, x, weight, activation, *needs[:3])
-        return gradients.only_needed(found, needs)
+        return gradients.mask_grads(found, needs)
     grad_before, sums = _through_activation(grads[0], before, activation)
     grad_bias = sums.sum(0) if needs[2] else None
     return *linear_gradients(needs, (grad_before,), x, (weight,)), grad_bias, None, None
@@ -80,13 +84,13 @@ def _backward(
 # The second result is the activation's input if `keep`, for the backward pass, and otherwise empty.
 _op = Op(
     "linear_gelu(Tensor x, Tensor weight, Tensor? bias, str activation, bool keep) -> (Tensor, Tensor)",
-    settle=_settle,
+    normalize_args=_normalize_args,
     check=_check,
     reference=reference.linear_activation,
     backward=_backward,
     saved_outputs=(1,),
-    wins=_wins,
-    when_light=_when_light,
+    is_profitable=_is_profitable,
+    host_bound_fallback=_host_bound_fallback,
 )
 _through_activation = Op(
     "activation_backward(Tensor grad, Tensor before, str activation) -> (Tensor, Tensor)",

@@ -12,11 +12,11 @@ from torch import Tensor
 from fusewright.ops.common.activations import Activation, activate_with_slope
 from fusewright.ops.common.linear_backward import differentiator
 from fusewright.ops.linear_gelu.reference import SUMMED_ROWS
-from fusewright.runtime.language import Constants, Pointer, Scalar, span
+from fusewright.runtime.allocation import allocator
+from fusewright.runtime.language import Constants, Pointer, Scalar, block_indices
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import cdiv, matrix_shape
 from fusewright.runtime.op import Function
-from fusewright.runtime.shortcuts import allocator
 from fusewright.runtime.target import target_of
 
 
@@ -27,7 +27,7 @@ def activation_backward_kernel(
 ) -> None:  # fmt: skip
     across = tl.cdiv(WIDTH, COLUMNS)
     run = (tl.program_id(0) // across).to(tl.int64)
-    m, n = span(run, ROWS), span(tl.program_id(0) % across, COLUMNS)
+    m, n = block_indices(run, ROWS), block_indices(tl.program_id(0) % across, COLUMNS)
     place, inside = m[:, None] * WIDTH + n[None, :], (m < rows)[:, None] & (n < WIDTH)[None, :]
     upstream, y = (
         tl.load(grad + place, mask=inside, other=0.0),

@@ -14,12 +14,12 @@ from fusewright.ops.common import projection
 from fusewright.ops.common.activations import Activation, activate
 from fusewright.ops.common.projection import fetch, multiply, tile_position
 from fusewright.ops.linear_gelu.sizes import product_wins
+from fusewright.runtime.allocation import allocator
 from fusewright.runtime.backend import requested_backend
-from fusewright.runtime.language import Constants, Pointer, Scalar, Strides, span
+from fusewright.runtime.language import Constants, Pointer, Scalar, Strides, block_indices
 from fusewright.runtime.launch import Launch, strides_of
-from fusewright.runtime.layout import Rows, cdiv, matrix_shape
+from fusewright.runtime.layout import RowView, cdiv, matrix_shape
 from fusewright.runtime.op import Function
-from fusewright.runtime.shortcuts import allocator
 from fusewright.runtime.target import target_of
 
 
@@ -29,7 +29,7 @@ def linear_gelu_kernel(
     x_strides: Strides, w_strides: Strides, WIDTH: tl.constexpr, TILE: Constants, KIND: Constants,
 ) -> None:  # fmt: skip
     row_block, output_block = tile_position(rows, tl.cdiv(outputs, TILE.outputs), TILE)
-    m, n = span(row_block, TILE.rows), span(output_block, TILE.outputs)
+    m, n = block_indices(row_block, TILE.rows), block_indices(output_block, TILE.outputs)
     matrix = fetch(w, w_strides, bias, n, outputs, WIDTH, TILE)
     y = multiply(x, x_strides, m, rows, (), 0.0, (matrix,), WIDTH, TILE)[0]
     place, inside = m[:, None] * outputs + n[None, :], (m < rows)[:, None] & (n < outputs)[None, :]
@@ -42,13 +42,13 @@ def linear_gelu_kernel(
 def activation_kernel(
     before: Pointer, out: Pointer, rows: Scalar, WIDTH: tl.constexpr, BLOCK: tl.constexpr, KIND: Constants
 ) -> None:
-    i = span(tl.program_id(0), BLOCK)
+    i = block_indices(tl.program_id(0), BLOCK)
     inside = i < rows.to(tl.int64) * WIDTH
     tl.store(out + i, activate(tl.load(before + i, mask=inside).to(tl.float32), KIND), mask=inside)
 
 
 def plan(x: Tensor, weight: Tensor, _: Tensor | None, activation: str, keep: bool) -> Function:
-    rows, outputs, target = Rows(x), len(weight), target_of(x.device)
+    rows, outputs, target = RowView(x), len(weight), target_of(x.device)
     if keep and requested_backend() == "auto" and not (rows.count <= 512 and product_wins(x, weight)):
         return plan_after_cublas(x, weight, activation)
     tile = projection.config(rows.count, outputs, rows.width, x.dtype, target)

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusewright.ops.common.linear import as_matrix, layer_gradients
-from fusewright.runtime.layout import cdiv, widened
+from fusewright.runtime.layout import cdiv, upcast
 
 SUMMED_ROWS = 128  # the bias gradient comes as one float32 sum for each run of this many rows
 
@@ -35,7 +35,7 @@ def through_activation(grad: Tensor, before: Tensor, activation: str) -> Tensor:
 
 def activation_backward(grad: Tensor, before: Tensor, activation: str) -> tuple[Tensor, Tensor]:
     result = through_activation(grad, before, activation)
-    matrix = widened(as_matrix(result))
+    matrix = upcast(as_matrix(result))
     runs = cdiv(matrix.shape[0], SUMMED_ROWS)
     padded = F.pad(matrix, (0, 0, 0, runs * SUMMED_ROWS - matrix.shape[0]))
     return result, padded.view(runs, SUMMED_ROWS, matrix.shape[1]).sum(1)

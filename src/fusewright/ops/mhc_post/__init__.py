@@ -10,7 +10,7 @@ from fusewright.ops.mhc_post import reference
 from fusewright.ops.mhc_post.deferred import DeferredMix, can_defer
 from fusewright.runtime.autocast import is_autocasting
 from fusewright.runtime.checks import Checks
-from fusewright.runtime.gradients import only_needed
+from fusewright.runtime.gradients import mask_grads
 from fusewright.runtime.op import Op
 
 _checks = Checks("mhc_post")
@@ -24,7 +24,7 @@ def mhc_post(x: Tensor, y: Tensor, post: Tensor, comb: Tensor) -> Tensor:
     """
     if isinstance(x, Tensor) and isinstance(y, Tensor) and x.dtype != y.dtype:
         if not is_autocasting():
-            _checks.floats("x", x)
+            _checks.float_tensor("x", x)
             _checks.fail("y", f"have the input's dtype, {x.dtype}", y.dtype, TypeError)
         x = x.to(torch.promote_types(x.dtype, y.dtype))  # autocast leaves a sum to promotion
     return _op(x, y, post, comb)
@@ -32,9 +32,9 @@ def mhc_post(x: Tensor, y: Tensor, post: Tensor, comb: Tensor) -> Tensor:
 
 def _check(x: Tensor, y: Tensor, post: Tensor, comb: Tensor) -> None:
     n, leading = check_streams(_checks, "x", x), x.shape[:-2]
-    _checks.beside("y", y, x, (*leading, x.shape[-1]), any_float=True)
-    _checks.beside("post", post, x, (*leading, n), or_float32=True)
-    _checks.beside("comb", comb, x, (*leading, n, n), or_float32=True)
+    _checks.matching("y", y, x, (*leading, x.shape[-1]), any_float=True)
+    _checks.matching("post", post, x, (*leading, n), or_float32=True)
+    _checks.matching("comb", comb, x, (*leading, n, n), or_float32=True)
 
 
 def _backward(
@@ -42,7 +42,7 @@ def _backward(
 ) -> tuple[Tensor | None, ...]:
     defer = needs[0] and can_defer(x, grads[0])
     grad_x, *others = _gradients(grads[0], x, y, post, comb, needs[0] and not defer)
-    return only_needed((DeferredMix(comb, grads[0]) if defer else grad_x, *others), needs)
+    return mask_grads((DeferredMix(comb, grads[0]) if defer else grad_x, *others), needs)
 
 
 _op = Op(

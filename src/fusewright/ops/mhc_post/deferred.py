@@ -7,10 +7,10 @@ of their product, saves a write of all the streams and the memory to hold it.
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from fusewright.ops.mhc_post.reference import mix
-from fusewright.runtime.gradients import passed_on_by
+from fusewright.runtime import compat
+from fusewright.runtime.gradients import passthrough_op
 
 
 class DeferredMix(Tensor):
@@ -21,9 +21,8 @@ class DeferredMix(Tensor):
     product: Tensor | None
 
     def __new__(cls, comb: Tensor, upstream: Tensor) -> "DeferredMix":
-        self = Tensor._make_wrapper_subclass(
-            cls, upstream.shape, dtype=upstream.dtype, device=upstream.device
-        )
+        assert compat.make_wrapper_subclass is not None
+        self = compat.make_wrapper_subclass(cls, upstream.shape, dtype=upstream.dtype, device=upstream.device)
         self.comb, self.upstream, self.product = comb, upstream, None
         return self
 
@@ -34,7 +33,8 @@ class DeferredMix(Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(cls, cls.worked_out, (args, kwargs or {}))
+        assert compat.tree_map_only is not None
+        args, kwargs = compat.tree_map_only(cls, cls.worked_out, (args, kwargs or {}))
         return function(*args, **kwargs)
 
     __torch_dispatch__ = __torch_function__  # type: ignore[assignment]  # for autograd's own sums
@@ -42,7 +42,9 @@ class DeferredMix(Tensor):
 
 def can_defer(x: Tensor, grad: Tensor) -> bool:
     """Whether the gradient of `x` is bound for `mhc_pre`'s fused backward pass, and for no hook."""
-    return type(grad) is Tensor and passed_on_by(x) == "mhc_pre" and not (x._backward_hooks or x.retains_grad)
+    if compat.make_wrapper_subclass is None or compat.tree_map_only is None:
+        return False
+    return type(grad) is Tensor and passthrough_op(x) == "mhc_pre" and not compat.may_observe_grad(x)
 
 
 def factors(grad: Tensor | None) -> tuple[Tensor | None, Tensor | None]:

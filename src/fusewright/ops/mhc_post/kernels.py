@@ -20,10 +20,10 @@ from fusewright.ops.common.streams import (
     token_tile,
     weighted_sum,
 )
+from fusewright.runtime.allocation import allocator
 from fusewright.runtime.language import Constants, Pointer
-from fusewright.runtime.layout import or_empty
+from fusewright.runtime.layout import grads_or_empty
 from fusewright.runtime.op import Function
-from fusewright.runtime.shortcuts import allocator
 
 
 @triton.jit
@@ -89,6 +89,6 @@ def plan_backward(grad: Tensor, x: Tensor, y: Tensor, post: Tensor, comb: Tensor
     def run(*args: Tensor) -> tuple[Tensor, ...]:
         found = (new_x() if for_x else None, *[new() for new in new_others])
         launch(*[arg.contiguous() for arg in args[:5]], *found)
-        return or_empty(found, args[1:5])
+        return grads_or_empty(found, args[1:5])
 
     return run

@@ -1,7 +1,7 @@
 from torch import Tensor
 
 from fusewright.ops.mhc_post import mhc_post
-from fusewright.runtime.layout import widened
+from fusewright.runtime.layout import upcast
 from fusewright.runtime.spec import Random, Spec, Workload
 
 
@@ -12,7 +12,7 @@ def eager(x: Tensor, y: Tensor, post: Tensor, comb: Tensor) -> Tensor:
 
 
 def inputs(random: Random, tokens: int, n: int, width: int) -> tuple[Tensor, ...]:
-    weights = widened(random(tokens, n)), widened(random(tokens, n, n))
+    weights = upcast(random(tokens, n)), upcast(random(tokens, n, n))
     return random(tokens, n, width), random(tokens, width), *weights
 
 

@@ -10,7 +10,7 @@ from fusewright.ops.mhc_post.deferred import factors
 from fusewright.ops.mhc_pre import reference
 from fusewright.ops.sinkhorn import check_steps
 from fusewright.runtime.checks import Checks
-from fusewright.runtime.gradients import only_needed
+from fusewright.runtime.gradients import mask_grads
 from fusewright.runtime.op import Op
 
 _checks = Checks("mhc_pre")
@@ -45,9 +45,9 @@ def _check(
     x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, iters: int, eps: float, norm_eps: float
 ) -> None:
     n = check_streams(_checks, "x", x)
-    _checks.beside("fn", fn, x, (n * (n + 2), n * x.shape[-1]), or_float32=True)
-    _checks.beside("scale", scale, x, (3,), or_float32=True)
-    _checks.beside("base", base, x, (n * (n + 2),), or_float32=True)
+    _checks.matching("fn", fn, x, (n * (n + 2), n * x.shape[-1]), or_float32=True)
+    _checks.matching("scale", scale, x, (3,), or_float32=True)
+    _checks.matching("base", base, x, (n * (n + 2),), or_float32=True)
     check_steps(_checks, iters, eps)
     _checks.number("norm_eps", norm_eps, 0)
 
@@ -63,7 +63,7 @@ def _backward(
         for grad, (like, shape) in zip(grads, results, strict=False)
     ]
     carried = factors(grads[4] if len(grads) > 4 and needs[0] else None)
-    return only_needed(_gradients(x, *parameters, record, *upstream, *carried, iters, eps, *needs[:2]), needs)
+    return mask_grads(_gradients(x, *parameters, record, *upstream, *carried, iters, eps, *needs[:2]), needs)
 
 
 # The fourth result is the `record` that `reference.mhc_pre` describes.
@@ -74,7 +74,7 @@ _op = Op(
     reference=reference.mhc_pre,
     backward=_backward,
     saved_outputs=(3,),
-    passes_on=True,
+    returns_input=True,
 )
 # The streams' gradient from later on is `carried`, or `mixer @ carried` if there is a mixer.
 _gradients = Op(

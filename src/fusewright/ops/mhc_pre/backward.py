@@ -22,11 +22,11 @@ from fusewright.ops.common.sums import adder
 from fusewright.ops.mhc_pre.kernels import logits_of, parts
 from fusewright.ops.mhc_pre.products import Sizes, load_fn
 from fusewright.ops.sinkhorn.kernels import balance_backward, launch_on_squares, square_axes
-from fusewright.runtime.language import Block, Constants, Pointer, Scalar, dot, span
+from fusewright.runtime.allocation import allocator
+from fusewright.runtime.language import Block, Constants, Pointer, Scalar, block_indices, dot
 from fusewright.runtime.launch import Launch
-from fusewright.runtime.layout import cdiv, clamp, or_empty
+from fusewright.runtime.layout import cdiv, clamp, grads_or_empty
 from fusewright.runtime.op import Function
-from fusewright.runtime.shortcuts import allocator
 from fusewright.runtime.target import Target, target_of
 
 
@@ -41,7 +41,7 @@ class Tile(NamedTuple):
 
 def streams_tile(x: Tensor, fn: Tensor, target: Target) -> Tile:
     n = x.shape[-2]
-    if not target.roomy or n > 4:
+    if not target.has_large_smem or n > 4:
         return Tile(32, 2 if n == 2 else 1, 64, 4, 1, 2)
     return Tile(16, n, 64, 4, 3 if x.itemsize == 2 else 2, 2)
 
@@ -115,7 +115,7 @@ def mhc_streams_backward_kernel(
 
     blocks = tl.cdiv(tokens, TILE.tokens)
     for block in tl.range(split, blocks, tl.num_programs(1), num_stages=TILE.stages):
-        t = span(blocks - 1 - block, TILE.tokens)[:, None]  # the last ones are still in the L2 cache
+        t = block_indices(blocks - 1 - block, TILE.tokens)[:, None]  # the last ones are still in the L2 cache
         live = t < tokens
         inside, place = live & (c < S.width)[None, :], t * S.length + c[None, :]
         slope = _load_slopes(slopes, t, live, j, S)
@@ -180,7 +180,7 @@ def plan(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, *rest: Any) -> Func
 
     tile, chunks = streams_tile(x, fn, target), cdiv(sizes.mixes, sizes.chunk)
     blocks = sizes.streams // tile.group * cdiv(sizes.width, tile.columns)
-    splits = clamp(tile.resident * target.processors // blocks, 1, max(cdiv(tokens, tile.tokens), 1))
+    splits = clamp(tile.resident * target.num_sms // blocks, 1, max(cdiv(tokens, tile.tokens), 1))
     options = {"tokens": tokens, "S": sizes, "TILE": tile, "num_warps": tile.warps, "num_stages": tile.stages}
     # When fn has several chunks of rows, dx sums over them and dfn has blocks for each: two launches.
     passes = [(for_x, for_fn)] if chunks == 1 else [(for_x, False), (False, for_fn)]
@@ -206,6 +206,8 @@ def plan(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, *rest: Any) -> Func
         for launch, with_x, with_fn in launches:
             results = grad_x if with_x else None, sums if with_fn else None
             launch(x, fn, record, slopes, pulls, grad_collapsed, carried, mixer, *results)
-        return or_empty((grad_x, None if sums is None else add_up(sums)[0], *add_small(small_sums)), args[:4])
+        return grads_or_empty(
+            (grad_x, None if sums is None else add_up(sums)[0], *add_small(small_sums)), args[:4]
+        )
 
     return run

@@ -24,11 +24,11 @@ from fusewright.ops.common.streams import (
 )
 from fusewright.ops.mhc_pre.products import Sizes, load_fn
 from fusewright.ops.sinkhorn.kernels import balance, launch_on_squares, square_axes
-from fusewright.runtime.language import Block, Constants, Pointer, Scalar, span
+from fusewright.runtime.allocation import allocator
+from fusewright.runtime.language import Block, Constants, Pointer, Scalar, block_indices
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import cdiv, clamp
 from fusewright.runtime.op import Function
-from fusewright.runtime.shortcuts import allocator
 from fusewright.runtime.target import Target, target_of
 
 MAX_SPLITS = 32
@@ -43,7 +43,7 @@ class Tile(NamedTuple):
 
 
 def projection_tile(x: Tensor, fn: Tensor, target: Target) -> Tile:
-    if not target.roomy:
+    if not target.has_large_smem:
         return Tile(64, 32 if fn.itemsize == 4 else 64, 4, 2, 2)
     if fn.itemsize == 2:
         return Tile(64, 128, 4, 3, 2)
@@ -57,7 +57,7 @@ def mhc_project_kernel(
     x: Pointer, fn: Pointer, sums: Pointer, tokens: Scalar, splits: Scalar, S: Constants, TILE: Constants
 ) -> None:
     """`sums[split, token]` gets a share of the products, and after them of the squares."""
-    split, t = tl.program_id(0) % splits, span(tl.program_id(0) // splits, TILE.tokens)
+    split, t = tl.program_id(0) % splits, block_indices(tl.program_id(0) // splits, TILE.tokens)
     j = tl.program_id(1) * S.chunk + tl.arange(0, S.chunk)
     live = t < tokens
     products, squares = tl.zeros((TILE.tokens, S.chunk), tl.float32), tl.zeros((TILE.tokens,), tl.float32)
@@ -131,7 +131,7 @@ def plan(x: Tensor, fn: Tensor, _: Tensor, __: Tensor, iters: int, eps: float, n
     device, leading, sizes, target = x.device, x.shape[:-2], Sizes.of(x), target_of(x.device)
     tokens, n, tile = math.prod(leading), sizes.streams, projection_tile(x, fn, target)
     token_blocks, chunks = cdiv(tokens, tile.tokens), cdiv(sizes.mixes, sizes.chunk)
-    wanted = tile.resident * target.processors // max(token_blocks * chunks, 1)
+    wanted = tile.resident * target.num_sms // max(token_blocks * chunks, 1)
     splits = clamp(wanted, 1, min(MAX_SPLITS, cdiv(sizes.length, 2 * tile.columns)))
     project = Launch(
         mhc_project_kernel,

@@ -4,7 +4,7 @@ from torch import Tensor
 from fusewright.ops.common.linear import as_matrix
 from fusewright.ops.mhc_post.reference import mix
 from fusewright.ops.sinkhorn import reference as sinkhorn
-from fusewright.runtime.layout import emptied, widened_alike, without_autocast
+from fusewright.runtime.layout import cast_grads_or_empty, upcast_all, without_autocast
 
 
 @without_autocast
@@ -13,7 +13,7 @@ def mhc_pre(
 ) -> tuple[Tensor, ...]:
     """post, comb, collapsed, and a record of each token for the backward pass: z, pre and 1 / rms."""
     n, dtype = x.shape[-2], x.dtype
-    x, fn, scale, base = widened_alike(x, fn, scale, base)
+    x, fn, scale, base = upcast_all(x, fn, scale, base)
     flat = x.flatten(-2)
     inverse_rms = (flat.square().mean(-1, keepdim=True) + norm_eps).rsqrt()
     z = flat @ fn.T * inverse_rms
@@ -42,7 +42,7 @@ def gradients(
     for_fn: bool,
 ) -> tuple[Tensor, ...]:
     args, n = (x, fn, scale, base), x.shape[-2]
-    x, fn, scale, base, grad_collapsed = widened_alike(*args, grad_collapsed[..., None, :])
+    x, fn, scale, base, grad_collapsed = upcast_all(*args, grad_collapsed[..., None, :])
     z, pre, inverse_rms = record.split([n * (n + 2), n, 1], -1)
     gates, logits = (z * _per_column(scale, n) + base).split([2 * n, n * n], -1)
     grad_gates = (
@@ -58,7 +58,7 @@ def gradients(
     if carried is not None:
         grad_x = grad_x + (carried if mixer is None else mix(mixer, carried))
     found = (grad_x, as_matrix(slopes).T @ as_matrix(flat), grad_scale, as_matrix(grad_sums).sum(0))
-    return emptied(found, args, (for_x, for_fn, True, True))
+    return cast_grads_or_empty(found, args, (for_x, for_fn, True, True))
 
 
 def _per_column(scale: Tensor, n: int) -> Tensor:

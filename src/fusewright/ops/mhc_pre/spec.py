@@ -3,7 +3,7 @@ from torch import Tensor
 
 from fusewright.ops.mhc_pre import mhc_pre
 from fusewright.ops.sinkhorn.spec import eager as sinkhorn
-from fusewright.runtime.layout import widened
+from fusewright.runtime.layout import upcast
 from fusewright.runtime.spec import Random, Spec, Workload
 
 
@@ -19,7 +19,7 @@ def eager(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, eps: float = 1e-6)
 
 def inputs(random: Random, tokens: int, n: int, width: int) -> tuple[Tensor, ...]:
     mixes = n * (n + 2)
-    small = widened(random(3, scale=0.2, mean=1.0)), widened(random(mixes))
+    small = upcast(random(3, scale=0.2, mean=1.0)), upcast(random(mixes))
     return random(tokens, n, width, scale=2.0), random.weight(mixes, n * width), *small
 
 

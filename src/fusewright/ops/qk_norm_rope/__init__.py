@@ -9,7 +9,7 @@ from fusewright.ops.qk_norm_rope import reference
 from fusewright.ops.rms_norm import widened_if_unlike
 from fusewright.ops.rope import check, prepared
 from fusewright.runtime.checks import Checks
-from fusewright.runtime.gradients import only_needed
+from fusewright.runtime.gradients import mask_grads
 from fusewright.runtime.op import Op
 
 _checks = Checks("qk_norm_rope")
@@ -27,13 +27,13 @@ def _check(
     q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor, eps: float
 ) -> None:
     check(_checks, q, k, cos, sin)
-    _checks.beside("q_weight", q_weight, q, (q.shape[-1],), or_float32=True)
-    _checks.beside("k_weight", k_weight, q, (q.shape[-1],), or_float32=True)
+    _checks.matching("q_weight", q_weight, q, (q.shape[-1],), or_float32=True)
+    _checks.matching("k_weight", k_weight, q, (q.shape[-1],), or_float32=True)
     _checks.number("eps", eps, 0)
 
 
 def _backward(needs: Sequence[bool], grads: Sequence[Tensor], *args: Any) -> tuple[Tensor | None, ...]:
-    return only_needed(_gradients(*grads, *args), needs)
+    return mask_grads(_gradients(*grads, *args), needs)
 
 
 _ARGUMENTS = "Tensor q, Tensor k, Tensor q_weight, Tensor k_weight, Tensor cos, Tensor sin, float eps"

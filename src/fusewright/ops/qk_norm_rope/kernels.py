@@ -14,7 +14,7 @@ from torch import Tensor
 from fusewright.ops.common.sums import adder
 from fusewright.ops.rms_norm.backward import through_norm
 from fusewright.ops.rope.kernels import Layout, load_angles, load_pairs, rope_kernel, store_heads, strides_of
-from fusewright.runtime.language import Constants, Pointer, Scalar, span
+from fusewright.runtime.language import Constants, Pointer, Scalar, block_indices
 from fusewright.runtime.layout import clamp
 from fusewright.runtime.op import Function
 from fusewright.runtime.target import target_of
@@ -30,13 +30,16 @@ def qk_norm_rope_backward_kernel(
 ) -> None:  # fmt: skip
     """Each tuple is for q and then k. A block has a row of `sums`, with zeros for the other's weight."""
     FOR_Q: tl.constexpr = (S.q_heads + S.together - 1) // S.together
-    block, d = tl.program_id(0), span(0, S.columns)[None, :]
+    block, d = tl.program_id(0), block_indices(0, S.columns)[None, :]
     sums += (tl.program_id(1) * tl.num_programs(0) + block) * 2 * S.channels
     for i in tl.static_range(2):
         for_weight = tl.zeros((S.together, S.columns), tl.float32)
         if (block >= FOR_Q) == (i == 1):
             heads = S.k_heads if i == 1 else S.q_heads
-            h, gain = span(block - i * FOR_Q, S.together)[:, None], load_pairs(weights[i], 1, True, S)[0]
+            h, gain = (
+                block_indices(block - i * FOR_Q, S.together)[:, None],
+                load_pairs(weights[i], 1, True, S)[0],
+            )
             for turn in range(tl.program_id(1), places, tl.num_programs(1)):
                 place = tl.cast(turn, tl.int64)
                 b, t = place // tokens, place % tokens
@@ -72,9 +75,7 @@ def plan(q: Tensor, k: Tensor, _: Tensor, __: Tensor, cos: Tensor, sin: Tensor, 
 def plan_backward(*args: Any) -> Function:
     grad_q, grad_k, q, k, *weights, cos, sin, eps = args
     layout = Layout(q, k, cos, sin)
-    splits = clamp(
-        RESIDENT * target_of(q.device).processors // max(layout.across, 1), 1, max(layout.places, 1)
-    )
+    splits = clamp(RESIDENT * target_of(q.device).num_sms // max(layout.across, 1), 1, max(layout.places, 1))
     fixed = {"places": layout.places, "eps": float(eps), "grad_strides": strides_of(grad_q, grad_k)}
     launch = layout.launch(qk_norm_rope_backward_kernel, (layout.across, splits), warps=1, **fixed)
     new_sums, add_up = adder(layout.across * splits, [(w.shape, w.dtype) for w in weights], q.device)

@@ -8,7 +8,7 @@ from fusewright.ops.common.linear import as_matrix, is_small, kernel_wins, layer
 from fusewright.ops.qkv_projection import reference
 from fusewright.runtime.autocast import autocast_like_linear, is_autocasting
 from fusewright.runtime.checks import Checks
-from fusewright.runtime.gradients import only_needed
+from fusewright.runtime.gradients import mask_grads
 from fusewright.runtime.op import Op
 
 
@@ -32,11 +32,11 @@ def qkv_projection(
 
 def _check(x: Tensor, wq: Tensor, wk: Tensor, wv: Tensor, *biases: Tensor | None) -> None:
     check = Checks("qkv_projection")
-    check.floats("x", x)
+    check.float_tensor("x", x)
     for letter, weight, bias in zip("qkv", (wq, wk, wv), biases, strict=True):
-        check.beside(f"w{letter}", weight, x, ("outputs", x.shape[-1]))
+        check.matching(f"w{letter}", weight, x, ("outputs", x.shape[-1]))
         if bias is not None:
-            check.beside(f"b{letter}", bias, x, (weight.shape[0],))
+            check.matching(f"b{letter}", bias, x, (weight.shape[0],))
 
 
 def _is_small(x: Tensor, *weights: Tensor) -> bool:
@@ -56,7 +56,7 @@ def _backward(
         _small_gradients(grads[i], x, weights[i], needs[0], needs[1 + i], needs[4 + i]) for i in range(3)
     ]
     for_x, for_weights, for_biases = zip(*layers, strict=True)
-    return only_needed((for_x[0] + for_x[1] + for_x[2], *for_weights, *for_biases), needs)
+    return mask_grads((for_x[0] + for_x[1] + for_x[2], *for_weights, *for_biases), needs)
 
 
 _op = Op(
@@ -65,8 +65,8 @@ _op = Op(
     check=_check,
     reference=reference.qkv_projection,
     backward=_backward,
-    wins=kernel_wins,
-    when_light=lambda *args: None if _is_small(*args[:4]) else reference.qkv_projection,
+    is_profitable=kernel_wins,
+    host_bound_fallback=lambda *args: None if _is_small(*args[:4]) else reference.qkv_projection,
 )
 _small_gradients = Op(
     "linear_gradients(Tensor grad, Tensor x, Tensor weight, bool for_x, bool for_weight, bool for_bias)"

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from fusewright.ops.common import projection
 from fusewright.ops.common.projection import begin, linear_tile, tile_position
+from fusewright.runtime.allocation import allocator
 from fusewright.runtime.language import Constants, Pointer, Scalar, Strides
 from fusewright.runtime.launch import Launch, strides_of
-from fusewright.runtime.layout import Rows
+from fusewright.runtime.layout import RowView
 from fusewright.runtime.op import Function
-from fusewright.runtime.shortcuts import allocator
 from fusewright.runtime.target import target_of
 
 
@@ -53,15 +53,15 @@ def launcher(
     weights: tuple[Tensor, ...],
     *,
     eps: float = 0.0,
-    chained: bool = False,
+    use_pdl: bool = False,
     tile: projection.Tile | None = None,
 ) -> Launch:
-    rows = Rows(x)
+    rows = RowView(x)
     outputs = tuple(len(weight) for weight in weights)
     # Triton gives the kernel's branches two sets of pipeline buffers, so a tile may use only half.
     target = target_of(x.device)
     target = replace(target, shared_memory=target.shared_memory // 2)
-    tile = tile or projection.config(rows.count, sum(outputs), rows.width, x.dtype, target, chained=chained)
+    tile = tile or projection.config(rows.count, sum(outputs), rows.width, x.dtype, target, use_pdl=use_pdl)
     return Launch(
         qkv_projection_kernel,
         (tile.blocks(rows.count, *outputs),),
@@ -77,7 +77,7 @@ def launcher(
 
 
 def plan(x: Tensor, wq: Tensor, wk: Tensor, wv: Tensor, *biases: Tensor | None) -> Function:
-    rows, launch = Rows(x), launcher(x, (wq, wk, wv))
+    rows, launch = RowView(x), launcher(x, (wq, wk, wv))
     new_q, new_k, new_v = (allocator((*rows.leading, len(w)), x.dtype, x.device) for w in (wq, wk, wv))
     strided = any(bias is not None and not bias.is_contiguous() for bias in biases)
 

@@ -12,7 +12,7 @@ from fusewright.ops.quantized_linear.format import Format, Layout
 from fusewright.ops.quantized_linear.weight import QuantizedWeight, quantize
 from fusewright.runtime.autocast import autocast_like_linear
 from fusewright.runtime.checks import FLOAT_DTYPES, Checks
-from fusewright.runtime.gradients import only_needed
+from fusewright.runtime.gradients import mask_grads
 from fusewright.runtime.layout import without_autocast
 from fusewright.runtime.op import Op
 
@@ -54,13 +54,13 @@ def _check_data(checks: Checks, data: Tensor, width: int, *format: Any) -> None:
 
 def _check(x: Tensor, data: Tensor, bias: Tensor | None, width: int, *format: Any) -> None:
     checks = Checks("quantized_linear")
-    checks.floats("x", x)
+    checks.float_tensor("x", x)
     _check_data(checks, data, width, *format)
     if x.shape[-1] != width:
         checks.fail("x", f"have a last dimension of {width}, as qweight has", x.shape[-1])
     checks.on_device("qweight", data, x)
     if bias is not None:
-        checks.beside("bias", bias, x, (data.shape[0],))
+        checks.matching("bias", bias, x, (data.shape[0],))
 
 
 @without_autocast
@@ -68,7 +68,7 @@ def _backward(
     needs: Sequence[bool], grads: Sequence[Tensor], _: Any, data: Tensor, *rest: Any
 ) -> tuple[Any, ...]:
     grad_x = grads[0] @ _dequantize(grads[0].new_empty(0), data, None, *rest[1:]) if needs[0] else None
-    return only_needed([grad_x, None, as_matrix(grads[0]).sum(0) if needs[2] else None], needs)
+    return mask_grads([grad_x, None, as_matrix(grads[0]).sum(0) if needs[2] else None], needs)
 
 
 _FORMAT = "int width, int bits, int group, int zero, bool offsets, bool nested"
@@ -77,13 +77,15 @@ _op = Op(
     check=_check,
     reference=reference.quantized_linear,
     backward=_backward,
-    unsaved=(0,),
-    results=lambda x, data, *_: x.new_empty(*x.shape[:-1], data.shape[0]),
+    unsaved_args=(0,),
+    meta_impl=lambda x, data, *_: x.new_empty(*x.shape[:-1], data.shape[0]),
 )
 _dequantize = Op(
     f"dequantize(Tensor like, Tensor data, Tensor? ids, {_FORMAT}) -> Tensor",
     check=lambda _, data, __, *format: _check_data(Checks("dequantize"), data, *format),
     reference=reference.dequantize,
     plan="quantized_linear.unpacking:plan",
-    results=lambda like, data, ids, width, *_: like.new_empty((data if ids is None else ids).shape[0], width),
+    meta_impl=lambda like, data, ids, width, *_: like.new_empty(
+        (data if ids is None else ids).shape[0], width
+    ),
 )

@@ -18,11 +18,11 @@ from fusewright.runtime.language import (
     Constants,
     Pointer,
     Scalar,
+    block_indices,
     dot,
-    let_next_start,
+    pdl_launch_dependents,
+    pdl_wait,
     silu,
-    span,
-    wait_for_previous,
 )
 from fusewright.runtime.layout import cdiv, clamp, next_power_of_2
 from fusewright.runtime.target import Target
@@ -34,12 +34,12 @@ OUTPUTS = tl.constexpr(16)
 class Tile(NamedTuple):
     rows: int  # of x: 8 or 16
     warps: int  # each takes four blocks of weights a step
-    chained: bool = False
+    use_pdl: bool = False
 
 
 def config(rows: int, width: int, outputs: int, target: Target) -> Tile:
     """Measured on an H100: warps enough to fill the card, if that leaves each about three steps."""
-    filling = cdiv(12 * target.processors, max(cdiv(outputs, OUTPUTS.value), 1))
+    filling = cdiv(12 * target.num_sms, max(cdiv(outputs, OUTPUTS.value), 1))
     return Tile(8 if rows <= 8 else 16, clamp(next_power_of_2(min(filling, cdiv(width, 12 * BLOCK))), 4, 16))
 
 
@@ -57,8 +57,8 @@ def project(
     first = output_block.to(tl.int64) * OUTPUTS + own
     held = _fetch(w, first, outputs, block, WIDTH, L)
     held_up = held if up is None else _fetch(up, first, outputs, block, WIDTH, UP)
-    wait_for_previous(TILE.chained)
-    let_next_start(TILE.chained)  # only now, as for a batch's other projections
+    pdl_wait(TILE.use_pdl)
+    pdl_launch_dependents(TILE.use_pdl)  # only now, as for a batch's other projections
 
     total = tl.zeros((TILE.warps, OUTPUTS, TILE.rows), tl.float32)
     total_up = total
@@ -72,7 +72,7 @@ def project(
                 total_up = _add_step(total_up, held_up, values, UP)
         held, held_up = following, following_up
 
-    m, n = tl.arange(0, TILE.rows)[None, :], span(output_block, OUTPUTS)[:, None]
+    m, n = tl.arange(0, TILE.rows)[None, :], block_indices(output_block, OUTPUTS)[:, None]
     inside = (m < rows) & (n < outputs)
     y = _finished(total, bias, n, outputs)
     if up is not None:

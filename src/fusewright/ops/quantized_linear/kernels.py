@@ -14,11 +14,11 @@ from torch import Tensor
 
 from fusewright.ops.quantized_linear import few_rows, one_row, unpacking
 from fusewright.ops.quantized_linear.format import DENSE, Format, Layout
+from fusewright.runtime.allocation import allocator
 from fusewright.runtime.language import Constants, Pointer, Scalar
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import cdiv, matrix_shape, without_autocast
 from fusewright.runtime.op import Function
-from fusewright.runtime.shortcuts import allocator
 from fusewright.runtime.target import target_of
 
 MOST_ONE_BY_ONE = 8  # with more rows, writing the weights out is quicker
@@ -65,7 +65,7 @@ def launcher(
     formats: Sequence[Format | None],
     *,
     eps: float = 0.0,
-    chained: bool = False,
+    use_pdl: bool = False,
 ) -> Launch:
     """For contiguous tensors. `outputs` has the width of each result, and a format of None is unquantised."""
     (rows, width), target = matrix_shape(x), target_of(x.device)
@@ -88,10 +88,10 @@ def launcher(
         WIDTH=width,
         TOGETHER=together,
         **dict(zip(("L0", "L1", "L2"), [*layouts, DENSE, DENSE], strict=False)),
-        TILE=tile._replace(chained=chained),
+        TILE=tile._replace(use_pdl=use_pdl),
         num_warps=tile.warps,
         num_stages=1,
-        launch_pdl=chained,
+        launch_pdl=use_pdl,
     )
 
 

@@ -24,9 +24,9 @@ from fusewright.runtime.language import (
     Constants,
     Pointer,
     Scalar,
-    let_next_start,
+    pdl_launch_dependents,
+    pdl_wait,
     silu,
-    wait_for_previous,
 )
 from fusewright.runtime.layout import cdiv, clamp, next_power_of_2
 from fusewright.runtime.target import INTERPRETER, Target
@@ -42,7 +42,7 @@ class Tile(NamedTuple):
     rows: int
     lanes: int
     sets: int
-    chained: bool = False
+    use_pdl: bool = False
 
     @property
     def warps(self) -> int:
@@ -162,7 +162,7 @@ def project(
     out: Pointer, row: Scalar, output_block: Scalar, outputs: Scalar, eps: Scalar, WIDTH: tl.constexpr,
     L: Constants, UP: Constants, TILE: Constants,
 ) -> None:  # fmt: skip
-    let_next_start(TILE.chained)
+    pdl_launch_dependents(TILE.use_pdl)
     THREADS: tl.constexpr = TILE.sets * TILE.lanes
     first = output_block.to(tl.int64) * (TILE.sets * TILE.rows)
     own = first + tl.arange(0, THREADS) // TILE.lanes * TILE.rows
@@ -175,7 +175,7 @@ def project(
     if up is not None:
         held_up = _fetch(up, own, outputs, WIDTH, UP, TILE)
         y_up = 0.0 if up_bias is None else tl.load(up_bias + n).to(tl.float32)
-    wait_for_previous(TILE.chained)
+    pdl_wait(TILE.use_pdl)
     if residual is not None:
         y += tl.load(residual + row * outputs + n).to(tl.float32)
 

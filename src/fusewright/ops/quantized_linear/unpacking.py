@@ -13,11 +13,11 @@ import triton.language as tl
 from torch import Tensor
 
 from fusewright.ops.quantized_linear.format import BLOCK, Format, Layout
+from fusewright.runtime.allocation import allocator
 from fusewright.runtime.language import Block, Constants, Pointer, Scalar
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import cdiv, clamp, next_power_of_2
 from fusewright.runtime.op import Function
-from fusewright.runtime.shortcuts import allocator
 from fusewright.runtime.target import INTERPRETER, target_of
 
 

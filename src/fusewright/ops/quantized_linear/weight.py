@@ -52,7 +52,7 @@ def quantize(weight: Tensor, format: str, *, group_size: int = 64) -> QuantizedW
     its group's scale.
     """
     checks = Checks("quantize")
-    checks.floats("weight", weight)
+    checks.float_tensor("weight", weight)
     checks.shape("weight", weight.shape, ("out", "in"))
     checks.choice("format", format, tuple(BITS))
     checks.integer("group_size", group_size, 16, 2**20)

@@ -9,8 +9,8 @@ from torch import Tensor
 from fusewright.ops.rms_norm import reference
 from fusewright.runtime.autocast import is_autocasting
 from fusewright.runtime.checks import Checks
-from fusewright.runtime.gradients import only_needed
-from fusewright.runtime.layout import widened
+from fusewright.runtime.gradients import mask_grads
+from fusewright.runtime.layout import upcast
 from fusewright.runtime.op import Function, Op
 
 WHOLE_ROW = 16_384  # the widest that a block holds at once
@@ -34,15 +34,15 @@ def rms_norm_and_input(x: Tensor, weight: Tensor | None, eps: float) -> tuple[Te
 def widened_if_unlike(weight: Any, x: Any) -> Any:
     """Autocast can bring any two dtypes together. Float32 weights go with every one."""
     unlike = isinstance(weight, Tensor) and isinstance(x, Tensor) and weight.dtype != x.dtype
-    return widened(weight) if unlike and weight.is_floating_point() else weight
+    return upcast(weight) if unlike and weight.is_floating_point() else weight
 
 
 def check(checks: Checks, x: Tensor, weight: Tensor | None, eps: float) -> None:
-    checks.floats("x", x)
+    checks.float_tensor("x", x)
     checks.integer("the last dimension of x", x.shape[-1], 1)
     checks.number("eps", eps, 0)
     if weight is not None:
-        checks.beside("weight", weight, x, (x.shape[-1],), or_float32=True)
+        checks.matching("weight", weight, x, (x.shape[-1],), or_float32=True)
 
 
 def suits_pytorch(x: Tensor, *others: Tensor | None) -> bool:
@@ -51,7 +51,7 @@ def suits_pytorch(x: Tensor, *others: Tensor | None) -> bool:
     return alike and not is_autocasting()
 
 
-def _when_light(x: Tensor, weight: Tensor | None, eps: float) -> Function | None:
+def _host_bound_fallback(x: Tensor, weight: Tensor | None, eps: float) -> Function | None:
     """From this size on, our kernels save an H100 more than they cost the host."""
     if x.numel() >= 2**23 or not suits_pytorch(x, weight):
         return None
@@ -63,7 +63,7 @@ def _backward(
     needs: Sequence[bool], grads: Sequence[Any], x: Tensor, weight: Tensor | None, eps: float
 ) -> tuple[Tensor | None, ...]:
     carried = grads[1] if len(grads) > 1 else None
-    return only_needed(gradients(grads[0], x, weight, carried, eps, needs[1]), needs)
+    return mask_grads(gradients(grads[0], x, weight, carried, eps, needs[1]), needs)
 
 
 _op = Op(
@@ -71,7 +71,7 @@ _op = Op(
     check=lambda *args: check(_checks, *args),
     reference=reference.rms_norm,
     backward=_backward,
-    when_light=_when_light,
+    host_bound_fallback=_host_bound_fallback,
 )
 _passing_on = Op(
     "rms_norm_and_input(Tensor x, Tensor? weight, float eps) -> Tensor",
@@ -79,7 +79,7 @@ _passing_on = Op(
     reference=reference.rms_norm,
     plan="rms_norm.kernels:plan",
     backward=_backward,
-    passes_on=True,
+    returns_input=True,
 )
 # `carried` is added to the gradient of x. That of the weight is empty unless it is asked for.
 gradients = Op(

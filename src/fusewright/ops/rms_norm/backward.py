@@ -14,11 +14,11 @@ from torch import Tensor
 
 from fusewright.ops.common.sums import adder
 from fusewright.ops.rms_norm.kernels import PIECE, plan_means
-from fusewright.runtime.language import Block, Constants, Pointer, Scalar, Strides, span
+from fusewright.runtime.allocation import allocator
+from fusewright.runtime.language import Block, Constants, Pointer, Scalar, Strides, block_indices
 from fusewright.runtime.launch import Launch, strides_of
-from fusewright.runtime.layout import Rows, cdiv, clamp, next_power_of_2
+from fusewright.runtime.layout import RowView, cdiv, clamp, next_power_of_2
 from fusewright.runtime.op import Function
-from fusewright.runtime.shortcuts import allocator
 from fusewright.runtime.target import Target, target_of
 
 WHOLE_ROW = 8192  # less than forward, since a block holds four times as much of each
@@ -53,14 +53,14 @@ def rms_norm_backward_kernel(
     grad: Pointer, x: Pointer, weight: Pointer, carried: Pointer, means: Pointer, grad_x: Pointer,
     sums: Pointer, rows: Scalar, strides: Strides, eps: Scalar, WIDTH: tl.constexpr, TILE: Constants,
 ) -> None:  # fmt: skip
-    n = span(tl.program_id(1), TILE.columns)[None, :]
+    n = block_indices(tl.program_id(1), TILE.columns)[None, :]
     gain = 1.0
     if weight is not None:
         gain = tl.load(weight + n, mask=n < WIDTH, other=0.0)
     for_weight = tl.zeros((TILE.rows, TILE.columns), tl.float32)
     tiles = tl.cdiv(rows, TILE.rows)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=TILE.stages):
-        m = span(tile, TILE.rows)[:, None]
+        m = block_indices(tile, TILE.rows)[:, None]
         place, inside = m * WIDTH + n, (m < rows) & (n < WIDTH)
         values = tl.load(x + m * strides[0] + n * strides[1], mask=inside, other=0.0).to(tl.float32)
         upstream = tl.load(grad + place, mask=inside, other=0.0).to(tl.float32)
@@ -85,10 +85,10 @@ def rms_norm_backward_kernel(
 
 
 def plan(grad: Tensor, x: Tensor, weight: Tensor | None, _: object, eps: float, for_weight: bool) -> Function:
-    device, rows, target = x.device, Rows(x), target_of(x.device)
+    device, rows, target = x.device, RowView(x), target_of(x.device)
     tile = choose_tile(rows.width, x.itemsize, target)
     pieces = cdiv(rows.width, tile.columns)
-    blocks = clamp(cdiv(rows.count, tile.rows), 1, cdiv(tile.resident * target.processors, pieces))
+    blocks = clamp(cdiv(rows.count, tile.rows), 1, cdiv(tile.resident * target.num_sms, pieces))
     fixed = {
         "rows": rows.count,
         "strides": strides_of(x),

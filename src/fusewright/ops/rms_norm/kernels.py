@@ -12,11 +12,18 @@ import triton.language as tl
 from torch import Tensor
 
 from fusewright.ops.rms_norm import WHOLE_ROW
-from fusewright.runtime.language import Pointer, Scalar, Strides, let_next_start, span, wait_for_previous
-from fusewright.runtime.launch import Launch, early_start, strides_of
-from fusewright.runtime.layout import Rows, cdiv, clamp, next_power_of_2
+from fusewright.runtime.allocation import allocator
+from fusewright.runtime.language import (
+    Pointer,
+    Scalar,
+    Strides,
+    block_indices,
+    pdl_launch_dependents,
+    pdl_wait,
+)
+from fusewright.runtime.launch import Launch, early_launch_options, strides_of
+from fusewright.runtime.layout import RowView, cdiv, clamp, next_power_of_2
 from fusewright.runtime.op import Function
-from fusewright.runtime.shortcuts import allocator
 
 PIECE = 4096  # columns that a block takes of a row that is too wide for it
 
@@ -25,15 +32,15 @@ PIECE = 4096  # columns that a block takes of a row that is too wide for it
 def rms_norm_kernel(
     x: Pointer, weight: Pointer, out: Pointer, residual: Pointer, total: Pointer, means: Pointer,
     rows: Scalar, strides: Strides, residual_strides: Strides, eps: Scalar, WIDTH: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, CHAINED: tl.constexpr, EARLY: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, USE_PDL: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    m, n = span(tl.program_id(0), ROWS)[:, None], span(tl.program_id(1), COLUMNS)[None, :]
-    wait_for_previous(EARLY)
+    m, n = block_indices(tl.program_id(0), ROWS)[:, None], block_indices(tl.program_id(1), COLUMNS)[None, :]
+    pdl_wait(EARLY)
     gain = 1.0
     if weight is not None:
         gain = tl.load(weight + n, mask=n < WIDTH)
-    wait_for_previous(CHAINED)
-    let_next_start(CHAINED)  # only now, as for the projections of a batch
+    pdl_wait(USE_PDL)
+    pdl_launch_dependents(USE_PDL)  # only now, as for the projections of a batch
     inside = (m < rows) & (n < WIDTH)
     values = tl.load(x + m * strides[0] + n * strides[1], mask=inside, other=0.0).to(tl.float32)
     if residual is not None:
@@ -58,7 +65,7 @@ def row_means_kernel(
     m = tl.program_id(0).to(tl.int64)
     squares, products = tl.zeros((COLUMNS,), tl.float32), tl.zeros((COLUMNS,), tl.float32)
     for piece in range(tl.cdiv(width, COLUMNS)):
-        n = span(piece, COLUMNS)
+        n = block_indices(piece, COLUMNS)
         values = tl.load(x + m * strides[0] + n * strides[1], mask=n < width, other=0.0).to(tl.float32)
         squares += values * values
         if grad is not None:
@@ -70,7 +77,7 @@ def row_means_kernel(
 
 
 def plan_means(x: Tensor) -> Callable[[Tensor, Tensor | None, Tensor | None], Tensor]:
-    rows = Rows(x)
+    rows = RowView(x)
     fixed = {"width": rows.width, "strides": rows.strides, "COLUMNS": PIECE, "num_warps": 8}
     launch = Launch(row_means_kernel, (rows.count,), x.device, **fixed)
     new_means = allocator((rows.count, 2), torch.float32, x.device)
@@ -84,9 +91,9 @@ def plan_means(x: Tensor) -> Callable[[Tensor, Tensor | None, Tensor | None], Te
 
 
 def launcher(
-    x: Tensor, eps: float, residual: Tensor | None = None, *, whole: bool = True, chained: bool = False
+    x: Tensor, eps: float, residual: Tensor | None = None, *, whole: bool = True, use_pdl: bool = False
 ) -> Launch:
-    rows = Rows(x)
+    rows = RowView(x)
     columns = next_power_of_2(rows.width) if whole else PIECE
     together = max(1, 1024 // columns)
     return Launch(
@@ -100,14 +107,14 @@ def launcher(
         WIDTH=rows.width,
         ROWS=together,
         COLUMNS=columns,
-        CHAINED=chained,
+        USE_PDL=use_pdl,
         num_warps=clamp(columns // 512, 4, 16),
-        **({"EARLY": False, "launch_pdl": True} if chained else early_start(x.device)),
+        **({"EARLY": False, "launch_pdl": True} if use_pdl else early_launch_options(x.device)),
     )
 
 
 def plan(x: Tensor, _: Tensor | None, eps: float) -> Function:
-    rows, new_out = Rows(x), allocator(x.shape, x.dtype, x.device)
+    rows, new_out = RowView(x), allocator(x.shape, x.dtype, x.device)
     find_means = plan_means(x) if rows.width > WHOLE_ROW else None
     launch = launcher(x, eps, whole=find_means is None)
 
@@ -121,7 +128,7 @@ def plan(x: Tensor, _: Tensor | None, eps: float) -> Function:
 
 
 def plan_with_residual(x: Tensor, residual: Tensor, _: Tensor | None, eps: float) -> Function:
-    rows, residual_rows, launch = Rows(x), Rows(residual), launcher(x, eps, residual)
+    rows, residual_rows, launch = RowView(x), RowView(residual), launcher(x, eps, residual)
     new_out = allocator(x.shape, torch.promote_types(x.dtype, residual.dtype), x.device)
 
     def run(x: Tensor, residual: Tensor, weight: Tensor | None, _: float) -> tuple[Tensor, Tensor]:

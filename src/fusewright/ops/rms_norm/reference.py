@@ -1,11 +1,11 @@
 from torch import Tensor
 
 from fusewright.ops.common.linear import as_matrix
-from fusewright.runtime.layout import widened, widened_alike
+from fusewright.runtime.layout import upcast, upcast_all
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    wide = widened(x)
+    wide = upcast(x)
     normed = wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
     return (normed if weight is None else normed * weight).to(x.dtype)
 
@@ -13,7 +13,7 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
 def gradients(
     grad: Tensor, x: Tensor, weight: Tensor | None, carried: Tensor | None, eps: float, for_weight: bool
 ) -> tuple[Tensor, Tensor]:
-    wide, grad = widened_alike(x, grad)
+    wide, grad = upcast_all(x, grad)
     scale = (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
     normed, weighted = wide * scale, grad if weight is None else grad * weight
     grad_x = scale * (weighted - normed * (weighted * normed).mean(-1, keepdim=True))

@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from fusewright.ops.rope import reference
-from fusewright.runtime.autocast import is_autocasting, promoted_alike
+from fusewright.runtime.autocast import is_autocasting, promote_pair
 from fusewright.runtime.checks import Checks
-from fusewright.runtime.gradients import only_needed
-from fusewright.runtime.layout import widened
+from fusewright.runtime.gradients import mask_grads
+from fusewright.runtime.layout import upcast
 from fusewright.runtime.op import Op
 
 _checks = Checks("rope")
@@ -30,19 +30,19 @@ def prepared(q: Any, k: Any, cos: Any, sin: Any) -> tuple[Any, ...]:
     if cos.requires_grad or sin.requires_grad:
         cos, sin = cos.detach(), sin.detach()
     if is_autocasting():
-        q, k = promoted_alike(q, k)
+        q, k = promote_pair(q, k)
         if cos.dtype != q.dtype and cos.is_floating_point():
-            cos, sin = widened(cos), widened(sin)
+            cos, sin = upcast(cos), upcast(sin)
     return q, k, cos, sin
 
 
 def check(checks: Checks, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> None:
-    checks.floats("q", q)
+    checks.float_tensor("q", q)
     checks.shape("q", q.shape, ("batch", "heads", "tokens", "channels"))
     batch, _, tokens, channels = q.shape
-    checks.beside("k", k, q, (batch, "heads", tokens, channels))
-    checks.beside("cos", cos, q, ("batch or 1", tokens, "rotated"), or_float32=True)
-    checks.beside("sin", sin, cos, tuple(cos.shape))
+    checks.matching("k", k, q, (batch, "heads", tokens, channels))
+    checks.matching("cos", cos, q, ("batch or 1", tokens, "rotated"), or_float32=True)
+    checks.matching("sin", sin, cos, tuple(cos.shape))
     if cos.shape[0] != 1 and cos.shape[0] != batch:
         checks.fail("cos", f"have a batch of 1 or {batch}", cos.shape[0])
     if cos.shape[2] % 2 or cos.shape[2] > channels:
@@ -50,7 +50,7 @@ def check(checks: Checks, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Non
 
 
 def _backward(needs: Sequence[bool], grads: Sequence[Tensor], *saved: Any) -> tuple[Tensor | None, ...]:
-    return only_needed(_gradients(*grads, *saved[2:]), needs)
+    return mask_grads(_gradients(*grads, *saved[2:]), needs)
 
 
 _op = Op(
@@ -58,7 +58,7 @@ _op = Op(
     check=lambda *args: check(_checks, *args),
     reference=reference.rope,
     backward=_backward,
-    unsaved=(0, 1),
+    unsaved_args=(0, 1),
 )
 _gradients = Op(
     "rope_gradients(Tensor grad_q, Tensor grad_k, Tensor cos, Tensor sin) -> (Tensor, Tensor)",

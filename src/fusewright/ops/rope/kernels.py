@@ -11,11 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusewright.runtime.language import Block, Constants, Pointer, Scalar, Strides, span
+from fusewright.runtime.allocation import allocator
+from fusewright.runtime.language import Block, Constants, Pointer, Scalar, Strides, block_indices
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import cdiv, next_power_of_2
 from fusewright.runtime.op import Function
-from fusewright.runtime.shortcuts import allocator
 
 BLOCK = 1024  # elements, for one warp or with a norm two, by a sweep on an H100
 
@@ -72,7 +72,7 @@ def load_angles(
     TRANSPOSED: tl.constexpr,
 ) -> tl.tuple:
     """What multiplies each channel of a token, and what multiplies its partner."""
-    d = span(0, S.columns)[None, :]
+    d = block_indices(0, S.columns)[None, :]
     other, sign = partners(d, S.rotated)
     cos, sin = cos + b * strides[0][0] + t * strides[0][1], sin + b * strides[1][0] + t * strides[1][1]
     c = tl.load(cos + d * strides[0][2], mask=d < S.rotated, other=1.0)
@@ -83,7 +83,7 @@ def load_angles(
 @triton.jit
 def load_pairs(first: Pointer, step: Scalar, exists: Block, S: Constants) -> tl.tuple:
     """Every channel of the heads that begin at `first`, and its partner."""
-    d = span(0, S.columns)[None, :]
+    d = block_indices(0, S.columns)[None, :]
     own = tl.load(first + d * step, mask=exists & (d < S.channels), other=0.0)
     partner = tl.load(first + partners(d, S.rotated)[0] * step, mask=exists & (d < S.rotated), other=0.0)
     return own.to(tl.float32), partner.to(tl.float32)
@@ -93,7 +93,7 @@ def load_pairs(first: Pointer, step: Scalar, exists: Block, S: Constants) -> tl.
 def store_heads(
     out: Pointer, place: Scalar, h: Block, values: Block, HEADS: tl.constexpr, S: Constants
 ) -> None:
-    d = span(0, S.columns)[None, :]
+    d = block_indices(0, S.columns)[None, :]
     tl.store(out + (place * HEADS + h) * S.channels + d, values, mask=(h < HEADS) & (d < S.channels))
 
 
@@ -121,7 +121,7 @@ def _rotate(
     angles: tl.tuple, eps: Scalar, HEADS: tl.constexpr, S: Constants,
 ) -> None:  # fmt: skip
     place, b, t = token
-    h = span(block, S.together)[:, None]
+    h = block_indices(block, S.together)[:, None]
     own, partner = load_pairs(x + b * strides[0] + h * strides[1] + t * strides[2], strides[3], h < HEADS, S)
     if weight is not None:
         scale = tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / S.channels + eps)

@@ -28,7 +28,7 @@ def sample(
     nothing else. The result follows `generator`, or else `torch.manual_seed`.
     """
     filters = Filters.checked(_checks, temperature, top_k, top_p, min_p)
-    _checks.floats("logits", logits)
+    _checks.float_tensor("logits", logits)
     if generator is not None:
         if not isinstance(generator, torch.Generator):
             _checks.fail("generator", "be a torch.Generator", type(generator).__name__, TypeError)

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from fusewright.ops.common import selection
 from fusewright.ops.common.selection import load_keys, load_listed, load_peaks, shortlist, to_floats
+from fusewright.runtime.allocation import allocator
 from fusewright.runtime.language import Block, Constants, Pointer, Scalar, Strides
 from fusewright.runtime.launch import Launch
-from fusewright.runtime.layout import Rows
+from fusewright.runtime.layout import RowView
 from fusewright.runtime.op import Function
-from fusewright.runtime.shortcuts import allocator
 
 
 @triton.jit(do_not_specialize=["top_k"])
@@ -112,7 +112,7 @@ def _weigh_lanes(
 def plan(
     logits: Tensor, _: Tensor | None, temperature: float, top_k: int, top_p: float, min_p: float
 ) -> Function:
-    rows, device = Rows(logits), logits.device
+    rows, device = RowView(logits), logits.device
     chunks = selection.config(rows.width)
     survey = selection.survey(rows, device, nan_first=False)
     filters = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}

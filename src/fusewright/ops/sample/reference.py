@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from fusewright.ops.top_k.reference import ranked
-from fusewright.runtime.layout import widened
+from fusewright.runtime.layout import upcast
 
 SEEDS = 2**53  # a row's seed is below this, so that `seed / SEEDS` is exact in float64
 
@@ -37,4 +37,4 @@ def sample(
 
 
 def _cleaned(logits: Tensor) -> Tensor:
-    return widened(logits).nan_to_num(-torch.inf, torch.inf, -torch.inf)
+    return upcast(logits).nan_to_num(-torch.inf, torch.inf, -torch.inf)

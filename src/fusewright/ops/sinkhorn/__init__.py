@@ -9,7 +9,7 @@ from torch import Tensor
 from fusewright.ops.common.stream_checks import MAX_STREAMS
 from fusewright.ops.sinkhorn import reference
 from fusewright.runtime.checks import Checks
-from fusewright.runtime.layout import widened
+from fusewright.runtime.layout import upcast
 from fusewright.runtime.op import Op
 
 MAX_ITERS = 1000  # the backward pass recomputes, in time that grows with the square of this
@@ -24,8 +24,8 @@ def sinkhorn(logits: Tensor, *, iters: int = 20, eps: float = 1e-6) -> Tensor:
     The gradient is that of these very steps, whether or not they have converged.
     """
     if torch.is_autocast_enabled("cuda") and isinstance(logits, Tensor) and logits.is_cuda:
-        _checks.floats("logits", logits)
-        logits = widened(logits)  # as for softmax
+        _checks.float_tensor("logits", logits)
+        logits = upcast(logits)  # as for softmax
     return _op(logits, iters, eps)
 
 
@@ -35,7 +35,7 @@ def check_steps(checks: Checks, iters: Any, eps: Any) -> None:
 
 
 def _check(logits: Tensor, iters: int, eps: float) -> None:
-    _checks.floats("logits", logits)
+    _checks.float_tensor("logits", logits)
     if logits.ndim < 2 or logits.shape[-2] != logits.shape[-1] or not 1 <= logits.shape[-1] <= MAX_STREAMS:
         _checks.fail("logits", f"have shape [..., n, n] with n from 1 to {MAX_STREAMS}", list(logits.shape))
     check_steps(_checks, iters, eps)

@@ -12,11 +12,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusewright.runtime.language import Block, Constants, Pointer, Scalar, span
+from fusewright.runtime.allocation import allocator
+from fusewright.runtime.language import Block, Constants, Pointer, Scalar, block_indices
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import cdiv, next_power_of_2
 from fusewright.runtime.op import Function
-from fusewright.runtime.shortcuts import allocator
 from fusewright.runtime.target import INTERPRETER, target_of
 
 _KEPT = tl.constexpr(5)  # iterations that the backward pass holds in registers at a time
@@ -40,7 +40,7 @@ class Squares(NamedTuple):
 def square_axes(M: Constants) -> tl.tuple:
     """This block's matrices, and the rows and columns of one."""
     k = tl.arange(0, M.padded)
-    return span(tl.program_id(0), M.matrices)[:, None, None], k[None, :, None], k[None, None, :]
+    return block_indices(tl.program_id(0), M.matrices)[:, None, None], k[None, :, None], k[None, None, :]
 
 
 @triton.jit

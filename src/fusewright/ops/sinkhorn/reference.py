@@ -1,17 +1,17 @@
 from torch import Tensor
 
-from fusewright.runtime.layout import widened
+from fusewright.runtime.layout import upcast
 
 
 def sinkhorn(logits: Tensor, iters: int, eps: float) -> Tensor:
-    matrix = widened(logits).softmax(-1) + eps
+    matrix = upcast(logits).softmax(-1) + eps
     for axis in _axes(iters):
         matrix = matrix / (matrix.sum(axis, keepdim=True) + eps)
     return matrix.to(logits.dtype)
 
 
 def gradient(grad: Tensor, logits: Tensor, iters: int, eps: float) -> Tensor:
-    start = widened(logits).softmax(-1)
+    start = upcast(logits).softmax(-1)
     matrix, steps = start + eps, []
     for axis in _axes(iters):
         total = matrix.sum(axis, keepdim=True) + eps

@@ -8,7 +8,7 @@ from fusewright.ops.common.stream_checks import check_streams
 from fusewright.ops.stream_mix import reference
 from fusewright.runtime.autocast import autocast_like_linear, is_autocasting
 from fusewright.runtime.checks import Checks
-from fusewright.runtime.gradients import only_needed
+from fusewright.runtime.gradients import mask_grads
 from fusewright.runtime.op import Op
 
 _checks = Checks("stream_mix")
@@ -28,14 +28,14 @@ def stream_mix(x: Tensor, transformed: Tensor, h_res: Tensor, h_pre: Tensor, h_p
 
 def _check(x: Tensor, transformed: Tensor, *matrices: Tensor) -> None:
     n = check_streams(_checks, "x", x)
-    _checks.beside("transformed", transformed, x, tuple(x.shape))
+    _checks.matching("transformed", transformed, x, tuple(x.shape))
     for name, matrix in zip(("h_res", "h_pre", "h_post"), matrices, strict=True):
-        _checks.beside(name, matrix, x, (n, n), or_float32=True)
+        _checks.matching(name, matrix, x, (n, n), or_float32=True)
 
 
 def _backward(needs: Sequence[bool], grads: Sequence[Tensor], *args: Tensor) -> tuple[Tensor | None, ...]:
     found = _gradients(grads[0], *args, needs[0], needs[1], any(needs[2:]))
-    return only_needed(found, needs)
+    return mask_grads(found, needs)
 
 
 _op = Op(

@@ -21,10 +21,10 @@ from fusewright.ops.common.streams import (
     weighted_sum,
 )
 from fusewright.ops.common.sums import adder
-from fusewright.runtime.language import Block, Constants, Pointer, Scalar, span
-from fusewright.runtime.layout import clamp, or_empty
+from fusewright.runtime.allocation import allocator
+from fusewright.runtime.language import Block, Constants, Pointer, Scalar, block_indices
+from fusewright.runtime.layout import clamp, grads_or_empty
 from fusewright.runtime.op import Function
-from fusewright.runtime.shortcuts import allocator
 from fusewright.runtime.target import target_of
 
 RESIDENT = 12  # warps of the backward pass for each multiprocessor
@@ -85,7 +85,7 @@ def stream_mix_backward_kernel(
 @triton.jit
 def _tile(tile: Scalar, tokens: Scalar, TILE: Constants) -> tl.tuple:
     """Every token has the same weights, so a tile runs on from one token's columns into the next's."""
-    position = span(tile, TILE.columns)
+    position = block_indices(tile, TILE.columns)
     t = position // TILE.width
     place = tl.max_contiguous(position + t * ((TILE.streams - 1) * TILE.width), TILE.run)
     return place[None, :], (t < tokens)[None, :]
@@ -131,7 +131,7 @@ def plan(x: Tensor, *_: Tensor) -> Function:
 def plan_backward(grad: Tensor, x: Tensor, _: Tensor, *rest: Any) -> Function:
     matrices, (for_x, for_transformed, for_matrices) = rest[:3], rest[3:]
     tiling = Tiling(x, 1, across_tokens=True)
-    blocks = clamp(tiling.blocks, 1, RESIDENT * target_of(x.device).processors)
+    blocks = clamp(tiling.blocks, 1, RESIDENT * target_of(x.device).num_sms)
     launch = tiling.launch(stream_mix_backward_kernel, blocks, tokens=tiling.tokens, tiles=tiling.blocks)
     new_grad = allocator(x.shape, x.dtype, x.device)
     new_sums, add_up = adder(blocks, [(matrix.shape, matrix.dtype) for matrix in matrices], x.device)
@@ -140,7 +140,7 @@ def plan_backward(grad: Tensor, x: Tensor, _: Tensor, *rest: Any) -> Function:
         grad_x, grad_transformed = (new_grad() if need else None for need in (for_x, for_transformed))
         sums = new_sums() if for_matrices else None
         launch(*[arg.contiguous() for arg in args[:6]], grad_x, grad_transformed, sums)
-        return or_empty(
+        return grads_or_empty(
             (grad_x, grad_transformed, *((None,) * 3 if sums is None else add_up(sums))), args[1:6]
         )
 

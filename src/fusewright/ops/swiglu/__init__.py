@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from fusewright.ops.swiglu import reference
-from fusewright.runtime.autocast import is_autocasting, promoted_alike
+from fusewright.runtime.autocast import is_autocasting, promote_pair
 from fusewright.runtime.checks import Checks
-from fusewright.runtime.gradients import only_needed
+from fusewright.runtime.gradients import mask_grads
 from fusewright.runtime.op import Op
 
 _checks = Checks("swiglu")
@@ -16,17 +16,17 @@ _checks = Checks("swiglu")
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """Return `silu(gate) * up`."""
     if is_autocasting():
-        gate, up = promoted_alike(gate, up)
+        gate, up = promote_pair(gate, up)
     return _op(gate, up)
 
 
 def _check(gate: Tensor, up: Tensor) -> None:
-    _checks.floats("gate", gate)
-    _checks.beside("up", up, gate, tuple(gate.shape))
+    _checks.float_tensor("gate", gate)
+    _checks.matching("up", up, gate, tuple(gate.shape))
 
 
 def _backward(needs: Sequence[bool], grads: Sequence[Tensor], *args: Tensor) -> tuple[Tensor | None, ...]:
-    return only_needed(_gradients(grads[0], *args), needs)
+    return mask_grads(_gradients(grads[0], *args), needs)
 
 
 _op = Op(

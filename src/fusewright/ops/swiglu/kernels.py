@@ -10,20 +10,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusewright.runtime.allocation import allocator
 from fusewright.runtime.language import (
     Block,
     Pointer,
     Scalar,
     Strides,
+    block_indices,
+    pdl_wait,
     sigmoid,
     silu,
-    span,
-    wait_for_previous,
 )
-from fusewright.runtime.launch import Launch, early_start
-from fusewright.runtime.layout import Rows, cdiv, clamp, next_power_of_2
+from fusewright.runtime.launch import Launch, early_launch_options
+from fusewright.runtime.layout import RowView, cdiv, clamp, next_power_of_2
 from fusewright.runtime.op import Function
-from fusewright.runtime.shortcuts import allocator
 
 
 @triton.jit
@@ -31,7 +31,7 @@ def swiglu_kernel(
     gate: Pointer, up: Pointer, out: Pointer, width: Scalar, gate_strides: Strides, up_strides: Strides,
     BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    wait_for_previous(EARLY)
+    pdl_wait(EARLY)
     place, inside, g, u = _load(gate, up, tl.program_id(0), width, gate_strides, up_strides, BLOCK)
     tl.store(out + place, silu(g) * u, mask=inside)
 
@@ -42,7 +42,7 @@ def swiglu_backward_kernel(
     width: Scalar, gate_strides: Strides, up_strides: Strides, BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """`out`, which may be None or `grad` itself, gets the forward's result again."""
-    wait_for_previous(EARLY)
+    pdl_wait(EARLY)
     block = tl.num_programs(0) - 1 - tl.program_id(0)  # the last rows written are the likeliest to be cached
     place, inside, g, u = _load(gate, up, block, width, gate_strides, up_strides, BLOCK)
     for_gate, for_up, again = through_swiglu(tl.load(grad + place, mask=inside).to(tl.float32), g, u)
@@ -68,27 +68,27 @@ def _load(
 ) -> tl.tuple:  # fmt: skip
     """A block's offsets in a contiguous tensor, their mask, and its share of both inputs."""
     across = tl.cdiv(width, BLOCK)
-    m, n = (block // across).to(tl.int64), span(block % across, BLOCK)
+    m, n = (block // across).to(tl.int64), block_indices(block % across, BLOCK)
     g = tl.load(gate + m * gate_strides[0] + n * gate_strides[1], mask=n < width)
     u = tl.load(up + m * up_strides[0] + n * up_strides[1], mask=n < width)
     return m * width + n, n < width, g.to(tl.float32), u.to(tl.float32)
 
 
 def launcher(kernel: Any, gate: Tensor, up: Tensor) -> Launch:
-    rows = Rows(gate)
+    rows = RowView(gate)
     block = clamp(next_power_of_2(rows.width), 128, 512)
     fixed = {
         "width": rows.width,
         "gate_strides": rows.strides,
-        "up_strides": Rows(up).strides,
+        "up_strides": RowView(up).strides,
         "BLOCK": block,
-        **early_start(gate.device),
+        **early_launch_options(gate.device),
     }
     return Launch(kernel, (rows.count * cdiv(rows.width, block),), gate.device, **fixed)
 
 
 def plan(gate: Tensor, up: Tensor) -> Function:
-    gate_rows, up_rows, new_out = Rows(gate), Rows(up), allocator(gate.shape, gate.dtype, gate.device)
+    gate_rows, up_rows, new_out = RowView(gate), RowView(up), allocator(gate.shape, gate.dtype, gate.device)
     launch = launcher(swiglu_kernel, gate, up)
 
     def run(gate: Tensor, up: Tensor) -> Tensor:
@@ -100,7 +100,7 @@ def plan(gate: Tensor, up: Tensor) -> Function:
 
 
 def plan_backward(_: Tensor, gate: Tensor, up: Tensor) -> Function:
-    gate_rows, up_rows, new_grad = Rows(gate), Rows(up), allocator(gate.shape, gate.dtype, gate.device)
+    gate_rows, up_rows, new_grad = RowView(gate), RowView(up), allocator(gate.shape, gate.dtype, gate.device)
     launch = launcher(swiglu_backward_kernel, gate, up)
 
     def run(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusewright.runtime.layout import widened_alike
+from fusewright.runtime.layout import upcast_all
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -9,6 +9,6 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def gradients(*args: Tensor) -> tuple[Tensor, Tensor]:
-    (grad, gate, up), dtype = widened_alike(*args), args[1].dtype
+    (grad, gate, up), dtype = upcast_all(*args), args[1].dtype
     share = gate.sigmoid()
     return (grad * up * share * (1 + gate * (1 - share))).to(dtype), (grad * gate * share).to(dtype)

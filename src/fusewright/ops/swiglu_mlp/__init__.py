@@ -9,7 +9,7 @@ from torch import Tensor
 from fusewright.ops.swiglu_mlp import reference
 from fusewright.runtime.autocast import autocast_like_linear
 from fusewright.runtime.checks import Checks
-from fusewright.runtime.gradients import only_needed
+from fusewright.runtime.gradients import mask_grads
 from fusewright.runtime.layout import matrix_shape
 from fusewright.runtime.op import Function, Op
 
@@ -22,13 +22,13 @@ def swiglu_mlp(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor) -> Tenso
 
 
 def _check(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor) -> None:
-    _checks.floats("x", x)
-    _checks.beside("w_gate", w_gate, x, ("hidden", x.shape[-1]))
-    _checks.beside("w_up", w_up, x, tuple(w_gate.shape))
-    _checks.beside("w_down", w_down, x, ("outputs", w_gate.shape[0]))
+    _checks.float_tensor("x", x)
+    _checks.matching("w_gate", w_gate, x, ("hidden", x.shape[-1]))
+    _checks.matching("w_up", w_up, x, tuple(w_gate.shape))
+    _checks.matching("w_down", w_down, x, ("outputs", w_gate.shape[0]))
 
 
-def _when_light(x: Tensor, w_gate: Tensor, *_: Tensor) -> Function | None:
+def _host_bound_fallback(x: Tensor, w_gate: Tensor, *_: Tensor) -> Function | None:
     """Up to this size the two more tensors that PyTorch saves hardly matter."""
     return _in_pytorch if matrix_shape(x)[0] * len(w_gate) <= 2**22 else None
 
@@ -38,7 +38,7 @@ def _in_pytorch(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor) -> tupl
 
 
 def _backward(needs: Sequence[bool], grads: Sequence[Tensor], *saved: Any) -> tuple[Tensor | None, ...]:
-    return only_needed(_gradients(grads[0], *saved, *needs), needs)
+    return mask_grads(_gradients(grads[0], *saved, *needs), needs)
 
 
 _TENSORS = "Tensor x, Tensor w_gate, Tensor w_up, Tensor w_down"
@@ -49,7 +49,7 @@ _op = Op(
     reference=reference.swiglu_mlp,
     backward=_backward,
     saved_outputs=(1, 2),
-    when_light=_when_light,
+    host_bound_fallback=_host_bound_fallback,
 )
 _gradients = Op(
     f"swiglu_mlp_gradients(Tensor grad, {_TENSORS}, Tensor gate, Tensor up, bool for_x, bool for_gate,"

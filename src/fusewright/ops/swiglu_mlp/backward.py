@@ -15,11 +15,11 @@ from torch import Tensor
 from fusewright.ops.common.projection import in_bands
 from fusewright.ops.swiglu.kernels import through_swiglu
 from fusewright.ops.swiglu_mlp.reference import ThroughActivation
-from fusewright.runtime.descriptors import describer
-from fusewright.runtime.language import Block, Constants, Pointer, Scalar, dot, pause, span
+from fusewright.runtime.allocation import allocator
+from fusewright.runtime.descriptors import tma_descriptor
+from fusewright.runtime.language import Block, Constants, Pointer, Scalar, block_indices, dot, spin_wait
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import cdiv
-from fusewright.runtime.shortcuts import allocator
 from fusewright.runtime.target import Target, target_of
 
 
@@ -49,11 +49,11 @@ def config(rows: int, width: int, hidden: int, itemsize: int, target: Target) ->
         return None
     if width <= 128:
         return NARROW
-    waves = WIDE.tiles(rows, hidden) / target.processors  # a multiprocessor holds one tile at a time
+    waves = WIDE.tiles(rows, hidden) / target.num_sms  # a multiprocessor holds one tile at a time
     fills_the_card = waves > 2 and waves >= 0.85 * math.ceil(waves)
     if target.name != "sm_90" or width > 4096 or hidden % WIDE.units or not fills_the_card:
         return None
-    return WIDE._replace(stagger=30_000 // target.processors) if waves >= 12 else WIDE
+    return WIDE._replace(stagger=30_000 // target.num_sms) if waves >= 12 else WIDE
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -64,7 +64,7 @@ def swiglu_mlp_backward_kernel(
 ) -> None:  # fmt: skip
     """All are contiguous. `activation` may be None."""
     if TILE.stagger:  # in step, the blocks would all multiply, and then all wait for memory
-        pause(tl.program_id(0) * TILE.stagger)
+        spin_wait(tl.program_id(0) * TILE.stagger)
     down, across = tl.cdiv(rows, TILE.rows), tl.cdiv(HIDDEN, TILE.units)
     for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=TILE.described):
         row_block, unit_block = in_bands(tl.cast(tile, tl.int32), down, across, 16)
@@ -103,7 +103,7 @@ def _product(
     grad: Pointer, w_down: Pointer, row_block: Scalar, unit_block: Scalar, rows: Scalar, WIDTH: tl.constexpr,
     HIDDEN: tl.constexpr, TILE: Constants,
 ) -> Block:  # fmt: skip
-    m, n = span(row_block, TILE.rows)[:, None], span(unit_block, TILE.units)[None, :]
+    m, n = block_indices(row_block, TILE.rows)[:, None], block_indices(unit_block, TILE.units)[None, :]
     total = tl.zeros((TILE.rows, TILE.units), tl.float32)
     for start in range(0, WIDTH, TILE.depth):
         if TILE.described:
@@ -140,9 +140,9 @@ def plan(
     rows, (width, hidden) = len(gate), w_down.shape
     described, blocks = {}, tile.tiles(rows, hidden)
     if tile.described:
-        blocks = min(blocks, target_of(gate.device).processors)
-        described[0] = describer((rows, width), (width, 1), (tile.rows, tile.depth))
-        described[1] = describer((width, hidden), (hidden, 1), (tile.depth, tile.units))
+        blocks = min(blocks, target_of(gate.device).num_sms)
+        described[0] = tma_descriptor((rows, width), (width, 1), (tile.rows, tile.depth))
+        described[1] = tma_descriptor((width, hidden), (hidden, 1), (tile.depth, tile.units))
     launch = Launch(
         swiglu_mlp_backward_kernel,
         (blocks,),

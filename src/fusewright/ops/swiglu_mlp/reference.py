@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fusewright.ops.common.linear import as_matrix, linear_gradients
 from fusewright.ops.swiglu import reference as swiglu
-from fusewright.runtime.layout import or_empty, without_autocast
+from fusewright.runtime.layout import grads_or_empty, without_autocast
 
 # From the result's gradient, w_down, gate and up, to the gradients of those two, and the activation.
 ThroughActivation = Callable[[Tensor, Tensor, Tensor, Tensor], Sequence[Tensor]]
@@ -28,7 +28,7 @@ def gradients_by(through: ThroughActivation, grad: Tensor, x: Tensor, *rest: Any
     grad_gate, grad_up, hidden = through(grad, w_down, as_matrix(gate), as_matrix(up))
     grad_down = grad.T @ hidden if needs[3] else None
     del hidden
-    return or_empty(
+    return grads_or_empty(
         (*linear_gradients(needs, (grad_gate, grad_up), x, (w_gate, w_up)), grad_down), (x, *rest[:3])
     )
 

@@ -19,7 +19,7 @@ def top_k(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 def _check(x: Tensor, k: int) -> None:
     check = Checks("top_k")
-    check.floats("x", x)
+    check.float_tensor("x", x)
     check.integer("the last dimension of x", x.shape[-1], 0, MAX_WIDTH)
     check.integer("k", k, 0, x.shape[-1])
 
@@ -28,5 +28,7 @@ _op = Op(
     "top_k(Tensor x, SymInt k) -> (Tensor, Tensor)",
     check=_check,
     reference=reference.top_k,
-    wins=lambda x, k: k <= 128,  # on an H100, sorting 151,936 entries beats taking 1,024 of them fivefold
+    is_profitable=lambda x, k: (
+        k <= 128
+    ),  # on an H100, sorting 151,936 entries beats taking 1,024 of them fivefold
 )

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from fusewright.ops.common import selection
 from fusewright.ops.common.selection import load_keys, load_listed, load_peaks, shortlist
+from fusewright.runtime.allocation import allocator
 from fusewright.runtime.language import Block, Constants, Pointer, Scalar, Strides
 from fusewright.runtime.launch import Launch
-from fusewright.runtime.layout import Rows, cdiv
+from fusewright.runtime.layout import RowView, cdiv
 from fusewright.runtime.op import Function
-from fusewright.runtime.shortcuts import allocator
 
 SHORT_ROW = 128  # counting costs the square of the width; past this, two more launches are quicker
 RANK_BLOCK = 64
@@ -80,7 +80,7 @@ def _candidates(row: tl.tuple, winners: Pointer, slots: Block, count: Scalar) ->
 
 
 def plan(x: Tensor, k: int) -> Function:
-    rows, device, k = Rows(x), x.device, int(k)
+    rows, device, k = RowView(x), x.device, int(k)
     short = rows.width <= SHORT_ROW or k == 0
     count = rows.width if short else k
     chunks = selection.config(rows.width)

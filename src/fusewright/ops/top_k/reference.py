@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from fusewright.runtime.op import is_readable
+from fusewright.runtime.op import can_read_values
 
 
 def top_k(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -11,7 +11,7 @@ def top_k(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 def ranked(x: Tensor, k: int) -> Tensor:
     """Indices from the largest entry down: at least `k`, with all that tie with the last of those."""
-    if not (0 < 4 * k <= x.shape[-1] and x.numel() and is_readable(x)):
+    if not (0 < 4 * k <= x.shape[-1] and x.numel() and can_read_values(x)):
         return _sorted(x)
     # A CPU takes 60 times as long to sort a vocabulary. But torch.topk leaves the order of ties open.
     values, indices = x.topk(k + 1)
