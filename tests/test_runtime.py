@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusewright as fw
 from fusewright.runtime.backend import requested_backend
-from fusewright.runtime.repeats import entrances
+from fusewright.runtime.fast_path import specialize
 
 
 def test_backend_nests_restores_and_stays_in_its_thread(monkeypatch):
@@ -91,18 +91,18 @@ print(llm.backend, len(llm.generate([1, 2], max_new_tokens=3).token_ids))
     assert done.stderr.count("slower PyTorch reference path") == 1
 
 
-def test_the_quick_check_tells_every_difference_that_a_plan_depends_on(monkeypatch):
+def test_the_fast_path_guards_every_difference_that_a_plan_depends_on(monkeypatch):
     x = torch.ones(3, 3)
-    _, repeat = entrances((x, None, 1), (x, None, 1), lambda *args: True, None, lambda *args: False)
+    _, guarded = specialize((x, None, 1), (x, None, 1), lambda *args: True, lambda *args: False)
 
-    def fits(args):
-        return repeat(*args)
+    def passes(args):
+        return guarded(*args)
 
-    assert fits((x.clone(), None, 1))
+    assert passes((x.clone(), None, 1))
     unlike = [x.T, x[:2], x[None], x.half(), x.to("meta"), x.clone().requires_grad_(), x.to_sparse(), None]
-    assert not any(fits((other, None, 1)) for other in unlike)
-    assert not any(fits(args) for args in [(x, x, 1), (x, None, True), (x, None, 1.0), (x, None, x)])
-    assert not torch.func.vmap(lambda row: row * fits((row, None, 1)))(x[None]).any()
+    assert not any(passes((other, None, 1)) for other in unlike)
+    assert not any(passes(args) for args in [(x, x, 1), (x, None, True), (x, None, 1.0), (x, None, x)])
+    assert not torch.func.vmap(lambda row: row * passes((row, None, 1)))(x[None]).any()
     states = [
         torch.no_grad(),
         torch.inference_mode(),
@@ -112,11 +112,11 @@ def test_the_quick_check_tells_every_difference_that_a_plan_depends_on(monkeypat
     ]
     for state in states:
         with state:
-            assert not fits((x, None, 1))
+            assert not passes((x, None, 1))
     with fw.backend("auto"):
-        assert fits((x, None, 1))
+        assert passes((x, None, 1))
     monkeypatch.setenv("FUSEWRIGHT_BACKEND", "reference")
-    assert not fits((x, None, 1))
+    assert not passes((x, None, 1))
 
 
 class WrongGradient(torch.autograd.Function):

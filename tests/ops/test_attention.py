@@ -90,7 +90,7 @@ def tiles(request, monkeypatch):
         )
         for op in (_op, _gradients):
             monkeypatch.setattr(op, "_plans", {})
-            monkeypatch.setattr(op, "latest", op._call_anew)
+            monkeypatch.setattr(op, "_fast_path", op._slow_path)
 
 
 @pytest.mark.parametrize("strips", [1, 3])

@@ -52,14 +52,6 @@ def our_kernels_in(function, *args):
     return [name for name in KERNELS if name in names]
 
 
-@pytest.fixture
-def records(monkeypatch):
-    """Grows whenever our record is made from cuDNN's."""
-    made, make = [], cudnn.as_record
-    monkeypatch.setattr(cudnn, "as_record", lambda log_sum: made.append(log_sum.shape) or make(log_sum))
-    return made
-
-
 def test_which_calls_go_to_it(monkeypatch):
     def by_cudnn(queries, keys=None, **options):
         names = launches_in(fw.attention, *qkv(queries, keys), **options)
@@ -77,14 +69,13 @@ def test_which_calls_go_to_it(monkeypatch):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("needs", [(True, True, True), (True, False, False), (False, False, True)], ids=str)
-def test_an_ordinary_call_makes_no_record(needs, dtype, records):
+def test_an_ordinary_call_runs_none_of_our_kernels(needs, dtype):
     args = [x.detach().requires_grad_(need) for x, need in zip(qkv(dtype=dtype), needs, strict=True)]
-    assert not our_kernels_in(layer, *args) and not records
+    assert not our_kernels_in(layer, *args)
 
 
-def test_keys_of_another_length_make_no_record(records):
+def test_keys_of_another_length_run_none_of_our_kernels():
     assert not our_kernels_in(lambda *args: fw.attention(*args).transpose(1, 2), *qkv(1100, 2000))
-    assert not records
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -117,12 +108,11 @@ def test_a_switch_between_the_passes(switch):
     assert our_kernels_in(only_backward, *qkv()) == KERNELS[1:]
 
 
-def test_second_derivatives(records):
+def test_second_derivatives():
     def slope(*args):
         return torch.autograd.grad(layer(*args).square().sum(), args[0], create_graph=True)
 
-    our_kernels_in(slope, *qkv())
-    assert records
+    assert "attention_kernel" not in our_kernels_in(slope, *qkv())
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -13,7 +13,7 @@ from fusewright.runtime.spec import Random
 
 pytestmark = pytest.mark.gpu
 
-LIGHT = {
+SMALL = {
     "rms_norm": (333, 1280),
     "add_rms_norm": (19, 1280),
     "qkv_projection": (3, 128, 8208, 32),
@@ -44,8 +44,8 @@ def launched(function, *args):
 @pytest.mark.parametrize(
     ("name", "shape", "training", "fused"),
     [
-        *[(name, shape, True, False) for name, shape in LIGHT.items()],
-        *[(name, shape, False, True) for name, shape in LIGHT.items()],
+        *[(name, shape, True, True) for name, shape in SMALL.items()],
+        *[(name, shape, False, True) for name, shape in SMALL.items()],
         ("rms_norm", (8192, 1024), True, True),
         ("add_rms_norm", (8192, 1024), True, True),
         ("swiglu_mlp", (8193, 128, 512), True, True),
@@ -88,35 +88,18 @@ def test_a_head_holds_the_logits_of_few_tokens(tokens, whole, options):
         head(x, weight, target[1:])
 
 
-@pytest.mark.parametrize("name", LIGHT)
-def test_a_light_call_takes_the_kernel_in_a_graph_and_when_forced(name):
-    op, (args, leaves), graph, found = specs()[name].op, inputs(name, LIGHT[name]), torch.cuda.CUDAGraph(), []
-
-    def step():
-        found.append(torch.autograd.grad(result(op, args).pow(3).sum(), leaves))
-
-    assert not launched(step)
-    with torch.cuda.graph(graph):
-        assert launched(step)
-    graph.replay()
-    with fw.backend("triton"):
-        assert launched(step)
-    for plain, *others in zip(*found, strict=True):
-        assert all((other - plain).norm() < 0.02 * plain.norm() for other in others)
-
-
 @pytest.mark.parametrize("first", ["auto", "triton"])
-@pytest.mark.parametrize("name", [*LIGHT, "linear_cross_entropy"])
+@pytest.mark.parametrize("name", [*SMALL, "linear_cross_entropy"])
 def test_both_runs_of_a_checkpoint_take_the_kernel(name, first):
-    op, (args, leaves) = specs()[name].op, inputs(name, LIGHT.get(name, (9, 64, 1001)))
+    op, (args, leaves) = specs()[name].op, inputs(name, SMALL.get(name, (9, 64, 1001)))
     with fw.backend(first):
         out = checkpoint(lambda *args: result(op, args), *args, use_reentrant=False)
     assert launched(out.pow(3).sum().backward) and all(leaf.grad.any() for leaf in leaves)
 
 
-@pytest.mark.parametrize("name", LIGHT)
-def test_a_light_call_has_second_derivatives(name):
-    op, (args, leaves) = specs()[name].op, inputs(name, LIGHT[name])
+@pytest.mark.parametrize("name", SMALL)
+def test_a_small_call_has_second_derivatives(name):
+    op, (args, leaves) = specs()[name].op, inputs(name, SMALL[name])
 
     def second():
         first = torch.autograd.grad(result(op, args).pow(3).sum(), leaves, create_graph=True)

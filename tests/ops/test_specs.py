@@ -176,7 +176,7 @@ def test_a_first_argument_that_is_no_float_tensor_is_named(spec, wrong):
 def test_registration_passes_opcheck(spec, monkeypatch):
     op, calls = importlib.import_module(f"fusewright.ops.{spec.name}")._op, []
     lookup = op._lookup
-    monkeypatch.setattr(op, "latest", op._call_anew)
+    monkeypatch.setattr(op, "_fast_path", op._slow_path)
     monkeypatch.setattr(op, "_lookup", lambda args: (calls.append(op.normalize_args(*args)), lookup(args))[1])
     with fw.backend("triton"):
         spec.op(*inputs(spec), **spec.options)

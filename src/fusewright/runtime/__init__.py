@@ -1,1 +1,1 @@
-"""What every op stands on: backend choice, argument checks, dispatch and the launcher."""
+"""The runtime under every op: backend selection, argument checks, dispatch and the launcher."""

@@ -12,19 +12,19 @@ def autocast_like_linear(*args: Any) -> tuple[Any, ...]:
     """Cast the tensors as autocast would for `F.linear`."""
     if not is_autocasting():
         return args
-    return tuple(_lowered(arg) for arg in args)
+    return tuple(_autocast(arg) for arg in args)
 
 
 def promote_pair(a: Any, b: Any) -> tuple[Any, Any]:
-    """In the dtype of their sum, to which autocast leaves two floating-point tensors."""
+    """Promote two floating-point tensors to the dtype of their sum, as autocast would."""
     if not all(isinstance(arg, Tensor) and arg.is_floating_point() for arg in (a, b)) or a.dtype == b.dtype:
         return a, b
     dtype = torch.promote_types(a.dtype, b.dtype)
     return a.to(dtype), b.to(dtype)
 
 
-def _lowered(arg: Any) -> Any:
+def _autocast(arg: Any) -> Any:
     if not isinstance(arg, Tensor) or not arg.is_floating_point() or arg.dtype == torch.float64:
         return arg
-    kind = arg.device.type
-    return arg.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else arg
+    device_type = arg.device.type
+    return arg.to(torch.get_autocast_dtype(device_type)) if torch.is_autocast_enabled(device_type) else arg

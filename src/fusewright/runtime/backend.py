@@ -4,19 +4,21 @@ import contextlib
 import functools
 import importlib.util
 import os
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 
+from fusewright.runtime import compat
+
 BACKENDS = ("auto", "triton", "reference")
 FUSED_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 _VARIABLE = "FUSEWRIGHT_BACKEND"
-RAW_VARIABLE = getattr(os.environ, "encodekey", str)(_VARIABLE)
-_chosen: ContextVar[str | None] = ContextVar("fusewright_backend", default=None)
-chosen = _chosen.get  # by the innermost `with` block, or None
+RAW_VARIABLE = compat.raw_key(_VARIABLE)
+_override: ContextVar[str | None] = ContextVar("fusewright_backend", default=None)
+current_override = _override.get  # of the innermost `with` block, or None
 
 
 @contextlib.contextmanager
@@ -26,33 +28,28 @@ def backend(name: str) -> Iterator[None]:
     `auto` takes the fastest right path, `triton` runs our kernel or raises, and `reference` is plain
     PyTorch. Outside any block, the environment variable `FUSEWRIGHT_BACKEND` decides.
     """
-    token = _chosen.set(_validated(name, "backend"))
+    token = _override.set(_validated(name, "backend"))
     try:
         yield
     finally:
-        _chosen.reset(token)
+        _override.reset(token)
 
 
 def call_with_backend(name: str, function: Callable[..., Any], *args: Any) -> Any:
-    """Call it as under `backend(name)`, which takes several times as long to enter."""
-    token = _chosen.set(name)
+    """`function(*args)` under `backend(name)`, without the overhead of a context manager."""
+    token = _override.set(name)
     try:
         return function(*args)
     finally:
-        _chosen.reset(token)
+        _override.reset(token)
 
 
 def requested_backend() -> str:
-    if name := chosen():
+    if name := current_override():
         return name
-    if RAW_VARIABLE not in raw_environment():
+    if RAW_VARIABLE not in compat.raw_environment():
         return "auto"
     return _validated(os.environ.get(_VARIABLE) or "auto", _VARIABLE)
-
-
-def raw_environment() -> Container[Any]:
-    """The dict behind `os.environ`, which takes two microseconds to find that a variable is not set."""
-    return getattr(os.environ, "_data", (RAW_VARIABLE,))
 
 
 def _validated(name: str, source: str) -> str:
@@ -70,8 +67,8 @@ def uses_kernels(user: str, device: torch.device, dtype: torch.dtype) -> bool:
         return device.type == "cuda" and dtype in FUSED_DTYPES and triton_unavailable_reason(device) is None
     if dtype not in FUSED_DTYPES:
         raise TypeError(f"{user}: the triton backend takes float32, float16 or bfloat16, got {dtype}")
-    if obstacle := triton_unavailable_reason(device):
-        raise ValueError(f"{user}: the triton backend cannot run on {device}: {obstacle}")
+    if reason := triton_unavailable_reason(device):
+        raise ValueError(f"{user}: the triton backend cannot run on {device}: {reason}")
     return True
 
 
@@ -81,8 +78,8 @@ def triton_unavailable_reason(device: torch.device) -> str | None:
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed (it exists for Linux only)"
     try:
-        from fusewright.runtime import launch
+        from fusewright.runtime.launch import unavailable_reason
 
-        return launch.obstacle(device)
+        return unavailable_reason(device)
     except Exception as error:  # a broken install fails in many ways, and the reference path still works
         return f"Triton failed to start (it needs a C compiler and Python's headers): {error}"

@@ -32,11 +32,11 @@ class Checks:
         if value.device != first.device:
             self.fail(name, f"be on the input's device, {first.device}", value.device)
 
-    def shape(self, name: str, got: Sequence[int], wanted: Sequence[int | str]) -> None:
-        """Strings in `wanted` stand for free sizes."""
-        sizes = zip(wanted, got, strict=False)
-        if len(got) != len(wanted) or any(not isinstance(want, str) and want != size for want, size in sizes):
-            self.fail(name, f"have shape [{', '.join(map(str, wanted))}]", list(got))
+    def shape(self, name: str, got: Sequence[int], expected: Sequence[int | str]) -> None:
+        """Strings in `expected` stand for free sizes."""
+        sizes = zip(expected, got, strict=False)
+        if len(got) != len(expected) or any(not isinstance(dim, str) and dim != size for dim, size in sizes):
+            self.fail(name, f"have shape [{', '.join(map(str, expected))}]", list(got))
 
     def float_tensor(self, name: str, value: Any) -> None:
         """A dense floating-point tensor with at least one dimension."""

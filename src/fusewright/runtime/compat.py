@@ -2,13 +2,13 @@
 
 A fallback is taken when a PyTorch release lacks the private name, and all of them are taken under
 `FUSEWRIGHT_PUBLIC_API_ONLY=1`. Fallbacks are as accurate, but cost host time or a fusion. Triton's
-private interfaces are in `runtime/launcher/`.
+private interfaces are in `runtime/launch/`.
 """
 
 import contextlib
 import os
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import torch
@@ -131,6 +131,17 @@ make_wrapper_subclass: Callable[..., Any] | None = _private("torch:Tensor._make_
 tree_map_only: Callable[..., Any] | None = _private("torch.utils._pytree:tree_map_only")
 
 
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply` without the Python wrappers that `torch.func` needs around both passes.
+
+    They cost a small `ffn` with backward 6%. The caller must rule out `is_transformed()`.
+    """
+    if not _has_private(function, "_backward_cls"):
+        return function.apply
+    function._backward_cls.apply = function.backward
+    return super(torch.autograd.Function, function).apply
+
+
 def may_hook_saved_tensors() -> bool:
     """False only if no saved-tensor hooks are active. Activation checkpointing installs some."""
     return bool(_top_saved_tensors_hooks(True))
@@ -156,6 +167,26 @@ def _attention_kernels(name: str) -> tuple[Callable[..., Any], Callable[..., Any
 
 CPU_FLASH_ATTENTION = _attention_kernels("_scaled_dot_product_flash_attention_for_cpu")
 CUDNN_ATTENTION = _attention_kernels("_scaled_dot_product_cudnn_attention")
+
+
+# The environment, which is CPython's own
+
+
+class _Everything:
+    def __contains__(self, key: object) -> bool:
+        return True
+
+
+_HAS_RAW_ENVIRONMENT = _has_private(os.environ, "_data", "encodekey")
+
+
+def raw_environment() -> Container[Any]:
+    """Holds at least the `raw_key` of each variable that is set. A miss in `os.environ` takes 2 µs."""
+    return getattr(os.environ, "_data", _Everything()) if _HAS_RAW_ENVIRONMENT else _Everything()
+
+
+def raw_key(variable: str) -> Any:
+    return os.environ.encodekey(variable) if _HAS_RAW_ENVIRONMENT else variable
 
 
 # Modules

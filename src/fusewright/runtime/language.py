@@ -13,7 +13,7 @@ Pointer: TypeAlias = tl.tensor  # one address or a block of them; an optional on
 Scalar: TypeAlias = tl.tensor
 Block: TypeAlias = tl.tensor
 Strides: TypeAlias = tl.tuple
-Constants: TypeAlias = tl.tuple  # a NamedTuple of launch settings, each field known at compile time
+Constants: TypeAlias = tl.tuple  # a NamedTuple whose fields are all constexprs
 
 _INTERPRETED = tl.constexpr(launch.INTERPRETED)
 _IEEE = tl.constexpr("ieee")
@@ -21,17 +21,17 @@ _IEEE = tl.constexpr("ieee")
 
 @triton.jit
 def pdl_launch_dependents(USE_PDL: tl.constexpr) -> None:
-    """Let the next kernel of a dependent-launch chain start, and run up to its `pdl_wait`."""
+    """Programmatic dependent launch (PDL): let the next kernel start, and run up to its `pdl_wait`."""
     if USE_PDL:
         gdc_launch_dependents()
 
 
 @triton.jit
 def pdl_wait(USE_PDL: tl.constexpr) -> None:
-    """Wait until all earlier kernels of the chain have ended.
+    """Wait until all earlier kernels on the stream have ended.
 
-    Before this call a kernel must write nothing, and read nothing that the chain writes earlier. At
-    least one block of every chained kernel must call it, or the kernels behind would overtake.
+    Before this call a kernel must write nothing, and read nothing that an earlier kernel may still write.
+    At least one program of every PDL kernel must call it, or later kernels would overtake earlier ones.
     """
     if USE_PDL:
         gdc_wait()
@@ -39,9 +39,9 @@ def pdl_wait(USE_PDL: tl.constexpr) -> None:
 
 @triton.jit
 def prefetch_l2(address: Scalar, SIZE: tl.constexpr) -> None:
-    """Have SIZE bytes brought into L2, as the first to leave it again. Needs compute capability 9.0.
+    """Prefetch SIZE bytes into L2, with the evict-first policy. Needs compute capability 9.0.
 
-    Both numbers are rounded down to 16. One thread asks the copy engine, and nothing waits for it.
+    Both numbers are rounded down to 16. One thread issues the TMA request, and nothing waits for it.
     """
     tl.inline_asm_elementwise(
         """{
@@ -57,7 +57,7 @@ def prefetch_l2(address: Scalar, SIZE: tl.constexpr) -> None:
 
 @triton.jit
 def spin_wait(cycles: Scalar) -> None:
-    """Do nothing for that long. For NVIDIA's cards, whose own `nanosleep` may take twice the time asked."""
+    """Busy-wait on NVIDIA's clock. `nanosleep` may take twice the time asked."""
     if not _INTERPRETED:
         tl.inline_asm_elementwise(
             """{
@@ -74,16 +74,16 @@ def spin_wait(cycles: Scalar) -> None:
 
 
 @triton.jit
-def dot(a: Block, b: Block, total: Block, PRECISION: tl.constexpr = _IEEE) -> Block:
-    """`total + a @ b`, summed in float32; `total` may be None. PRECISION is for float32 operands."""
+def dot(a: Block, b: Block, acc: Block, PRECISION: tl.constexpr = _IEEE) -> Block:
+    """`acc + a @ b`, accumulated in float32; `acc` may be None. PRECISION is for float32 operands."""
     if _INTERPRETED:  # its bfloat16 product is wrong
         a, b = a.to(tl.float32), b.to(tl.float32)
-    if a.dtype == tl.float32 and total is not None and PRECISION == "ieee":
+    if a.dtype == tl.float32 and acc is not None and PRECISION == "ieee":
         # One long chain of additions would lose more bits than cuBLAS does. Triton turns a plain
-        # `total + dot(...)` back into that chain, hence the fma.
-        return tl.fma(tl.dot(a, b, input_precision="ieee"), 1.0, total)
+        # `acc + dot(...)` back into that chain, hence the fma.
+        return tl.fma(tl.dot(a, b, input_precision="ieee"), 1.0, acc)
     else:
-        return tl.dot(a, b, total, input_precision=PRECISION)
+        return tl.dot(a, b, acc, input_precision=PRECISION)
 
 
 @triton.jit
@@ -97,7 +97,7 @@ def fma(a: Block, b: Block, c: Block) -> Block:
 
 @triton.jit
 def no_remat(x: Block) -> Block:
-    """Float32 `x`, worked out once. Triton may else redo it in every thread that feeds it to a product."""
+    """Float32 `x`, computed once. Triton may else rematerialise it in each thread that feeds it to an MMA."""
     if not _INTERPRETED and tl.target_info.is_cuda():
         x = tl.inline_asm_elementwise("", "=f,0", [x], tl.float32, False, 1)
     return x
@@ -105,7 +105,7 @@ def no_remat(x: Block) -> Block:
 
 @triton.jit
 def sigmoid(x: Block) -> Block:
-    """Of float32 `x`. It takes results below 2⁻¹²⁶ for 0, which makes it quicker than `tl.sigmoid`."""
+    """Of float32 `x`. It flushes denormals to 0, which makes it faster than `tl.sigmoid`."""
     if not _INTERPRETED and tl.target_info.is_cuda():
         return tl.inline_asm_elementwise(
             "{.reg .f32 t; ex2.approx.ftz.f32 t, $1; add.f32 t, t, 1.0; rcp.approx.ftz.f32 $0, t;}",

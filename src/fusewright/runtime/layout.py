@@ -8,6 +8,8 @@ from typing import ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from fusewright.runtime.compat import is_autocasting
+
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
@@ -21,7 +23,7 @@ def next_power_of_2(n: int) -> int:
 
 
 def mma_size(n: int) -> int:
-    """The next size that tensor cores take."""
+    """`n` padded to a size that `tl.dot` takes."""
     return max(next_power_of_2(n), 16)
 
 
@@ -41,29 +43,29 @@ def upcast_all(first: Tensor, *others: Tensor) -> list[Tensor]:
 
 
 def without_autocast(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """For a reference that chooses its own precision."""
+    """Run `function` with autocast off, for a reference that chooses its own precision."""
 
     @functools.wraps(function)
-    def unlowered(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        with torch._C._DisableAutocast():
+    def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        if not is_autocasting():
+            return function(*args, **kwargs)
+        with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
             return function(*args, **kwargs)
 
-    return unlowered
+    return wrapper
 
 
 def grads_or_empty(grads: Sequence[Tensor | None], args: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """Gradients as an operator's results: one that was not asked for is an empty tensor."""
+    """Gradients as a registered operator returns them: an empty tensor stands for None."""
     return tuple([arg.new_empty(0) if grad is None else grad for grad, arg in zip(grads, args, strict=True)])
 
 
 def cast_grads_or_empty(
     grads: Sequence[Tensor], args: Sequence[Tensor], needs: Sequence[bool]
 ) -> tuple[Tensor, ...]:
-    """`grads_or_empty` for a reference, which works out every gradient, and in a wider dtype."""
-    wanted = [
-        grad.to(arg.dtype) if need else None for grad, arg, need in zip(grads, args, needs, strict=True)
-    ]
-    return grads_or_empty(wanted, args)
+    """`grads_or_empty` for a reference, which computes every gradient, and in a wider dtype."""
+    cast = [grad.to(arg.dtype) if need else None for grad, arg, need in zip(grads, args, needs, strict=True)]
+    return grads_or_empty(cast, args)
 
 
 def matrix_shape(x: Tensor) -> tuple[int, int]:
@@ -72,18 +74,18 @@ def matrix_shape(x: Tensor) -> tuple[int, int]:
 
 
 class RowView:
-    """How a kernel sees `x[..., width]`: `count` rows, reached through two `strides`.
+    """`x[..., width]` as a matrix of `count` rows, with two `strides`.
 
-    Worked out once from an example. Calling it on a tensor of the same layout returns that tensor, or
+    It is computed once from an example. Calling it on a tensor of the same layout returns that tensor, or
     a contiguous copy in the rare case that no single stride steps through its leading dimensions.
     """
 
     def __init__(self, x: Tensor) -> None:
         self.leading = tuple(x.shape[:-1])
         self.count, self.width = matrix_shape(x)
-        ghost = torch.empty_strided(x.shape, x.stride(), device="meta")
+        meta = torch.empty_strided(x.shape, x.stride(), device="meta")
         try:
-            row, column = ghost.view(self.count, self.width).stride()
+            row, column = meta.view(self.count, self.width).stride()
             self.strides, self.copies = (row if self.count > 1 else self.width, column), False
         except RuntimeError:
             self.strides, self.copies = (self.width, 1), True

@@ -23,9 +23,9 @@ class Random:
             mean, scale, generator=self._generator
         )
 
-    def weight(self, outputs: int, inputs: int) -> Tensor:
-        """A matrix that keeps its input's scale."""
-        return self(outputs, inputs, scale=max(inputs, 1) ** -0.5)
+    def weight(self, out_features: int, in_features: int) -> Tensor:
+        """A matrix that preserves its input's variance."""
+        return self(out_features, in_features, scale=max(in_features, 1) ** -0.5)
 
     def labels(self, count: int, classes: int) -> Tensor:
         return torch.empty(count, dtype=torch.int64, device=self.device).random_(
@@ -43,8 +43,8 @@ class Workload:
     backward: bool = False
     module: bool = False  # through the op's module, and beside PyTorch's
     forced: bool = True  # whether the kernel is forced, or `auto` may mix in PyTorch's
-    # For `loop`, `device` or `memory`: how many times better than the best rival, on an H100. A key such
-    # as "loop, eager" names the rival, and "device, ceiling" asks for a share of the hardware's ceiling.
+    # For `loop`, `device` or `memory`: how many times better than the best baseline, on an H100. A key such
+    # as "loop, eager" names the baseline, and "device, ceiling" asks for a share of the hardware's ceiling.
     targets: Mapping[str, float] = field(default_factory=dict)
 
 
@@ -79,8 +79,8 @@ class Spec:
 
     def leaves(self, args: Sequence[Any]) -> list[Tensor]:
         """Make every argument that can have a gradient require one, and return those."""
-        varied = [arg for i, arg in enumerate(args) if i not in self.constants]
-        floats = [arg for arg in varied if isinstance(arg, Tensor) and arg.is_floating_point()]
+        candidates = [arg for i, arg in enumerate(args) if i not in self.constants]
+        floats = [arg for arg in candidates if isinstance(arg, Tensor) and arg.is_floating_point()]
         return [arg.requires_grad_() for arg in floats if self.differentiable]
 
     def label(self, shape: Shape) -> str:

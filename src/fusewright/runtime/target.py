@@ -1,4 +1,4 @@
-"""What launch settings need to know about a GPU."""
+"""The properties of a GPU that launch configs depend on."""
 
 import functools
 from dataclasses import dataclass
@@ -11,8 +11,8 @@ import torch
 class Target:
     name: str
     num_sms: int
-    shared_memory: int  # bytes that one block may use
-    supports_pdl: bool = False  # a kernel may start before the one ahead of it has ended
+    shared_memory: int  # bytes that one CTA may use
+    supports_pdl: bool = False  # programmatic dependent launch
 
     @property
     def has_large_smem(self) -> bool:
@@ -25,11 +25,11 @@ class Target:
 
     @property
     def float32_precision(self) -> str:
-        """Its quickest kind of product with float32 accuracy."""
+        """The fastest `input_precision` of `tl.dot` that has float32 accuracy."""
         return "tf32x3" if self.is_nvidia else "ieee"
 
 
-# The interpreter runs blocks one after another, so it poses as a very small card.
+# The interpreter runs programs one after another, so it poses as a very small GPU.
 INTERPRETER = Target("interpreter", num_sms=4, shared_memory=100 * 1024)
 
 
@@ -37,12 +37,12 @@ INTERPRETER = Target("interpreter", num_sms=4, shared_memory=100 * 1024)
 def target_of(device: torch.device) -> Target:
     if device.type != "cuda":
         return INTERPRETER
-    card: Any = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
-        return Target(card.gcnArchName.split(":")[0], card.multi_processor_count, 64 * 1024)
+        return Target(gpu.gcnArchName.split(":")[0], gpu.multi_processor_count, 64 * 1024)
     return Target(
-        f"sm_{card.major}{card.minor}",
-        card.multi_processor_count,
-        card.shared_memory_per_block_optin,
-        supports_pdl=card.major >= 9,
+        f"sm_{gpu.major}{gpu.minor}",
+        gpu.multi_processor_count,
+        gpu.shared_memory_per_block_optin,
+        supports_pdl=gpu.major >= 9,
     )

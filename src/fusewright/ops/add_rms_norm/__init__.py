@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from fusewright.ops.rms_norm import (
     WHOLE_ROW,
@@ -13,13 +12,12 @@ from fusewright.ops.rms_norm import (
     gradients,
     reference,
     rms_norm,
-    suits_pytorch,
     widened_if_unlike,
 )
 from fusewright.runtime.autocast import is_autocasting
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.gradients import mask_grads
-from fusewright.runtime.op import Function, Op
+from fusewright.runtime.op import Op
 
 _checks = Checks("add_rms_norm")
 
@@ -33,8 +31,7 @@ def add_rms_norm(
     elif isinstance(x, Tensor) and isinstance(residual, Tensor) and x.dtype != residual.dtype:
         _checks.float_tensor("x", x)
         _checks.fail("residual", f"have the input's dtype, {x.dtype}", residual.dtype, TypeError)
-    call = _op.traced if is_dynamo_compiling() else _op.latest  # `_op` itself would cost a microsecond more
-    return call(x, residual, weight, eps)
+    return _op(x, residual, weight, eps)
 
 
 def _check(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float) -> None:
@@ -45,13 +42,6 @@ def _check(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float) -> No
 def _in_turn(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
     total = x + residual
     return rms_norm(total, weight, eps), total
-
-
-def _host_bound_fallback(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float) -> Function | None:
-    if x.numel() >= 2**23 or not suits_pytorch(x, residual, weight):
-        return None
-    shape = tuple(x.shape[-1:])
-    return lambda x, residual, weight, eps: (torch.rms_norm(total := x + residual, shape, weight, eps), total)
 
 
 def _backward(needs: Sequence[bool], grads: Sequence[Any], *saved: Any) -> tuple[Tensor | None, ...]:
@@ -71,5 +61,4 @@ _op = Op(
     backward_uses_result=True,
     is_supported=lambda x, *_: x.shape[-1] <= WHOLE_ROW,
     decomposition=_in_turn,
-    host_bound_fallback=_host_bound_fallback,
 )

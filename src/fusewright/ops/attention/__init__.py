@@ -14,7 +14,7 @@ from fusewright.ops.dropout_add import new_seed
 from fusewright.runtime.autocast import autocast_like_linear, is_autocasting
 from fusewright.runtime.backend import requested_backend
 from fusewright.runtime.gradients import mask_grads
-from fusewright.runtime.op import Function, Op
+from fusewright.runtime.op import Op
 
 
 def attention(
@@ -73,12 +73,6 @@ def _backward(needs: Sequence[bool], grads: Sequence[Tensor], *saved: Any) -> tu
     return mask_grads(_gradients(grads[0], out, record, needs[3], *args), needs)
 
 
-def _host_bound_fallback(*args: Any) -> Function | None:
-    from fusewright.ops.attention import direct  # which needs Triton
-
-    return direct.plan(_op, *args)
-
-
 def _results(q: Tensor, *_: Any) -> tuple[Tensor, ...]:
     return empty_like(q), q.new_empty((2, *q.shape[:3]), dtype=torch.promote_types(q.dtype, torch.float32))
 
@@ -106,7 +100,6 @@ _op = Op(
     backward=_backward,
     saved_outputs=(0, 1),
     meta_impl=_results,
-    host_bound_fallback=_host_bound_fallback,
     cpu_impl=cpu.plan,
 )
 _gradients = Op(

@@ -1,7 +1,7 @@
 """The cases that `auto` hands to cuDNN, because it measured faster there.
 
 `forward` and `backward` stand in for the kernels inside the op and keep the same record, so either backward
-pass can follow either forward pass. `direct` calls cuDNN without that record.
+pass can follow either forward pass.
 """
 
 from collections import defaultdict

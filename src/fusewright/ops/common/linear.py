@@ -52,3 +52,11 @@ def layer_gradients(grad: Tensor, x: Tensor, weight: Tensor, *needs: bool) -> tu
     """Of one layer's input, weight and bias. Those that are not needed are empty."""
     grad_bias = as_matrix(grad).sum(0) if needs[2] else None
     return grads_or_empty([*linear_gradients(needs, (grad,), x, (weight,)), grad_bias], (x, weight, weight))
+
+
+def fused_epilogue_wins(x: Tensor, weight: Tensor) -> bool:
+    """Whether our forward kernel beats cuBLAS and a separate activation, as measured on an H100."""
+    rows, width = matrix_shape(x)
+    if rows == 1 or x.dtype == torch.float32:
+        return rows == 1
+    return rows <= 16 or (width <= 1536 and is_aligned(weight))  # or cuBLAS gains more than the fusion saves

@@ -1,7 +1,6 @@
 """A whole feed-forward block. Up to width 256 it is one launch, and its hidden layer stays on the chip."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,13 +12,11 @@ from fusewright.ops.dropout_add import dropout_add, new_seed
 from fusewright.ops.ffn import reference
 from fusewright.ops.linear_gelu import linear_activation
 from fusewright.ops.linear_gelu.reference import ACTIVATIONS
-from fusewright.ops.linear_gelu.sizes import is_light
 from fusewright.runtime import gradients
 from fusewright.runtime.autocast import autocast_like_linear, is_autocasting
-from fusewright.runtime.backend import call_with_backend
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.layout import matrix_shape
-from fusewright.runtime.op import Function, Op
+from fusewright.runtime.op import Op
 
 MAX_FUSED_WIDTH = 256  # a block keeps whole rows of its input and output in registers
 
@@ -92,19 +89,7 @@ def _is_supported(x: Tensor, w1: Tensor, b1: Any, w2: Tensor, *_: object) -> boo
     return max(x.shape[-1], w2.shape[0]) <= MAX_FUSED_WIDTH
 
 
-def _is_profitable(*args: Any) -> bool:
-    return _pays(*args) and not _trains_one_odd_row(*args)
-
-
-def _trains_one_odd_row(x: Tensor, *others: Any) -> bool:
-    """cuBLAS has kernels for one row, and ours would read the weights one by one."""
-    rows, width = matrix_shape(x)
-    return (
-        rows == 1 and width % 8 != 0 and x.dtype != torch.float32 and gradients.requires_grad(x, *others[:4])
-    )
-
-
-def _pays(x: Tensor, w1: Tensor, b1: Any, w2: Tensor, b2: Any, *_: object) -> bool:
+def _is_profitable(x: Tensor, w1: Tensor, b1: Any, w2: Tensor, b2: Any, *_: object) -> bool:
     """By measurements on an H100."""
     rows, weights = matrix_shape(x)[0], w1.numel() + w2.numel()
     narrow, training = max(x.shape[-1], w2.shape[0]) <= 128, gradients.requires_grad(x, w1, b1, w2, b2)
@@ -136,25 +121,6 @@ def _decomposition(
     return y if residual is None else residual + y
 
 
-def _host_bound_fallback(*args: Any) -> Function | None:
-    """What `_decomposition` would come to, without the detour. Our own kernels are quicker where they win."""
-    x, w1, _, _, _, _, seed, _, activation, _ = args
-    if _is_supported(*args) and _pays(*args):
-        # One odd row costs our kernels 15 µs more on the GPU, but saves the host over 100.
-        return partial(call_with_backend, "triton", _op) if _trains_one_odd_row(*args) else None
-    if seed is not None or not is_light(x, w1) or not gradients.requires_grad(*args[:3]):
-        return None
-    activate, linear = ACTIVATIONS[activation], F.linear
-
-    def run(
-        x: Tensor, w1: Tensor, b1: Any, w2: Tensor, b2: Any, residual: Any, _: None, skip: bool, *__: Any
-    ) -> Tensor:
-        y = linear(activate(linear(x, w1, b1)), w2, b2)
-        return x + y if skip else y if residual is None else residual + y
-
-    return run
-
-
 def _backward(
     needs: Sequence[bool], grads: Sequence[Tensor], x: Tensor, w1: Tensor, b1: Any, w2: Tensor, *rest: Any
 ) -> tuple[Tensor | None, ...]:
@@ -181,7 +147,6 @@ _op = Op(
     is_supported=_is_supported,
     is_profitable=_is_profitable,
     decomposition=_decomposition,
-    host_bound_fallback=_host_bound_fallback,
 )
 _input_gradient = Op(
     "ffn_input_gradient(Tensor grad, Tensor x, Tensor w1, Tensor? b1, Tensor w2, Tensor? carried,"

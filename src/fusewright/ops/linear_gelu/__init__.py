@@ -4,17 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
-from fusewright.ops.common.linear import is_small, linear_gradients
+from fusewright.ops.common.linear import fused_epilogue_wins, is_small, linear_gradients
 from fusewright.ops.linear_gelu import reference
-from fusewright.ops.linear_gelu.sizes import is_light, product_wins
 from fusewright.runtime import gradients
 from fusewright.runtime.autocast import autocast_like_linear, is_autocasting
 from fusewright.runtime.checks import Checks
-from fusewright.runtime.op import Function, Op
+from fusewright.runtime.op import Op
 
 _checks = Checks("linear_gelu")
 
@@ -27,8 +24,7 @@ def linear_gelu(
         _checks.choice("approximate", approximate, ("none", "tanh"))
     if is_autocasting():
         x, weight, bias = autocast_like_linear(x, weight, bias)
-    call = _op.traced if is_dynamo_compiling() else _op.latest  # `_op` itself would cost a microsecond more
-    return call(x, weight, bias, "gelu" if approximate == "none" else "gelu_tanh", False)[0]
+    return _op(x, weight, bias, "gelu" if approximate == "none" else "gelu_tanh", False)[0]
 
 
 def linear_activation(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
@@ -51,16 +47,7 @@ def _check(x: Tensor, weight: Tensor, bias: Tensor | None, *_: object) -> None:
 def _is_profitable(x: Tensor, weight: Tensor, _: Tensor | None, activation: str, keep: bool) -> bool:
     if keep:
         return x.dtype == torch.float32 or weight.shape[0] % 8 == 0 or is_small(x, weight)
-    return product_wins(x, weight)
-
-
-def _host_bound_fallback(
-    x: Tensor, weight: Tensor, _: Tensor | None, activation: str, keep: bool
-) -> Function | None:
-    if is_small(x, weight) or not is_light(x, weight):
-        return None
-    activate, linear = reference.ACTIVATIONS[activation], F.linear
-    return lambda x, weight, bias, _, __: (activate(linear(x, weight, bias)),)
+    return fused_epilogue_wins(x, weight)
 
 
 def _backward(
@@ -90,7 +77,6 @@ _op = Op(
     backward=_backward,
     saved_outputs=(1,),
     is_profitable=_is_profitable,
-    host_bound_fallback=_host_bound_fallback,
 )
 _through_activation = Op(
     "activation_backward(Tensor grad, Tensor before, str activation) -> (Tensor, Tensor)",

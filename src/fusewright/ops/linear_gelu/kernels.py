@@ -12,8 +12,8 @@ from torch import Tensor
 
 from fusewright.ops.common import projection
 from fusewright.ops.common.activations import Activation, activate
+from fusewright.ops.common.linear import fused_epilogue_wins
 from fusewright.ops.common.projection import fetch, multiply, tile_position
-from fusewright.ops.linear_gelu.sizes import product_wins
 from fusewright.runtime.allocation import allocator
 from fusewright.runtime.backend import requested_backend
 from fusewright.runtime.language import Constants, Pointer, Scalar, Strides, block_indices
@@ -49,7 +49,7 @@ def activation_kernel(
 
 def plan(x: Tensor, weight: Tensor, _: Tensor | None, activation: str, keep: bool) -> Function:
     rows, outputs, target = RowView(x), len(weight), target_of(x.device)
-    if keep and requested_backend() == "auto" and not (rows.count <= 512 and product_wins(x, weight)):
+    if keep and requested_backend() == "auto" and not (rows.count <= 512 and fused_epilogue_wins(x, weight)):
         return plan_after_cublas(x, weight, activation)
     tile = projection.config(rows.count, outputs, rows.width, x.dtype, target)
     launch = Launch(

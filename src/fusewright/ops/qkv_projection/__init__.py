@@ -66,7 +66,6 @@ _op = Op(
     reference=reference.qkv_projection,
     backward=_backward,
     is_profitable=kernel_wins,
-    host_bound_fallback=lambda *args: None if _is_small(*args[:4]) else reference.qkv_projection,
 )
 _small_gradients = Op(
     "linear_gradients(Tensor grad, Tensor x, Tensor weight, bool for_x, bool for_weight, bool for_bias)"

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fusewright.ops.rms_norm import reference
@@ -11,7 +10,7 @@ from fusewright.runtime.autocast import is_autocasting
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.gradients import mask_grads
 from fusewright.runtime.layout import upcast
-from fusewright.runtime.op import Function, Op
+from fusewright.runtime.op import Op
 
 WHOLE_ROW = 16_384  # the widest that a block holds at once
 
@@ -45,20 +44,6 @@ def check(checks: Checks, x: Tensor, weight: Tensor | None, eps: float) -> None:
         checks.matching("weight", weight, x, (x.shape[-1],), or_float32=True)
 
 
-def suits_pytorch(x: Tensor, *others: Tensor | None) -> bool:
-    """Whether PyTorch's own fused norm takes these as they are, and gives our dtype and layout."""
-    alike = all(t is None or (t.dtype == x.dtype and t.is_contiguous()) for t in (x, *others))
-    return alike and not is_autocasting()
-
-
-def _host_bound_fallback(x: Tensor, weight: Tensor | None, eps: float) -> Function | None:
-    """From this size on, our kernels save an H100 more than they cost the host."""
-    if x.numel() >= 2**23 or not suits_pytorch(x, weight):
-        return None
-    shape = tuple(x.shape[-1:])
-    return lambda x, weight, eps: torch.rms_norm(x, shape, weight, eps)
-
-
 def _backward(
     needs: Sequence[bool], grads: Sequence[Any], x: Tensor, weight: Tensor | None, eps: float
 ) -> tuple[Tensor | None, ...]:
@@ -71,7 +56,6 @@ _op = Op(
     check=lambda *args: check(_checks, *args),
     reference=reference.rms_norm,
     backward=_backward,
-    host_bound_fallback=_host_bound_fallback,
 )
 _passing_on = Op(
     "rms_norm_and_input(Tensor x, Tensor? weight, float eps) -> Tensor",

@@ -3,15 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from fusewright.ops.swiglu_mlp import reference
 from fusewright.runtime.autocast import autocast_like_linear
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.gradients import mask_grads
-from fusewright.runtime.layout import matrix_shape
-from fusewright.runtime.op import Function, Op
+from fusewright.runtime.op import Op
 
 _checks = Checks("swiglu_mlp")
 
@@ -28,15 +26,6 @@ def _check(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor) -> None:
     _checks.matching("w_down", w_down, x, ("outputs", w_gate.shape[0]))
 
 
-def _host_bound_fallback(x: Tensor, w_gate: Tensor, *_: Tensor) -> Function | None:
-    """Up to this size the two more tensors that PyTorch saves hardly matter."""
-    return _in_pytorch if matrix_shape(x)[0] * len(w_gate) <= 2**22 else None
-
-
-def _in_pytorch(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor) -> tuple[Tensor]:
-    return (F.linear(F.silu(F.linear(x, w_gate)) * F.linear(x, w_up), w_down),)
-
-
 def _backward(needs: Sequence[bool], grads: Sequence[Tensor], *saved: Any) -> tuple[Tensor | None, ...]:
     return mask_grads(_gradients(grads[0], *saved, *needs), needs)
 
@@ -49,7 +38,6 @@ _op = Op(
     reference=reference.swiglu_mlp,
     backward=_backward,
     saved_outputs=(1, 2),
-    host_bound_fallback=_host_bound_fallback,
 )
 _gradients = Op(
     f"swiglu_mlp_gradients(Tensor grad, {_TENSORS}, Tensor gate, Tensor up, bool for_x, bool for_gate,"

@@ -1,5 +1,6 @@
-"""Repairs to Triton's interpreter, made only when `TRITON_INTERPRET=1` has turned it on."""
+"""Patches to Triton's interpreter, applied only under `TRITON_INTERPRET=1`. Each is skipped if it fails."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
@@ -8,17 +9,24 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 
-def mend(version: tuple[int, ...]) -> None:
-    """A later version than these is left as it is, since the repairs rest on private names."""
+def patch_interpreter(version: tuple[int, ...], *, speed_up: bool) -> None:
+    """Work around its bugs, and optionally cache what it recomputes. Later versions are left as they are."""
+    if version > (3, 9):
+        return
+    patches = [_keep_comparisons_boolean]
     if version == (3, 6):
-        _allow_loop_bounds()
-    if version <= (3, 9):
-        _keep_comparisons_boolean()
-        _prepare_each_module_once()
-        _remember_numpy_dtypes()
-        _remember_shapes()
-        builder = interpreter.interpreter_builder  # it would work out overflow checks, and ignore them
-        builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+        patches += [_allow_loop_bounds]
+    if speed_up:
+        patches += [_prepare_each_module_once, _cache_numpy_dtypes, _cache_shapes, _skip_overflow_checks]
+    for patch in patches:
+        with contextlib.suppress(AttributeError):
+            patch()
+
+
+def _skip_overflow_checks() -> None:
+    """It computes them, and ignores the result."""
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 
 def _allow_loop_bounds() -> None:
@@ -45,7 +53,7 @@ def _keep_comparisons_boolean() -> None:
     interpreter.InterpreterBuilder.binary_op = patched
 
 
-def _remember_numpy_dtypes() -> None:
+def _cache_numpy_dtypes() -> None:
     """It builds a table of them for every operation."""
     find, known = interpreter._get_np_dtype, dict[str, Any]()
 
@@ -57,7 +65,7 @@ def _remember_numpy_dtypes() -> None:
     interpreter._get_np_dtype = patched
 
 
-def _remember_shapes() -> None:
+def _cache_shapes() -> None:
     """It checks, wraps and names the shape of every result anew, which is a third of a kernel's time."""
     build_type, build_tensor = tl.block_type.__init__, tl.tensor.__init__
     broadcast = interpreter.TritonSemantic.broadcast_impl_value
@@ -75,12 +83,12 @@ def _remember_shapes() -> None:
             tensors[type.name] = dict(vars(self))
         vars(self).update(tensors[type.name], handle=handle, type=type, dtype=type.scalar)
 
-    def alike(self: Any, lhs: Any, rhs: Any) -> Any:
+    def broadcast_unless_equal(self: Any, lhs: Any, rhs: Any) -> Any:
         same = getattr(lhs.type, "sizes", ()) == getattr(rhs.type, "sizes", ())
         return (lhs, rhs) if same else broadcast(self, lhs, rhs)
 
     tl.block_type.__init__, tl.tensor.__init__ = new_type, new_tensor
-    interpreter.TritonSemantic.broadcast_impl_value = alike
+    interpreter.TritonSemantic.broadcast_impl_value = broadcast_unless_equal
 
 
 def _prepare_each_module_once() -> None:
