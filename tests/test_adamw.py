@@ -8,7 +8,7 @@ from support import DEVICE, kernels
 import fusewright as fw
 
 SHAPES = [(3, 5), (), (0, 4), (16_384 + 9,), (2, 3, 4, 5)]
-LAUNCHES = [f"adamw_{name}_kernel" for name in ("squares", "judge", "update", "advance")]
+LAUNCHES = [f"adamw_{name}_kernel" for name in ("grad_sumsq", "clip_coef", "update", "increment_step")]
 
 
 def parameters(dtype=torch.float32, shapes=SHAPES):
@@ -16,7 +16,7 @@ def parameters(dtype=torch.float32, shapes=SHAPES):
     return [torch.randn(shape, device=DEVICE).to(dtype).requires_grad_() for shape in shapes]
 
 
-def fill(params, seed, scale=1.0):
+def set_grads(params, seed, scale=1.0):
     torch.manual_seed(seed)
     for param in params:
         param.grad = (scale * torch.randn(param.shape, device=DEVICE)).to(param.dtype)
@@ -24,7 +24,7 @@ def fill(params, seed, scale=1.0):
 
 def run(optimizer, params, seeds):
     for seed in seeds:
-        fill(params, seed)
+        set_grads(params, seed)
         optimizer.step()
 
 
@@ -33,12 +33,12 @@ def reloaded(value):
     return torch.load(io.BytesIO(file.getvalue()), map_location="cpu")
 
 
-def same(*values):
+def assert_bitwise_equal(*values):
     torch.testing.assert_close(*values, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("limit", [None, 0.5, 1e4])
-def test_steps_are_those_of_clipping_and_then_pytorchs_adamw(limit, path):
+@pytest.mark.parametrize("max_norm", [None, 0.5, 1e4])
+def test_matches_clip_grad_norm_followed_by_pytorch_adamw(max_norm, path):
     def grouped(params):
         return [
             {"params": params[:3]},
@@ -46,18 +46,18 @@ def test_steps_are_those_of_clipping_and_then_pytorchs_adamw(limit, path):
         ]
 
     params, exact = parameters(), parameters(torch.float64)
-    ours, theirs = fw.optim.AdamW(grouped(params), max_grad_norm=limit), torch.optim.AdamW(grouped(exact))
+    ours, theirs = fw.optim.AdamW(grouped(params), max_grad_norm=max_norm), torch.optim.AdamW(grouped(exact))
     schedules = [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.7) for optimizer in (ours, theirs)]
     for step in range(4):
         for group in (params, exact):
-            fill(group, step)
+            set_grads(group, step)
             if step == 1:
                 group[0].grad = None
         grads = [copy.deepcopy(p.grad) for p in params]
-        norm = torch.nn.utils.clip_grad_norm_(exact, limit or torch.inf)
+        norm = torch.nn.utils.clip_grad_norm_(exact, max_norm or torch.inf)
         for stepper in (ours, theirs, *schedules):
             stepper.step()
-        same([p.grad for p in params], grads)
+        assert_bitwise_equal([p.grad for p in params], grads)
         assert ours.grad_norm.item() == pytest.approx(norm.item(), rel=1e-6)
     close = {"rtol": 2e-6, "atol": 2e-7, "check_dtype": False, "check_device": False}
     torch.testing.assert_close(
@@ -66,7 +66,7 @@ def test_steps_are_those_of_clipping_and_then_pytorchs_adamw(limit, path):
 
 
 @pytest.mark.kernels
-def test_a_step_is_four_launches_and_autograd_knows_of_it():
+def test_a_step_is_four_launches_and_bumps_version_counters():
     params = parameters(shapes=[(7,)] * 200)
     stale, optimizer = params[0].square().sum(), fw.optim.AdamW(params, max_grad_norm=1.0)
     with kernels() as names:
@@ -78,8 +78,8 @@ def test_a_step_is_four_launches_and_autograd_knows_of_it():
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("state_dtype", [None, torch.float32, torch.bfloat16], ids=str)
-def test_mixed_dtypes_and_awkward_layouts_agree_with_the_reference(state_dtype):
-    def awkward():
+def test_mixed_dtypes_and_noncontiguous_layouts_match_the_reference(state_dtype):
+    def noncontiguous():
         a, b, c, d = (p.detach() for p in parameters(shapes=[(6, 8), (40_001,), (20_000,), (2, 3, 4, 5)]))
         views = a[:, ::2], b[1:], c.bfloat16(), d.contiguous(memory_format=torch.channels_last), a.T.half()
         return [view.requires_grad_() for view in views]
@@ -88,12 +88,12 @@ def test_mixed_dtypes_and_awkward_layouts_agree_with_the_reference(state_dtype):
     for context in (kernels(*LAUNCHES), fw.backend("reference")):
         with context:
             run(
-                fw.optim.AdamW(params := awkward(), 0.1, max_grad_norm=50, state_dtype=state_dtype),
+                fw.optim.AdamW(params := noncontiguous(), 0.1, max_grad_norm=50, state_dtype=state_dtype),
                 params,
                 range(2),
             )
         results.append(params)
-    for ours, plain in zip(*results, strict=True):  # a rounding may rarely fall the other way
+    for ours, plain in zip(*results, strict=True):  # a stochastic rounding may rarely go the other way
         assert ((ours - plain).abs() > 2e-3).float().mean() < 0.01
 
 
@@ -104,7 +104,7 @@ def test_a_norm_that_is_not_finite_changes_nothing_and_is_counted(bad, path):
     before = copy.deepcopy((params, optimizer.state_dict()["state"]))
     params[3].grad[-1] = bad
     optimizer.step()
-    same((params, optimizer.state_dict()["state"]), before)
+    assert_bitwise_equal((params, optimizer.state_dict()["state"]), before)
     assert optimizer.skipped_steps == 1 and not optimizer.grad_norm.isfinite()
     run(optimizer, params, [1])
     assert optimizer.skipped_steps == 1 and optimizer.state[params[0]]["step"] == 2
@@ -115,7 +115,7 @@ def test_grad_scaler(unscale_first, path):
     params, plain, scaler = parameters(), parameters(), torch.amp.GradScaler(DEVICE.type, 1024.0)
     optimizer = fw.optim.AdamW(params, eps=1.0, max_grad_norm=200.0)
     for seed, factor in ((0, 1), (1, torch.inf), (2, 1)):
-        fill(params, seed, factor * scaler.scale(torch.ones((), device=DEVICE)))
+        set_grads(params, seed, factor * scaler.scale(torch.ones((), device=DEVICE)))
         if unscale_first:
             scaler.unscale_(optimizer)
         scaler.step(optimizer)
@@ -150,7 +150,7 @@ def test_a_resumed_run_equals_an_uninterrupted_one(state_dtype, path):
     second = fw.optim.AdamW(params, lr=7.0)
     second.load_state_dict(reloaded(first.state_dict()))
     run(second, params, range(2, 4))
-    same((params, second.state_dict()["state"]), (whole, unbroken.state_dict()["state"]))
+    assert_bitwise_equal((params, second.state_dict()["state"]), (whole, unbroken.state_dict()["state"]))
     assert second.skipped_steps == copy.deepcopy(second).skipped_steps == 1
 
 
@@ -164,7 +164,7 @@ def test_state_goes_to_and_from_pytorch(order, path):
     torch.testing.assert_close(params, whole)
 
 
-def test_a_state_that_does_not_fit_is_refused_and_nothing_is_lost():
+def test_a_mismatched_state_dict_is_rejected_and_the_state_is_kept():
     run(optimizer := fw.optim.AdamW(params := parameters()), params, [0])
     before, others = copy.deepcopy(optimizer.state_dict()), parameters(shapes=SHAPES[::-1])
     for theirs, message in (
@@ -175,7 +175,7 @@ def test_a_state_that_does_not_fit_is_refused_and_nothing_is_lost():
         run(theirs, others, [0])
         with pytest.raises(ValueError, match=f"AdamW: {message}"):
             optimizer.load_state_dict(theirs.state_dict())
-    same(optimizer.state_dict()["state"], before["state"])
+    assert_bitwise_equal(optimizer.state_dict()["state"], before["state"])
 
 
 @pytest.mark.parametrize(
@@ -203,7 +203,7 @@ def test_a_closure_and_a_sparse_gradient():
 
 
 @pytest.mark.gpu
-def test_a_step_never_waits_and_replays_from_a_graph_that_follows_its_learning_rate():
+def test_a_step_never_syncs_and_graph_replays_follow_a_tensor_lr():
     params, plain, graph = parameters(), parameters(), torch.cuda.CUDAGraph()
     lr = torch.tensor(0.1, device=DEVICE)
     captured, called = fw.optim.AdamW(params, lr), fw.optim.AdamW(plain, 0.1)
@@ -220,4 +220,4 @@ def test_a_step_never_waits_and_replays_from_a_graph_that_follows_its_learning_r
             called.step()
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    same(params, plain)
+    assert_bitwise_equal(params, plain)

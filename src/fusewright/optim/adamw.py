@@ -1,4 +1,4 @@
-"""AdamW with the gradient norm and clipping folded into its step."""
+"""AdamW with gradient-norm clipping fused into its step."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fusewright.optim.step import Entry, take_step
+from fusewright.optim.entry import ParamEntry
+from fusewright.optim.step import clip_and_step
 from fusewright.runtime import compat
 from fusewright.runtime.checks import FLOAT_DTYPES, Checks
 
@@ -17,15 +18,15 @@ _checks = Checks("AdamW")
 class AdamW(torch.optim.Optimizer):
     """`torch.optim.AdamW`, after `clip_grad_norm_(parameters, max_grad_norm)` if that is given.
 
-    The norm is one over all groups, and `.grad` is left as it is. A step whose norm is not finite changes
-    nothing. Moments have their parameter's dtype unless `state_dtype`, which a group may set too, says
-    otherwise. What is kept in bfloat16 is rounded stochastically, so that small updates add up.
+    The norm is global over all groups, and `.grad` is not modified. A step whose norm is not finite is
+    skipped. Moments have their parameter's dtype unless `state_dtype` is set, here or per group. bfloat16
+    parameters and moments are rounded stochastically, so that small updates accumulate.
 
     Attributes:
         grad_norm: the last step's norm before clipping, as a tensor; None before the first step.
     """
 
-    _step_supports_amp_scaling = True  # so `GradScaler` hands over its scale, and need not wait for the GPU
+    _step_supports_amp_scaling = True  # `GradScaler` then sets `grad_scale` and `found_inf`, with no sync
 
     def __init__(
         self,
@@ -42,13 +43,13 @@ class AdamW(torch.optim.Optimizer):
             _checks.number("max_grad_norm", max_grad_norm, 1e-30)
         self.max_grad_norm = max_grad_norm
         self.grad_norm: Tensor | None = None
-        self._skipped = torch.zeros((), dtype=torch.int64, device="cpu")  # it follows the parameters
+        self._skipped = torch.zeros((), dtype=torch.int64, device="cpu")  # moves to the parameters' device
         options = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, {**options, "state_dtype": state_dtype})
 
     @property
     def skipped_steps(self) -> int:
-        """How many steps had a norm that was not finite. Reading it waits for the GPU."""
+        """The number of steps skipped for a non-finite norm. Reading it synchronises with the GPU."""
         return int(self._skipped)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -69,11 +70,12 @@ class AdamW(torch.optim.Optimizer):
     def _step(self) -> None:
         if entries := list(self._entries()):
             self._skipped = self._skipped.to(entries[0].param.device)
-            from_scaler = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-            self.grad_norm = take_step(entries, self.max_grad_norm or torch.inf, *from_scaler, self._skipped)
+            grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+            max_norm = self.max_grad_norm or torch.inf
+            self.grad_norm = clip_and_step(entries, max_norm, grad_scale, found_inf, self._skipped)
 
-    def _entries(self) -> Iterator[Entry]:
-        for number, (group, param) in enumerate(self._parameters()):
+    def _entries(self) -> Iterator[ParamEntry]:
+        for index, (group, param) in enumerate(self._params_with_groups()):
             if (grad := param.grad) is None:
                 continue
             if grad.layout != torch.strided:
@@ -85,39 +87,40 @@ class AdamW(torch.optim.Optimizer):
                 state["exp_avg"], state["exp_avg_sq"] = (
                     torch.zeros_like(param, dtype=dtype) for _ in range(2)
                 )
-            yield Entry(param, grad, state["exp_avg"], state["exp_avg_sq"], state["step"], number, group)
+            yield ParamEntry(param, grad, state["exp_avg"], state["exp_avg_sq"], state["step"], index, group)
 
-    def _parameters(self) -> list[tuple[dict[str, Any], Tensor]]:
+    def _params_with_groups(self) -> list[tuple[dict[str, Any], Tensor]]:
         return [(group, param) for group in self.param_groups for param in group["params"]]
 
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "skipped_steps": self.skipped_steps}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes ours or `torch.optim.AdamW`'s. If it raises, the optimizer is as it was."""
-        own_dtypes, states = [group["state_dtype"] for group in self.param_groups], {}
+        """Also accepts `torch.optim.AdamW`'s state dict. If it raises, the optimizer is unchanged."""
+        state_dtypes, states = [group["state_dtype"] for group in self.param_groups], {}
 
-        def read(_: Any, given: dict[str, Any]) -> dict[str, Any]:
-            """The base class would round the moments to their parameters' dtype, so it gets none."""
-            for group in given["param_groups"]:
+        def pre_hook(_: Any, loaded: dict[str, Any]) -> dict[str, Any]:
+            """Withholds the moments from the base class, which would cast them to the parameters' dtype."""
+            for group in loaded["param_groups"]:
                 _check_group({**self.defaults, **group})
-            keys = [key for group in given["param_groups"] for key in group["params"]]
-            for key, (_, param) in zip(keys, self._parameters(), strict=False):
-                if state := given["state"].get(key):
+            keys = [key for group in loaded["param_groups"] for key in group["params"]]
+            for key, (_, param) in zip(keys, self._params_with_groups(), strict=False):
+                if state := loaded["state"].get(key):
                     states[param] = _checked_state(key, state, param)
-            return {**given, "state": {}}
+            return {**loaded, "state": {}}
 
-        def install(_: Any) -> None:
-            for group, dtype in zip(self.param_groups, own_dtypes, strict=True):
+        def post_hook(_: Any) -> None:
+            for group, dtype in zip(self.param_groups, state_dtypes, strict=True):
                 group["state_dtype"] = dtype or group.get("state_dtype")
-            for group, param in self._parameters():
+            for group, param in self._params_with_groups():
                 if param in states:
-                    self.state[param] = _placed(states[param], param, group["state_dtype"] or param.dtype)
+                    dtype = group["state_dtype"] or param.dtype
+                    self.state[param] = _copy_state_like(states[param], param, dtype)
             self._skipped.fill_(state_dict.get("skipped_steps", 0))
 
         with (
-            self.register_load_state_dict_pre_hook(read),
-            self.register_load_state_dict_post_hook(install, True),
+            self.register_load_state_dict_pre_hook(pre_hook),
+            self.register_load_state_dict_post_hook(post_hook, True),
         ):
             super().load_state_dict(state_dict)
 
@@ -159,8 +162,8 @@ def _checked_state(key: Any, state: dict[str, Any], param: Tensor) -> dict[str, 
 
 
 @torch.no_grad()
-def _placed(state: dict[str, Any], param: Tensor, dtype: torch.dtype) -> dict[str, Any]:
-    """A copy, laid out as `param` is."""
+def _copy_state_like(state: dict[str, Any], param: Tensor, dtype: torch.dtype) -> dict[str, Any]:
+    """A copy of the state with the device and layout of `param`."""
     moments = {
         name: torch.empty_like(param, dtype=dtype).copy_(state[name]) for name in ("exp_avg", "exp_avg_sq")
     }

@@ -1,4 +1,4 @@
-"""The host's side of the fused step: the table of tensors, and the launches over it."""
+"""Host side of the fused step: builds the tensor table and launches the multi-tensor kernels."""
 
 import functools
 import struct
@@ -8,106 +8,112 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fusewright.optim.entry import ParamEntry
 from fusewright.optim.kernels import (
-    FIRST_PIECE,
-    adamw_advance_kernel,
-    adamw_judge_kernel,
-    adamw_squares_kernel,
+    FIRST_CHUNK,
+    adamw_clip_coef_kernel,
+    adamw_grad_sumsq_kernel,
+    adamw_increment_step_kernel,
     adamw_update_kernel,
 )
-from fusewright.optim.reference import log
-from fusewright.optim.step import Entry
+from fusewright.optim.reference import log_beta
 from fusewright.runtime import compat
 from fusewright.runtime.allocation import allocator
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import cdiv
 
-PIECE, BLOCK, WARPS = 16_384, 2048, 8  # elements that a block takes in all, and at a time
+CHUNK, BLOCK, NUM_WARPS = 16_384, 2048, 8  # elements per program, and per loop iteration
 
-_captured: list[Tensor] = []  # what CUDA graphs copy their tables from
+_graph_sources: list[Tensor] = []  # pinned buffers that CUDA graphs copy from on every replay
 
 
 class Plan:
-    """What stays the same from step to step, for tensors of these sizes and dtypes."""
+    """Launches and buffers that are reused across steps, for tensors of these sizes and dtypes."""
 
-    def __init__(self, counts: tuple[int, ...], kinds: tuple[torch.dtype, ...], device: torch.device) -> None:
-        pieces = [cdiv(count, PIECE) for count in counts]
-        self.device, self.starts = device, np.cumsum([0, *pieces[:-1]])
-        self.owners = _uploaded(np.repeat(np.arange(len(counts), dtype=np.int32), pieces), device)
-        self.like = tuple(torch.empty(1, dtype=kind, device=device) for kind in kinds)
-        self.squares, self.update = (
-            Launch(kernel, (sum(pieces),), device, PIECE=PIECE, BLOCK=BLOCK, num_warps=WARPS)
-            for kernel in (adamw_squares_kernel, adamw_update_kernel)
+    def __init__(
+        self, numels: tuple[int, ...], dtypes: tuple[torch.dtype, ...], device: torch.device
+    ) -> None:
+        num_chunks = [cdiv(numel, CHUNK) for numel in numels]
+        self.device, self.first_chunks = device, np.cumsum([0, *num_chunks[:-1]])
+        self.chunk_to_tensor = _upload(np.repeat(np.arange(len(numels), dtype=np.int32), num_chunks), device)
+        self.dtype_tags = tuple(torch.empty(1, dtype=dtype, device=device) for dtype in dtypes)
+        self.grad_sumsq, self.update = (
+            Launch(kernel, (sum(num_chunks),), device, CHUNK=CHUNK, BLOCK=BLOCK, num_warps=NUM_WARPS)
+            for kernel in (adamw_grad_sumsq_kernel, adamw_update_kernel)
         )
-        self.advance = Launch(
-            adamw_advance_kernel, (cdiv(len(counts), 128),), device, rows=len(counts), BLOCK=128
+        self.increment_step = Launch(
+            adamw_increment_step_kernel, (cdiv(len(numels), 128),), device, num_tensors=len(numels), BLOCK=128
         )
-        self.new_squares = allocator((sum(pieces),), torch.float32, device)
-        self._latest: tuple[object, Any] = (None, None)
+        self.new_sumsq = allocator((sum(num_chunks),), torch.float32, device)
+        self._cached_table: tuple[object, Any] = (None, None)
 
     def table(self, rows: list[tuple[int, ...]]) -> Tensor:
-        """Uploaded only if it has changed. Gradients tend to come back to the same addresses."""
-        known, table = self._latest
-        if rows != known:
+        """Uploads only on a change: the allocator usually gives gradients the same addresses again."""
+        cached_rows, table = self._cached_table
+        if rows != cached_rows:
             array = np.array(rows, dtype=np.int64)
-            array[:, FIRST_PIECE.value] = self.starts
-            table = _uploaded(array, self.device)
-            self._latest = rows, table
+            array[:, FIRST_CHUNK.value] = self.first_chunks
+            table = _upload(array, self.device)
+            self._cached_table = rows, table
         return table
 
 
 @functools.lru_cache(64)
-def _plan_on(stream: int, *args: Any) -> Plan:
-    return Plan(*args)
+def _cached_plan(
+    stream: int, numels: tuple[int, ...], dtypes: tuple[torch.dtype, ...], device: torch.device
+) -> Plan:
+    return Plan(numels, dtypes, device)
 
 
-def _plan(counts: tuple[int, ...], kinds: tuple[torch.dtype, ...], device: torch.device) -> Plan:
+def _plan(numels: tuple[int, ...], dtypes: tuple[torch.dtype, ...], device: torch.device) -> Plan:
     if device.type != "cuda":
-        return _plan_on(0, counts, kinds, device)
+        return _cached_plan(0, numels, dtypes, device)
     if torch.cuda.is_current_stream_capturing():  # its uploads happen only when the graph is replayed
-        return Plan(counts, kinds, device)
-    return _plan_on(compat.current_raw_stream(device.index), counts, kinds, device)
+        return Plan(numels, dtypes, device)
+    return _cached_plan(compat.current_raw_stream(device.index), numels, dtypes, device)
 
 
 class Bucket:
-    """As `reference.Bucket`."""
+    """The fused counterpart of `reference.Bucket`."""
 
-    def __init__(self, entries: list[Entry]) -> None:
+    def __init__(self, entries: list[ParamEntry]) -> None:
         self.device = entries[0].param.device
-        self.stand_ins: list[tuple[Tensor, Tensor]] = []  # for tensors that are laid out awkwardly
-        self.kept: list[Tensor] = []
+        self.write_backs: list[tuple[Tensor, Tensor]] = []  # (original, contiguous copy) pairs
+        self.keep_alive: list[Tensor] = []  # temporaries that the table points to
         groups = {id(entry.group): entry.group for entry in entries}
-        options = {key: self._options(group) for key, group in groups.items()}
-        counts = tuple([entry.param.numel() for entry in entries])
+        hyperparams = {key: self._pack_hyperparams(group) for key, group in groups.items()}
+        numels = tuple([entry.param.numel() for entry in entries])
         rows = [
             (
-                *[tensor.data_ptr() for tensor in self._flat(entry)],
-                count,
-                0,
-                entry.number,
-                *options[id(entry.group)],
+                *[tensor.data_ptr() for tensor in self._contiguous_tensors(entry)],
+                numel,
+                0,  # FIRST_CHUNK, which `Plan.table` fills in
+                entry.param_index,
+                *hyperparams[id(entry.group)],
             )
-            for entry, count in zip(entries, counts, strict=True)
+            for entry, numel in zip(entries, numels, strict=True)
         ]
-        self.plan = _plan(counts, tuple([tensor.dtype for tensor in entries[0][:4]]), self.device)
+        self.plan = _plan(numels, entries[0].dtypes(), self.device)
         self.table = self.plan.table(rows)
 
-    def squares(self) -> Tensor:
-        squares = self.plan.new_squares()
-        self.plan.squares(self.table, self.plan.owners, squares, self.plan.like)
-        return squares
+    def grad_sumsq(self) -> Tensor:
+        sumsq = self.plan.new_sumsq()
+        self.plan.grad_sumsq(self.table, self.plan.chunk_to_tensor, sumsq, self.plan.dtype_tags)
+        return sumsq
 
-    def update(self, factor: Tensor) -> None:
-        factor = factor.to(self.device, torch.float32)
-        self.plan.update(self.table, self.plan.owners, factor, self.plan.like)
-        self.plan.advance(self.table, factor)
-        for real, stand_in in self.stand_ins:
-            real.copy_(stand_in)
+    def update(self, clip_coef: Tensor) -> None:
+        clip_coef = clip_coef.to(self.device, torch.float32)
+        self.plan.update(self.table, self.plan.chunk_to_tensor, clip_coef, self.plan.dtype_tags)
+        self.plan.increment_step(self.table, clip_coef)
+        for original, copy in self.write_backs:
+            original.copy_(copy)
 
-    def _flat(self, entry: Entry) -> tuple[Tensor, ...]:
-        """Its five tensors, or stand-ins, such that the first four have their elements in the same order."""
-        param, grad, first, second, step = tensors = entry[:5]
-        for name, tensor in (("exp_avg", first), ("exp_avg_sq", second), ("gradient", grad)):
+    def _contiguous_tensors(self, entry: ParamEntry) -> tuple[Tensor, ...]:
+        """Its tensors in the table's column order, as contiguous copies where the kernels need those."""
+        param, grad, step = entry.param, entry.grad, entry.step
+        exp_avg, exp_avg_sq = entry.exp_avg, entry.exp_avg_sq
+        tensors = param, grad, exp_avg, exp_avg_sq, step
+        for name, tensor in (("exp_avg", exp_avg), ("exp_avg_sq", exp_avg_sq), ("gradient", grad)):
             if tensor.shape != param.shape or tensor.device != self.device:
                 found = f"{list(tensor.shape)} on {tensor.device}"
                 raise ValueError(
@@ -119,52 +125,61 @@ class Bucket:
             and step.dtype == torch.float32
         ):
             return tensors
-        flat = (*[tensor.contiguous() for tensor in tensors[:4]], step.to(self.device, torch.float32))
-        self.stand_ins += [(a, b) for a, b in zip(tensors, flat, strict=True) if a is not b and a is not grad]
-        self.kept += flat
-        return flat
+        copies = (
+            *[tensor.contiguous() for tensor in (param, grad, exp_avg, exp_avg_sq)],
+            step.to(self.device, torch.float32),
+        )
+        self.write_backs += [
+            (a, b) for a, b in zip(tensors, copies, strict=True) if a is not b and a is not grad
+        ]
+        self.keep_alive += copies
+        return copies
 
-    def _options(self, group: dict[str, Any]) -> tuple[int, ...]:
-        """The end of a row. A learning rate on the device is read there, so that graphs can follow it."""
-        lr, address, (beta1, beta2) = group["lr"], 0, map(float, group["betas"])
+    def _pack_hyperparams(self, group: dict[str, Any]) -> tuple[int, ...]:
+        """A row's last columns. A device `lr` is passed by pointer, so that graph replays see it change."""
+        lr, lr_ptr, (beta1, beta2) = group["lr"], 0, map(float, group["betas"])
         if isinstance(lr, Tensor) and lr.device == self.device:
-            self.kept.append(lr.float())
-            lr, address = 0, self.kept[-1].data_ptr()
-        numbers = (
+            self.keep_alive.append(lr.float())
+            lr, lr_ptr = 0, self.keep_alive[-1].data_ptr()
+        values = (
             float(lr),
             group["weight_decay"],
             group["eps"],
             1 - beta1,
             beta2,
             1 - beta2,
-            log(beta1),
-            log(beta2),
+            log_beta(beta1),
+            log_beta(beta2),
         )
-        return address, *struct.unpack("4q", struct.pack("8f", *numbers))
+        return lr_ptr, *struct.unpack("4q", struct.pack("8f", *values))
 
 
-def judge(
-    squares: Tensor, max_norm: float, scale: Tensor | None, overflowed: Tensor | None, skipped: Tensor
+def norm_and_clip_coef(
+    sumsq: Tensor, max_norm: float, grad_scale: Tensor | None, found_inf: Tensor | None, skipped: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """As `reference.judge`."""
-    results = squares.new_empty(5)  # with the two 16 bytes apart, as Triton likes its addresses
-    launch = _judging(
-        len(squares), min(float(max_norm), 3e38), squares.device, scale is None, overflowed is None
+    """The fused counterpart of `reference.norm_and_clip_coef`."""
+    results = sumsq.new_empty(5)  # both results 16-byte aligned, as Triton specialises on that
+    launch = _clip_coef_launch(
+        len(sumsq), min(float(max_norm), 3e38), sumsq.device, grad_scale is None, found_inf is None
     )
-    launch(squares, *[t if t is None else t.float() for t in (scale, overflowed)], skipped, results)
+    launch(sumsq, *[t if t is None else t.float() for t in (grad_scale, found_inf)], skipped, results)
     return results[0], results[4]
 
 
 @functools.lru_cache(64)
-def _judging(count: int, max_norm: float, device: torch.device, *_: bool) -> Launch:
-    return Launch(adamw_judge_kernel, (1,), device, count=count, max_norm=max_norm, BLOCK=8192, num_warps=16)
+def _clip_coef_launch(
+    num_partials: int, max_norm: float, device: torch.device, no_grad_scale: bool, no_found_inf: bool
+) -> Launch:
+    """The two flags are only part of the cache key: a `Launch` must get None in the same places each time."""
+    fixed = {"num_partials": num_partials, "max_norm": max_norm}
+    return Launch(adamw_clip_coef_kernel, (1,), device, **fixed, BLOCK=8192, num_warps=16)
 
 
-def _uploaded(array: np.ndarray, device: torch.device) -> Tensor:
-    """Without waiting for the GPU."""
+def _upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """An asynchronous host-to-device copy."""
     host = torch.from_numpy(array)
     if device.type == "cuda":
         host = host.pin_memory()
         if torch.cuda.is_current_stream_capturing():
-            _captured.append(host)
+            _graph_sources.append(host)
     return host.to(device, non_blocking=True)

@@ -1,75 +1,89 @@
-"""One step over any mix of dtypes, devices and shards: a norm of everything, and then the updates."""
+"""One optimizer step over any mix of dtypes, devices and shards: the global norm, then the updates."""
 
 import functools
-import importlib
 from collections import defaultdict
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fusewright.optim import reference
+from fusewright.optim.entry import ParamEntry
 from fusewright.runtime.backend import uses_kernels
 
 
-class Entry(NamedTuple):
-    param: Tensor
-    grad: Tensor
-    exp_avg: Tensor
-    exp_avg_sq: Tensor
-    step: Tensor
-    number: int  # its place among all the parameters, which seeds its rounding
-    group: dict[str, Any]
+class _Sharding(NamedTuple):
+    mesh: Any
+    placements: tuple[Any, ...]
 
 
-def take_step(
-    entries: list[Entry], max_norm: float, scale: Tensor | None, overflowed: Tensor | None, skipped: Tensor
+def clip_and_step(
+    entries: list[ParamEntry],
+    max_norm: float,
+    grad_scale: Tensor | None,
+    found_inf: Tensor | None,
+    skipped: Tensor,
 ) -> Tensor:
-    """Returns the norm. The gradients are `scale` times too large; `skipped` counts the steps not taken."""
-    alike: dict[tuple[Any, ...], list[Entry]] = defaultdict(list)
+    """Returns the gradient norm. `grad_scale` and `found_inf` are `GradScaler`'s.
+
+    `skipped` is incremented if the step is skipped.
+    """
+    grouped: dict[tuple[Any, ...], list[ParamEntry]] = defaultdict(list)
     for entry in entries:
         sharding = None
         if hasattr(entry.param, "device_mesh"):
-            entry, sharding = _local(entry)
-        kinds = entry.param.dtype, entry.grad.dtype, entry.exp_avg.dtype, entry.exp_avg_sq.dtype
-        alike[sharding, entry.param.device, kinds].append(entry)
+            entry, sharding = _local_shard(entry)
+        grouped[sharding, entry.param.device, entry.dtypes()].append(entry)
 
-    buckets, squares, home, path = [], [], skipped.device, reference
-    for (sharding, device, kinds), members in alike.items():
-        fused = all(uses_kernels("AdamW", device, dtype) for dtype in kinds)
-        own: Any = _fused() if fused else reference
-        buckets.append(own.Bucket(members))
-        squares.append(_over_all_shards(buckets[-1].squares(), sharding).to(home))
-        path = own if len(buckets) == 1 else path
-    together = squares[0] if len(squares) == 1 else torch.cat(squares)
-    judge = reference.judge if together.dtype == torch.float64 else path.judge
-    scale, overflowed = (None if tensor is None else tensor.to(home) for tensor in (scale, overflowed))
-    norm, factor = judge(together, max_norm, scale, overflowed, skipped)
+    buckets: list[Any] = []
+    partial_sums, norm_device = [], skipped.device
+    norm_impl: ModuleType = reference
+    for (sharding, device, dtypes), members in grouped.items():
+        impl = _fused() if all(uses_kernels("AdamW", device, dtype) for dtype in dtypes) else reference
+        if not buckets:  # the first bucket is the one on `norm_device`
+            norm_impl = impl
+        buckets.append(bucket := impl.Bucket(members))
+        partial_sums.append(_all_reduce_shards(bucket.grad_sumsq(), sharding).to(norm_device))
+    sumsq = partial_sums[0] if len(partial_sums) == 1 else torch.cat(partial_sums)
+    if sumsq.dtype == torch.float64:
+        norm_impl = reference
+    grad_scale, found_inf = (None if t is None else t.to(norm_device) for t in (grad_scale, found_inf))
+    norm, clip_coef = norm_impl.norm_and_clip_coef(sumsq, max_norm, grad_scale, found_inf, skipped)
     for bucket in buckets:
-        bucket.update(factor)
+        bucket.update(clip_coef)
     torch.autograd.graph.increment_version([entry.param for entry in entries])
     return norm
 
 
 @functools.cache
-def _fused() -> Any:
-    return importlib.import_module("fusewright.optim.fused")  # which imports Triton
+def _fused() -> ModuleType:
+    from fusewright.optim import fused  # imports Triton
+
+    return fused
 
 
-def _local(entry: Entry) -> tuple[Entry, tuple[Any, ...]]:
-    """This rank's share of a DTensor, and how that is spread."""
-    param, grad, *moments = tensors = list[Any](entry[:4])
+def _local_shard(entry: ParamEntry) -> tuple[ParamEntry, _Sharding]:
+    """The entry with each DTensor replaced by this rank's shard."""
+    dtensors: Any = entry
+    param, grad = dtensors.param, dtensors.grad
     if grad.placements != param.placements:
-        tensors = [param, grad.redistribute(placements=param.placements), *moments]
-    return Entry._make((*[t.to_local() for t in tensors], *entry[4:])), (param.device_mesh, param.placements)
+        grad = grad.redistribute(placements=param.placements)
+    local = entry._replace(
+        param=param.to_local(),
+        grad=grad.to_local(),
+        exp_avg=dtensors.exp_avg.to_local(),
+        exp_avg_sq=dtensors.exp_avg_sq.to_local(),
+    )
+    return local, _Sharding(param.device_mesh, param.placements)
 
 
-def _over_all_shards(squares: Tensor, sharding: tuple[Any, ...] | None) -> Tensor:
-    """Plain tensors, and replicas, are taken to be the same on every rank, as under DDP."""
+def _all_reduce_shards(sumsq: Tensor, sharding: _Sharding | None) -> Tensor:
+    """Plain tensors and replicated DTensors are assumed to be equal on every rank, as under DDP."""
     if sharding is None:
-        return squares
-    total, (mesh, placements) = squares.sum(0, keepdim=True), sharding
-    for axis, placement in enumerate(placements):
+        return sumsq
+    total = sumsq.sum(0, keepdim=True)
+    for axis, placement in enumerate(sharding.placements):
         if not placement.is_replicate():
-            torch.distributed.all_reduce(total, group=mesh.get_group(axis))
+            torch.distributed.all_reduce(total, group=sharding.mesh.get_group(axis))
     return total
