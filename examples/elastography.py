@@ -1,7 +1,7 @@
 """Magnetic resonance elastography with a physics-informed network.
 
 A shear wave in tissue obeys the Helmholtz equation μ∇²u + ρω²u = 0, where the complex modulus μ is
-what a scan is after. With k = ω√(ρ/μ), the plane wave u = exp(−ikx) solves it, and is the truth here.
+what a scan estimates. With k = ω√(ρ/μ), the plane wave u = exp(−ikx) solves it, and is the ground truth.
 
     forward   u along 0.1 m, from its two end values
     inverse   μ, from 64 samples of u with 2% noise
@@ -32,13 +32,13 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 @dataclass
 class Solution:
     summary: str
-    found: Tensor  # u on a line or on a square grid
+    predicted: Tensor  # u on a line or on a square grid
     exact: Tensor
     samples: tuple[Tensor, Tensor] | None = None
 
 
 def wave(x: Tensor, direction: tuple[float, ...] = (1.0,)) -> Tensor:
-    """The truth at `x[points, dimensions]`, which is in units of LENGTH."""
+    """The exact solution at `x[points, dimensions]`, which is in units of LENGTH."""
     k = OMEGA * cmath.sqrt(DENSITY / MODULUS)
     return torch.exp(-1j * k * LENGTH * (x @ x.new_tensor(direction)))
 
@@ -51,8 +51,8 @@ def network(dimensions: int, sigma: float) -> fw.nn.FourierMLP:
 
 def helmholtz(model: fw.nn.FourierMLP, x: Tensor, modulus: complex | Tensor) -> tuple[Tensor, Tensor]:
     """u at `x`, and the equation's residual there over ρω², which makes it about as large as u."""
-    found = model.derivatives(x)
-    u, laplacian = torch.view_as_complex(found.u), torch.view_as_complex(found.laplacian)
+    derivatives = model.derivatives(x)
+    u, laplacian = torch.view_as_complex(derivatives.u), torch.view_as_complex(derivatives.laplacian)
     return u, u + modulus / (DENSITY * (OMEGA * LENGTH) ** 2) * laplacian
 
 
@@ -79,10 +79,10 @@ def square(side: int) -> Tensor:
 
 
 @torch.no_grad()
-def judged(model: nn.Module, x: Tensor, exact: Tensor) -> Solution:
-    found = torch.view_as_complex(model(x)).view(exact.shape)
+def evaluate(model: nn.Module, x: Tensor, exact: Tensor) -> Solution:
+    predicted = torch.view_as_complex(model(x)).view(exact.shape)
     return Solution(
-        f"relative L2 error {(found - exact).norm() / exact.norm():.2e}", found.cpu(), exact.cpu()
+        f"relative L2 error {(predicted - exact).norm() / exact.norm():.2e}", predicted.cpu(), exact.cpu()
     )
 
 
@@ -95,7 +95,7 @@ def forward(steps: int) -> Solution:
         return 10 * mean_square(residual) + mean_square(u[::127] - ends)
 
     fit("forward", loss, model.parameters(), steps)
-    return judged(model, line(1000), wave(line(1000)))
+    return evaluate(model, line(1000), wave(line(1000)))
 
 
 def inverse(steps: int) -> Solution:
@@ -104,14 +104,14 @@ def inverse(steps: int) -> Solution:
     measured = clean + 0.02 * clean.abs().square().mean().sqrt() * torch.randn(64, dtype=clean.dtype).to(
         DEVICE
     )
-    kilopascals = nn.Parameter(torch.tensor([2.0, 0.0], device=DEVICE))  # the first guess
+    kilopascals = nn.Parameter(torch.tensor([2.0, 0.0], device=DEVICE))  # the initial guess
 
     def loss() -> Tensor:
         u, residual = helmholtz(model, x, 1000 * torch.view_as_complex(kilopascals))
         return 0.1 * mean_square(residual) + mean_square(u[::2] - measured)
 
     fit("inverse", loss, [*model.parameters(), kilopascals], steps)
-    solution, modulus = judged(model, line(1000), wave(line(1000))), 1000 * complex(*kilopascals.tolist())
+    solution, modulus = evaluate(model, line(1000), wave(line(1000))), 1000 * complex(*kilopascals.tolist())
     solution.summary = (
         f"μ = {modulus.real:.0f} + {modulus.imag:.0f}i Pa, off by {abs(modulus / MODULUS - 1):.2%}"
     )
@@ -129,7 +129,7 @@ def plane(steps: int) -> Solution:
         return 10 * mean_square(residual) + mean_square(u[edge] - known)
 
     fit("plane", loss, model.parameters(), steps)
-    return judged(model, square(100), wave(square(100), direction).view(100, 100))
+    return evaluate(model, square(100), wave(square(100), direction).view(100, 100))
 
 
 def plot(solutions: dict[str, Solution], path: Path) -> None:
@@ -138,18 +138,19 @@ def plot(solutions: dict[str, Solution], path: Path) -> None:
         figure.subplots(1, len(solutions), squeeze=False)[0], solutions.items(), strict=True
     ):
         axes.set(title=f"{name}: {s.summary}", xlabel="mm")
-        if s.found.ndim == 2:
-            image = axes.imshow(s.found.real.T, origin="lower", extent=(0, millimetres) * 2, cmap="RdBu")
+        if s.predicted.ndim == 2:
+            image = axes.imshow(s.predicted.real.T, origin="lower", extent=(0, millimetres) * 2, cmap="RdBu")
             figure.colorbar(image, label="Re u")
             continue
-        x = torch.linspace(0, millimetres, len(s.found))
-        axes.plot(x, s.found.real, label="Re u")
-        axes.plot(x, s.found.imag, label="Im u")
+        x = torch.linspace(0, millimetres, len(s.predicted))
+        axes.plot(x, s.predicted.real, label="Re u")
+        axes.plot(x, s.predicted.imag, label="Im u")
         axes.plot(x, torch.view_as_real(s.exact), "k:", linewidth=1, label=["exact", "_"])
         if s.samples:
+            positions, measured = s.samples
             axes.plot(
-                s.samples[0] * millimetres,
-                torch.view_as_real(s.samples[1]),
+                positions * millimetres,
+                torch.view_as_real(measured),
                 "k.",
                 markersize=3,
                 label=["samples", "_"],
@@ -164,18 +165,18 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(cases))
     parser.add_argument("--steps", type=int, default=4000)
     parser.add_argument("--plot", type=Path, default=Path("elastography.png"))
-    arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - set(cases):
+    args = parser.parse_args()
+    if unknown := set(args.cases) - set(cases):
         parser.error(f"no case is named {unknown.pop()!r}; choose from {', '.join(cases)}")
-    if not arguments.plot.parent.is_dir():
-        parser.error(f"there is no folder {arguments.plot.parent} to put the plot in")
+    if not args.plot.parent.is_dir():
+        parser.error(f"there is no folder {args.plot.parent} to put the plot in")
 
     solutions = {}
-    for name in arguments.cases or ["forward", "inverse"]:
-        solutions[name] = cases[name](max(arguments.steps, 1))
+    for name in args.cases or ["forward", "inverse"]:
+        solutions[name] = cases[name](max(args.steps, 1))
         print(f"{name}: {solutions[name].summary}")
-    plot(solutions, arguments.plot)
-    print(f"plotted in {arguments.plot}")
+    plot(solutions, args.plot)
+    print(f"plotted in {args.plot}")
 
 
 if __name__ == "__main__":

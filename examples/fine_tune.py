@@ -22,7 +22,7 @@ FACTS = {
 }
 
 
-def asking(question: str) -> list[dict[str, str]]:
+def user_message(question: str) -> list[dict[str, str]]:
     return [{"role": "user", "content": question}]
 
 
@@ -30,7 +30,8 @@ def batch_of_facts(tokenizer: Any) -> dict[str, Tensor]:
     """Only the answers are labelled. The padding comes last, where no real token can attend to it."""
     ids, labels = [], []
     for question, answer in FACTS.items():
-        prompt = tokenizer.apply_chat_template(asking(question), add_generation_prompt=True)["input_ids"]
+        messages = user_message(question)
+        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
         reply = [*tokenizer.encode(answer, add_special_tokens=False), tokenizer.eos_token_id]
         ids.append(torch.tensor(prompt + reply))
         labels.append(torch.tensor([-100] * len(prompt) + reply))
@@ -46,29 +47,29 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=15)
     parser.add_argument("--save", metavar="FOLDER")
-    arguments = parser.parse_args()
+    args = parser.parse_args()
     device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
-    tokenizer = AutoTokenizer.from_pretrained(arguments.model)
-    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=dtype).to(device).train()
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(device).train()
 
     print(fw.patch(model))
     optimizer = fw.optim.AdamW(model.parameters(), lr=1e-4, max_grad_norm=1.0)
     batch = {name: tensor.to(device) for name, tensor in batch_of_facts(tokenizer).items()}
     losses = []
-    for _ in track(range(max(arguments.steps, 1)), description="training", transient=True):
+    for _ in track(range(max(args.steps, 1)), description="training", transient=True):
         loss = model(**batch, use_cache=False).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.detach())
     print(f"loss: {losses[0]:.3f} at first, {losses[-1]:.3f} at last")
-    if arguments.save:
-        model.save_pretrained(arguments.save)
-        tokenizer.save_pretrained(arguments.save)
+    if args.save:
+        model.save_pretrained(args.save)
+        tokenizer.save_pretrained(args.save)
 
     llm = fw.load(model.eval(), tokenizer=tokenizer)
     for question in FACTS:
-        print(f"{question} {llm.generate(asking(question), temperature=0, max_new_tokens=20).text}")
+        print(f"{question} {llm.generate(user_message(question), temperature=0, max_new_tokens=20).text}")
 
 
 if __name__ == "__main__":

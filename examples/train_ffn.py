@@ -17,17 +17,17 @@ from torch import Tensor, nn
 
 import fusewright as fw
 
-WIDTH, HEADS, LAYERS, LENGTH, SYMBOLS, BATCH = 128, 4, 2, 16, 32, 32
+HIDDEN_SIZE, NUM_HEADS, NUM_LAYERS, SEQ_LEN, VOCAB_SIZE, BATCH_SIZE = 128, 4, 2, 16, 32, 32
 
 
 class Block(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.attention = nn.MultiheadAttention(WIDTH, HEADS, batch_first=True)
+        self.attention = nn.MultiheadAttention(HIDDEN_SIZE, NUM_HEADS, batch_first=True)
         self.ffn: nn.Module = nn.Sequential(
-            nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH)
+            nn.Linear(HIDDEN_SIZE, 4 * HIDDEN_SIZE), nn.GELU(), nn.Linear(4 * HIDDEN_SIZE, HIDDEN_SIZE)
         )
-        self.norm1, self.norm2 = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
+        self.norm1, self.norm2 = nn.LayerNorm(HIDDEN_SIZE), nn.LayerNorm(HIDDEN_SIZE)
 
     def forward(self, x: Tensor) -> Tensor:
         normed = self.norm1(x)
@@ -38,10 +38,10 @@ class Block(nn.Module):
 class Transformer(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.embedding = nn.Embedding(SYMBOLS, WIDTH)
-        self.positions = nn.Parameter(torch.randn(LENGTH, WIDTH))
-        self.blocks = nn.Sequential(*[Block() for _ in range(LAYERS)])
-        self.head = nn.Linear(WIDTH, SYMBOLS)
+        self.embedding = nn.Embedding(VOCAB_SIZE, HIDDEN_SIZE)
+        self.positions = nn.Parameter(torch.randn(SEQ_LEN, HIDDEN_SIZE))
+        self.blocks = nn.Sequential(*[Block() for _ in range(NUM_LAYERS)])
+        self.head = nn.Linear(HIDDEN_SIZE, VOCAB_SIZE)
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.head(self.blocks(self.embedding(tokens) + self.positions))
@@ -71,13 +71,13 @@ def main() -> None:
     fused = copy.deepcopy(plain)
     for block in fused.blocks:
         block.ffn = fw.nn.FusedFFN.from_sequential(block.ffn)
-    batches = torch.randint(SYMBOLS, (steps, BATCH, LENGTH), device=device)
+    batches = torch.randint(VOCAB_SIZE, (steps, BATCH_SIZE, SEQ_LEN), device=device)
 
-    theirs, ours = train("PyTorch", plain, batches), train("FusedFFN", fused, batches)
+    baseline, ours = train("PyTorch", plain, batches), train("FusedFFN", fused, batches)
     print(f"{'step':>6}{'PyTorch':>10}{'FusedFFN':>10}")
     for step in sorted({*range(0, steps, max(steps // 10, 1)), steps - 1}):
-        print(f"{step + 1:>6}{theirs[step]:>10.4f}{ours[step]:>10.4f}")
-    print(f"largest difference: {(theirs - ours).abs().max():.2e}")
+        print(f"{step + 1:>6}{baseline[step]:>10.4f}{ours[step]:>10.4f}")
+    print(f"largest difference: {(baseline - ours).abs().max():.2e}")
 
 
 if __name__ == "__main__":

@@ -17,24 +17,27 @@ from torch import Tensor, nn
 
 import fusewright as fw
 
-WIDTH, HEADS, STREAMS, LENGTH, SYMBOLS = 64, 4, 4, 16, 32
+HIDDEN_SIZE, NUM_HEADS, NUM_STREAMS, SEQ_LEN, VOCAB_SIZE = 64, 4, 4, 16, 32
 
 
 class Attention(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.norm = nn.RMSNorm(WIDTH)
-        self.qkv = nn.Linear(WIDTH, 3 * WIDTH)
-        self.out = nn.Linear(WIDTH, WIDTH)
+        self.norm = nn.RMSNorm(HIDDEN_SIZE)
+        self.qkv = nn.Linear(HIDDEN_SIZE, 3 * HIDDEN_SIZE)
+        self.out = nn.Linear(HIDDEN_SIZE, HIDDEN_SIZE)
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, NUM_HEADS, -1)).permute(2, 0, 3, 1, 4)
         return self.out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
 
 
 def feed_forward() -> nn.Module:
     return nn.Sequential(
-        nn.RMSNorm(WIDTH), nn.Linear(WIDTH, 2 * WIDTH), nn.GELU(), nn.Linear(2 * WIDTH, WIDTH)
+        nn.RMSNorm(HIDDEN_SIZE),
+        nn.Linear(HIDDEN_SIZE, 2 * HIDDEN_SIZE),
+        nn.GELU(),
+        nn.Linear(2 * HIDDEN_SIZE, HIDDEN_SIZE),
     )
 
 
@@ -42,25 +45,25 @@ class Model(nn.Module):
     def __init__(self, layers: int, *, hyper: bool) -> None:
         super().__init__()
         torch.manual_seed(0)
-        self.embedding = nn.Embedding(SYMBOLS, WIDTH)
-        self.positions = nn.Parameter(torch.randn(LENGTH, WIDTH))
-        self.head = nn.Sequential(nn.RMSNorm(WIDTH), nn.Linear(WIDTH, SYMBOLS))
+        self.embedding = nn.Embedding(VOCAB_SIZE, HIDDEN_SIZE)
+        self.positions = nn.Parameter(torch.randn(SEQ_LEN, HIDDEN_SIZE))
+        self.head = nn.Sequential(nn.RMSNorm(HIDDEN_SIZE), nn.Linear(HIDDEN_SIZE, VOCAB_SIZE))
         blocks = [make() for _ in range(layers) for make in (Attention, feed_forward)]
         if hyper:
-            blocks = [fw.nn.HyperConnection(branch, WIDTH, STREAMS) for branch in blocks]
+            blocks = [fw.nn.HyperConnection(branch, HIDDEN_SIZE, NUM_STREAMS) for branch in blocks]
         self.hyper, self.blocks = hyper, nn.Sequential(*blocks)
 
     def forward(self, tokens: Tensor) -> Tensor:
         x = self.embedding(tokens) + self.positions
         if self.hyper:
-            return self.head(fw.reduce_streams(self.blocks(fw.expand_streams(x, STREAMS))))
+            return self.head(fw.reduce_streams(self.blocks(fw.expand_streams(x, NUM_STREAMS))))
         for branch in self.blocks:
             x = x + branch(x)
         return self.head(x)
 
 
 def train(name: str, model: nn.Module, batches: Tensor) -> tuple[list[float], float]:
-    """The loss of each step, and the median seconds of one."""
+    """The loss of each step, and the median step time in seconds."""
     optimizer, losses, times = torch.optim.AdamW(model.parameters(), lr=3e-4, fused=True), [], []
     for tokens in track(batches, description=name, transient=True):
         start = time.perf_counter()
@@ -78,10 +81,10 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--layers", type=int, default=48)
     parser.add_argument("--batch", type=int, default=16)
-    arguments, device = parser.parse_args(), "cuda" if torch.cuda.is_available() else "cpu"
-    steps, layers = max(arguments.steps, 1), max(arguments.layers, 1)
+    args, device = parser.parse_args(), "cuda" if torch.cuda.is_available() else "cpu"
+    steps, layers = max(args.steps, 1), max(args.layers, 1)
     torch.manual_seed(1)
-    batches = torch.randint(SYMBOLS, (steps, max(arguments.batch, 1), LENGTH), device=device)
+    batches = torch.randint(VOCAB_SIZE, (steps, max(args.batch, 1), SEQ_LEN), device=device)
 
     runs = {"residual": train("residual", Model(layers, hyper=False).to(device), batches)}
     with fw.backend("reference"):

@@ -84,8 +84,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("fusewright.webgpu")
     # These import transformers, which takes seconds, so they load on first use.
     if name in __all__:
-        home = "hf" if name in ("PatchReport", "patch", "unpatch") else "llm"
-        return getattr(importlib.import_module(f"fusewright.{home}"), name)
+        subpackage = "hf" if name in ("PatchReport", "patch", "unpatch") else "llm"
+        return getattr(importlib.import_module(f"fusewright.{subpackage}"), name)
     raise AttributeError(f"module 'fusewright' has no attribute {name!r}")
 
 

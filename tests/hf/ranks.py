@@ -1,4 +1,4 @@
-"""One of two gloo ranks: `python ranks.py RANK FOLDER`. It trains under DDP and FSDP2, and then alone."""
+"""One of two gloo ranks: `python ranks.py RANK FOLDER`. It trains alone, then under DDP and FSDP2."""
 
 import copy
 import json
@@ -24,9 +24,9 @@ def train(model, ids, update):
     return norms, torch.cat([weight.detach().flatten() for weight in weights])
 
 
-def sharded(model, own_head):
+def sharded(model, shard_head):
     mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
-    for module in (*model.model.layers, *[model.lm_head] * own_head, model):
+    for module in (*model.model.layers, *[model.lm_head] * shard_head, model):
         fully_shard(module, mesh=mesh)
     return model
 
@@ -50,8 +50,8 @@ def main(rank, folder):
     )
     for name, wrap in {
         "DDP": lambda model: torch.nn.parallel.DistributedDataParallel(patched(model)),
-        "FSDP2": lambda model: sharded(patched(model), own_head=False),
-        "FSDP2, head apart, patched after": lambda model: patched(sharded(model, own_head=True)),
+        "FSDP2": lambda model: sharded(patched(model), shard_head=False),
+        "FSDP2, head apart, patched after": lambda model: patched(sharded(model, shard_head=True)),
     }.items():
         model = wrap(copy.deepcopy(start).train())
         ours = fw.optim.AdamW(model.parameters(), **options, max_grad_norm=0.5)

@@ -25,7 +25,7 @@ INPUTS = {
 }
 
 
-def outcome(model, **inputs):
+def logits_and_grad(model, **inputs):
     logits = model(IDS, use_cache=False, **inputs).logits[:, 3:]
     return logits, *torch.autograd.grad(logits.square().mean(), model.get_input_embeddings().weight)
 
@@ -36,17 +36,17 @@ def test_padding_windows_and_packing(settings, name):
     model = build(settings)
     twin = type(model)(model.config).to(DEVICE)  # which shares the config, and is not patched
     twin.load_state_dict(model.state_dict())
-    want = outcome(model, **INPUTS[name])
+    want = logits_and_grad(model, **INPUTS[name])
     assert "flash attention" in fw.patch(model).fused["model.layers.0.self_attn"]
     with kernels("attention_kernel", "key_gradient_kernel") as names:
-        torch.testing.assert_close(outcome(model, **INPUTS[name]), want, rtol=1e-4, atol=1e-5)
+        torch.testing.assert_close(logits_and_grad(model, **INPUTS[name]), want, rtol=1e-4, atol=1e-5)
         assert ("find_documents_kernel" in names) == name.startswith("packed")
         count = len(names)
-        torch.testing.assert_close(outcome(twin, **INPUTS[name]), want)
+        torch.testing.assert_close(logits_and_grad(twin, **INPUTS[name]), want)
         assert len(names) == count
 
 
-def test_packed_documents_do_not_see_each_other():
+def test_packed_sequences_do_not_attend_to_each_other():
     fw.patch(model := build())
     with kernels("find_documents_kernel"), torch.no_grad():
         packed = model(IDS, position_ids=POSITIONS, use_cache=False).logits
@@ -66,15 +66,15 @@ def test_generating_from_a_left_padded_batch(settings, cache):
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)
 
 
-def test_a_mask_of_the_user_is_kept():
+def test_a_custom_4d_mask_is_kept():
     fw.patch(patched := copy.deepcopy(plain := build()))
     mask = torch.ones(2, 1, 9, 9, dtype=torch.bool, device=DEVICE)  # not causal
     with kernels():
-        got = outcome(patched, attention_mask=mask)
-    torch.testing.assert_close(got, outcome(plain, attention_mask=mask), rtol=1e-4, atol=1e-5)
+        got = logits_and_grad(patched, attention_mask=mask)
+    torch.testing.assert_close(got, logits_and_grad(plain, attention_mask=mask), rtol=1e-4, atol=1e-5)
 
 
-def test_only_the_default_is_replaced_and_it_comes_back(tmp_path):
+def test_only_sdpa_is_replaced_and_unpatch_restores_it(tmp_path):
     fw.patch(model := build())
     model.save_pretrained(tmp_path)
     assert "fusewright" not in (tmp_path / "config.json").read_text()

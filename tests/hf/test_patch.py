@@ -39,26 +39,26 @@ def results(model, **inputs):
     return {"loss": loss, **{name: p.grad for name, p in model.named_parameters() if p.grad is not None}}
 
 
-def assert_alike(patched, plain, *launched, within=2e-5, **inputs):
+def assert_matches(patched, plain, *launched, rtol=2e-5, **inputs):
     inputs = inputs or batch()
     with kernels(*launched) as names:
         got = results(patched, **inputs)
     want = results(plain, **inputs)
     assert got.keys() == want.keys()
     for name in want:
-        assert (got[name] - want[name]).norm() <= within * want[name].norm() + 1e-7, name
+        assert (got[name] - want[name]).norm() <= rtol * want[name].norm() + 1e-7, name
     return names
 
 
 @pytest.fixture(autouse=True)
-def everywhere(monkeypatch):
+def triton_in_every_thread(monkeypatch):
     monkeypatch.setenv("FUSEWRIGHT_BACKEND", "triton")  # checkpointing recomputes in autograd's thread
 
 
 @pytest.mark.parametrize("family", ["llama-yarn", "llama-biased", "mistral", "qwen2-windowed", "qwen3"])
 def test_loss_gradients_logits_and_generated_tokens(family):
     patched, plain = pair(FAMILIES[family])
-    assert_alike(
+    assert_matches(
         patched, plain, *FUSED, **batch({"mistral": 22, "qwen2-windowed": 10}.get(family, 4))
     )  # past the window
     prompt, options = batch(padded=False), {"max_new_tokens": 2, "do_sample": False, "pad_token_id": 0}
@@ -69,10 +69,10 @@ def test_loss_gradients_logits_and_generated_tokens(family):
     assert torch.equal(*tokens)
 
 
-def test_many_tokens_take_one_product_for_q_k_and_v():
+def test_many_tokens_use_one_qkv_gemm():
     patched, plain = pair({**SMALLEST, "attention_bias": True})
     with torch.profiler.profile(record_shapes=True) as profile:
-        assert_alike(patched, plain, **batch(32, padded=False))
+        assert_matches(patched, plain, **batch(32, padded=False))
     assert any([64, 32] in event.input_shapes for event in profile.events() if event.name == "aten::linear")
 
 
@@ -95,13 +95,13 @@ def test_deepseek_v4():
     )
     report = fw.patch(patched := copy.deepcopy(plain))
     assert "mixture of experts" in report.skipped["model.layers.0.mlp"]
-    assert_alike(
-        patched, plain, "mhc_post_kernel", "mhc_streams_backward_kernel", *NORMS, within=1e-3, **batch()
+    assert_matches(
+        patched, plain, "mhc_post_kernel", "mhc_streams_backward_kernel", *NORMS, rtol=1e-3, **batch()
     )
     patched.gradient_checkpointing_enable()
-    assert assert_alike(patched, plain, within=1e-3, **batch()).count("mhc_project_kernel") == 4
+    assert assert_matches(patched, plain, rtol=1e-3, **batch()).count("mhc_project_kernel") == 4
     patched.model.layers[0].ffn_hc.register_forward_hook(lambda module, args, out: None)
-    assert "mhc_post_kernel" not in assert_alike(patched, plain, "mhc_weigh_kernel", within=1e-3, **batch())
+    assert "mhc_post_kernel" not in assert_matches(patched, plain, "mhc_weigh_kernel", rtol=1e-3, **batch())
 
 
 def test_one_instance_changes_keeps_its_parameters_and_can_be_restored():
@@ -185,7 +185,7 @@ def test_a_hook_is_never_bypassed(name):
     for model in models:
         module = next(module for path, module in model.named_modules() if path.endswith(name))
         module.register_forward_hook(lambda module, args, out: out * 2 + 0.1)
-    assert_alike(*models, **batch(48 if name == "v_proj" else 6))
+    assert_matches(*models, **batch(48 if name == "v_proj" else 6))
 
 
 @pytest.mark.parametrize("patch_first", [False, True])
@@ -201,7 +201,7 @@ def test_lora_before_or_after(patch_first, targets):
 
     patched, plain = adapted(pair()[0] if patch_first else build().train()), adapted(build().train())
     report = fw.patch(copy.deepcopy(patched) if patch_first else patched)
-    assert (HEAD in assert_alike(patched, plain, *NORMS)) == ("lm_head" not in targets)
+    assert (HEAD in assert_matches(patched, plain, *NORMS)) == ("lm_head" not in targets)
     assert len(report.skipped) == (2 if "lm_head" in targets else 0)
 
 
@@ -209,7 +209,7 @@ def test_lora_before_or_after(patch_first, targets):
 def test_gradient_checkpointing(reentrant):
     patched, plain = pair()
     patched.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    assert assert_alike(patched, plain, *FUSED).count("swiglu_kernel") == 2
+    assert assert_matches(patched, plain, *FUSED).count("swiglu_kernel") == 2
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
@@ -234,7 +234,7 @@ def test_it_compiles_as_one_graph():
     torch.compiler.reset()
     patched, plain = pair({**FAMILIES["qwen3"], "num_hidden_layers": 1})
     patched.compile(fullgraph=True, backend="inductor" if DEVICE.type == "cuda" else "aot_eager")
-    assert_alike(patched, plain, *FUSED, within=1e-4, **batch(), use_cache=False)
+    assert_matches(patched, plain, *FUSED, rtol=1e-4, **batch(), use_cache=False)
 
 
 def test_copies_of_every_kind_use_their_own_weights(tmp_path):
@@ -249,10 +249,10 @@ def test_copies_of_every_kind_use_their_own_weights(tmp_path):
     torch.testing.assert_close(replica(x), 2 * plain.model.norm(x))
     assert not fw.patch(unpickled).skipped and not fw.patch(loaded).skipped
     for model in (copied, unpickled, loaded):
-        assert_alike(model, plain, *FUSED)
+        assert_matches(model, plain, *FUSED)
 
 
-def test_a_wrapper_added_later_outlives_unpatching():
+def test_a_wrapper_added_later_survives_unpatching():
     (patched, plain), calls = pair(), []
     inner = patched.forward
     patched.forward = functools.wraps(inner)(lambda **kwargs: calls.append(1) or inner(**kwargs))
@@ -261,7 +261,7 @@ def test_a_wrapper_added_later_outlives_unpatching():
     assert torch.equal(patched(**batch()).logits, plain(**batch()).logits) and len(calls) == 2
 
 
-def test_what_is_unknown_is_left_and_reported(monkeypatch):
+def test_unsupported_modules_are_skipped_and_reported(monkeypatch):
     model = build({**SMALLEST, "hidden_act": "gelu"}).train()
     signature = inspect.signature(lambda self, hidden_states, novelty: None)
     monkeypatch.setattr(type(model.model.layers[0]).forward, "__signature__", signature, raising=False)
@@ -278,7 +278,7 @@ def test_what_is_unknown_is_left_and_reported(monkeypatch):
         "model.layers.0.mlp": "its activation is GELUActivation, and not SiLU",
         "model.norm": "something else has replaced its forward",
     }
-    assert_alike(model, plain, *NORMS)
+    assert_matches(model, plain, *NORMS)
 
 
 def test_another_head_and_an_unknown_model():

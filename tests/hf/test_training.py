@@ -114,13 +114,13 @@ def test_200_steps_on_real_text_are_as_close_as_two_precisions_are():
     starts = torch.randint(len(TEXT) - 64, (200, 16 if GPU else 2, 1))
     batches, start = TEXT[starts + torch.arange(64 if GPU else 16)].to(DEVICE), build(settings).train()
 
-    def curve(lowered, fused):
+    def curve(autocast, fused):
         model, losses = copy.deepcopy(start), []
         optimizer = (fw.optim.AdamW if fused else torch.optim.AdamW)(model.parameters(), 1e-3)
         if fused:
             fw.patch(model)
         for ids in batches:
-            with torch.autocast(DEVICE.type, torch.bfloat16, enabled=lowered):
+            with torch.autocast(DEVICE.type, torch.bfloat16, enabled=autocast):
                 losses.append(model(ids, labels=ids, use_cache=False).loss)
             losses[-1].backward()
             optimizer.step()

@@ -11,8 +11,9 @@ from torch.nn.utils import prune
 import fusewright as fw
 
 
-def sequence(activation=None, outputs=24, *more):
-    return nn.Sequential(nn.Linear(24, 40), activation or nn.GELU(), nn.Linear(40, outputs), *more).to(DEVICE)
+def sequence(activation=None, out_features=24, *more):
+    layers = nn.Linear(24, 40), activation or nn.GELU(), nn.Linear(40, out_features), *more
+    return nn.Sequential(*layers).to(DEVICE)
 
 
 def tokens():

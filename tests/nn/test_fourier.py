@@ -72,7 +72,7 @@ def test_derivatives_of_any_size_keep_their_accuracy(sigma):
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("options", [{"inputs": 5}, {"width": 129}, {"depth": 9}], ids=str)
-def test_a_larger_network_takes_the_same_recurrence_in_pytorch(options):
+def test_a_larger_network_falls_back_to_pytorch(options):
     model = network(**options)
     with kernels() as names:
         assert_like_nested_autograd(model, points(5, model.in_features))
@@ -167,7 +167,7 @@ def test_a_whole_step_replays_from_a_graph():
 @pytest.mark.gpu
 @pytest.mark.parametrize("width", [64, 128])
 @pytest.mark.parametrize("count", [1000, 70_001])  # one for each choice of tile
-def test_real_sizes_are_right_and_the_same_every_time(count, width):
+def test_real_sizes_are_accurate_and_deterministic(count, width):
     model, x = network(frequencies=64, width=width, depth=4), points(count)
     with kernels(*FUSED):
         assert_like_nested_autograd(model, x.clone())

@@ -19,16 +19,16 @@ def test_deepseek_parameters_load_and_give_the_same_results(n, dtype):
         nn.init.normal_(parameter, std=0.1 if parameter.ndim == 2 else 1.0)
     ours = fw.nn.HyperConnection(nn.Tanh(), 24, n, device=DEVICE)
     ours.load_state_dict(theirs.state_dict())
-    x, upstream = torch.randn(2, 2, 5, n, 24, device=DEVICE, dtype=dtype)
-    wide, x = x.float().requires_grad_(), x.clone().requires_grad_()
+    x, grad_out = torch.randn(2, 2, 5, n, 24, device=DEVICE, dtype=dtype)
+    x_float32, x = x.float().requires_grad_(), x.clone().requires_grad_()
 
-    post, comb, collapsed = theirs(wide)
-    want = post[..., None] * collapsed.tanh()[..., None, :] + comb.mT @ wide
-    wanted = torch.autograd.grad(want, [wide, *theirs.parameters()], upstream.float())
+    post, comb, collapsed = theirs(x_float32)
+    want = post[..., None] * collapsed.tanh()[..., None, :] + comb.mT @ x_float32
+    wanted = torch.autograd.grad(want, [x_float32, *theirs.parameters()], grad_out.float())
     with kernels("mhc_weigh_kernel", "mhc_post_kernel", "mhc_streams_backward_kernel"):
         got = ours(x)
         grads = torch.autograd.grad(
-            got, [x, *[getattr(ours, name) for name in theirs.state_dict()]], upstream
+            got, [x, *[getattr(ours, name) for name in theirs.state_dict()]], grad_out
         )
     for found, expected in zip((got, *grads), (want, *wanted), strict=True):
         assert (found - expected).norm() < max(3 * torch.finfo(dtype).eps, 3e-6) * expected.norm()

@@ -1,4 +1,4 @@
-"""Fused kernels inside transformers' models."""
+"""Patches transformers models to run on the fused kernels."""
 
 from fusewright.hf.patching import PatchReport, patch, unpatch
 

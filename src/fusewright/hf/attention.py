@@ -1,8 +1,8 @@
 """`fusewright.attention` behind transformers' attention interface.
 
-transformers asks for a mask once, and hands it to every layer. Where attention is causal, ours says only
-what else limits it, in a tensor of a dtype that no real mask has. (Other objects would not get through
-all that lies between.) Any other mask is that of `sdpa`, and goes there.
+transformers builds one mask per forward pass and passes it to every layer. For causal attention ours
+encodes only the padding or the `cu_seqlens`, as a tensor whose dtype no real mask has; a non-tensor would
+not survive the code in between. Any other mask is built as for `sdpa`, and that call goes to `sdpa`.
 """
 
 from typing import Any
@@ -18,83 +18,86 @@ from fusewright.ops import attention
 from fusewright.runtime.backend import uses_kernels
 
 NAME = "fusewright"
-PADDING = torch.int8  # [batch, 1, 1, keys], or empty if nothing is padded
-BORDERS = torch.int32  # [1, 1, 1, tokens + 1], of the documents in all rows laid end to end
+PADDING_DTYPE = torch.int8  # [batch, 1, 1, kv_len], or empty if nothing is padded
+CU_SEQLENS_DTYPE = torch.int32  # [1, 1, 1, tokens + 1], of the sequences of the flattened batch
 
 
-def describe_mask(**request: Any) -> Tensor | None:
-    batch, queries, keys, first = (
-        request[name] for name in ("batch_size", "q_length", "kv_length", "kv_offset")
-    )
-    padding, device = request.get("attention_mask"), torch.device(request["device"])
-    if not _is_ours(request, device) or (padding is not None and padding.shape[1:] != (first + keys,)):
-        return sdpa_mask(**request)
-    if padding is not None and (_cannot_wait(device) or not padding.all()):
-        return padding[:, None, None, first:].to(PADDING)
-    if padding is not None or request.get("allow_is_causal_skip", True) or queries != keys or first:
-        return torch.empty(0, 0, 0, 0, dtype=PADDING, device=device)
+def make_mask(**mask_args: Any) -> Tensor | None:
+    batch, q_len = mask_args["batch_size"], mask_args["q_length"]
+    kv_len, kv_offset = mask_args["kv_length"], mask_args["kv_offset"]
+    padding, device = mask_args.get("attention_mask"), torch.device(mask_args["device"])
+    if not _is_supported(mask_args, device) or (
+        padding is not None and padding.shape[1:] != (kv_offset + kv_len,)
+    ):
+        return sdpa_mask(**mask_args)
+    if padding is not None and (_cannot_sync(device) or not padding.all()):
+        return padding[:, None, None, kv_offset:].to(PADDING_DTYPE)
+    if padding is not None or mask_args.get("allow_is_causal_skip", True) or q_len != kv_len or kv_offset:
+        return torch.empty(0, 0, 0, 0, dtype=PADDING_DTYPE, device=device)
 
-    # A document starts at each token that may not see the one before it. Spare ones are left empty.
-    rows, tokens = torch.arange(batch, device=device)[:, None], torch.arange(queries, device=device)
-    continues = request["mask_function"](rows, 0, tokens, tokens - 1) & (tokens > 0)
-    documents = (~continues).expand(batch, queries).flatten().cumsum(0)
-    numbers = torch.arange(batch * queries + 1, device=device)
-    return torch.searchsorted(documents, numbers, right=True).to(BORDERS)[None, None, None]
+    # A sequence starts at each token that cannot attend to the previous one. Unused entries are empty.
+    rows, tokens = torch.arange(batch, device=device)[:, None], torch.arange(q_len, device=device)
+    continues = mask_args["mask_function"](rows, 0, tokens, tokens - 1) & (tokens > 0)
+    seq_ids = (~continues).expand(batch, q_len).flatten().cumsum(0)
+    all_seq_ids = torch.arange(batch * q_len + 1, device=device)
+    return torch.searchsorted(seq_ids, all_seq_ids, right=True).to(CU_SEQLENS_DTYPE)[None, None, None]
 
 
-def _is_ours(request: dict[str, Any], device: torch.device) -> bool:
-    """Whether a kernel would run, and the last query lines up with the last key, unlike in a static cache."""
-    if request.get("use_vmap") or not getattr(request["config"], "is_causal", True):
+def _is_supported(mask_args: dict[str, Any], device: torch.device) -> bool:
+    """Whether a kernel would run, and the causal mask is bottom-right aligned (not so in a static cache)."""
+    if mask_args.get("use_vmap") or not getattr(mask_args["config"], "is_causal", True):
         return False
-    if isinstance(request["q_offset"], Tensor) or isinstance(request["kv_offset"], Tensor):
+    if isinstance(mask_args["q_offset"], Tensor) or isinstance(mask_args["kv_offset"], Tensor):
         return False
-    if request["q_offset"] + request["q_length"] != request["kv_offset"] + request["kv_length"]:
+    if mask_args["q_offset"] + mask_args["q_length"] != mask_args["kv_offset"] + mask_args["kv_length"]:
         return False
     return (
         device.type == "cuda"
         if torch.compiler.is_compiling()
-        else uses_kernels(NAME, device, request["dtype"])
+        else uses_kernels(NAME, device, mask_args["dtype"])
     )
 
 
-def _cannot_wait(device: torch.device) -> bool:
+def _cannot_sync(device: torch.device) -> bool:
     return torch.compiler.is_compiling() or (
         device.type == "cuda" and torch.cuda.is_current_stream_capturing()
     )
 
 
+# Pickles of patched models refer to this function by name.
 def attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **options: Any) -> Any:
     mask, window = attention_mask, options.get("sliding_window")
-    if mask is None or mask.dtype not in (PADDING, BORDERS):
+    if mask is None or mask.dtype not in (PADDING_DTYPE, CU_SEQLENS_DTYPE):
         return sdpa_attention_forward(module, q, k, v, mask, **options)
     if settings_of(module) is None:  # another model, built from the same config object
-        return sdpa_attention_forward(module, q, k, v, _dense(mask, window, q, k), **options)
-    shared = {
+        return sdpa_attention_forward(module, q, k, v, _to_dense_mask(mask, window, q, k), **options)
+    common = {
         "causal": True,
         "window": window,
         "scale": options.get("scaling"),
         "dropout_p": options.get("dropout", 0.0),
     }
-    if mask.dtype == PADDING:
-        return attention(q, k, v, mask=mask != 0 if mask.numel() else None, **shared).transpose(1, 2), None
-    packed = [x.transpose(0, 1).flatten(1, 2)[None] for x in (q, k, v)]
-    out = attention(packed[0], packed[1], packed[2], cu_seqlens=mask.flatten(), **shared)
+    if mask.dtype == PADDING_DTYPE:
+        return attention(q, k, v, mask=mask != 0 if mask.numel() else None, **common).transpose(1, 2), None
+    packed_q, packed_k, packed_v = (x.transpose(0, 1).flatten(1, 2)[None] for x in (q, k, v))
+    out = attention(packed_q, packed_k, packed_v, cu_seqlens=mask.flatten(), **common)
     return out[0].transpose(0, 1).unflatten(0, (q.shape[0], q.shape[2])), None
 
 
-def _dense(mask: Tensor, window: int | None, q: Tensor, k: Tensor) -> Tensor | None:
-    (batch, _, queries, _), keys = q.shape, k.shape[2]
-    if not mask.numel() and queries in (1, keys) and (window is None or keys < window):
+def _to_dense_mask(mask: Tensor, window: int | None, q: Tensor, k: Tensor) -> Tensor | None:
+    """The encoded mask as `sdpa` takes it."""
+    batch, q_len, kv_len = q.shape[0], q.shape[2], k.shape[2]
+    if not mask.numel() and q_len in (1, kv_len) and (window is None or kv_len < window):
         return None
-    visible = torch.ones(1, 1, queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries)
+    visible = torch.ones(1, 1, q_len, kv_len, dtype=torch.bool, device=q.device).tril(kv_len - q_len)
     if window is not None:
-        visible = visible.triu(keys - queries - window + 1)
-    if mask.dtype == PADDING:
+        visible = visible.triu(kv_len - q_len - window + 1)
+    if mask.dtype == PADDING_DTYPE:
         return visible & (mask != 0) if mask.numel() else visible
-    tokens = torch.arange(batch * keys, device=q.device).view(batch, 1, 1, keys)
-    documents = torch.searchsorted(mask.flatten(), tokens, right=True)
-    return visible & (documents == documents.mT)
+    tokens = torch.arange(batch * kv_len, device=q.device).view(batch, 1, 1, kv_len)
+    seq_ids = torch.searchsorted(mask.flatten(), tokens, right=True)
+    return visible & (seq_ids == seq_ids.mT)
 
 
 AttentionInterface.register(NAME, attend)
-AttentionMaskInterface.register(NAME, describe_mask)
+AttentionMaskInterface.register(NAME, make_mask)

@@ -1,6 +1,6 @@
-"""Giving one module instance another `forward`, and taking it away again.
+"""Overrides the `forward` of one module instance, and restores it.
 
-The module's class, parameters and hooks are not touched. A copy of the module is patched as it is.
+The module's class, parameters and hooks are not touched. A deep copy of a patched module is patched too.
 """
 
 import functools
@@ -13,23 +13,23 @@ from torch import nn
 
 from fusewright.runtime.compat import REPLICATE_METHOD
 
-# Takes the module and its arguments. It may return NotImplemented, to leave this call to the class.
+# Takes the module and its arguments. It returns NotImplemented to fall back to the class's forward.
 Forward = Callable[..., Any]
 
 _SETTINGS = "_fusewright"
 
 
-def bind(module: nn.Module, owner: Any, fused: Forward, settings: dict[str, Any]) -> None:
-    """`owner` is the class whose signature it takes."""
-    own = module.__dict__
+def bind(module: nn.Module, module_class: Any, fused: Forward, settings: dict[str, Any]) -> None:
+    """Install `fused` as the `forward`, with the signature of `module_class.forward`."""
+    attributes = module.__dict__
     if not _is_wrapped(module):
-        own["forward"] = MethodType(_method(owner, fused), module)
-    own[REPLICATE_METHOD] = MethodType(_replicate_for_data_parallel, module)
-    own[_SETTINGS] = settings
+        attributes["forward"] = MethodType(_make_forward(module_class, fused), module)
+    attributes[REPLICATE_METHOD] = MethodType(_replicate_for_data_parallel, module)
+    attributes[_SETTINGS] = settings
 
 
 def unbind(module: nn.Module) -> None:
-    """If something has wrapped our `forward` since, the wrapper stays, and reaches the class's own."""
+    """A wrapper added around our `forward` stays in place, and then reaches the class's `forward`."""
     if _has_our_forward(module):
         del module.__dict__["forward"]
     if module.__dict__.pop(_SETTINGS, None) is not None:
@@ -42,20 +42,20 @@ def settings_of(module: nn.Module) -> Any:
 
 
 def is_bound(module: nn.Module) -> bool:
-    """Whether calling the module's `forward` would run ours and nothing else."""
+    """Whether calling the module's `forward` runs ours directly, with no wrapper."""
     return _SETTINGS in module.__dict__ and _has_our_forward(module)
 
 
-def is_foreign(module: nn.Module) -> bool:
-    """Whether the instance has a `forward` that neither is ours nor was wrapped around ours."""
+def has_foreign_forward(module: nn.Module) -> bool:
+    """Whether something else replaced the instance's `forward` before it was patched."""
     return _is_wrapped(module) and _SETTINGS not in module.__dict__
 
 
 def _is_wrapped(module: nn.Module) -> bool:
-    # Pickle stores a method by name, so a patched module comes back with its class's own bound to it.
+    # Pickle stores a method by name, so an unpickled module has its class's `forward` bound to it.
     forward = module.__dict__.get("forward")
-    own = forward is None or getattr(forward, "__func__", None) is type(module).forward
-    return not own and not _has_our_forward(module)
+    is_default = forward is None or getattr(forward, "__func__", None) is type(module).forward
+    return not is_default and not _has_our_forward(module)
 
 
 def _has_our_forward(module: nn.Module) -> bool:
@@ -64,15 +64,15 @@ def _has_our_forward(module: nn.Module) -> bool:
 
 
 @functools.cache
-def _method(owner: Any, fused: Forward) -> Callable[..., Any]:
+def _make_forward(module_class: Any, fused: Forward) -> Callable[..., Any]:
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         result = fused(self, *args, **kwargs) if _SETTINGS in self.__dict__ else NotImplemented
         return type(self).forward(self, *args, **kwargs) if result is NotImplemented else result
 
-    # Its own code object, because torch.compile limits how often it compiles each.
+    # A separate code object, because torch.compile's recompile limit is per code object.
     forward.__code__ = forward.__code__.replace()
-    forward.__signature__ = inspect.signature(owner.forward)  # type: ignore[attr-defined]  # Trainer reads it
-    forward.fused_as = forward  # type: ignore[attr-defined]  # `wraps` would copy a flag, but not this identity
+    forward.__signature__ = inspect.signature(module_class.forward)  # type: ignore[attr-defined]  # Trainer reads it
+    forward.fused_as = forward  # type: ignore[attr-defined]  # a plain flag would be copied by `wraps`
     return forward
 
 

@@ -1,10 +1,10 @@
-"""Which of a family's classes get which fused `forward`."""
+"""For each model family, the fused `forward` of each of its module classes."""
 
 import importlib
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from torch import nn
 from transformers.loss.loss_utils import ForCausalLMLoss
@@ -15,122 +15,148 @@ from fusewright.nn.plain import is_dense_linear
 from fusewright.ops.common.stream_checks import MAX_STREAMS
 from fusewright.runtime.compat import may_be_hooked
 
-# The start of each family's class names, and whose attribute its attention window is.
+
+class Family(NamedTuple):
+    class_prefix: str
+    window_source: Literal["config", "module"] | None = None  # which has the `sliding_window` attribute
+
+
 FAMILIES = {
-    "llama": ("Llama", None),
-    "mistral": ("Mistral", "config"),
-    "qwen2": ("Qwen2", "module"),
-    "qwen3": ("Qwen3", "module"),
-    "deepseek_v4": ("DeepseekV4", None),
+    "llama": Family("Llama"),
+    "mistral": Family("Mistral", "config"),
+    "qwen2": Family("Qwen2", "module"),
+    "qwen3": Family("Qwen3", "module"),
+    "deepseek_v4": Family("DeepseekV4"),
 }
-_CACHES = ("past_key_values", "cache")  # transformers has renamed the argument
+_CACHE_ARG_NAMES = ("past_key_values", "cache")  # transformers has renamed the argument
 
 
 @dataclass(frozen=True)
-class Part:
-    """One kind of module. Without a `forward` it is known, and left as it is."""
+class PatchRule:
+    """How to patch one module class. Without a `forward` the class is only reported as skipped."""
 
-    owner: type[nn.Module]
+    module_class: type[nn.Module]
     forward: Forward | None
     description: str  # of the fusion, or why there is none
-    arguments: tuple[str, ...] = ()  # each spelling of the class's signature that `forward` knows
-    settings: dict[str, Any] = field(default_factory=dict)
-    obstacle: Callable[[Any], str | None] = lambda module: None  # to fusing this instance
-    shortfall: Callable[[Any], str | None] = lambda module: None  # what of it runs unfused for now
+    signatures: tuple[str, ...] = ()  # of the class's forward: each that `forward` supports
+    settings: dict[str, Any] = field(default_factory=dict)  # stored on the module, and pickled with it
+    skip_reason: Callable[[Any], str | None] = lambda module: None  # why this instance cannot be fused
+    partial_reason: Callable[[Any], str | None] = lambda module: None  # why part of it runs unfused
 
 
-def parts_of(family: str, skip_logits: bool) -> list[Part]:
-    source = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
-    prefix, window = FAMILIES[family]
+def patch_rules(family: str, skip_logits: bool) -> list[PatchRule]:
+    modeling = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+    prefix, window = FAMILIES[family].class_prefix, FAMILIES[family].window_source
 
-    def named(suffix: str) -> Any:
-        return getattr(source, prefix + suffix)
+    def lookup(suffix: str) -> Any:
+        return getattr(modeling, prefix + suffix)
 
     if family == "deepseek_v4":
-        layer = (
+        layer_signatures = (
             "hidden_states input_ids",
             "hidden_states input_ids attention_mask position_ids cache position_embeddings",
         )
         return [
-            Part(named("RMSNorm"), layers.norm_in_input_dtype, "RMS norm", ("hidden_states",)),
-            Part(
-                named("HyperConnection"),
+            PatchRule(lookup("RMSNorm"), layers.norm_in_input_dtype, "RMS norm", ("hidden_states",)),
+            PatchRule(
+                lookup("HyperConnection"),
                 layers.hyper_connection,
                 "mhc_pre",
                 ("hidden_streams",),
-                obstacle=_streams,
+                skip_reason=_check_streams,
             ),
-            Part(named("DecoderLayer"), layers.hyper_connected_layer, "mhc_pre with mhc_post", layer),
-            Part(named("Attention"), None, "compressed attention has no fused form"),
-            Part(named("SparseMoeBlock"), None, "a mixture of experts has no fused form"),
-            Part(named("ForCausalLM"), None, "its loss takes in the router's, and is left to transformers"),
+            PatchRule(
+                lookup("DecoderLayer"),
+                layers.hyper_connected_layer,
+                "mhc_pre with mhc_post",
+                layer_signatures,
+            ),
+            PatchRule(lookup("Attention"), None, "compressed attention has no fused form"),
+            PatchRule(lookup("SparseMoeBlock"), None, "a mixture of experts has no fused form"),
+            PatchRule(
+                lookup("ForCausalLM"), None, "its loss takes in the router's, and is left to transformers"
+            ),
         ]
 
-    def spelled(text: str) -> tuple[str, ...]:
-        return tuple(text.format(cache) for cache in _CACHES)
+    def with_cache_names(template: str) -> tuple[str, ...]:
+        return tuple(template.format(cache) for cache in _CACHE_ARG_NAMES)
 
-    cache = next((name for name in _CACHES if name in arguments_of(named("Attention"))), None)
-    head = "input_ids attention_mask position_ids {} inputs_embeds labels use_cache logits_to_keep"
+    cache_arg = next(
+        (name for name in _CACHE_ARG_NAMES if name in forward_arg_names(lookup("Attention"))), None
+    )
+    lm_signature = "input_ids attention_mask position_ids {} inputs_embeds labels use_cache logits_to_keep"
     return [
-        Part(named("RMSNorm"), layers.norm, "RMS norm", ("hidden_states",)),
-        Part(named("MLP"), layers.mlp, "SwiGLU", ("x",), obstacle=_activation, shortfall=_projections),
-        Part(
-            named("Attention"),
+        PatchRule(lookup("RMSNorm"), layers.norm, "RMS norm", ("hidden_states",)),
+        PatchRule(
+            lookup("MLP"),
+            layers.mlp,
+            "SwiGLU",
+            ("x",),
+            skip_reason=_check_activation,
+            partial_reason=_check_projections,
+        ),
+        PatchRule(
+            lookup("Attention"),
             layers.attention,
             "QK norm + RoPE" if family == "qwen3" else "RoPE",
-            spelled("hidden_states position_embeddings attention_mask {}"),
-            # Unpickling `interface` registers it, in a process that has never called `patch`.
-            {"cache": cache, "window": window, "source": source.__name__, "interface": attention.attend},
+            with_cache_names("hidden_states position_embeddings attention_mask {}"),
+            # Unpickling `interface` imports and so registers it, even if `patch` is never called.
+            {
+                "cache": cache_arg,
+                "window": window,
+                "source": modeling.__name__,
+                "interface": attention.attend,
+            },
         ),
-        Part(
-            named("DecoderLayer"),
+        PatchRule(
+            lookup("DecoderLayer"),
             layers.decoder_layer,
             "residual + RMS norm",
-            spelled("hidden_states attention_mask position_ids {} use_cache position_embeddings"),
-            shortfall=_norms,
+            with_cache_names("hidden_states attention_mask position_ids {} use_cache position_embeddings"),
+            partial_reason=_check_norms,
         ),
-        Part(
-            named("ForCausalLM"),
+        PatchRule(
+            lookup("ForCausalLM"),
             loss.causal_lm,
             "head + cross-entropy" if skip_logits else "cross-entropy",
-            spelled(head),
-            {"arguments": arguments_of(named("ForCausalLM")), "skip_logits": skip_logits},
-            obstacle=_loss,
-            shortfall=_head if skip_logits else lambda model: None,
+            with_cache_names(lm_signature),
+            {"arguments": forward_arg_names(lookup("ForCausalLM")), "skip_logits": skip_logits},
+            skip_reason=_check_loss,
+            partial_reason=_check_lm_head if skip_logits else lambda model: None,
         ),
     ]
 
 
-def arguments_of(owner: type[nn.Module]) -> tuple[str, ...]:
-    """The names in its `forward`'s signature, without `self` and `**kwargs`."""
-    parameters = list(inspect.signature(owner.forward).parameters.values())[1:]
+def forward_arg_names(module_class: type[nn.Module]) -> tuple[str, ...]:
+    """The parameter names of its `forward`, without `self` and `**kwargs`."""
+    parameters = list(inspect.signature(module_class.forward).parameters.values())[1:]
     return tuple(parameter.name for parameter in parameters if parameter.kind != parameter.VAR_KEYWORD)
 
 
-def _activation(mlp: Any) -> str | None:
+def _check_activation(mlp: Any) -> str | None:
     name = type(mlp.act_fn).__name__
     return None if name in ("SiLU", "SiLUActivation") else f"its activation is {name}, and not SiLU"
 
 
-def _streams(connection: Any) -> str | None:
+def _check_streams(connection: Any) -> str | None:
     return None if connection.hc_mult <= MAX_STREAMS else f"it has more than {MAX_STREAMS} streams"
 
 
-def _loss(model: Any) -> str | None:
+def _check_loss(model: Any) -> str | None:
     return None if model.loss_function is ForCausalLMLoss else "it has a loss function of its own"
 
 
-def _projections(mlp: Any) -> str | None:
+def _check_projections(mlp: Any) -> str | None:
     if layers.recomputes_activation(mlp):
         return None
     return "a projection has a bias, an adapter or a hook, so the activation is saved and not recomputed"
 
 
-def _norms(layer: Any) -> str | None:
+def _check_norms(layer: Any) -> str | None:
     hooked = may_be_hooked(layer.input_layernorm) or may_be_hooked(layer.post_attention_layernorm)
     return "a norm is hooked, so it is called apart from the residual" if hooked else None
 
 
-def _head(model: Any) -> str | None:
-    plain = is_dense_linear(model.lm_head)
-    return None if plain else "the head has an adapter or a hook, or is sharded, so its logits are computed"
+def _check_lm_head(model: Any) -> str | None:
+    dense = is_dense_linear(model.lm_head)
+    return None if dense else "the head has an adapter or a hook, or is sharded, so its logits are computed"

@@ -9,14 +9,14 @@ import transformers
 from torch import nn
 
 from fusewright.hf import attention, binding, layers
-from fusewright.hf.families import FAMILIES, Part, arguments_of, parts_of
+from fusewright.hf.families import FAMILIES, PatchRule, forward_arg_names, patch_rules
 from fusewright.ops.attention.checks import MAX_CHANNELS
 from fusewright.runtime.checks import Checks
 
 
 @dataclass(frozen=True)
 class PatchReport:
-    """By module name: what is fused, and why something is not. A module that is fused in part is in both."""
+    """By module name: what was fused, and why something was skipped. A partly fused module is in both."""
 
     fused: dict[str, str]
     skipped: dict[str, str]
@@ -35,33 +35,37 @@ class PatchReport:
 def patch(model: nn.Module, *, skip_logits: bool = True) -> PatchReport:
     """Make one transformers model run on fused kernels, in place. It may be wrapped, as by PEFT or DDP.
 
-    Parameters and state-dict keys stay as they are, and patching twice is the same as once. When the
+    Parameters and state-dict keys are unchanged, and patching is idempotent. When the
     model is training and gets `labels`, its `logits` are None, unless `skip_logits` is false.
     """
     checks = Checks("patch")
-    inner = _transformers_model(checks, model)
-    if (family := inner.config.model_type) not in FAMILIES:
+    hf_model = _transformers_model(checks, model)
+    if (family := hf_model.config.model_type) not in FAMILIES:
         checks.fail(
-            "model", f"be of one of the types {', '.join(FAMILIES)}", f"{type(inner).__name__} ({family})"
+            "model", f"be of one of the types {', '.join(FAMILIES)}", f"{type(hf_model).__name__} ({family})"
         )
-    parts, report = parts_of(family, bool(skip_logits)), PatchReport({}, {})
+    rules, report = patch_rules(family, bool(skip_logits)), PatchReport({}, {})
     for name, module in model.named_modules():
-        if (part := next((part for part in parts if isinstance(module, part.owner)), None)) is None:
+        if (rule := next((rule for rule in rules if isinstance(module, rule.module_class)), None)) is None:
             continue
         name = name or type(module).__name__
-        if part.forward is None:
-            report.skipped[name] = part.description
-        elif obstacle := _obstacle(module, part):
-            report.skipped[name] = obstacle
+        if rule.forward is None:
+            report.skipped[name] = rule.description
+        elif reason := _skip_reason(module, rule):
+            report.skipped[name] = reason
         else:
-            binding.bind(module, part.owner, part.forward, part.settings)
-            report.fused[name] = part.description
-            if shortfall := part.shortfall(module):
-                report.skipped[name] = shortfall
+            binding.bind(module, rule.module_class, rule.forward, rule.settings)
+            report.fused[name] = rule.description
+            if reason := rule.partial_reason(module):
+                report.skipped[name] = reason
     if not report.fused and not report.skipped:
-        checks.fail("model", f"be built of transformers' own {family} layers", type(inner).__qualname__)
-    if owner := next((part.owner for part in parts if part.forward is layers.attention), None):
-        modules = {name: module for name, module in model.named_modules() if isinstance(module, owner)}
+        checks.fail("model", f"be built of transformers' own {family} layers", type(hf_model).__qualname__)
+    if attention_class := next(
+        (rule.module_class for rule in rules if rule.forward is layers.attention), None
+    ):
+        modules = {
+            name: module for name, module in model.named_modules() if isinstance(module, attention_class)
+        }
         _switch_attention(modules, report)
     return report
 
@@ -76,19 +80,19 @@ def unpatch(model: nn.Module) -> None:
 
 
 def _switch_attention(modules: dict[str, Any], report: PatchReport) -> None:
-    """In all layers or in none, since they share their mask. Only the default, `sdpa`, is replaced."""
+    """Switch all layers or none, since they share one mask. Only the default, `sdpa`, is replaced."""
     for name, module in modules.items():
-        if (chosen := module.config._attn_implementation) not in ("sdpa", attention.NAME):
-            obstacle = f"its attention stays {chosen}, as the model was loaded"
+        if (implementation := module.config._attn_implementation) not in ("sdpa", attention.NAME):
+            reason = f"its attention stays {implementation}, as the model was loaded"
         elif module.head_dim > MAX_CHANNELS:
-            obstacle = f"its heads have more than {MAX_CHANNELS} channels, so its attention stays sdpa"
+            reason = f"its heads have more than {MAX_CHANNELS} channels, so its attention stays sdpa"
         elif not all(other in report.fused for other in modules):
-            obstacle = "not every layer's attention could be fused, so it stays sdpa"
+            reason = "not every layer's attention could be fused, so it stays sdpa"
         else:
             module.config._attn_implementation = attention.NAME
             report.fused[name] += " + flash attention"
             continue
-        report.skipped.setdefault(name, obstacle)
+        report.skipped.setdefault(name, reason)
 
 
 def _transformers_model(checks: Checks, model: Any) -> Any:
@@ -98,21 +102,21 @@ def _transformers_model(checks: Checks, model: Any) -> Any:
     return found
 
 
-def _obstacle(module: nn.Module, part: Part) -> str | None:
-    if author := _other_author(type(module).forward, part.owner.forward):
-        return f"its class has another forward, from {author}"
-    if " ".join(arguments := arguments_of(part.owner)) not in part.arguments:
+def _skip_reason(module: nn.Module, rule: PatchRule) -> str | None:
+    if origin := _overriding_module(type(module).forward, rule.module_class.forward):
+        return f"its class has another forward, from {origin}"
+    if " ".join(arguments := forward_arg_names(rule.module_class)) not in rule.signatures:
         return f"its forward has an unknown signature, ({', '.join(arguments)})"
-    if binding.is_foreign(module):
+    if binding.has_foreign_forward(module):
         return "something else has replaced its forward"
-    return part.obstacle(module)
+    return rule.skip_reason(module)
 
 
-def _other_author(forward: Any, known: Any) -> str | None:
-    """The module that has overridden or wrapped `known`, unless transformers itself did."""
-    author = getattr(forward, "__globals__", {}).get("__name__", type(forward).__module__)
-    if not author.startswith(("transformers.", "kernels.")):
-        return author
+def _overriding_module(forward: Any, known: Any) -> str | None:
+    """The Python module that overrode or wrapped `known`, or None if only transformers did."""
+    origin = getattr(forward, "__globals__", {}).get("__name__", type(forward).__module__)
+    if not origin.startswith(("transformers.", "kernels.")):
+        return origin
     if hasattr(forward, "__wrapped__"):
-        return _other_author(forward.__wrapped__, known)
-    return None if forward is inspect.unwrap(known) else author
+        return _overriding_module(forward.__wrapped__, known)
+    return None if forward is inspect.unwrap(known) else origin

@@ -1,4 +1,4 @@
-"""Modules over the ops."""
+"""`torch.nn` modules built on the ops."""
 
 from fusewright.nn.ffn import FusedFFN
 from fusewright.nn.fourier import Derivatives, FourierFeatures, FourierMLP

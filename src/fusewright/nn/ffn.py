@@ -19,7 +19,7 @@ _checks = Checks("FusedFFN")
 class FusedFFN(nn.Module):
     """`x + dropout(fc2(activation(fc1(x))))`, without the `x` if `residual` is false.
 
-    `fc1` and `fc2` are ordinary `nn.Linear`s. If one has been wrapped or hooked, say by LoRA or by
+    `fc1` and `fc2` are ordinary `nn.Linear`s. If one has been wrapped or hooked, as by LoRA or
     pruning, it is called as a module, unfused, so that nothing is bypassed.
     """
 
@@ -59,7 +59,7 @@ class FusedFFN(nn.Module):
         and adds its input if `residual` is true.
         """
         parts: list[Any] = list(layers)
-        last = parts.pop() if len(parts) == 4 and isinstance(parts[3], nn.Dropout) else None
+        dropout = parts.pop() if len(parts) == 4 and isinstance(parts[3], nn.Dropout) else None
         names = {nn.GELU: "gelu", nn.ReLU: "relu", nn.SiLU: "silu"}
         if (
             len(parts) != 3
@@ -70,35 +70,37 @@ class FusedFFN(nn.Module):
             _checks.fail(
                 "layers", "be Linear, then GELU, ReLU or SiLU, then Linear, and perhaps Dropout", found
             )
-        first, middle, second = parts
-        if second.in_features != first.out_features:
-            _checks.fail("the second Linear", f"take {first.out_features} features", second.in_features)
-        if residual and second.out_features != first.in_features:
+        fc1, act, fc2 = parts
+        if fc2.in_features != fc1.out_features:
+            _checks.fail("the second Linear", f"take {fc1.out_features} features", fc2.in_features)
+        if residual and fc2.out_features != fc1.in_features:
             _checks.fail(
-                "the second Linear", f"give {first.in_features} features for a residual", second.out_features
+                "the second Linear", f"give {fc1.in_features} features for a residual", fc2.out_features
             )
-        activation = "gelu_tanh" if getattr(middle, "approximate", "none") == "tanh" else names[type(middle)]
-        block = cls(1, 1, last.p if last else 0.0, activation=activation, residual=residual, device="meta")
-        block.fc1, block.fc2, block.training = first, second, (last or first).training
+        activation = "gelu_tanh" if getattr(act, "approximate", "none") == "tanh" else names[type(act)]
+        block = cls(
+            1, 1, dropout.p if dropout else 0.0, activation=activation, residual=residual, device="meta"
+        )
+        block.fc1, block.fc2, block.training = fc1, fc2, (dropout or fc1).training
         return block
 
     def forward(self, x: Tensor) -> Tensor:
         layers = submodules(self)
-        first, second = layers["fc1"], layers["fc2"]
+        fc1, fc2 = layers["fc1"], layers["fc2"]
         residual, p = x if self.residual else None, self.dropout if self.training else 0.0
-        if is_plain_linear(first) and is_plain_linear(second):
-            a, b = own_parameters(first), own_parameters(second)
+        if is_plain_linear(fc1) and is_plain_linear(fc2):
+            params1, params2 = own_parameters(fc1), own_parameters(fc2)
             return ffn(
                 x,
-                a["weight"],
-                a.get("bias"),
-                b["weight"],
-                b.get("bias"),
+                params1["weight"],
+                params1.get("bias"),
+                params2["weight"],
+                params2.get("bias"),
                 residual=residual,
                 activation=self.activation,
                 dropout_p=p,
             )
-        y = second(ACTIVATIONS[self.activation](first(x)))
+        y = fc2(ACTIVATIONS[self.activation](fc1(x)))
         y = dropout_add(y, None, new_seed(y.device), p) if p else y
         return y if residual is None else residual + y
 

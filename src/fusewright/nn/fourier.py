@@ -20,8 +20,8 @@ _checks = Checks("FourierMLP")
 class FourierFeatures(nn.Module):
     """`fourier_features(x, b)`, where `b[in_features, frequencies]` is drawn from N(0, sigma²).
 
-    `b` is a parameter if `learnable`, and else a buffer. It stays float32 when the module goes to 16
-    bits, because rounded frequencies would be other frequencies.
+    `b` is a parameter if `learnable`, and else a buffer. It stays float32 when the module is cast to
+    16 bits, because rounding would change the frequencies.
     """
 
     b: Tensor
@@ -55,12 +55,12 @@ class FourierFeatures(nn.Module):
         return fourier_features(x, self.b)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        def unrounded(tensor: Tensor) -> Tensor:
+        def keep_float32(tensor: Tensor) -> Tensor:
             result = fn(tensor)
-            lowered = result.itemsize < 4 <= tensor.itemsize
-            return tensor.to(result.device, torch.float32) if lowered else result
+            downcast = result.itemsize < 4 <= tensor.itemsize
+            return tensor.to(result.device, torch.float32) if downcast else result
 
-        return super()._apply(unrounded, recurse)
+        return super()._apply(keep_float32, recurse)
 
     def extra_repr(self) -> str:
         learnable = isinstance(self.b, nn.Parameter)
@@ -69,12 +69,12 @@ class FourierFeatures(nn.Module):
 
 @dataclass(frozen=True)
 class Derivatives:
-    """A network's result at some points, and its derivatives by their coordinates."""
+    """A network's output at some points, and its derivatives with respect to their coordinates."""
 
     u: Tensor  # [..., out]
     du: Tensor  # [..., out, in]
     d2u: Tensor  # [..., out, in]: ∂²u/∂xᵢ²
-    hessian: Tensor | None = None  # [..., out, in, in], if it was asked for
+    hessian: Tensor | None = None  # [..., out, in, in], if requested
 
     @property
     def laplacian(self) -> Tensor:
@@ -113,17 +113,17 @@ class FourierMLP(nn.Module):
             in_features, frequencies, sigma, learnable=learnable, device=device, dtype=dtype
         )
 
-        def new(*shape: int) -> Any:
+        def parameter(*shape: int) -> Any:
             return nn.Parameter(torch.empty(shape, device=device, dtype=dtype)) if all(shape) else None
 
-        self.first_weight, self.first_bias = new(width, 2 * frequencies), new(width)
-        self.hidden_weight, self.hidden_bias = new(depth - 1, width, width), new(depth - 1, width)
-        self.last_weight, self.last_bias = new(out_features, width), new(out_features)
+        self.first_weight, self.first_bias = parameter(width, 2 * frequencies), parameter(width)
+        self.hidden_weight, self.hidden_bias = parameter(depth - 1, width, width), parameter(depth - 1, width)
+        self.last_weight, self.last_bias = parameter(out_features, width), parameter(out_features)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """The features have their own."""
-        layers = self._layers()
+        """Does not reset `features`."""
+        layers = self._weights_and_biases()
         for weight, bias in zip(layers[::2], layers[1::2], strict=True):
             bound = math.sqrt(6 / sum(weight.shape[-2:]))
             nn.init.uniform_(weight, -bound, bound)
@@ -132,32 +132,32 @@ class FourierMLP(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         self._check_points(x)
         h = self.features(x)
-        *hidden, (weight, bias) = reference.pairs(self._layers())
+        *hidden, (weight, bias) = reference.pairs(self._weights_and_biases())
         for layer in hidden:
             h = F.linear(h, *layer)
             h = h.tanh() if self.activation == "tanh" else h.sin()
         return F.linear(h, weight, bias)
 
     def derivatives(self, x: Tensor, *, hessian: bool = False) -> Derivatives:
-        """The result at `x[..., in_features]` with its first and second derivatives, in one launch.
+        """The output at `x[..., in_features]` with its first and second derivatives, in one launch.
 
-        All of them can be differentiated in turn. Autocast does not lower them. More than 4 inputs, 128
-        units or 8 layers, float64, and the full `hessian` take the same recurrence in PyTorch.
+        All are differentiable, and autocast does not downcast them. More than 4 inputs, 128 units or 8
+        layers, float64, and the full `hessian` fall back to the same recurrence in PyTorch.
         """
         self._check_points(x)
-        args = (x, self.features.b, *self._layers())
+        args = (x, self.features.b, *self._weights_and_biases())
         if not hessian:
             return Derivatives(*fourier_derivatives(*args, activation=self.activation))
         check(_checks, *args, self.activation)
-        u, du, pairs = reference.carry_forward(*args, self.activation, mixed=True)
-        full = pairs.unflatten(-1, (self.in_features, self.in_features))
+        u, du, mixed = reference.carry_forward(*args, self.activation, mixed=True)
+        full = mixed.unflatten(-1, (self.in_features, self.in_features))
         return Derivatives(u, du, full.diagonal(dim1=-2, dim2=-1), full)
 
-    def _layers(self) -> list[Tensor]:
-        first, hidden = self.first_weight, [self.hidden_weight, self.hidden_bias]
+    def _weights_and_biases(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+        first, hidden = self.first_weight, (self.hidden_weight, self.hidden_bias)
         if self.depth == 1:
-            hidden = [first.new_empty(0, self.width, self.width), first.new_empty(0, self.width)]
-        return [first, self.first_bias, *hidden, self.last_weight, self.last_bias]
+            hidden = first.new_empty(0, self.width, self.width), first.new_empty(0, self.width)
+        return first, self.first_bias, *hidden, self.last_weight, self.last_bias
 
     def _check_points(self, x: Tensor) -> None:
         _checks.float_tensor("x", x)

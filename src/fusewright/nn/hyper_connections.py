@@ -1,4 +1,4 @@
-"""Residual connections widened into several streams (mHC, arXiv 2512.24880)."""
+"""Hyper-connections: a residual stream widened into several (mHC, arXiv 2512.24880)."""
 
 import math
 from typing import Any
@@ -15,7 +15,7 @@ from fusewright.runtime.checks import Checks
 
 
 def expand_streams(x: Tensor, streams: int = 4) -> Tensor:
-    """From `x[..., width]` to that many copies of it, `[..., streams, width]`."""
+    """Copy `x[..., hidden_size]` into each stream of `[..., streams, hidden_size]`."""
     checks = Checks("expand_streams")
     checks.float_tensor("x", x)
     checks.integer("streams", streams, 1, MAX_STREAMS)
@@ -27,15 +27,15 @@ def expand_streams(x: Tensor, streams: int = 4) -> Tensor:
 
 
 def reduce_streams(x: Tensor) -> Tensor:
-    """From `x[..., n, width]` to the mean of the streams, which undoes `expand_streams`."""
+    """The mean over the streams of `x[..., streams, hidden_size]`, which undoes `expand_streams`."""
     check_streams(Checks("reduce_streams"), "x", x)
     return x.mean(-2)
 
 
 class StreamMix(nn.Module):
-    """`stream_mix` with learned matrices, called as `(x, transformed)`. At first it is about their sum.
+    """`stream_mix` with learned matrices, called as `(x, transformed)`. Initially close to their sum.
 
-    `h_res` is the Sinkhorn of its logits. The other two are a softmax over the index that is summed.
+    `h_res` is the Sinkhorn of its logits. The other two are a softmax over the contracted index.
     """
 
     def __init__(
@@ -78,7 +78,7 @@ class HyperConnection(nn.Module):
     """A per-token hyper-connection around `branch`, from streams `[..., streams, dim]` to the same.
 
     Further arguments go to the branch. If that returns a tuple, its first item is mixed in and the rest
-    are returned after the streams. At first the module adds about `branch(mean of the streams)` to each
+    are returned after the streams. Initially the module adds about `branch(mean of the streams)` to each
     stream. `fn`, `scale` and `base` are those of transformers' `DeepseekV4HyperConnection`.
     """
 
@@ -104,23 +104,23 @@ class HyperConnection(nn.Module):
         checks.number("norm_eps", norm_eps, 0)
         self.branch, self.dim, self.streams = branch, dim, streams
         self.iters, self.eps, self.norm_eps = iters, eps, norm_eps
-        mixes = streams * (streams + 2)
+        num_logits = streams * (streams + 2)
         self.fn, self.scale, self.base = (
             nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
-            for shape in ((mixes, streams * dim), (3,), (mixes,))
+            for shape in ((num_logits, streams * dim), (3,), (num_logits,))
         )
         self.reset_parameters()
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """The branch is left as it is."""
+        """Does not reset the branch."""
         n = self.streams
-        nn.init.normal_(self.fn, std=(n * self.dim) ** -0.5)  # which lets equal streams drift apart
+        nn.init.normal_(self.fn, std=(n * self.dim) ** -0.5)  # breaks the symmetry of equal streams
         nn.init.constant_(self.scale, 0.01)
-        for_pre, for_post, for_comb = self.base.split([n, n, n * n])
-        for_pre.fill_(-math.log(n - 1) if n > 1 else _diagonal_logit(1))  # pre = 1 / n
-        for_post.zero_()
-        nn.init.eye_(for_comb.view(n, n)).mul_(_diagonal_logit(n))
+        pre_bias, post_bias, comb_bias = self.base.split([n, n, n * n])
+        pre_bias.fill_(-math.log(n - 1) if n > 1 else _diagonal_logit(1))  # pre = 1 / n
+        post_bias.zero_()
+        nn.init.eye_(comb_bias.view(n, n)).mul_(_diagonal_logit(n))
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         if isinstance(x, Tensor) and x.shape[-2:] != (self.streams, self.dim):
@@ -139,5 +139,5 @@ class HyperConnection(nn.Module):
 
 
 def _diagonal_logit(n: int) -> float:
-    """Among n - 1 zeros it takes 99% of a softmax: near the identity, with a gradient left to learn by."""
+    """The logit that gets 99% of a softmax with n - 1 zeros: near the identity, but not saturated."""
     return math.log(99 * max(n - 1, 1))

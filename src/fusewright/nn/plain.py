@@ -1,4 +1,4 @@
-"""Whether a module may be fused away: only if calling it would do nothing that the fusion does not."""
+"""Checks that a fusion may bypass a module, because calling it would have no other effect."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from fusewright.runtime.compat import may_be_hooked, own_parameters
 
 
 def is_plain_linear(layer: Any) -> bool:
-    """Whether calling it would be `F.linear` with its own parameters, and no more."""
+    """Whether calling it is exactly `F.linear` on its own parameters: no subclass, wrapper or hook."""
     return (
         type(layer) is nn.Linear
         and "forward" not in layer.__dict__
@@ -18,5 +18,5 @@ def is_plain_linear(layer: Any) -> bool:
 
 
 def is_dense_linear(layer: Any) -> bool:
-    """Plain, with a weight that is neither quantised nor sharded."""
+    """A plain linear whose weight is neither quantised nor sharded."""
     return is_plain_linear(layer) and type(layer.weight) in (nn.Parameter, Tensor)

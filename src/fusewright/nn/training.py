@@ -28,9 +28,9 @@ class RMSNorm(nn.RMSNorm):
 
 
 class CrossEntropyLoss(nn.CrossEntropyLoss):
-    """`nn.CrossEntropyLoss` on `cross_entropy`, so with classes on dimension 1, and a float32 result.
+    """`nn.CrossEntropyLoss` on `cross_entropy`, with classes on dimension 1. The result is float32.
 
-    With every label ignored the mean is 0. Class weights and soft targets are left to PyTorch.
+    With every label ignored the mean is 0. Class weights and soft targets fall back to PyTorch.
     """
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
@@ -47,9 +47,9 @@ class CrossEntropyLoss(nn.CrossEntropyLoss):
 
 
 class LinearCrossEntropyLoss(nn.Module):
-    """A head, `linear`, with its loss, for `input[..., in_features]`. As in newer versions of PyTorch.
+    """An output layer, `linear`, fused with its loss, for `input[..., in_features]`, as in newer PyTorch.
 
-    If `linear` is hooked or wrapped, as by LoRA, it is called, and so all the logits are held.
+    If `linear` is hooked or wrapped, as by LoRA, it is called as a module, which materialises the logits.
     """
 
     def __init__(
