@@ -1,4 +1,4 @@
-"""`fusewright bench`: what it measures, stores and draws. No test here judges a time."""
+"""`fusewright bench`: what it measures, stores and draws. No test here asserts on a timing."""
 
 import json
 import re
@@ -16,7 +16,7 @@ from fusewright.runtime.spec import Random
 STORED = ROOT / "tests" / "data" / "bench-format-1.json"  # by the first release, on a CPU
 
 
-def test_bench_reports_rivals_as_a_table_and_as_json(run, monkeypatch):
+def test_bench_reports_baselines_as_a_table_and_as_json(run, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)  # spares the suite a C++ compiler
     code, out, _ = run("bench", "gate_up_swiglu", "--shape", "1,64,96", "--json")
     document = json.loads(out)
@@ -30,10 +30,10 @@ def test_bench_reports_rivals_as_a_table_and_as_json(run, monkeypatch):
 
 
 @pytest.mark.parametrize("name", bench.SCENARIOS)
-def test_bench_times_each_scenario_beside_its_rivals(name, run, monkeypatch):
+def test_bench_times_each_scenario_against_its_baselines(name, run, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     monkeypatch.setattr(timing, "REPEATS", 1)
-    monkeypatch.setattr(hyper_connections, "MODULES", 2)
+    monkeypatch.setattr(hyper_connections, "NUM_MODULES", 2)
     code, out, err = run("bench", name, "--device", "cpu", "--json")
     assert code == 0, err
     results = json.loads(out)["results"]
@@ -43,7 +43,7 @@ def test_bench_times_each_scenario_beside_its_rivals(name, run, monkeypatch):
     assert name != "sweep" or {r["case"].split()[0] for r in results} == set(specs())
 
 
-def test_a_wrong_generator_is_timed_by_no_job(monkeypatch):
+def test_no_job_times_a_generator_with_wrong_logits(monkeypatch):
     from fusewright.bench import decode, results, shapes
 
     monkeypatch.setattr(decode.LLM, "logits", lambda self, ids, prefill: torch.zeros(len(ids), 101))
@@ -63,7 +63,9 @@ def test_bench_decode_times_the_public_generator(run):
 def test_the_sweep_has_odd_sizes_that_every_op_takes():
     for spec in specs().values():
         shapes = sweep.shapes(spec, on_gpu=True)
-        assert len(shapes) >= len(sweep.COUNTS) and not {work.shape for work in spec.workloads} & set(shapes)
+        assert len(shapes) >= len(sweep.TOKEN_COUNTS) and not {work.shape for work in spec.workloads} & set(
+            shapes
+        )
         with torch.no_grad():
             spec.op(*spec.inputs(Random(torch.float32, "meta"), *shapes[1]), **spec.options)
 
@@ -74,7 +76,7 @@ def test_the_sweep_has_each_form_of_projection_at_each_alignment():
     assert forms == {(form, rest) for form in range(3) for rest in (0, 1, 8)}
 
 
-def test_a_run_records_its_commit_and_shows_again_as_it_was(run, tmp_path, monkeypatch):
+def test_a_run_records_its_commit_and_round_trips(run, tmp_path, monkeypatch):
     pytest.importorskip("matplotlib")
     assert not (ROOT / ".git").exists() or re.fullmatch(r"[0-9a-f]{12}(-dirty)?", machine.commit())
     monkeypatch.setenv("FUSEWRIGHT_COMMIT", "abc123")
@@ -110,7 +112,7 @@ def test_a_stored_run_becomes_a_page_and_a_chart_with_its_losses(run, tmp_path, 
     assert "needs --from" in run("bench", "--case", "*")[2]
 
 
-def test_a_page_tells_two_runs_on_one_card_apart(run, tmp_path):
+def test_a_page_tells_two_runs_on_one_gpu_apart(run, tmp_path):
     document = json.loads(STORED.read_text())
     document["machine"]["commit"] = "abc123"
     (file := tmp_path / "run.json").write_text(json.dumps(document))

@@ -45,7 +45,7 @@ def test_a_tokenizer_whose_limit_is_text_is_refused_by_name(run, folder, tmp_pat
     assert code == 1 and "model_max_length must be a number, got '2048'" in err
 
 
-def test_chat_remembers_resets_and_outlives_an_error(run, folder):
+def test_chat_keeps_history_resets_and_survives_an_error(run, folder):
     chat = fw.load(folder).chat()
     first, second = (chat.send(text, max_new_tokens=5).text for text in ("one", "two"))
     typed = b"one\n\n" + b"x" * 2000 + b"\ntwo\r\n/reset\none\n/exit\nunread\n"
@@ -110,7 +110,7 @@ def test_check_launches_every_kernel(run):
 def test_a_wrong_optimizer_fails_check(run, monkeypatch):
     from fusewright.optim import fused
 
-    monkeypatch.setattr(fused, "log", lambda beta: math.log(beta) * 1.1)
+    monkeypatch.setattr(fused, "log_beta", lambda beta: math.log(beta) * 1.1)
     code, out, _ = run("check", "adamw", "--device", DEVICE)
     assert code == 1 and out.count("MISMATCH") == len(DTYPES), out
 
@@ -131,7 +131,7 @@ def test_a_wrong_kernel_fails_check_and_is_not_timed(run, monkeypatch):
     assert (code, out) == (1, "") and "is wrong" in err
 
 
-def test_bench_goes_on_after_a_case_that_does_not_fit(run, monkeypatch):
+def test_bench_continues_after_running_out_of_memory(run, monkeypatch):
     def too_large():
         raise torch.OutOfMemoryError("out of memory")
 

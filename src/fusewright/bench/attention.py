@@ -1,10 +1,10 @@
-"""Attention over long sequences, beside what PyTorch offers for each pattern."""
+"""Long-sequence attention against PyTorch's implementations, for each mask pattern."""
 
 import random
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,105 +13,123 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from fusewright.bench import timing
-from fusewright.bench.race import Race, verify, with_backward
+from fusewright.bench.harness import Benchmark, verify, with_backward
 from fusewright.bench.results import Job, Mismatch, Result
 from fusewright.ops.attention import attention
 from fusewright.ops.attention.spec import inputs
 from fusewright.runtime.backend import backend, requested_backend, uses_kernels
 from fusewright.runtime.spec import Random
 
-NAME, HEADS, KV_HEADS, CHANNELS = "attention", 32, 8, 128
-PATTERNS = {"causal": (4, 4096), "window": (1, 16_384), "packed": (1, 16_384)}  # batch, tokens
-WINDOW, DOCUMENTS = 1024, (100, 2000)
-CPU_DIVISOR = 64  # of every length
+NAME, NUM_HEADS, NUM_KV_HEADS, HEAD_DIM = "attention", 32, 8, 128
+PATTERNS = {"causal": (4, 4096), "window": (1, 16_384), "packed": (1, 16_384)}  # batch, seq_len
+WINDOW, SEQ_LEN_RANGE = 1024, (100, 2000)  # the range is that of packed sequences
+CPU_DIVISOR = 64  # every length is divided by this on a CPU
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-def jobs(dtype: torch.dtype, device: torch.device, rivals: bool) -> list[Job]:
-    timed = [Job(f"{name} attention", partial(_time, name, dtype, device, rivals)) for name in PATTERNS]
-    return timed + [Job("attention's memory", partial(_growth, dtype, device))] * (device.type == "cuda")
+class Problem(NamedTuple):
+    batch: int
+    seq_len: int
+    options: dict[str, Any]  # for `attention`
+    first_keys: Tensor  # for each query, the first key that it attends to
 
 
-def pattern(name: str, device: torch.device) -> tuple[tuple[int, ...], dict[str, Any], Tensor]:
-    """The shape, our options, and the first key that each query sees."""
+def jobs(dtype: torch.dtype, device: torch.device, baselines: bool) -> list[Job]:
+    timed = [Job(f"{name} attention", partial(_time, name, dtype, device, baselines)) for name in PATTERNS]
+    if device.type == "cuda":
+        timed.append(Job("attention's memory", partial(_memory_scaling, dtype, device)))
+    return timed
+
+
+def make_problem(name: str, device: torch.device) -> Problem:
     divisor = 1 if device.type == "cuda" else CPU_DIVISOR
-    batch, tokens = PATTERNS[name][0], PATTERNS[name][1] // divisor
+    batch, seq_len = PATTERNS[name]
+    seq_len //= divisor
     options: dict[str, Any] = {"causal": True}
-    positions = torch.arange(tokens, device=device, dtype=torch.int32)
-    starts = torch.zeros_like(positions)
+    positions = torch.arange(seq_len, device=device, dtype=torch.int32)
+    first_keys = torch.zeros_like(positions)
     if name == "window":
         options["window"] = WINDOW // divisor
-        starts = (positions - options["window"] + 1).clamp(min=0)
+        first_keys = (positions - options["window"] + 1).clamp(min=0)
     elif name == "packed":
-        draw = random.Random(0)
-        ends = accumulate(draw.randint(*DOCUMENTS) // divisor for _ in range(tokens))
-        borders = options["cu_seqlens"] = positions.new_tensor([0, *(e for e in ends if e < tokens), tokens])
-        starts = borders[torch.searchsorted(borders, positions, right=True) - 1]
-    return (batch, HEADS, KV_HEADS, tokens, tokens, CHANNELS), options, starts
+        rng = random.Random(0)
+        ends = accumulate(rng.randint(*SEQ_LEN_RANGE) // divisor for _ in range(seq_len))
+        cu_seqlens = positions.new_tensor([0, *(end for end in ends if end < seq_len), seq_len])
+        options["cu_seqlens"] = cu_seqlens
+        first_keys = cu_seqlens[torch.searchsorted(cu_seqlens, positions, right=True) - 1]
+    return Problem(batch, seq_len, options, first_keys)
 
 
-def _rivals(name: str, starts: Tensor, dtype: torch.dtype) -> dict[str, Attend]:
-    """Masks are made beforehand, as one serves every layer."""
-    tokens, device, on_gpu = len(starts), starts.device, starts.is_cuda
-    plain = partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
+def _qkv(batch: int, seq_len: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, ...]:
+    return inputs(Random(dtype, device), batch, NUM_HEADS, NUM_KV_HEADS, seq_len, seq_len, HEAD_DIM)
+
+
+def _baselines(name: str, first_keys: Tensor, dtype: torch.dtype) -> dict[str, Attend]:
+    """Masks are built outside the timing, since a model shares one across its layers."""
+    seq_len, device, on_gpu = len(first_keys), first_keys.device, first_keys.is_cuda
+    sdpa = partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
     if name == "causal":
         if not on_gpu or dtype == torch.float32:
-            return {"eager": plain}
-        kinds = {"flash 2": SDPBackend.FLASH_ATTENTION, "cuDNN": SDPBackend.CUDNN_ATTENTION}
-        return {rival: sdpa_kernel(kind)(plain) for rival, kind in kinds.items()}
+            return {"eager": sdpa}
+        sdpa_backends = {"flash 2": SDPBackend.FLASH_ATTENTION, "cuDNN": SDPBackend.CUDNN_ATTENTION}
+        return {baseline: sdpa_kernel(kind)(sdpa) for baseline, kind in sdpa_backends.items()}
 
-    def sees(batch: Any, head: Any, query: Tensor, key: Tensor) -> Tensor:
-        first = query - (WINDOW - 1) if name == "window" and on_gpu else starts[query]
+    def mask_mod(batch: Any, head: Any, query: Tensor, key: Tensor) -> Tensor:
+        first = query - (WINDOW - 1) if name == "window" and on_gpu else first_keys[query]
         return (key <= query) & (key >= first)
 
-    positions = torch.arange(tokens, device=device)
-    dense = torch.zeros(tokens, tokens, dtype=dtype, device=device)
-    dense.masked_fill_(~sees(0, 0, positions[:, None], positions), -torch.inf)
+    positions = torch.arange(seq_len, device=device)
+    dense = torch.zeros(seq_len, seq_len, dtype=dtype, device=device)
+    dense.masked_fill_(~mask_mod(0, 0, positions[:, None], positions), -torch.inf)
 
-    def masked(q: Tensor, *others: Tensor) -> Tensor:  # with a mask, grouped heads can mean the unfused path
-        k, v = (x.repeat_interleave(HEADS // KV_HEADS, 1) for x in others)
+    def masked(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        # Repeat the KV heads: GQA with a mask can fall back to the unfused path.
+        k, v = (x.repeat_interleave(NUM_HEADS // NUM_KV_HEADS, 1) for x in (k, v))
         return F.scaled_dot_product_attention(q, k, v, dense)
 
     if not on_gpu:
         return {"masked": masked}
     torch.compiler.reset()
-    blocks, flex = create_block_mask(sees, None, None, tokens, tokens, device), torch.compile(flex_attention)
-    return {"masked": masked, "flex": partial(flex, block_mask=blocks, enable_gqa=True)}
+    block_mask = create_block_mask(mask_mod, None, None, seq_len, seq_len, device)
+    flex = torch.compile(flex_attention)
+    return {"masked": masked, "flex": partial(flex, block_mask=block_mask, enable_gqa=True)}
 
 
-def _time(name: str, dtype: torch.dtype, device: torch.device, rivals: bool) -> list[Result]:
-    shape, options, starts = pattern(name, device)
-    args, fused = inputs(Random(dtype, device), *shape), uses_kernels(NAME, device, dtype)
-    upstream = [torch.randn_like(args[0])]
-    contenders: dict[str, Any] = {
+def _time(name: str, dtype: torch.dtype, device: torch.device, baselines: bool) -> list[Result]:
+    batch, seq_len, options, first_keys = make_problem(name, device)
+    args, fused = _qkv(batch, seq_len, dtype, device), uses_kernels(NAME, device, dtype)
+    grad_outputs = [torch.randn_like(args[0])]
+    implementations: dict[str, Any] = {
         "ours": partial(attention, **options),
-        **(_rivals(name, starts, dtype) if rivals else {}),
+        **(_baselines(name, first_keys, dtype) if baselines else {}),
     }
-    seen = int((torch.arange(1, len(starts) + 1, device=device) - starts).sum())
-    flops, results = 4 * shape[0] * HEADS * CHANNELS * seen, []
+    num_scores = int((torch.arange(1, len(first_keys) + 1, device=device) - first_keys).sum())
+    flops, results = 4 * batch * NUM_HEADS * HEAD_DIM * num_scores, []
     for path in ("triton", "auto") if fused and device.type == "cuda" else (requested_backend(),):
         with backend(path):
-            _verify(name, contenders, args, options)
+            _verify(name, implementations, args, options)
             for backward in (False, True):
-                calls = {who: partial(attend, *args) for who, attend in contenders.items()}
-                if path == "auto" and "flex" in calls:  # the race before has shown which is the best rival
+                calls = {impl: partial(attend, *args) for impl, attend in implementations.items()}
+                if path == "auto" and "flex" in calls:  # the triton run has shown flex to be faster
                     del calls["masked"]
                 if backward:
-                    calls = {who: partial(with_backward, call, args, upstream) for who, call in calls.items()}
-                work = flops * (3.5 if backward else 1)
-                aimed = device.type == "cuda" and fused and dtype == torch.bfloat16
-                race = Race(
+                    calls = {
+                        impl: partial(with_backward, call, args, grad_outputs) for impl, call in calls.items()
+                    }
+                total_flops = flops * (3.5 if backward else 1)
+                has_targets = device.type == "cuda" and fused and dtype == torch.bfloat16
+                benchmark = Benchmark(
                     NAME,
-                    f"{name}, {shape[0]}×{shape[3]} tokens{', with backward' * backward}",
+                    f"{name}, {batch}×{seq_len} tokens{', with backward' * backward}",
                     device,
                     backward,
-                    timing.ceiling(device, dtype).least_time(0, work),
-                    _targets(path, backward) if aimed else {},
-                    f"{path if fused else 'reference path'}; {work / 1e9:,.0f} GFLOP",
+                    timing.ceiling(device, dtype).least_time(0, total_flops),
+                    _targets(path, backward) if has_targets else {},
+                    f"{path if fused else 'reference path'}; {total_flops / 1e9:,.0f} GFLOP",
                 )
-                results += race.run(
-                    {who: [call] * (1 if who == "masked" else 4) for who, call in calls.items()}
+                results += benchmark.run(
+                    {impl: [call] * (1 if impl == "masked" else 4) for impl, call in calls.items()}
                 )
     return results
 
@@ -122,26 +140,29 @@ def _targets(path: str, backward: bool) -> dict[str, float]:
     return {"device, flash 2": 1.25 if backward else 1.5, "device, flex": 1.1, "device, masked": 4}
 
 
-def _verify(name: str, contenders: dict[str, Any], args: tuple[Tensor, ...], options: dict[str, Any]) -> None:
-    """One group of heads against float64, and all of them against each rival."""
+def _verify(
+    name: str, implementations: dict[str, Any], args: tuple[Tensor, ...], options: dict[str, Any]
+) -> None:
+    """Check one GQA group against float64, and all heads against each baseline."""
     for arg in args:
         arg.requires_grad_()
-    group = [arg[:1, : arg.shape[1] // KV_HEADS].detach().requires_grad_() for arg in args]
+    group = [arg[:1, : arg.shape[1] // NUM_KV_HEADS].detach().requires_grad_() for arg in args]
     verify(f"{name} attention", attention, *group, **options)
     with torch.no_grad():
-        outputs = {who: attend(*args) for who, attend in contenders.items()}
-    for who, out in outputs.items():
+        outputs = {impl: attend(*args) for impl, attend in implementations.items()}
+    for impl, out in outputs.items():
         if not torch.allclose(outputs["ours"], out, rtol=0.02, atol=0.02):
-            raise Mismatch(f"our {name} attention is not that of {who}")
+            raise Mismatch(f"our {name} attention is not that of {impl}")
 
 
-def _growth(dtype: torch.dtype, device: torch.device) -> list[Result]:
+def _memory_scaling(dtype: torch.dtype, device: torch.device) -> list[Result]:
     peaks, fused = [], uses_kernels(NAME, device, dtype)
-    for tokens in (4096, 40_960):
-        args = inputs(Random(dtype, device), 1, HEADS, KV_HEADS, tokens, tokens, CHANNELS)
-        leaves, upstream = [arg.requires_grad_() for arg in args], [torch.randn_like(args[0])]
-        call = partial(with_backward, partial(attention, *args, causal=True), leaves, upstream)
+    for seq_len in (4096, 40_960):
+        args = _qkv(1, seq_len, dtype, device)
+        leaves, grad_outputs = [arg.requires_grad_() for arg in args], [torch.randn_like(args[0])]
+        call = partial(with_backward, partial(attention, *args, causal=True), leaves, grad_outputs)
         with backend("triton" if fused else "reference"):
             peaks.append(timing.memory_meter([call], device)())
-    case, note = "memory at 10× the length, with backward", f"{peaks[0] / 2**20:,.0f} MiB at 4096 tokens"
-    return [Result(NAME, case, "×", peaks[1] / peaks[0], target=11, note=note)]
+    short, long = peaks
+    case, note = "memory at 10× the length, with backward", f"{short / 2**20:,.0f} MiB at 4096 tokens"
+    return [Result(NAME, case, "×", long / short, target=11, note=note)]

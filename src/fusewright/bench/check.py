@@ -1,4 +1,4 @@
-"""Every kernel against float64, on this machine."""
+"""Checks every kernel against float64 on this machine."""
 
 import contextlib
 import copy
@@ -27,15 +27,13 @@ class Verdict:
 @contextlib.contextmanager
 def poisoned_outputs() -> Iterator[None]:
     """Fill fresh tensors with NaN, so that an element no kernel wrote cannot pass by luck."""
-    before = (
-        torch.are_deterministic_algorithms_enabled(),
-        torch.is_deterministic_algorithms_warn_only_enabled(),
-    )
+    enabled = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     compat.set_deterministic(True, warn_only=True)
     try:
         yield
     finally:
-        compat.set_deterministic(before[0], warn_only=before[1])
+        compat.set_deterministic(enabled, warn_only=warn_only)
 
 
 def check_op(spec: Spec, shape: Shape, dtype: torch.dtype, device: torch.device) -> Iterator[Verdict]:
@@ -46,15 +44,15 @@ def check_op(spec: Spec, shape: Shape, dtype: torch.dtype, device: torch.device)
     yield Verdict(spec.label(shape), dtype, comparison)
 
 
-def check_packed(dtype: torch.dtype, device: torch.device) -> Iterator[Verdict]:
-    spec, borders = specs()["attention"], torch.tensor([0, 3, 3, 70, 150], device=device)
-    packed = replace(spec, options={**spec.options, "cu_seqlens": borders})
-    for verdict in check_op(packed, (1, 2, 1, 150, 150, 32), dtype, device):
+def check_varlen(dtype: torch.dtype, device: torch.device) -> Iterator[Verdict]:
+    spec, cu_seqlens = specs()["attention"], torch.tensor([0, 3, 3, 70, 150], device=device)
+    varlen = replace(spec, options={**spec.options, "cu_seqlens": cu_seqlens})
+    for verdict in check_op(varlen, (1, 2, 1, 150, 150, 32), dtype, device):
         yield replace(verdict, label="attention, packed")
 
 
 def check_after_cublas(dtype: torch.dtype, device: torch.device) -> Iterator[Verdict]:
-    """What `linear_gelu` trains on in `auto`, which the triton backend never takes."""
+    """`linear_gelu`'s training path in `auto`, cuBLAS and then our kernel, which `triton` never takes."""
     if requested_backend() != "triton":
         return
     from fusewright.ops.linear_gelu.kernels import plan_after_cublas
@@ -69,15 +67,15 @@ def check_after_cublas(dtype: torch.dtype, device: torch.device) -> Iterator[Ver
 
 
 def check_adamw(dtype: torch.dtype, device: torch.device) -> Iterator[Verdict]:
-    """Two steps, of which the first is clipped. They are long, so that a wrong one shows in 16 bits."""
+    """Two steps, of which the first is clipped. The large `lr` makes an error visible in 16 bits."""
 
-    def trained(*starts: Tensor) -> list[Tensor]:
-        params = [start.clone() for start in starts]
-        wide = torch.promote_types(params[0].dtype, torch.float32)
-        optimizer = AdamW(params, lr=0.5, weight_decay=0.1, max_grad_norm=100.0, state_dtype=wide)
+    def trained(*initial: Tensor) -> list[Tensor]:
+        params = [value.clone() for value in initial]
+        state_dtype = torch.promote_types(params[0].dtype, torch.float32)
+        optimizer = AdamW(params, lr=0.5, weight_decay=0.1, max_grad_norm=100.0, state_dtype=state_dtype)
         for scale, shift in ((1.0, 1), (0.125, 2)):
-            for param, start in zip(params, starts, strict=True):
-                param.grad = scale * start.roll(shift)
+            for param, value in zip(params, initial, strict=True):
+                param.grad = scale * value.roll(shift)
             optimizer.step()
         return params
 
@@ -87,14 +85,14 @@ def check_adamw(dtype: torch.dtype, device: torch.device) -> Iterator[Verdict]:
     yield Verdict("adamw", dtype, comparison)
 
 
-# For the kernels that no spec's cases reach, by the name that selects them.
-FURTHER_CHECKS = {"attention": check_packed, "linear_gelu": check_after_cublas, "adamw": check_adamw}
+# Checks of kernels that no spec's cases reach, keyed by their command-line NAME.
+EXTRA_CHECKS = {"attention": check_varlen, "linear_gelu": check_after_cublas, "adamw": check_adamw}
 
 
 def check_decode(
     name: str, settings: dict[str, Any], dtype: torch.dtype, target: torch.device | str
 ) -> Iterator[Verdict]:
-    """The prompt path, the decode step and a batch, against transformers in float64."""
+    """Prefill, decode and batched generation, against transformers in float64."""
     from fusewright.bench.shapes import random_model
     from fusewright.llm import load
 
@@ -102,7 +100,7 @@ def check_decode(
     model = random_model(settings, dtype, device)
     exact_model, llm = copy.deepcopy(model).double(), load(model, device=target, dtype=dtype)
 
-    def theirs(ids: list[int]) -> tuple[Tensor, Tensor]:
+    def transformers_logits(ids: list[int]) -> tuple[Tensor, Tensor]:
         with torch.no_grad():
             plain, exact = (
                 m(torch.tensor([ids], device=device)).logits[0].cpu() for m in (model, exact_model)
@@ -114,11 +112,12 @@ def check_decode(
     with poisoned_outputs():
         ours = llm.logits(ids, prefill=68).to(dtype)
         completions = llm.generate_batch(prompts, max_new_tokens=2)
-    logits = Difference.between("logits", ours, *theirs(ids))
-    shortfall = 0.0
+    logits = Difference.between("logits", ours, *transformers_logits(ids))
+    logit_gap = 0.0
     for prompt, completion in zip(prompts, completions, strict=True):
-        scores = theirs(prompt + completion.token_ids[:-1])[1][len(prompt) - 1 :]
+        _, exact = transformers_logits(prompt + completion.token_ids[:-1])
+        scores = exact[len(prompt) - 1 :]
         chosen = scores.gather(1, torch.tensor(completion.token_ids)[:, None])[:, 0]
-        shortfall = max(shortfall, float((scores.amax(1) - chosen).max()))
-    batch = Difference("greedy tokens of a batch, below the best logit", shortfall, logits.allowed)
+        logit_gap = max(logit_gap, float((scores.amax(1) - chosen).max()))
+    batch = Difference("greedy tokens of a batch, below the best logit", logit_gap, logits.allowed)
     yield Verdict(f"decode {name}", dtype, Comparison((logits, batch)))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fusewright.bench import liger, timing
-from fusewright.bench.race import Race, compiler, upstream_for, verify, with_backward
+from fusewright.bench.harness import Benchmark, fresh_compiler, random_grad_outputs, verify, with_backward
 from fusewright.bench.results import Job, Result
 from fusewright.bench.timing import Call
 from fusewright.nn import StreamMix
@@ -20,26 +20,27 @@ from fusewright.ops.stream_mix import spec as mix_spec
 from fusewright.runtime.backend import uses_kernels
 from fusewright.runtime.spec import Random
 
-NAME, MODULES, SHAPE = "hyper_connections", 96, (8192, 4, 4096)
+NAME, NUM_MODULES, SHAPE = "hyper_connections", 96, (8192, 4, 4096)
 
 _STACK_TARGETS = {"loop, eager": 8.0, "device, eager": 8.0}
-_PAIR_TARGETS = {
+_PRE_POST_TARGETS = {
     False: {"device, compiled": 1.7, "device, liger": 2.5},
     True: {"device, compiled": 1.9, "device, liger": 6.0, "memory": 1.0},
 }
 
 
-def jobs(dtype: torch.dtype, device: torch.device, rivals: bool) -> list[Job]:
-    found = [
-        Job(f"{MODULES} StreamMix", partial(_stack, backward, device, rivals)) for backward in (False, True)
+def jobs(dtype: torch.dtype, device: torch.device, baselines: bool) -> list[Job]:
+    all_jobs = [
+        Job(f"{NUM_MODULES} StreamMix", partial(_time_stack, backward, device, baselines))
+        for backward in (False, True)
     ]
     if device.type == "cuda":  # minutes of work for a CPU
-        found += [
-            Job("mhc_pre and mhc_post", partial(_pair, backward, dtype, fn_dtype, device, rivals))
+        all_jobs += [
+            Job("mhc_pre and mhc_post", partial(_time_pre_post, backward, dtype, fn_dtype, device, baselines))
             for fn_dtype in dict.fromkeys((dtype, torch.float32))
             for backward in (False, True)
         ]
-    return found
+    return all_jobs
 
 
 def _mix_with(
@@ -47,41 +48,46 @@ def _mix_with(
     mix: Callable[..., Tensor],
     x: Tensor,
     transformed: Tensor,
-    *logits: Tensor,
+    res_logits: Tensor,
+    pre_logits: Tensor,
+    post_logits: Tensor,
 ) -> Tensor:
-    return mix(x, transformed, normalise(logits[0]), logits[1].softmax(0), logits[2].softmax(0))
+    return mix(x, transformed, normalise(res_logits), pre_logits.softmax(0), post_logits.softmax(0))
 
 
-def _stack(backward: bool, device: torch.device, rivals: bool) -> list[Result]:
+def _time_stack(backward: bool, device: torch.device, baselines: bool) -> list[Result]:
     on_gpu, fused = device.type == "cuda", uses_kernels(NAME, device, torch.float32)
-    shape = mix_spec.SMALL if on_gpu else (16, *mix_spec.SMALL[1:])
-    x, transformed, *_ = (
+    tokens, num_streams, hidden_size = mix_spec.SMALL
+    shape = (tokens if on_gpu else 16, num_streams, hidden_size)
+    x, transformed, _h_res, _h_pre, _h_post = (
         t.requires_grad_(backward) for t in mix_spec.inputs(Random(torch.float32, device), *shape)
     )
-    modules = [StreamMix(shape[1], device=device) for _ in range(MODULES)]
+    modules = [StreamMix(num_streams, device=device) for _ in range(NUM_MODULES)]
     logits = [tuple(module.parameters()) for module in modules]
     verify("StreamMix", partial(_mix_with, sinkhorn, stream_mix), x, transformed, *logits[0])
 
-    def through(layers: list[Callable[..., Tensor]]) -> Tensor:
+    def run_stack(layers: list[Callable[..., Tensor]]) -> Tensor:
         streams = x
         for layer in layers:
             streams = layer(streams, transformed)
         return streams
 
     def with_logits(function: Callable[..., Tensor]) -> list[Callable[..., Tensor]]:
-        return [partial(lambda own, *args: function(*args, *own), own) for own in logits]
+        return [partial(lambda bound, *args: function(*args, *bound), layer) for layer in logits]
 
-    calls: dict[str, Call] = {"ours": partial(through, list(modules))}
-    if rivals:
+    calls: dict[str, Call] = {"ours": partial(run_stack, list(modules))}
+    if baselines:
         plain = partial(_mix_with, sinkhorn_spec.eager, mix_spec.eager)
-        calls["eager"] = partial(through, with_logits(plain))
-        calls["compiled"] = partial(through, with_logits(partial(compiler(), plain)))  # module by module
+        calls["eager"] = partial(run_stack, with_logits(plain))
+        compiled = partial(fresh_compiler(), plain)  # one module, not the whole stack
+        calls["compiled"] = partial(run_stack, with_logits(compiled))
     if backward:
-        leaves, upstream = [x, transformed, *[p for own in logits for p in own]], upstream_for(x)
-        calls = {name: partial(with_backward, call, leaves, upstream) for name, call in calls.items()}
-    case = f"{MODULES} StreamMix, {'×'.join(map(str, shape))}, float32{', with backward' * backward}"
+        leaves = [x, transformed, *[p for layer in logits for p in layer]]
+        grad_outputs = random_grad_outputs(x)
+        calls = {name: partial(with_backward, call, leaves, grad_outputs) for name, call in calls.items()}
+    case = f"{NUM_MODULES} StreamMix, {'×'.join(map(str, shape))}, float32{', with backward' * backward}"
     targets, note = _STACK_TARGETS if on_gpu and fused else {}, "" if fused else "reference path"
-    return Race(NAME, case, device, backward, None, targets, note).run(
+    return Benchmark(NAME, case, device, backward, None, targets, note).run(
         {n: [call] for n, call in calls.items()}
     )
 
@@ -91,43 +97,46 @@ def _ours(x: Tensor, *parameters: Tensor) -> Tensor:
     return mhc_post(streams, collapsed, post, comb)
 
 
-def _for_compiler(x: Tensor, *parameters: Any) -> Tensor:
+def _compiled_baseline(x: Tensor, *parameters: Any) -> Tensor:
     post, comb, collapsed, _ = pre_spec.eager(x, *parameters)
     return post_spec.eager(x, collapsed, post, comb)
 
 
-def _for_eager(x: Tensor, *parameters: Any) -> Tensor:
+def _eager_baseline(x: Tensor, *parameters: Any) -> Tensor:
     post, comb, collapsed, _ = pre_spec.eager(x, *parameters)
     return comb.to(x.dtype).mT @ x + post.to(x.dtype)[..., None] * collapsed[..., None, :]
 
 
-def _pair(
-    backward: bool, dtype: torch.dtype, fn_dtype: torch.dtype, device: torch.device, rivals: bool
+def _time_pre_post(
+    backward: bool, dtype: torch.dtype, fn_dtype: torch.dtype, device: torch.device, baselines: bool
 ) -> list[Result]:
-    """The branch between the two is the identity."""
-    (tokens, n, width), (x, fn, scale, base) = SHAPE, pre_spec.inputs(Random(dtype, device), *SHAPE)
+    """`mhc_pre` and `mhc_post` with the identity as their branch."""
+    tokens, n, hidden_size = SHAPE
+    x, fn, scale, base = pre_spec.inputs(Random(dtype, device), *SHAPE)
     args = [t.requires_grad_(backward) for t in (x.unflatten(0, (4, -1)), fn.to(fn_dtype), scale, base)]
     verify("mhc_pre and mhc_post", _ours, *args)
 
     calls: dict[str, tuple[Call, list[Tensor]]] = {"ours": (partial(_ours, *args), args)}
-    if rivals:
-        calls["eager"] = partial(_for_eager, *args), args
-        calls["compiled"] = partial(compiler(), _for_compiler, *args), args
-    if rivals and liger.is_installed(device) and fn_dtype.itemsize == 2:
+    if baselines:
+        calls["eager"] = partial(_eager_baseline, *args), args
+        calls["compiled"] = partial(fresh_compiler(), _compiled_baseline, *args), args
+    if baselines and liger.is_installed(device) and fn_dtype.itemsize == 2:
         from liger_kernel.transformers import LigerMHC
 
-        module = LigerMHC(nn.Identity(), hc=n, c=width, phi_dtype=fn_dtype).to(device)
+        module = LigerMHC(nn.Identity(), hc=n, c=hidden_size, phi_dtype=fn_dtype).to(device)
         calls["liger"] = partial(module, args[0]), [args[0], *module.parameters()]
-    upstream = upstream_for(args[0])
+    grad_outputs = random_grad_outputs(args[0])
     passes = {
-        name: [partial(with_backward, call, leaves, upstream) if backward else call] * 4
+        name: [partial(with_backward, call, leaves, grad_outputs) if backward else call] * 4
         for name, (call, leaves) in calls.items()
     }
-    # Forward the streams are read twice and written once, and backward read three times and written once.
-    moved = (3 * n + 2) + backward * (4 * n + 3)
-    least = timing.ceiling(device, dtype).least_time(moved * tokens * width * dtype.itemsize, 0)
+    # The forward pass reads the streams twice and writes them once; the backward, three times and once.
+    rows_moved = (3 * n + 2) + backward * (4 * n + 3)
+    nbytes = rows_moved * tokens * hidden_size * dtype.itemsize
+    roofline_time = timing.ceiling(device, dtype).least_time(nbytes, 0)
     fused = uses_kernels(NAME, device, dtype)
-    targets = _PAIR_TARGETS[backward] if fused and fn_dtype == torch.bfloat16 else {}
+    targets = _PRE_POST_TARGETS[backward] if fused and fn_dtype == torch.bfloat16 else {}
     case = f"pre and post, {'×'.join(map(str, SHAPE))}"
     case += ", float32 fn" * (fn_dtype != dtype) + ", with backward" * backward
-    return Race(NAME, case, device, backward, least, targets, "" if fused else "reference path").run(passes)
+    note = "" if fused else "reference path"
+    return Benchmark(NAME, case, device, backward, roofline_time, targets, note).run(passes)

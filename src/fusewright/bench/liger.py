@@ -1,4 +1,4 @@
-"""Liger Kernel as a rival, if it is installed."""
+"""Liger Kernel as a baseline, if it is installed."""
 
 import contextlib
 import importlib
@@ -12,41 +12,41 @@ import torch
 from fusewright.bench import timing
 
 CHUNKINGS = (8, 32, 64, 128)  # values of its `chunk_mem_const`, which trades memory for speed
-UNCAPTURED = ("cross_entropy", "linear_cross_entropy")  # these wait for the GPU, so no graph can hold them
+NOT_CAPTURABLE = ("cross_entropy", "linear_cross_entropy")  # these synchronise, so cannot be graph-captured
 
 
 def is_installed(device: torch.device) -> bool:
     return device.type == "cuda" and importlib.util.find_spec("liger_kernel") is not None
 
 
-def op_rivals(name: str, example: tuple[Any, ...]) -> dict[str, Callable[..., Any]]:
-    """Its forms of our op `name`, with our arguments. They may overwrite those, and incoming gradients."""
+def op_baselines(name: str, example: tuple[Any, ...]) -> dict[str, Callable[..., Any]]:
+    """Liger's versions of op `name`, taking our arguments. They may overwrite inputs and gradients."""
     if not is_installed(example[0].device):
         return {}
-    theirs = importlib.import_module("liger_kernel.transformers.functional")
+    functional = importlib.import_module("liger_kernel.transformers.functional")
     if name == "linear_cross_entropy":
-        head = theirs.liger_fused_linear_cross_entropy
+        head = functional.liger_fused_linear_cross_entropy
         best = fastest_chunking(lambda size: head(*example, chunk_mem_const=size), example[0].device)
         return {"liger": head, "liger tuned": partial(head, chunk_mem_const=best)}
     known = {
         "add_rms_norm": "fused_add_rms_norm",
         **{op: op for op in ("rms_norm", "rope", "swiglu", "cross_entropy")},
     }
-    return {"liger": getattr(theirs, f"liger_{known[name]}")} if name in known else {}
+    return {"liger": getattr(functional, f"liger_{known[name]}")} if name in known else {}
 
 
 def fastest_chunking(call: Callable[[int], Any], device: torch.device) -> int:
-    def least_time(size: int) -> float:
+    def best_time(size: int) -> float:
         return min(timing.wall_time(partial(call, size), device) for _ in range(3))
 
-    return min(CHUNKINGS, key=least_time)
+    return min(CHUNKINGS, key=best_time)
 
 
 @contextlib.contextmanager
 def patched(model: Any) -> Iterator[None]:
-    """Its default patch. That also changes the family's module, which is put back afterwards."""
-    source = importlib.import_module(type(model).__module__)
-    before = dict(vars(source))
+    """Apply Liger's default patch. It also modifies the modeling module, which is restored on exit."""
+    modeling = importlib.import_module(type(model).__module__)
+    before = dict(vars(modeling))
     apply = getattr(
         importlib.import_module("liger_kernel.transformers"),
         f"apply_liger_kernel_to_{model.config.model_type}",
@@ -55,4 +55,4 @@ def patched(model: Any) -> Iterator[None]:
         apply(model=model)
         yield
     finally:
-        vars(source).update(before)
+        vars(modeling).update(before)

@@ -22,10 +22,10 @@ def describe(device: torch.device | ComputeEngine) -> dict[str, Any]:
     versions |= {name: _version(name) for name in ("torch", "triton", "transformers", "wgpu", "liger-kernel")}
     devices = {"cpu": f"{platform.machine()}, {torch.get_num_threads()} threads"}
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
-        card = torch.cuda.get_device_properties(index)
+        gpu = torch.cuda.get_device_properties(index)
         devices[f"cuda:{index}"] = (
-            f"{card.name}, compute capability {card.major}.{card.minor},"
-            f" {card.multi_processor_count} multiprocessors, {card.total_memory / 2**30:.0f} GiB"
+            f"{gpu.name}, compute capability {gpu.major}.{gpu.minor},"
+            f" {gpu.multi_processor_count} multiprocessors, {gpu.total_memory / 2**30:.0f} GiB"
         )
     devices |= {f"{WEBGPU}:{index}": str(adapter) for index, adapter in enumerate(adapters())}
     if isinstance(device, ComputeEngine):
@@ -33,13 +33,13 @@ def describe(device: torch.device | ComputeEngine) -> dict[str, Any]:
         subgroups = "with" if limits.subgroups else "without"
         path, reason = WEBGPU, f"{subgroups} subgroups, {limits.binding_bytes / 2**20:,.0f} MiB a binding"
     else:
-        name, (path, reason) = str(device), _path(device)
+        name, (path, reason) = str(device), _path_and_reason(device)
     chosen = {"device": name, "backend": requested_backend(), "path": path, "reason": reason}
     return {"versions": versions, "devices": devices, **chosen}
 
 
 def commit() -> str | None:
-    """That of the checkout, or of the git URL that pip installed from. A bare copy can be told its own."""
+    """`FUSEWRIGHT_COMMIT`, or else the commit of the checkout or of the git URL that pip installed from."""
     if given := os.environ.get("FUSEWRIGHT_COMMIT"):
         return given
     root = Path(fusewright.__file__).parents[2]
@@ -52,7 +52,7 @@ def commit() -> str | None:
     return None
 
 
-def _path(device: torch.device) -> tuple[str, str]:
+def _path_and_reason(device: torch.device) -> tuple[str, str]:
     requested = requested_backend()
     if requested == "reference":
         return "reference", "the reference backend was asked for"
@@ -63,8 +63,8 @@ def _path(device: torch.device) -> tuple[str, str]:
             "reference",
             "the CPU was asked for" if torch.cuda.is_available() else f"kernels need a CUDA GPU, and {why}",
         )
-    if obstacle := triton_unavailable_reason(device):
-        return "reference" if requested == "auto" else "none", f"Triton cannot run: {obstacle}"
+    if unavailable := triton_unavailable_reason(device):
+        return "reference" if requested == "auto" else "none", f"Triton cannot run: {unavailable}"
     return "triton", "Triton works on this GPU" if device.type == "cuda" else "Triton's interpreter is on"
 
 

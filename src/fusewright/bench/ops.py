@@ -1,4 +1,4 @@
-"""Timing an op beside its rivals, from its spec."""
+"""Benchmarks an op against its baselines, from its spec."""
 
 from functools import partial
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fusewright.bench import liger, timing
-from fusewright.bench.race import Race, compiler, upstream_for, verify, with_backward
+from fusewright.bench.harness import Benchmark, fresh_compiler, random_grad_outputs, verify, with_backward
 from fusewright.bench.results import Result
 from fusewright.bench.timing import Call
 from fusewright.nn import FusedFFN
@@ -31,80 +31,89 @@ def _ffn_modules(x: Tensor, *parameters: Tensor) -> tuple[nn.Module, nn.Module]:
     return ours, PlainFFN(ours.fc1, ours.fc2)
 
 
-# From an op's arguments to our module and PyTorch's, both of which take the first argument.
+# Builds our module and PyTorch's from an op's arguments. Both are called with the first argument.
 MODULES = {"ffn": _ffn_modules}
 
 
 def time_op(
     spec: Spec,
-    work: Workload,
+    workload: Workload,
     dtype: torch.dtype,
     device: torch.device,
-    rivals: bool,
+    baselines: bool,
     eager_only: bool = False,
 ) -> list[Result]:
     on_gpu = device.type == "cuda"
-    aimed = on_gpu and rivals and dtype == torch.bfloat16
-    case = _describe(work)
-    dtype, options = work.dtype or dtype, {**spec.options, **work.options}
+    has_targets = on_gpu and baselines and dtype == torch.bfloat16
+    case = _describe(workload)
+    dtype, options = workload.dtype or dtype, {**spec.options, **workload.options}
     fused = uses_kernels(spec.name, device, dtype)
-    # Unless the workload says otherwise, PyTorch is never timed under our name without a word.
-    path = "triton" if fused and work.forced else requested_backend()
+    # Force our kernel unless the workload asks for `auto`; the note says when PyTorch may have run instead.
+    path = "triton" if fused and workload.forced else requested_backend()
     note = "reference path" if not fused else "" if path == "triton" else "auto"
-    size, flops = (
-        amount * (spec.with_backward if work.backward else 1)
-        for amount in spec.cost(dtype.itemsize, *work.shape)
+    nbytes, flops = (
+        amount * (spec.with_backward if workload.backward else 1)
+        for amount in spec.cost(dtype.itemsize, *workload.shape)
     )
     if not on_gpu and flops > 2e10:
         return []  # minutes of work for a CPU
-    least = timing.ceiling(device, dtype).least_time(size, flops)
-    count = clamp(int(0.005 / least), 2, 64 if on_gpu else 4)
+    roofline_time = timing.ceiling(device, dtype).least_time(nbytes, flops)
+    num_calls = clamp(int(0.005 / roofline_time), 2, 64 if on_gpu else 4)
 
-    # An input comes round again only after three cachefuls of others.
-    distinct = min(cdiv(3 * timing.cache_bytes(device), int(size)) + 1, count)
-    inputs = [spec.inputs(Random(dtype, device, seed), *work.shape) for seed in range(distinct)]
-    if work.backward:
+    # Rotate through inputs that total three times the L2 size, so that none is still cached.
+    num_inputs = min(cdiv(3 * timing.cache_bytes(device), int(nbytes)) + 1, num_calls)
+    inputs = [spec.inputs(Random(dtype, device, seed), *workload.shape) for seed in range(num_inputs)]
+    if workload.backward:
         for args in inputs:
             spec.leaves(args)
     with backend(path):
         verify(f"{spec.name} {case}", spec.op, *inputs[0], **options)
-        contenders = _contenders(spec, work, inputs, options, rivals, rivals and not eager_only)
-        passes = {name: [calls[i % distinct] for i in range(count)] for name, calls in contenders.items()}
-        targets = work.targets if aimed and fused else {}
-        uncaptured = ("liger", "liger tuned") if spec.name in liger.UNCAPTURED else ()
-        return Race(spec.name, case, device, work.backward, least, targets, note, uncaptured).run(passes)
+        implementations = _implementations(
+            spec, workload, inputs, options, baselines, baselines and not eager_only
+        )
+        passes = {
+            name: [calls[i % num_inputs] for i in range(num_calls)] for name, calls in implementations.items()
+        }
+        targets = workload.targets if has_targets and fused else {}
+        not_capturable = ("liger", "liger tuned") if spec.name in liger.NOT_CAPTURABLE else ()
+        return Benchmark(
+            spec.name, case, device, workload.backward, roofline_time, targets, note, not_capturable
+        ).run(passes)
 
 
-def _contenders(
+def _implementations(
     spec: Spec,
-    work: Workload,
+    workload: Workload,
     inputs: list[tuple[Any, ...]],
     options: dict[str, Any],
     eager: bool,
-    all_rivals: bool,
+    all_baselines: bool,
 ) -> dict[str, list[Call]]:
-    """For us and each rival, one call per set of inputs."""
-    compiled, others = (compiler(), liger.op_rivals(spec.name, inputs[0])) if all_rivals else (None, {})
-    contenders: dict[str, list[Call]] = {}
+    """For ours and each baseline, one call per set of inputs."""
+    compiled, liger_ops = (
+        (fresh_compiler(), liger.op_baselines(spec.name, inputs[0])) if all_baselines else (None, {})
+    )
+    implementations: dict[str, list[Call]] = {}
     for args in inputs:
-        ours, theirs = MODULES[spec.name](*args) if work.module else (spec.op, spec.eager)
-        functions: dict[str, Any] = {"ours": ours, "eager": theirs} if eager else {"ours": ours}
+        ours, baseline = MODULES[spec.name](*args) if workload.module else (spec.op, spec.eager)
+        functions: dict[str, Any] = {"ours": ours, "eager": baseline} if eager else {"ours": ours}
         if compiled:
-            functions |= {"compiled": partial(compiled, theirs), **others}
+            functions |= {"compiled": partial(compiled, baseline), **liger_ops}
         for name, function in functions.items():
-            own = [_copy(arg) for arg in args] if name in others else args
-            call: Call = partial(function, *(own[:1] if work.module else own), **options)
-            if work.backward:
-                call = partial(with_backward, call, spec.leaves(own), upstream_for(spec.op(*args, **options)))
-            contenders.setdefault(name, []).append(call)
-    return contenders
+            call_args = [_copy(arg) for arg in args] if name in liger_ops else args
+            call: Call = partial(function, *(call_args[:1] if workload.module else call_args), **options)
+            if workload.backward:
+                leaves = spec.leaves(call_args)
+                call = partial(with_backward, call, leaves, random_grad_outputs(spec.op(*args, **options)))
+            implementations.setdefault(name, []).append(call)
+    return implementations
 
 
 def _copy(arg: Any) -> Any:
     return arg.detach().clone() if isinstance(arg, Tensor) else arg
 
 
-def _describe(work: Workload) -> str:
-    words = ["×".join(map(str, work.shape)), *map(str, work.options.values())]
-    words += [str(work.dtype).removeprefix("torch.")] * (work.dtype is not None)
-    return ", ".join(words + ["module"] * work.module + ["with backward"] * work.backward)
+def _describe(workload: Workload) -> str:
+    words = ["×".join(map(str, workload.shape)), *map(str, workload.options.values())]
+    words += [str(workload.dtype).removeprefix("torch.")] * (workload.dtype is not None)
+    return ", ".join(words + ["module"] * workload.module + ["with backward"] * workload.backward)

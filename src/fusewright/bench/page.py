@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from fusewright.bench.results import Result, cells, headings, rivals_of
+from fusewright.bench.results import Result, baseline_names, cells, headings
 from fusewright.bench.stored import Run
 from fusewright.bench.sweep import NAME as SWEEP
 
@@ -13,38 +13,42 @@ def markdown(runs: Sequence[Run]) -> str:
     for run in runs:
         title = run.title if titles.count(run.title) == 1 else f"{run.title}; commit {run.commit}"
         blocks += [f"## {title}", f"{run.software}. {run.ceilings}."]
-        if short := [r for r in run.results if r.met is False or (r.loses and r.name != SWEEP)]:
-            blocks += ["### Behind a rival, or short of a target", _table(short)]
+        if losses := [r for r in run.results if r.met is False or (r.is_behind and r.name != SWEEP)]:
+            blocks += ["### Behind a rival, or short of a target", _table(losses)]
         for name in dict.fromkeys(r.name for r in run.results):
             results = [r for r in run.results if r.name == name]
-            blocks += [f"### {name}", *(_sweep(results) if name == SWEEP else [_table(results, skipped=1)])]
+            blocks += [
+                f"### {name}",
+                *(_sweep(results) if name == SWEEP else [_table(results, skip_columns=1)]),
+            ]
     return "\n\n".join(blocks)
 
 
 def _sweep(results: Sequence[Result]) -> list[str]:
-    """It has hundreds of rows, and only the worst of each op tells anything."""
+    """The sweep has hundreds of rows, so show only each op's worst."""
     by_op: dict[str, list[Result]] = {}
     for result in results:
         by_op.setdefault(result.case.partition(" ")[0], []).append(result)
     worst = [
-        max(own, key=lambda r: r.ours / (r.target or min(r.rivals.values(), default=1)))
-        for own in by_op.values()
+        max(op_results, key=lambda r: r.ours / (r.target or min(r.rivals.values(), default=1)))
+        for op_results in by_op.values()
     ]
-    behind, missed = sum(r.loses for r in results), sum(r.met is False for r in results)
+    behind, missed = sum(r.is_behind for r in results), sum(r.met is False for r in results)
     summary = (
         f"Of {len(results):,} timings, {behind:,} are behind eager PyTorch, and {missed:,} miss their target."
     )
-    return [f"{summary} Each op's worst against it:", _table(worst, skipped=1)]
+    return [f"{summary} Each op's worst against it:", _table(worst, skip_columns=1)]
 
 
-def _table(results: Sequence[Result], skipped: int = 0) -> str:
-    """Without the first `skipped` columns, and those that would be empty."""
-    rivals = rivals_of(results)
-    rows, titles = [cells(result, rivals) for result in results], list(headings(rivals).items())
-    kept = [i for i in range(skipped, len(titles)) if any(row[i] for row in rows)]
+def _table(results: Sequence[Result], skip_columns: int = 0) -> str:
+    """Leaves out the first `skip_columns` columns, and empty ones."""
+    baselines = baseline_names(results)
+    rows, alignments = [cells(result, baselines) for result in results], headings(baselines)
+    titles = list(alignments)
+    kept = [i for i in range(skip_columns, len(titles)) if any(row[i] for row in rows)]
     head = [
-        _line(titles[i][0] for i in kept),
-        _line("--:" if titles[i][1] == "right" else "---" for i in kept),
+        _line(titles[i] for i in kept),
+        _line("--:" if alignments[titles[i]] == "right" else "---" for i in kept),
     ]
     return "\n".join([*head, *[_line(row[i] for i in kept) for row in rows]])
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusewright.bench.race import Race, compiler, verify, with_backward
+from fusewright.bench.harness import Benchmark, fresh_compiler, verify, with_backward
 from fusewright.bench.results import Job, Result
 from fusewright.nn import FourierMLP
 from fusewright.ops.fourier_derivatives import fourier_derivatives
@@ -20,13 +21,17 @@ NAME = "pinn"
 _STEP_TARGETS = {"loop, eager": 25.0, "device, eager": 10.0}
 _GRADIENT_TARGETS = {"device, compiled": 2.5, "memory, compiled": 4.0}
 
-Loss = tuple[Callable[[], Tensor], list[Tensor]]  # with the parameters that it depends on
+
+class Loss(NamedTuple):
+    compute: Callable[[], Tensor]
+    parameters: list[Tensor]
 
 
-def jobs(_: torch.dtype, device: torch.device, rivals: bool) -> list[Job]:
+def jobs(_: torch.dtype, device: torch.device, baselines: bool) -> list[Job]:
     cases = [(1024, True), (65_536, False)][: 2 if device.type == "cuda" else 1]
     return [
-        Job(f"pinn, {points} points", partial(_race, points, step, device, rivals)) for points, step in cases
+        Job(f"pinn, {points} points", partial(_time, points, step, device, baselines))
+        for points, step in cases
     ]
 
 
@@ -34,42 +39,43 @@ def _residual(u: Tensor, d2u: Tensor) -> Tensor:
     return (u + 1e-3 * d2u[..., 0]).square().mean()
 
 
-def _by_recurrence(*args: Tensor) -> Tensor:
+def _recurrence_loss(*args: Tensor) -> Tensor:
     u, _, d2u = recurrence(*args)
     return _residual(u, d2u)
 
 
-def _by_nested_autograd(points: Tensor, b: Tensor, *layers: Tensor) -> Tensor:
+def _nested_autograd_loss(points: Tensor, b: Tensor, *layers: Tensor) -> Tensor:
     x = points.detach().requires_grad_()
     u = plain_features(x, b)
     for i in range(0, len(layers), 2):
         u = F.linear(u.tanh() if i else u, *layers[i : i + 2])
-    slopes = [torch.autograd.grad(output.sum(), x, create_graph=True)[0] for output in u.unbind(-1)]
+    derivatives = [torch.autograd.grad(output.sum(), x, create_graph=True)[0] for output in u.unbind(-1)]
     return _residual(
-        u, torch.stack([torch.autograd.grad(du.sum(), x, create_graph=True)[0] for du in slopes], 1)
+        u, torch.stack([torch.autograd.grad(du.sum(), x, create_graph=True)[0] for du in derivatives], 1)
     )
 
 
-def _losses(x: Tensor, rivals: bool) -> dict[str, Loss]:
-    """Each contender has its own copy of the same network."""
+def _losses(x: Tensor, baselines: bool) -> dict[str, Loss]:
+    """Each implementation has its own copy of the same network."""
     torch.manual_seed(0)
     model = FourierMLP(1, 2, device=x.device)
     b, layers = model.features.b, list(model.parameters())
     verify("FourierMLP.derivatives", fourier_derivatives, x, b, *layers)
 
     def ours() -> Tensor:
-        found = model.derivatives(x)
-        return _residual(found.u, found.d2u)
+        result = model.derivatives(x)
+        return _residual(result.u, result.d2u)
 
-    losses: dict[str, Loss] = {"ours": (ours, list(model.parameters()))}
-    if rivals:
-        one_by_one = [*layers[:2], *[t for pair in zip(*layers[2:4], strict=True) for t in pair], *layers[4:]]
+    losses: dict[str, Loss] = {"ours": Loss(ours, list(model.parameters()))}
+    if baselines:
+        hidden = [t for pair in zip(model.hidden_weight, model.hidden_bias, strict=True) for t in pair]
+        unstacked = [model.first_weight, model.first_bias, *hidden, model.last_weight, model.last_bias]
         for name, function, tensors in (
-            ("eager", _by_nested_autograd, one_by_one),
-            ("compiled", partial(compiler(), _by_recurrence), layers),
+            ("eager", _nested_autograd_loss, unstacked),
+            ("compiled", partial(fresh_compiler(), _recurrence_loss), layers),
         ):
-            own = [tensor.detach().clone().requires_grad_() for tensor in tensors]
-            losses[name] = partial(function, x, b, *own), own
+            copies = [tensor.detach().clone().requires_grad_() for tensor in tensors]
+            losses[name] = Loss(partial(function, x, b, *copies), copies)
     return losses
 
 
@@ -79,11 +85,11 @@ def _step(loss: Callable[[], Tensor], optimizer: torch.optim.Optimizer) -> None:
     optimizer.step()
 
 
-def _race(points: int, whole_step: bool, device: torch.device, rivals: bool) -> list[Result]:
+def _time(points: int, whole_step: bool, device: torch.device, baselines: bool) -> list[Result]:
     on_gpu, fused = device.type == "cuda", uses_kernels(NAME, device, torch.float32)
     x = torch.linspace(0, 1, points, device=device)[:, None]
     passes = {}
-    for name, (loss, parameters) in _losses(x, rivals).items():
+    for name, (loss, parameters) in _losses(x, baselines).items():
         if whole_step:
             optimizer = torch.optim.Adam(parameters, fused=True, capturable=on_gpu)
             passes[name] = [partial(_step, loss, optimizer)] * 16
@@ -91,4 +97,4 @@ def _race(points: int, whole_step: bool, device: torch.device, rivals: bool) -> 
             passes[name] = [partial(with_backward, loss, parameters, None)] * 4
     case = f"{points} points, {'training step' if whole_step else 'loss and gradients'}"
     targets = (_STEP_TARGETS if whole_step else _GRADIENT_TARGETS) if on_gpu and fused else {}
-    return Race(NAME, case, device, True, None, targets, "" if fused else "reference path").run(passes)
+    return Benchmark(NAME, case, device, True, None, targets, "" if fused else "reference path").run(passes)

@@ -1,4 +1,4 @@
-"""What a benchmark yields, and how it is shown."""
+"""Benchmark results, and their JSON and table forms."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field
@@ -11,18 +11,20 @@ FORMAT = 1  # of the JSON document
 
 
 class Mismatch(Exception):
-    """A result was wrong, so there is nothing worth timing."""
+    """A correctness check failed, so the case is not timed."""
 
 
 @dataclass(frozen=True)
 class Result:
+    """One measurement. The field names are keys of the JSON format."""
+
     name: str
     case: str
     unit: str
     ours: float
-    rivals: dict[str, float] = field(default_factory=dict)
-    share: float | None = None  # of the measured hardware ceiling
-    target: float | None = None  # in the same unit; they are set for an H100 in bfloat16
+    rivals: dict[str, float] = field(default_factory=dict)  # each baseline's value, by name
+    share: float | None = None  # the fraction of the measured roofline
+    target: float | None = None  # in the same unit; targets are set for an H100 in bfloat16
     note: str = ""
 
     @property
@@ -35,11 +37,11 @@ class Result:
 
     @property
     def speedup(self) -> float | None:
-        """Over the best rival."""
+        """Over the best baseline."""
         return min(map(self._ratio, self.rivals.values()), default=None)
 
     @property
-    def loses(self) -> bool:
+    def is_behind(self) -> bool:
         return self.speedup is not None and self.speedup < 1
 
     @property
@@ -61,36 +63,36 @@ def document(machine: dict[str, Any], results: Sequence[Result]) -> dict[str, An
 
 
 def table(results: Sequence[Result]) -> Table:
-    shown, rivals = Table(box=box.SIMPLE_HEAD, pad_edge=False), rivals_of(results)
-    for heading, side in headings(rivals).items():
-        shown.add_column(heading, justify=side)
+    rendered, baselines = Table(box=box.SIMPLE_HEAD, pad_edge=False), baseline_names(results)
+    for heading, justify in headings(baselines).items():
+        rendered.add_column(heading, justify=justify)
     for result in results:
-        shown.add_row(*cells(result, rivals))
-    return shown
+        rendered.add_row(*cells(result, baselines))
+    return rendered
 
 
-def rivals_of(results: Sequence[Result]) -> list[str]:
+def baseline_names(results: Sequence[Result]) -> list[str]:
     return list(dict.fromkeys(name for result in results for name in result.rivals))
 
 
-def headings(rivals: Sequence[str]) -> dict[str, Literal["left", "right"]]:
-    """Of a table's columns, with how each is aligned."""
-    figures = ("ours", *rivals, "speed-up", "ceiling", "H100 target")
-    return {h: "right" if h in figures else "left" for h in ("name", "case", "unit", *figures, "note")}
+def headings(baselines: Sequence[str]) -> dict[str, Literal["left", "right"]]:
+    """The table's column headings, each with its alignment."""
+    numeric = ("ours", *baselines, "speed-up", "ceiling", "H100 target")
+    return {h: "right" if h in numeric else "left" for h in ("name", "case", "unit", *numeric, "note")}
 
 
-def cells(r: Result, rivals: Sequence[str]) -> list[str]:
+def cells(r: Result, baselines: Sequence[str]) -> list[str]:
     return [
         r.name,
         r.case,
         r.unit,
-        *map(figure, (r.ours, *map(r.rivals.get, rivals))),
+        *map(format_value, (r.ours, *map(r.rivals.get, baselines))),
         "" if r.speedup is None else f"{r.speedup:.2f}×",
         "" if r.share is None else f"{r.share:.0%}",
-        "" if r.target is None else f"{figure(r.target)} {'met' if r.met else 'MISSED'}",
+        "" if r.target is None else f"{format_value(r.target)} {'met' if r.met else 'MISSED'}",
         r.note,
     ]
 
 
-def figure(value: float | None) -> str:
+def format_value(value: float | None) -> str:
     return "" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.1f}"

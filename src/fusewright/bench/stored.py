@@ -35,7 +35,7 @@ class Run:
 
 
 def read(path: Path) -> Run:
-    """In any encoding that a shell's `>` gives it."""
+    """Accepts any encoding that a shell redirection produces: UTF-8 or UTF-16, with or without a BOM."""
     try:
         document = json.loads(path.read_bytes())
         if document["format"] != FORMAT:
@@ -45,7 +45,7 @@ def read(path: Path) -> Run:
         if not all(isinstance(text, str) for r in results for text in (r.name, r.case, r.unit, r.note)):
             raise TypeError("each result's name, case, unit and note must be text")
         run = Run(document["machine"], results)
-        # Whatever is missing or no number fails here, and not halfway through a page.
+        # Make a missing or non-numeric field fail here, and not halfway through the output.
         _ = (
             run.title,
             run.ceilings,

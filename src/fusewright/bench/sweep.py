@@ -1,4 +1,4 @@
-"""Every op in `auto` at sizes that nobody tuned for, beside eager PyTorch, to find the cliffs."""
+"""Every op in `auto` against eager PyTorch at untuned sizes, to find performance cliffs."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,45 +13,45 @@ from fusewright.ops import specs
 from fusewright.runtime.spec import Shape, Spec, Workload
 
 NAME = "sweep"
-COUNTS, CPU_COUNTS = (1, 8, 19, 333, 5003), (3,)
-EXTRA_WIDTHS = (0, 8, 1)  # added to a multiple of 8, so that 16 divides exactly one of the three
+TOKEN_COUNTS, CPU_TOKEN_COUNTS = (1, 8, 19, 333, 5003), (3,)
+SIZE_OFFSETS = (0, 8, 1)  # added to a multiple of 8, so that 16 divides exactly one of the three
 SLACK, SLACK_MICROSECONDS = 1.05, 10  # over eager, whichever allows more
 
-_COUNTED = {"rows", "tokens", "matrices", "queries", "keys"}
-_WIDTHS = {"width", "hidden", "outputs", "classes", "vocabulary", "q", "kv", "frequencies"}
+_TOKEN_DIMS = {"rows", "tokens", "matrices", "queries", "keys"}
+_FEATURE_DIMS = {"width", "hidden", "outputs", "classes", "vocabulary", "q", "kv", "frequencies"}
 
 
-def jobs(dtype: torch.dtype, device: torch.device, rivals: bool) -> list[Job]:
+def jobs(dtype: torch.dtype, device: torch.device, baselines: bool) -> list[Job]:
     return [
-        Job(f"sweep {spec.label(shape)}", partial(_time, spec, shape, dtype, device, rivals))
+        Job(f"sweep {spec.label(shape)}", partial(_time, spec, shape, dtype, device, baselines))
         for spec in specs().values()
         for shape in shapes(spec, on_gpu=device.type == "cuda")
     ]
 
 
 def shapes(spec: Spec, *, on_gpu: bool) -> list[Shape]:
-    """Its first workload at each count of tokens, with widths in each kind of alignment."""
+    """Variants of the spec's first workload: each token count, with feature sizes of each alignment."""
 
-    def size(dim: str, tuned: int, count: int, extra: int) -> int:
-        if dim in _COUNTED:
-            return count + (dim == "keys" and (extra == 1 or count == 1))  # one key has no gradient to check
-        if dim in _WIDTHS and tuned >= 16:
-            return max(tuned * 5 // (6 if on_gpu else 600), 56) // 8 * 8 + extra
+    def size(dim: str, tuned: int, count: int, offset: int) -> int:
+        if dim in _TOKEN_DIMS:
+            return count + (dim == "keys" and (offset == 1 or count == 1))  # one key has no gradient to check
+        if dim in _FEATURE_DIMS and tuned >= 16:
+            return max(tuned * 5 // (6 if on_gpu else 600), 56) // 8 * 8 + offset
         return 1 if dim == "batch" else tuned
 
     tuned = list(zip(spec.dims, spec.workloads[0].shape, strict=True))
-    variants = product(COUNTS if on_gpu else CPU_COUNTS, EXTRA_WIDTHS)
+    variants = product(TOKEN_COUNTS if on_gpu else CPU_TOKEN_COUNTS, SIZE_OFFSETS)
     return list(dict.fromkeys(tuple(size(*pair, *variant) for pair in tuned) for variant in variants))
 
 
 def _time(
-    spec: Spec, shape: Shape, dtype: torch.dtype, device: torch.device, rivals: bool
+    spec: Spec, shape: Shape, dtype: torch.dtype, device: torch.device, baselines: bool
 ) -> Iterator[Result]:
     for backward in (False, True) if spec.differentiable else (False,):
-        work = Workload(shape, dtype=spec.workloads[0].dtype, backward=backward, forced=False)
-        # Waking autograd's thread is no op's doing, and varies by more than the slack. A model pays it once.
+        workload = Workload(shape, dtype=spec.workloads[0].dtype, backward=backward, forced=False)
+        # Exclude waking autograd's thread: it varies by more than the slack, and a model pays it only once.
         with torch.autograd.set_multithreading_enabled(False):
-            results = time_op(spec, work, dtype, device, rivals, eager_only=True)
+            results = time_op(spec, workload, dtype, device, baselines, eager_only=True)
         for result in results:
             if result.unit == "µs":
                 eager = result.rivals.get("eager") if device.type == "cuda" else None

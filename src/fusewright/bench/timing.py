@@ -1,4 +1,4 @@
-"""Timers and hardware ceilings. Times are seconds, and medians."""
+"""Timers and the measured roofline. Times are in seconds."""
 
 import functools
 import statistics
@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-REPEATS, FEWEST, PATIENCE = 21, 7, 0.5  # after that many seconds, the fewest repeats will do
-PASS_SECONDS, FEWEST_CALLS = 0.04, 4
+REPEATS, MIN_REPEATS, BUDGET_SECONDS = 21, 7, 0.5  # once the budget is spent, MIN_REPEATS is enough
+PASS_SECONDS, MIN_CALLS = 0.04, 4
 
 Call = Callable[[], Any]
 Meter = Callable[[], float]
@@ -21,7 +21,7 @@ def cache_bytes(device: torch.device) -> int:
 
 
 def wall_time(call: Call, device: torch.device) -> float:
-    """One call, from an idle device to an idle device."""
+    """The time of one call, with a device synchronisation before and after."""
     _synchronize(device)
     start = time.perf_counter()
     call()
@@ -29,39 +29,39 @@ def wall_time(call: Call, device: torch.device) -> float:
     return time.perf_counter() - start
 
 
-def shortened(calls: Sequence[Call], device: torch.device) -> Sequence[Call]:
-    """As many as make a pass long enough to time, so that a slow contender does not hold up the run."""
-    if len(calls) <= FEWEST_CALLS:
+def truncate_calls(calls: Sequence[Call], device: torch.device) -> Sequence[Call]:
+    """Only as many calls as fill `PASS_SECONDS`, so that a slow baseline does not hold up the run."""
+    if len(calls) <= MIN_CALLS:
         return calls
     calls[0]()
     seconds = min(wall_time(calls[0], device) for _ in range(2))
-    return calls[: max(int(PASS_SECONDS / seconds), FEWEST_CALLS)]
+    return calls[: max(int(PASS_SECONDS / seconds), MIN_CALLS)]
 
 
 def loop_timer(calls: Sequence[Call], device: torch.device) -> Meter:
-    """Per call in a plain Python loop, which starts with the cache flushed: what an eager user sees."""
+    """Time per call in a Python loop, after a cache flush. It includes host overhead, as eager use does."""
     _run_all(calls)
 
     def measure() -> float:
-        _flush(device)
+        _flush_cache(device)
         return wall_time(lambda: _run_all(calls), device) / len(calls)
 
     return measure
 
 
 def device_timer(calls: Sequence[Call], device: torch.device) -> Meter:
-    """Per call when they are replayed from a CUDA graph: the GPU's time alone."""
-    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
-    side.wait_stream(torch.cuda.current_stream(device))
-    with torch.cuda.stream(side):
+    """Time per call when replayed from a CUDA graph, which leaves out host overhead."""
+    graph, side_stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
+    side_stream.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(side_stream):
         calls[0]()
-    with torch.cuda.graph(graph, stream=side):
+    with torch.cuda.graph(graph, stream=side_stream):
         _run_all(calls)
     graph.replay()
 
     def measure() -> float:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        _flush(device)
+        _flush_cache(device)
         start.record()
         graph.replay()
         end.record()
@@ -72,7 +72,7 @@ def device_timer(calls: Sequence[Call], device: torch.device) -> Meter:
 
 
 def memory_meter(calls: Sequence[Call], device: torch.device) -> Meter:
-    """The most bytes that one call allocates at a time, its results included."""
+    """Peak bytes allocated by one call, including its outputs."""
 
     def measure() -> float:
         torch.cuda.reset_peak_memory_stats(device)
@@ -84,14 +84,14 @@ def memory_meter(calls: Sequence[Call], device: torch.device) -> Meter:
 
 
 def medians(*meters: Meter) -> list[float]:
-    """The meters take turns, so that a card or host that drifts favours none.
+    """Each meter's median. They are interleaved, so that drift of the GPU or host favours none.
 
-    Each goes first equally often, and the order reverses: a card is slower just after hot work.
+    Each goes first equally often, and the order alternates, because a GPU is slower just after heavy work.
     """
     readings: list[list[float]] = [[] for _ in meters]
     start = time.perf_counter()
     for repeat in range(REPEATS):
-        if repeat >= FEWEST and time.perf_counter() - start > PATIENCE:
+        if repeat >= MIN_REPEATS and time.perf_counter() - start > BUDGET_SECONDS:
             break
         for turn in range(len(meters)):
             i = (repeat + turn * (-1) ** repeat) % len(meters)
@@ -101,22 +101,23 @@ def medians(*meters: Meter) -> list[float]:
 
 @dataclass(frozen=True)
 class Ceiling:
-    bandwidth: float  # bytes read and written a second, by a large copy
-    flops: float  # of a large matrix product
+    bandwidth: float  # bytes/s read plus written, by a large copy
+    flops: float  # FLOP/s of a large GEMM
 
     def least_time(self, size: float, flops: float) -> float:
+        """The roofline bound for moving `size` bytes and computing `flops`."""
         return max(size / self.bandwidth, flops / self.flops)
 
 
 @functools.cache
 def ceiling(device: torch.device, dtype: torch.dtype) -> Ceiling:
-    size, side = (2**30, 8192) if device.type == "cuda" else (2**26, 256)
+    size, n = (2**30, 8192) if device.type == "cuda" else (2**26, 256)
     source = torch.randn(size // 4, device=device)
     copy = functools.partial(torch.empty_like(source).copy_, source)
-    matrix = torch.randn(side, side, device=device, dtype=dtype)
-    product = functools.partial(torch.mm, matrix, matrix)
-    copying, multiplying = medians(loop_timer([copy] * 8, device), loop_timer([product] * 4, device))
-    return Ceiling(2 * size / copying, 2 * side**3 / multiplying)
+    matrix = torch.randn(n, n, device=device, dtype=dtype)
+    gemm = functools.partial(torch.mm, matrix, matrix)
+    copy_time, gemm_time = medians(loop_timer([copy] * 8, device), loop_timer([gemm] * 4, device))
+    return Ceiling(2 * size / copy_time, 2 * n**3 / gemm_time)
 
 
 def _run_all(calls: Sequence[Call]) -> None:
@@ -124,14 +125,14 @@ def _run_all(calls: Sequence[Call]) -> None:
         call()
 
 
-def _flush(device: torch.device) -> None:
-    # By reading: writing would leave the timed code to pay for the write-back.
-    (torch.empty(cache_bytes(device), device=device) if device.type == "cuda" else _ballast()).sum()
+def _flush_cache(device: torch.device) -> None:
+    # Flush by reading: after writing, the timed code would pay for the write-back.
+    (torch.empty(cache_bytes(device), device=device) if device.type == "cuda" else _cpu_flush_buffer()).sum()
 
 
 @functools.cache
-def _ballast() -> torch.Tensor:
-    """Written once, since fresh pages of host memory are all the same page."""
+def _cpu_flush_buffer() -> torch.Tensor:
+    """Filled, because untouched host pages all map to the same zero page."""
     return torch.ones(cache_bytes(torch.device("cpu")) // 2, device="cpu")
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import math
 import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fusewright.bench import liger, timing
-from fusewright.bench.race import Race
+from fusewright.bench.harness import Benchmark
 from fusewright.bench.results import Job, Mismatch, Result
 from fusewright.optim import AdamW
 from fusewright.runtime.backend import uses_kernels
@@ -23,19 +24,19 @@ TARGETS = {"ms": 158.0, "MiB": 23.0 * 1024}
 Step = Callable[..., Tensor]  # returns the loss and the gradient norm
 
 
-def jobs(dtype: torch.dtype, device: torch.device, rivals: bool) -> list[Job]:
+def jobs(dtype: torch.dtype, device: torch.device, baselines: bool) -> list[Job]:
     return [
-        Job("clip and AdamW", partial(_optimizers, device, rivals)),
-        Job("training step", partial(_steps, dtype, device, rivals)),
+        Job("clip and AdamW", partial(_time_optimizer, device, baselines)),
+        Job("training step", partial(_time_training_step, dtype, device, baselines)),
     ]
 
 
-def _ours(params: list[Tensor], lr: float) -> Callable[[], Any]:
+def _our_update(params: list[Tensor], lr: float) -> Callable[[], Any]:
     optimizer = AdamW(params, lr, max_grad_norm=1.0)
     return lambda: optimizer.step() or optimizer.grad_norm
 
 
-def _pytorchs(params: list[Tensor], lr: float) -> Callable[[], Any]:
+def _pytorch_update(params: list[Tensor], lr: float) -> Callable[[], Any]:
     optimizer = torch.optim.AdamW(params, lr, fused=True, capturable=params[0].is_cuda)
 
     def step() -> Tensor:
@@ -46,28 +47,31 @@ def _pytorchs(params: list[Tensor], lr: float) -> Callable[[], Any]:
     return step
 
 
-def _optimizers(device: torch.device, rivals: bool) -> list[Result]:
-    count, side = (128, 2048) if device.type == "cuda" else (8, 256)
-    steps, firsts = {}, []
-    for name, make in (("ours", _ours), ("eager", _pytorchs)):
+def _time_optimizer(device: torch.device, baselines: bool) -> list[Result]:
+    count, size = (128, 2048) if device.type == "cuda" else (8, 256)
+    steps, updated = {}, []
+    for name, make in (("ours", _our_update), ("eager", _pytorch_update)):
         random = Random(torch.float32, device)
-        params = [random(side, side) for _ in range(count)]
+        params = [random(size, size) for _ in range(count)]
         for param in params:
-            param.grad = random(side, side)
+            param.grad = random(size, size)
         steps[name] = make(params, 1e-3)
         steps[name]()
-        firsts.append(params[-1])
-    if not torch.allclose(firsts[0], firsts[1], rtol=1e-6, atol=1e-6):
+        updated.append(params[-1])
+    ours, baseline = updated
+    if not torch.allclose(ours, baseline, rtol=1e-6, atol=1e-6):
         raise Mismatch("AdamW's step is not PyTorch's")
     fused = uses_kernels(NAME, device, torch.float32)
-    least = timing.ceiling(device, torch.float32).least_time(8 * 4 * count * side**2, 0)
-    case, targets = f"clip and AdamW, {count} × {side}², float32", {"loop, eager": 1.3} if fused else {}
-    race = Race(NAME, case, device, False, least, targets, "" if fused else "reference path")
-    return race.run({name: [step] * 4 for name, step in steps.items() if rivals or name == "ours"})
+    roofline_time = timing.ceiling(device, torch.float32).least_time(8 * 4 * count * size**2, 0)
+    case, targets = f"clip and AdamW, {count} × {size}², float32", {"loop, eager": 1.3} if fused else {}
+    benchmark = Benchmark(
+        NAME, case, device, False, roofline_time, targets, "" if fused else "reference path"
+    )
+    return benchmark.run({name: [step] * 4 for name, step in steps.items() if baselines or name == "ours"})
 
 
 @contextlib.contextmanager
-def _training(name: str, settings: dict[str, Any], dtype: torch.dtype, ids: Tensor) -> Iterator[Step]:
+def _training_step(name: str, settings: dict[str, Any], dtype: torch.dtype, ids: Tensor) -> Iterator[Step]:
     from fusewright.bench.shapes import random_model
     from fusewright.hf import patch
 
@@ -79,7 +83,7 @@ def _training(name: str, settings: dict[str, Any], dtype: torch.dtype, ids: Tens
         for layer in model.model.layers:
             layer.compile()
         model.loss_function = torch.compile(model.loss_function)
-    update = (_ours if name == "ours" else _pytorchs)(list(model.parameters()), 1e-5)
+    update = (_our_update if name == "ours" else _pytorch_update)(list(model.parameters()), 1e-5)
 
     def step(**options: Any) -> Tensor:
         (loss := model(input_ids=ids, labels=ids, use_cache=False, **options).loss).backward()
@@ -101,7 +105,7 @@ def _measure(step: Step, device: torch.device) -> dict[str, float]:
     return {"ms": 1e3 * statistics.median(times), **peak}
 
 
-def _steps(dtype: torch.dtype, device: torch.device, rivals: bool) -> list[Result]:
+def _time_training_step(dtype: torch.dtype, device: torch.device, baselines: bool) -> list[Result]:
     """One model at a time, as they would not fit together. Each starts from the same weights."""
     from fusewright.bench.shapes import SHAPES, TINY
 
@@ -109,28 +113,30 @@ def _steps(dtype: torch.dtype, device: torch.device, rivals: bool) -> list[Resul
     label, settings, shape = (
         (MODEL, SHAPES[MODEL], BATCH) if on_gpu else ("tiny-llama", TINY["tiny-llama"], (2, 64))
     )
-    ids = Random(dtype, device).labels(shape[0] * shape[1], settings["vocab_size"]).view(shape)
-    figures, firsts, fused = {}, {}, uses_kernels(NAME, device, dtype)
+    ids = Random(dtype, device).labels(math.prod(shape), settings["vocab_size"]).view(shape)
+    measurements, first_step, fused = {}, {}, uses_kernels(NAME, device, dtype)
     note = "" if fused else "reference path"
-    names = ["eager", "compiled", *["liger"] * liger.is_installed(device)] if rivals else []
+    names = ["eager", "compiled", *["liger"] * liger.is_installed(device)] if baselines else []
     for name in ("ours", *names):
         gc.collect()
         torch.cuda.empty_cache()
-        with _training(name, settings, dtype, ids) as step:
-            firsts[name] = step()
-            if not torch.allclose(firsts["ours"], firsts[name], rtol=0.02):
-                ours, theirs = firsts["ours"].tolist(), firsts[name].tolist()
-                raise Mismatch(f"our first loss and gradient norm are {ours}, but {name} gives {theirs}")
-            figures[name] = _measure(step, device)
+        with _training_step(name, settings, dtype, ids) as step:
+            first_step[name] = step()
+            if not torch.allclose(first_step["ours"], first_step[name], rtol=0.02):
+                ours, baseline = first_step["ours"].tolist(), first_step[name].tolist()
+                raise Mismatch(f"our first loss and gradient norm are {ours}, but {name} gives {baseline}")
+            measurements[name] = _measure(step, device)
             if name == "liger":
                 best = liger.fastest_chunking(lambda size, step=step: step(chunk_mem_const=size), device)  # type: ignore[misc]
-                figures["liger tuned"] = _measure(partial(step, chunk_mem_const=best), device)
+                measurements["liger tuned"] = _measure(partial(step, chunk_mem_const=best), device)
                 note = f"chunk_mem_const={best}"
         del step
-    own, aimed = figures.pop("ours"), on_gpu and fused and dtype == torch.bfloat16
+    our_values, has_targets = measurements.pop("ours"), on_gpu and fused and dtype == torch.bfloat16
     case = f"step, {label}, {'×'.join(map(str, shape))} tokens"
     results = []
-    for unit, figure in own.items():
-        others = {name: other[unit] for name, other in figures.items()}
-        results.append(Result(NAME, case, unit, figure, others, None, TARGETS[unit] if aimed else None, note))
+    for unit, value in our_values.items():
+        others = {name: other[unit] for name, other in measurements.items()}
+        results.append(
+            Result(NAME, case, unit, value, others, None, TARGETS[unit] if has_targets else None, note)
+        )
     return results

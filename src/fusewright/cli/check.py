@@ -1,4 +1,4 @@
-"""`info` and `check`."""
+"""The `info` and `check` commands."""
 
 import argparse
 import os
@@ -9,19 +9,19 @@ from typing import Any
 import torch
 
 from fusewright.bench import machine
-from fusewright.bench.check import FURTHER_CHECKS, check_decode, check_op
+from fusewright.bench.check import EXTRA_CHECKS, check_decode, check_op
 from fusewright.bench.results import Job
 from fusewright.bench.webgpu.cases import methods
 from fusewright.bench.webgpu.check import check_method
 from fusewright.cli.errors import report
 from fusewright.cli.selection import (
     DTYPES,
-    add_device,
-    add_selection,
-    chosen_device,
-    chosen_names,
+    add_device_argument,
+    add_selection_arguments,
     run_jobs,
-    with_shapes,
+    select_device,
+    select_names,
+    select_specs,
 )
 from fusewright.ops import specs
 from fusewright.runtime.backend import backend, requested_backend, triton_unavailable_reason
@@ -32,80 +32,81 @@ from fusewright.webgpu import ComputeEngine
 def add_commands(commands: Any) -> None:
     info = commands.add_parser("info", help="versions, devices, and which path would run")
     info.set_defaults(run=_info)
-    add_device(info)
+    add_device_argument(info)
     check = commands.add_parser("check", help="compare every kernel with float64 on this machine")
     check.set_defaults(run=_check)
-    add_selection(check, _known())
+    add_selection_arguments(check, _known_names())
 
 
-def _known() -> list[str]:
-    return list(dict.fromkeys(["decode", *specs(), *FURTHER_CHECKS]))
+def _known_names() -> list[str]:
+    return list(dict.fromkeys(["decode", *specs(), *EXTRA_CHECKS]))
 
 
-def _info(arguments: argparse.Namespace) -> int:
-    facts = machine.describe(chosen_device("info", arguments))
-    lines = {**facts["versions"], **facts["devices"], "backend": facts["backend"]}
-    lines["path"] = f"{facts['path']} on {facts['device']}: {facts['reason']}"
+def _info(args: argparse.Namespace) -> int:
+    info = machine.describe(select_device("info", args))
+    lines = {**info["versions"], **info["devices"], "backend": info["backend"]}
+    lines["path"] = f"{info['path']} on {info['device']}: {info['reason']}"
     for name, value in lines.items():
         print(f"{name:<14}{value}")
     return 0
 
 
-def _check(arguments: argparse.Namespace) -> int:
-    device = chosen_device("check", arguments, ["decode", *methods()])
+def _check(args: argparse.Namespace) -> int:
+    device = select_device("check", args, ["decode", *methods()])
     if isinstance(device, ComputeEngine):
-        verdicts, where = _on_webgpu(arguments, device), f"on {device.adapter}"
+        verdicts, where = _check_webgpu(args, device), f"on {device.adapter}"
     else:
-        verdicts, where = _on_pytorch(arguments, device)
+        verdicts, where = _check_pytorch(args, device)
     for verdict in verdicts:
-        word, dtype = "ok" if verdict.comparison else "MISMATCH", str(verdict.dtype).removeprefix("torch.")
-        print(f"{word:<9}{verdict.label:<34}{dtype:<10}{verdict.comparison.worst}")
+        status, dtype = "ok" if verdict.comparison else "MISMATCH", str(verdict.dtype).removeprefix("torch.")
+        print(f"{status:<9}{verdict.label:<34}{dtype:<10}{verdict.comparison.worst}")
     failed = sum(not verdict.comparison for verdict in verdicts)
     print(f"{len(verdicts) - failed} of {len(verdicts)} checks match float64 {where}")
     return int(failed > 0)
 
 
-def _on_pytorch(arguments: argparse.Namespace, device: torch.device) -> tuple[list[Any], str]:
-    names, requested = chosen_names(arguments, _known()), requested_backend()
-    if arguments.shape is not None and names[0] not in ("decode", *specs()):
+def _check_pytorch(args: argparse.Namespace, device: torch.device) -> tuple[list[Any], str]:
+    names, requested = select_names(args, _known_names()), requested_backend()
+    if args.shape is not None and names[0] not in ("decode", *specs()):
         raise ValueError(f"{names[0]} has no --shape")
     if device.type == "cpu" and "triton" not in sys.modules:
         os.environ.setdefault("TRITON_INTERPRET", "1")
-    obstacle = (
+    unavailable = (
         "the reference backend was asked for"
         if requested == "reference"
         else triton_unavailable_reason(device)
     )
-    if obstacle and requested != "triton":
-        report(f"no kernel is checked, only the reference path: {obstacle}", "note")
-    path = "reference" if obstacle and requested != "triton" else "triton"
+    if unavailable and requested != "triton":
+        report(f"no kernel is checked, only the reference path: {unavailable}", "note")
+    path = "reference" if unavailable and requested != "triton" else "triton"
     interpreted = path == "triton" and device.type == "cpu"
-    dtypes = [name for name in DTYPES if not (interpreted and name == "bfloat16")]  # it rounds that wrongly
+    dtypes = [name for name in DTYPES if not (interpreted and name == "bfloat16")]  # misrounded there
 
     jobs = []
-    for dtype in map(DTYPES.__getitem__, [arguments.dtype] if arguments.dtype else dtypes):
-        for _, spec, own in with_shapes(specs(), names, arguments.shape):
-            for shape in spec.cases if own is None else [own]:
+    for dtype in map(DTYPES.__getitem__, [args.dtype] if args.dtype else dtypes):
+        for selected in select_specs(specs(), names, args.shape):
+            spec = selected.spec
+            for shape in spec.cases if selected.user_shape is None else [selected.user_shape]:
                 jobs.append(Job(spec.label(shape), partial(check_op, spec, shape, dtype, device)))
-        for name, further in FURTHER_CHECKS.items():
-            if name in names and arguments.shape is None:
-                jobs.append(Job(name, partial(further, dtype, device)))
-        jobs += _decode_jobs(arguments.shape, dtype, device) if "decode" in names else []
+        for name, extra_check in EXTRA_CHECKS.items():
+            if name in names and args.shape is None:
+                jobs.append(Job(name, partial(extra_check, dtype, device)))
+        jobs += _decode_jobs(args.shape, dtype, device) if "decode" in names else []
     with backend(path), torch.cuda.device(device.index if device.type == "cuda" else -1):
         verdicts = list(run_jobs(jobs))
     return verdicts, "in Triton's interpreter" if interpreted else f"on the {path} path, {device}"
 
 
-def _on_webgpu(arguments: argparse.Namespace, engine: ComputeEngine) -> list[Any]:
-    names, jobs = chosen_names(arguments, ["decode", *methods()]), []
-    for index, dtype in enumerate([DTYPES[arguments.dtype]] if arguments.dtype else DTYPES.values()):
-        for name, method, own in with_shapes(methods(), names, arguments.shape):
-            if index == 0 or not method.updates:  # those are float32 whatever is asked
-                shapes = method.shapes if own is None else [own]
+def _check_webgpu(args: argparse.Namespace, engine: ComputeEngine) -> list[Any]:
+    names, jobs = select_names(args, ["decode", *methods()]), []
+    for index, dtype in enumerate([DTYPES[args.dtype]] if args.dtype else DTYPES.values()):
+        for name, method, user_shape in select_specs(methods(), names, args.shape):
+            if index == 0 or not method.updates:  # optimizer updates are always float32
+                shapes = method.shapes if user_shape is None else [user_shape]
                 jobs += [
                     Job(name, partial(check_method, engine, name, method, shape, dtype)) for shape in shapes
                 ]
-        jobs += _decode_jobs(arguments.shape, dtype, WEBGPU) if "decode" in names else []
+        jobs += _decode_jobs(args.shape, dtype, WEBGPU) if "decode" in names else []
     return list(run_jobs(jobs))
 
 

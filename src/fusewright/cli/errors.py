@@ -1,4 +1,4 @@
-"""Mistakes that a user can mend get one line. Anything else is our bug, and keeps its traceback."""
+"""User errors are reported in one line. Anything else is a bug, and keeps its traceback."""
 
 import sys
 

@@ -11,10 +11,10 @@ from rich.console import Console
 
 import fusewright
 from fusewright.cli.errors import USER_ERRORS, report
-from fusewright.cli.selection import add_device
+from fusewright.cli.selection import add_device_argument
 from fusewright.ops.quantized_linear.weight import BITS
 
-_NUMBERS = {
+_NUMERIC_OPTIONS = {
     "max_new_tokens": (int, "the most tokens to generate"),
     "temperature": (float, "0 is greedy"),
     "top_k": (int, "sample from the likeliest K tokens; 0 is off"),
@@ -33,7 +33,7 @@ def add_commands(commands: Any) -> None:
     for parser, run in ((generate, _generate), (chat, _chat)):
         parser.set_defaults(run=run)
         parser.add_argument("model", metavar="MODEL", help="a Hub name, a folder or a .gguf file")
-        add_device(parser)
+        add_device_argument(parser)
         parser.add_argument("--dtype", default="auto", help="auto, bfloat16, float16 or float32")
         parser.add_argument("--quantize", choices=BITS, help="quantise the weights while loading")
         parser.add_argument(
@@ -44,9 +44,9 @@ def add_commands(commands: Any) -> None:
         )
         parser.add_argument("--system", metavar="TEXT", help="a system message")
         options = parser.add_argument_group("generation (what is not given follows the checkpoint)")
-        for name, (kind, meaning) in _NUMBERS.items():
+        for name, (kind, help_text) in _NUMERIC_OPTIONS.items():
             options.add_argument(
-                f"--{name.replace('_', '-')}", type=kind, metavar="N" if kind is int else "X", help=meaning
+                f"--{name.replace('_', '-')}", type=kind, metavar="N" if kind is int else "X", help=help_text
             )
         options.add_argument(
             "--stop", action="append", metavar="TEXT", help="end before this text; may be repeated"
@@ -56,28 +56,28 @@ def add_commands(commands: Any) -> None:
     generate.add_argument("--raw", action="store_true", help="continue the prompt without the chat template")
 
 
-def _generate(arguments: argparse.Namespace) -> int:
-    text = _read_input() if arguments.prompt == "-" else arguments.prompt
-    if not (text if arguments.raw else text.strip()):
+def _generate(args: argparse.Namespace) -> int:
+    text = _read_input() if args.prompt == "-" else args.prompt
+    if not (text if args.raw else text.strip()):
         raise ValueError("the prompt is empty")
-    if arguments.raw and arguments.system:
+    if args.raw and args.system:
         raise ValueError("--system needs the chat template, which --raw turns off")
-    llm, options = _prepare(arguments)
-    if not arguments.raw and not arguments.system and not llm.tokenizer.chat_template:
+    llm, options = _load_model(args)
+    if not args.raw and not args.system and not llm.tokenizer.chat_template:
         report("this model has no chat template, so the prompt is continued as it stands", "note")
-        arguments.raw = True
-    _show(
+        args.raw = True
+    _print_stream(
         llm,
-        llm.stream(text, **options) if arguments.raw else llm.chat(arguments.system).stream(text, **options),
+        llm.stream(text, **options) if args.raw else llm.chat(args.system).stream(text, **options),
     )
     return 0
 
 
-def _chat(arguments: argparse.Namespace) -> int:
-    llm, options = _prepare(arguments)
+def _chat(args: argparse.Namespace) -> int:
+    llm, options = _load_model(args)
     if not llm.tokenizer.chat_template:
         raise ValueError("this model has no chat template; use `fusewright generate --raw`")
-    chat, failed = llm.chat(arguments.system), False
+    chat, failed = llm.chat(args.system), False
     while True:
         if sys.stdin.isatty():
             print("> ", end="", file=sys.stderr, flush=True)
@@ -87,9 +87,9 @@ def _chat(arguments: argparse.Namespace) -> int:
             return int(failed and not sys.stdin.isatty())
         try:
             if message == "/reset":
-                chat = llm.chat(arguments.system)
+                chat = llm.chat(args.system)
             elif message:
-                _show(llm, chat.stream(message, **options))
+                _print_stream(llm, chat.stream(message, **options))
         except KeyboardInterrupt:
             report("that turn was dropped", "note")
         except BrokenPipeError:
@@ -99,51 +99,54 @@ def _chat(arguments: argparse.Namespace) -> int:
             failed = True
 
 
-def _prepare(arguments: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
+def _load_model(args: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
     from fusewright.llm.options import resolve
 
-    options = {name: getattr(arguments, name) for name in (*_NUMBERS, "stop", "ignore_eos")}
-    resolve(options, {"do_sample": True})  # a bad value should not have to wait for a download
+    options = {name: getattr(args, name) for name in (*_NUMERIC_OPTIONS, "stop", "ignore_eos")}
+    resolve(options, {"do_sample": True})  # validate before the download
     if sys.stderr.isatty():
-        print(f"Loading {arguments.model}", file=sys.stderr)
+        print(f"Loading {args.model}", file=sys.stderr)
     llm = fusewright.load(
-        arguments.model,
-        device=arguments.device,
-        dtype=arguments.dtype,
-        quantize=arguments.quantize,
-        max_context=arguments.max_context,
-        tokenizer=arguments.tokenizer,
+        args.model,
+        device=args.device,
+        dtype=args.dtype,
+        quantize=args.quantize,
+        max_context=args.max_context,
+        tokenizer=args.tokenizer,
     )
     if llm.tokenizer is None:
-        raise ValueError(f"{arguments.model} has no tokenizer; name one with --tokenizer")
+        raise ValueError(f"{args.model} has no tokenizer; name one with --tokenizer")
     return llm, options
 
 
-def _show(llm: Any, stream: Any) -> None:
+def _print_stream(llm: Any, stream: Any) -> None:
     start = time.perf_counter()
     with stream:
         with Console(stderr=True).status("Reading the prompt (a first run also compiles the kernels)"):
-            opening = next(stream, "")
-        first, early = time.perf_counter(), len(stream.token_ids)
+            first_piece = next(stream, "")
+        first_token_time, first_count = time.perf_counter(), len(stream.token_ids)
         try:
-            print(opening, end="", flush=True)
+            print(first_piece, end="", flush=True)
             for piece in stream:
                 print(piece, end="", flush=True)
         finally:
-            elapsed = time.perf_counter() - first
+            elapsed = time.perf_counter() - first_token_time
             print(flush=True)
     count = len(stream.token_ids)
-    speed = f", then {(count - early) / elapsed:,.1f} tokens/s" if count > early else ""
-    cut = ", cut off at the limit" if stream.completion.finish_reason == "length" else ""
+    speed = f", then {(count - first_count) / elapsed:,.1f} tokens/s" if count > first_count else ""
+    truncated = ", cut off at the limit" if stream.completion.finish_reason == "length" else ""
     path = f"{llm.backend} path on {llm.device}"
-    print(f"[{count} tokens{cut}; first after {first - start:.2f} s{speed}; {path}]", file=sys.stderr)
+    print(
+        f"[{count} tokens{truncated}; first after {first_token_time - start:.2f} s{speed}; {path}]",
+        file=sys.stderr,
+    )
 
 
 def _read_input() -> str:
-    """Standard input as editors save it: with or without a byte-order mark, with any line ending."""
+    """Standard input as UTF-8 or UTF-16 text, allowing a byte-order mark and any line ending."""
     content = sys.stdin.buffer.read()
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return io.TextIOWrapper(io.BytesIO(content), "utf-16" if wide else "utf-8-sig").read()
+        return io.TextIOWrapper(io.BytesIO(content), "utf-16" if is_utf16 else "utf-8-sig").read()
     except UnicodeDecodeError as error:
         raise ValueError(f"standard input is not UTF-8 (at byte {error.start}); save it as UTF-8") from None

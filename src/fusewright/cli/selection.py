@@ -1,9 +1,9 @@
-"""What `check` and `bench` share: their arguments, and running their jobs."""
+"""Shared by `check` and `bench`: selecting devices, names and shapes, and running jobs."""
 
 import argparse
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from rich.console import Console
@@ -20,52 +20,57 @@ from fusewright.webgpu.adapters import prefers_webgpu
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
-def add_device(parser: argparse.ArgumentParser) -> None:
+def add_device_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:N or webgpu")
 
 
-def add_selection(parser: argparse.ArgumentParser, known: Sequence[str]) -> None:
-    add_device(parser)
-    meaning = f"of {', '.join(known)}; on webgpu, of the engine's methods; all by default"
-    parser.add_argument("names", nargs="*", metavar="NAME", help=meaning)
+def add_selection_arguments(parser: argparse.ArgumentParser, known: Sequence[str]) -> None:
+    add_device_argument(parser)
+    help_text = f"of {', '.join(known)}; on webgpu, of the engine's methods; all by default"
+    parser.add_argument("names", nargs="*", metavar="NAME", help=help_text)
     parser.add_argument("--shape", help="your own sizes for one NAME, such as 1,1536,8960")
     parser.add_argument("--dtype", choices=DTYPES)
 
 
-def chosen_device(command: str, arguments: argparse.Namespace, webgpu_names: Sequence[str] = ()) -> Any:
-    """A PyTorch device or a WebGPU engine. `auto` chooses as `load` does, if WebGPU has every name."""
-    known = set(getattr(arguments, "names", ())) <= set(webgpu_names)
-    automatic = arguments.device == "auto" and known and requested_backend() == "auto"
-    if arguments.device == WEBGPU or (automatic and prefers_webgpu()):
+def select_device(command: str, args: argparse.Namespace, webgpu_names: Sequence[str] = ()) -> Any:
+    """A PyTorch device or a WebGPU engine. `auto` chooses as `load` does, if WebGPU supports every name."""
+    known = set(getattr(args, "names", ())) <= set(webgpu_names)
+    automatic = args.device == "auto" and known and requested_backend() == "auto"
+    if args.device == WEBGPU or (automatic and prefers_webgpu()):
         return ComputeEngine()
-    return find_device(Checks(command), arguments.device)
+    return find_device(Checks(command), args.device)
 
 
-def chosen_names(arguments: argparse.Namespace, known: Sequence[str]) -> list[str]:
-    if unknown := [name for name in arguments.names if name not in known]:
+def select_names(args: argparse.Namespace, known: Sequence[str]) -> list[str]:
+    if unknown := [name for name in args.names if name not in known]:
         raise ValueError(f"nothing is named {unknown[0]!r}; choose from {', '.join(known)}")
-    if arguments.shape is not None and len(arguments.names) != 1:
+    if args.shape is not None and len(args.names) != 1:
         raise ValueError("--shape needs exactly one NAME")
-    return arguments.names or list(known)
+    return args.names or list(known)
 
 
-def with_shapes(
-    table: Mapping[str, Any], names: list[str], text: str | None
-) -> list[tuple[str, Any, Shape | None]]:
-    """The named entries, each with the user's shape if there is one."""
+class Selected(NamedTuple):
+    name: str
+    spec: Any  # an op's `Spec`, or a WebGPU method's description
+    user_shape: Shape | None
+
+
+def select_specs(table: Mapping[str, Any], names: list[str], text: str | None) -> list[Selected]:
+    """The named entries of `table`, each with `text` parsed as its shape."""
     chosen = [(name, entry) for name, entry in table.items() if name in names]
     return [
-        (name, entry, None if text is None else parse_sizes(name, text, entry.dims)) for name, entry in chosen
+        Selected(name, entry, None if text is None else parse_sizes(name, text, entry.dims))
+        for name, entry in chosen
     ]
 
 
 def run_jobs(jobs: list[Job], *, announce: bool = False) -> Iterator[Any]:
-    """Run the jobs under a progress bar, letting go of each, and so of its tensors, when it is done.
+    """Run the jobs under a progress bar, dropping each when it is done so that its tensors are freed.
 
-    Where there is no terminal to draw on, `announce` gives each job a line in its place.
+    Without a terminal, `announce` prints a line per job instead.
     """
     console = Console(stderr=True)
-    # It redraws between jobs only: a drawing thread would disturb the timings.
+    # Redraw between jobs only: a refresh thread would disturb the timings.
     with Progress(
         console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
     ) as progress:
