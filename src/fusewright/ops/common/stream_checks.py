@@ -1,4 +1,4 @@
-"""The check that every hyper-connection op starts with."""
+"""Argument check shared by the hyper-connection ops."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ MAX_STREAMS = 16  # a thread keeps its columns of every stream in registers
 
 
 def check_streams(checks: Checks, name: str, x: Any) -> int:
-    """Check `x[..., n, width]`, and return n."""
+    """Check `x[..., num_streams, hidden_size]`, and return `num_streams`."""
     checks.float_tensor(name, x)
     if x.ndim < 2 or not 1 <= x.shape[-2] <= MAX_STREAMS or x.shape[-1] == 0:
         checks.fail(

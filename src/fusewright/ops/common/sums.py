@@ -1,7 +1,7 @@
-"""Adding up the float32 partial sums of several blocks, in a fixed order, so that every run agrees.
+"""Deterministic reduction of float32 partial sums across programs: the order of additions is fixed.
 
-Many partial sums get a launch of their own, from `adder`. A few can be left to whichever of their
-blocks ends last, which a ticket tells.
+Many partial sums are reduced by a second launch (`adder`). A few can be reduced in the same launch by the
+last program to arrive, which an atomic counter identifies (`init_counter`, `arrive_is_last`).
 """
 
 import math
@@ -18,106 +18,115 @@ from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import cdiv, clamp, matrix_shape, next_power_of_2
 from fusewright.runtime.target import INTERPRETER, target_of
 
-Part = tuple[Sequence[int], torch.dtype]  # the shape and dtype of one result
+ShapeAndDtype = tuple[Sequence[int], torch.dtype]
 
-MOST_AT_ONCE = 1024  # rows for `plan_columns` to add up in one launch
+MAX_SINGLE_PASS_ROWS = 1024  # above this, `plan_column_sum` reduces in two launches
 
-# A ticket is an int64 that counts finished blocks. Zeroing it would cost a launch, so it starts as any
-# uninitialised memory, and is known to be in use by these 56 arbitrary upper bits.
-_IN_USE = tl.constexpr(0x7A3D_91C6_E45B_0F00)
-
-
-@triton.jit
-def take_ticket(ticket: Pointer) -> None:
-    """Each of up to 255 blocks that share `ticket` calls this, some time before `ends_last`."""
-    seen = tl.load(ticket, volatile=True)
-    fresh = tl.full((), _IN_USE, tl.int64)
-    tl.atomic_cas(ticket, tl.where(seen >> 8 == fresh >> 8, 0, seen), fresh, sem="relaxed")
+# An arrival counter is an int64 that counts finished programs in its low byte. Zeroing it would cost a
+# launch, so it starts as uninitialised memory, and these 56 arbitrary upper bits mark it as initialised.
+_COUNTER_TAG = tl.constexpr(0x7A3D_91C6_E45B_0F00)
 
 
 @triton.jit
-def ends_last(ticket: Pointer, blocks: Scalar) -> Scalar:
-    """True in the last block to get here, which then sees what all of them have stored."""
+def init_counter(counter: Pointer) -> None:
+    """Every program that shares `counter` (at most 255) must call this before `arrive_is_last`."""
+    current = tl.load(counter, volatile=True)
+    initial = tl.full((), _COUNTER_TAG, tl.int64)
+    tl.atomic_cas(counter, tl.where(current >> 8 == initial >> 8, 0, current), initial, sem="relaxed")
+
+
+@triton.jit
+def arrive_is_last(counter: Pointer, num_programs: Scalar) -> Scalar:
+    """True in the last program to arrive, to which the stores of all the others are then visible."""
     tl.debug_barrier()
-    last = tl.atomic_add(ticket, 1, sem="acq_rel") & 255 == blocks - 1
-    tl.store(ticket, 0, mask=last)
-    return last
+    is_last = tl.atomic_add(counter, 1, sem="acq_rel") & 255 == num_programs - 1
+    tl.store(counter, 0, mask=is_last)
+    return is_last
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=["num_splits"])
 def sum_splits_kernel(
-    sums: Pointer,
+    partials: Pointer,
     outs: tl.tuple,
-    splits: Scalar,
-    ENDS: tl.constexpr,
-    ROW: tl.constexpr,
-    DEPTH: tl.constexpr,
-    BLOCK: tl.constexpr,
+    num_splits: Scalar,
+    OFFSETS: tl.constexpr,
+    ROW_STRIDE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    """A row of `sums` holds every result in turn, and result k ends at `ENDS[k + 1]`.
+    """Sum the rows of `partials`. Columns `OFFSETS[k]` to `OFFSETS[k + 1]` go to `outs[k]`.
 
-    The grid's second axis shares out the rows, and then each share has its own row of the one result.
+    Grid axis 1 splits the rows further. There is then a single output, with one row per split.
     """
-    COUNT: tl.constexpr = ENDS[len(outs)]
-    i = block_indices(tl.program_id(0), BLOCK)
-    total = tl.zeros((DEPTH, BLOCK), tl.float32)
-    for start in range(tl.program_id(1).to(tl.int64) * DEPTH, splits, tl.num_programs(1) * DEPTH):
-        split = (tl.arange(0, DEPTH).to(tl.int64) + start)[:, None]
-        inside = (split < splits) & (i < COUNT)[None, :]
-        total += tl.load(sums + split * ROW + i[None, :], mask=inside, other=0.0)
-    result = tl.sum(total, 0)
+    N: tl.constexpr = OFFSETS[len(outs)]
+    cols = block_indices(tl.program_id(0), BLOCK_N)
+    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for start in range(tl.program_id(1).to(tl.int64) * BLOCK_M, num_splits, tl.num_programs(1) * BLOCK_M):
+        rows = (tl.arange(0, BLOCK_M).to(tl.int64) + start)[:, None]
+        mask = (rows < num_splits) & (cols < N)[None, :]
+        acc += tl.load(partials + rows * ROW_STRIDE + cols[None, :], mask=mask, other=0.0)
+    result = tl.sum(acc, 0)
     for k in tl.static_range(len(outs)):
-        place = outs[k] + tl.program_id(1) * COUNT + (i - ENDS[k])
-        tl.store(place, result, mask=(i >= ENDS[k]) & (i < ENDS[k + 1]))
+        ptrs = outs[k] + tl.program_id(1) * N + (cols - OFFSETS[k])
+        tl.store(ptrs, result, mask=(cols >= OFFSETS[k]) & (cols < OFFSETS[k + 1]))
 
 
 def adder(
-    splits: int, parts: Sequence[Part], device: torch.device, *, padded: bool = False
+    num_splits: int, outputs: Sequence[ShapeAndDtype], device: torch.device, *, padded: bool = False
 ) -> tuple[Callable[[], Tensor], Callable[[Tensor], tuple[Tensor, ...]]]:
-    """A function that allocates `splits` rows of partial sums, and one that turns them into the results.
+    """Return an allocator of `num_splits` rows of partial sums, and a function that reduces them.
 
-    `padded` rows are a multiple of 16 long, so that every one is aligned.
+    A row holds all the `outputs`, flattened and concatenated. `padded` aligns each row to 16 elements.
     """
-    ends = [0]
-    for shape, _ in parts:
-        ends.append(ends[-1] + math.prod(shape))
-    row = cdiv(ends[-1], 16) * 16 if padded else ends[-1]
-    block = clamp(next_power_of_2(ends[-1] // 512), 8, 256)  # narrow, if that is needed to fill the GPU
-    if target_of(device) == INTERPRETER:  # it pays by the block
-        block = 2048
+    offsets = [0]
+    for shape, _ in outputs:
+        offsets.append(offsets[-1] + math.prod(shape))
+    n_cols = offsets[-1]
+    row_stride = cdiv(n_cols, 16) * 16 if padded else n_cols
+    block_n = clamp(next_power_of_2(n_cols // 512), 8, 256)  # small enough for the grid to fill the GPU
+    if target_of(device) == INTERPRETER:  # its cost is per program
+        block_n = 2048
     launch = Launch(
         sum_splits_kernel,
-        (cdiv(ends[-1], block),),
+        (cdiv(n_cols, block_n),),
         device,
-        splits=splits,
-        ENDS=tuple(ends),
-        ROW=row,
-        DEPTH=4096 // block,
-        BLOCK=block,
+        num_splits=num_splits,
+        OFFSETS=tuple(offsets),
+        ROW_STRIDE=row_stride,
+        BLOCK_M=4096 // block_n,
+        BLOCK_N=block_n,
     )
-    new_results = [allocator(shape, dtype, device) for shape, dtype in parts]
+    new_outs = [allocator(shape, dtype, device) for shape, dtype in outputs]
 
-    def add_up(sums: Tensor) -> tuple[Tensor, ...]:
-        results = tuple([new() for new in new_results])
-        launch(sums, results)
-        return results
+    def reduce(partials: Tensor) -> tuple[Tensor, ...]:
+        outs = tuple([new() for new in new_outs])
+        launch(partials, outs)
+        return outs
 
-    return allocator((splits, row), torch.float32, device), add_up
+    return allocator((num_splits, row_stride), torch.float32, device), reduce
 
 
-def plan_columns(x: Tensor) -> Callable[[Tensor], Tensor]:
-    """The sum over all rows of `x`. PyTorch's takes three to six times as long when the rows are short."""
-    (rows, width), device = matrix_shape(x), x.device
-    shares = rows if rows <= MOST_AT_ONCE else min(rows // 128, MOST_AT_ONCE)
-    new_sums, add_up = adder(shares, [((width,), x.dtype)], device)
-    if shares == rows:
-        return lambda x: add_up(x.contiguous())[0]
-    block = clamp(next_power_of_2(width), 8, 256)
-    sizes = {"splits": rows, "ENDS": (0, width), "ROW": width, "DEPTH": 4096 // block, "BLOCK": block}
-    launch = Launch(sum_splits_kernel, (cdiv(width, block), shares), device, **sizes)
+def plan_column_sum(x: Tensor) -> Callable[[Tensor], Tensor]:
+    """Sum `x` over all its rows. PyTorch's sum takes three to six times as long when the rows are short."""
+    (n_rows, n_cols), device = matrix_shape(x), x.device
+    num_splits = n_rows if n_rows <= MAX_SINGLE_PASS_ROWS else min(n_rows // 128, MAX_SINGLE_PASS_ROWS)
+    new_partials, reduce = adder(num_splits, [((n_cols,), x.dtype)], device)
+    if num_splits == n_rows:
+        return lambda x: reduce(x.contiguous())[0]
+    block_n = clamp(next_power_of_2(n_cols), 8, 256)
+    first_pass = Launch(
+        sum_splits_kernel,
+        (cdiv(n_cols, block_n), num_splits),
+        device,
+        num_splits=n_rows,
+        OFFSETS=(0, n_cols),
+        ROW_STRIDE=n_cols,
+        BLOCK_M=4096 // block_n,
+        BLOCK_N=block_n,
+    )
 
     def run(x: Tensor) -> Tensor:
-        launch(x.contiguous(), (sums := new_sums(),))
-        return add_up(sums)[0]
+        first_pass(x.contiguous(), (partials := new_partials(),))
+        return reduce(partials)[0]
 
     return run

@@ -1,4 +1,4 @@
-"""Dropout and a residual in one pass, for feed-forward blocks that are not fused whole. Not exported."""
+"""Fused dropout and residual add, for FFNs that do not take the `ffn` kernel. Not exported."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from fusewright.runtime.op import Op
 
 
 def new_seed(device: torch.device) -> Tensor:
-    """Drawn on the device from PyTorch's generator, so checkpointing and graph replay treat it rightly."""
+    """Drawn on the device from PyTorch's generator, so it works with checkpointing and CUDA graphs."""
     return torch.randint(2**62, (), device=device)
 
 
@@ -29,7 +29,7 @@ def _check(y: Tensor, residual: Tensor | None, seed: Tensor | None, p: float) ->
 
 
 def _backward(
-    needs: Sequence[bool], grads: Sequence[Tensor], y: Tensor, _: Tensor | None, seed: Tensor | None, p: float
+    needs: Sequence[bool], grads: Sequence[Tensor], y: Tensor, residual: None, seed: Tensor | None, p: float
 ) -> tuple[Tensor | None, ...]:
     grad_y = grads[0] if seed is None or not needs[0] else _gradient(grads[0], None, seed, p)
     return grad_y if needs[0] else None, grads[0] if needs[1] else None, None, None
@@ -42,7 +42,7 @@ _op = Op(
     backward=_backward,
     unsaved_args=(0, 1),
 )
-# The same kernel. An op is quickest to recognise a call like its last, so the two passes do not share one.
+# The same kernel as a second `Op`: the fast path guards one signature, and the two passes would evict it.
 _gradient = Op(
     "dropout_gradient(Tensor grad, Tensor? residual, Tensor? seed, float p) -> Tensor",
     reference=reference.dropout_add,

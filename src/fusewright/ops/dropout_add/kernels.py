@@ -1,6 +1,6 @@
 """out = residual + dropout(y)
 
-The mask is computed from the seed (see `reference`) and never stored. Float32 until the store.
+The mask is computed from the seed (see `reference`) and never stored. The arithmetic is in float32.
 """
 
 import torch
@@ -18,9 +18,11 @@ from fusewright.runtime.op import Function
 
 
 @triton.jit
-def drop(y: Block, seed: Pointer, rows: Block, columns: Block, threshold: Scalar, scale: Scalar) -> Block:
-    """Dropout of the tile that lies at these int64 rows and these columns."""
-    return tl.where(is_kept(row_keys(seed, rows)[:, None], columns[None, :], threshold), y * scale, 0.0)
+def apply_dropout(
+    y: Block, seed: Pointer, rows: Block, cols: Block, threshold: Scalar, scale: Scalar
+) -> Block:
+    """Dropout on a tile, given its global row (int64) and column indices."""
+    return tl.where(is_kept(row_keys(seed, rows)[:, None], cols[None, :], threshold), y * scale, 0.0)
 
 
 @triton.jit
@@ -30,45 +32,48 @@ def row_keys(seed: Pointer, rows: Block) -> Block:
 
 
 @triton.jit
-def is_kept(keys: Block, columns: Block, threshold: Scalar) -> Block:
-    return (mix(keys + columns.to(tl.uint32) * STEP) >> 8).to(tl.int32) >= threshold
+def is_kept(keys: Block, cols: Block, threshold: Scalar) -> Block:
+    return (mix(keys + cols.to(tl.uint32) * STEP) >> 8).to(tl.int32) >= threshold
 
 
-@triton.jit(do_not_specialize=["rows", "threshold"])
+@triton.jit(do_not_specialize=["n_rows", "threshold"])
 def dropout_add_kernel(
-    y: Pointer, residual: Pointer, seed: Pointer, out: Pointer, rows: Scalar, threshold: Scalar,
-    scale: Scalar, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    y: Pointer, residual: Pointer, seed: Pointer, out: Pointer, n_rows: Scalar, threshold: Scalar,
+    scale: Scalar, N_COLS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
-    across = tl.cdiv(WIDTH, COLUMNS)
-    m, n = block_indices(tl.program_id(0) // across, ROWS), block_indices(tl.program_id(0) % across, COLUMNS)
-    place, inside = m[:, None] * WIDTH + n[None, :], (m < rows)[:, None] & (n < WIDTH)[None, :]
-    total = tl.load(y + place, mask=inside).to(tl.float32)
+    num_n_tiles = tl.cdiv(N_COLS, BLOCK_N)
+    rows = block_indices(tl.program_id(0) // num_n_tiles, BLOCK_M)
+    cols = block_indices(tl.program_id(0) % num_n_tiles, BLOCK_N)
+    offsets = rows[:, None] * N_COLS + cols[None, :]
+    mask = (rows < n_rows)[:, None] & (cols < N_COLS)[None, :]
+    values = tl.load(y + offsets, mask=mask).to(tl.float32)
     if seed is not None:
-        total = drop(total, seed, m, n, threshold, scale)
+        values = apply_dropout(values, seed, rows, cols, threshold, scale)
     if residual is not None:
-        total += tl.load(residual + place, mask=inside)
-    tl.store(out + place, total, mask=inside)
+        values += tl.load(residual + offsets, mask=mask)
+    tl.store(out + offsets, values, mask=mask)
 
 
-def plan(y: Tensor, residual: Tensor | None, _: Tensor | None, p: float) -> Function:
-    rows, width = matrix_shape(y)
-    columns = clamp(next_power_of_2(width), 8, 256)
+def plan(y: Tensor, residual: Tensor | None, seed: Tensor | None, p: float) -> Function:
+    n_rows, n_cols = matrix_shape(y)
+    block_n = clamp(next_power_of_2(n_cols), 8, 256)
+    block_m = 2048 // block_n
     threshold, scale = reference.threshold_and_scale(p)
     launch = Launch(
         dropout_add_kernel,
-        (cdiv(rows, 2048 // columns) * cdiv(width, columns),),
+        (cdiv(n_rows, block_m) * cdiv(n_cols, block_n),),
         y.device,
-        rows=rows,
+        n_rows=n_rows,
         threshold=threshold,
         scale=scale,
-        WIDTH=width,
-        ROWS=2048 // columns,
-        COLUMNS=columns,
+        N_COLS=n_cols,
+        BLOCK_M=block_m,
+        BLOCK_N=block_n,
     )
     dtype = y.dtype if residual is None else torch.promote_types(y.dtype, residual.dtype)
     new_out = allocator(y.shape, dtype, y.device)
 
-    def run(y: Tensor, residual: Tensor | None, seed: Tensor | None, _: float) -> Tensor:
+    def run(y: Tensor, residual: Tensor | None, seed: Tensor | None, p: float) -> Tensor:
         out = new_out()
         launch(y.contiguous(), None if residual is None else residual.contiguous(), seed, out)
         return out

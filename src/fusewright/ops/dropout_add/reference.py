@@ -1,4 +1,4 @@
-"""The dropout mask is a hash of (seed, row, column), so a backward pass can make it again on any path."""
+"""The dropout mask is a hash of (seed, row, column), so any backend can regenerate it for backward."""
 
 import math
 
@@ -9,7 +9,7 @@ from fusewright.ops.common.hashing.reference import STEP, mix
 
 
 def threshold_and_scale(p: float) -> tuple[int, float]:
-    """An element is kept if 24 bits of its hash reach the threshold, and then multiplied by the scale."""
+    """An element is kept, and multiplied by the scale, if the top 24 bits of its hash are ≥ threshold."""
     return round(p * 2**24), 1 / (1 - p) if p < 1 else 0.0
 
 
@@ -23,7 +23,7 @@ def dropout_add(y: Tensor, residual: Tensor | None, seed: Tensor | None, p: floa
 
 
 def drop(y: Tensor, seed: Tensor, rows: Tensor, columns: Tensor, p: float) -> Tensor:
-    """Dropout of the elements that lie at these rows and columns."""
+    """Dropout on `y`, given the global row and column indices of its elements."""
     threshold, scale = threshold_and_scale(p)
     keys = mix(mix(rows ^ seed) + (seed >> 32) + (rows >> 32))
     return torch.where(mix(keys + columns * STEP) >> 8 >= threshold, y * scale, 0)

@@ -17,7 +17,7 @@ SPEC = Spec(
     inputs=inputs,
     cases=((1, 1), (70, 77), (9, 600)),
     workloads=(Workload((8192, 4096)),),
-    cost=lambda size, rows, width: (3 * size * rows * width, 0),
-    eager=lambda y, residual, _, p: residual + F.dropout(y, p),
+    cost=lambda itemsize, rows, width: (3 * itemsize * rows * width, 0),
+    eager=lambda y, residual, seed, p: residual + F.dropout(y, p),
     differentiable=True,
 )

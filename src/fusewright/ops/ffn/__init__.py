@@ -1,4 +1,4 @@
-"""A whole feed-forward block. Up to width 256 it is one launch, and its hidden layer stays on the chip."""
+"""Fused FFN. Up to a hidden size of 256 it is one launch, and the intermediate stays on chip."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +18,7 @@ from fusewright.runtime.checks import Checks
 from fusewright.runtime.layout import matrix_shape
 from fusewright.runtime.op import Op
 
-MAX_FUSED_WIDTH = 256  # a block keeps whole rows of its input and output in registers
+MAX_FUSED_HIDDEN_SIZE = 256  # a program keeps whole rows of its input and output in registers
 
 _checks = Checks("ffn")
 
@@ -47,7 +47,7 @@ def ffn(
         seed = new_seed(x.device)
     if is_autocasting():
         x, w1, b1, w2, b2 = autocast_like_linear(x, w1, b1, w2, b2)
-        if isinstance(residual, Tensor) and isinstance(x, Tensor):  # autocast leaves a sum to promotion
+        if isinstance(residual, Tensor) and isinstance(x, Tensor):  # autocast type-promotes additions
             residual = residual.to(torch.promote_types(residual.dtype, x.dtype))
     elif (
         residual is not x
@@ -55,23 +55,15 @@ def ffn(
         and residual.dtype != getattr(x, "dtype", residual.dtype)
     ):
         _checks.fail("residual", f"have the input's dtype, {x.dtype}", residual.dtype, TypeError)
-    # When the residual is the input, the kernels read it once and add its gradient themselves.
+    # With a skip connection the forward kernel reads x once, and dgrad adds the residual gradient itself.
     skip = residual is x
     return _op(x, w1, b1, w2, b2, None if skip else residual, seed, skip, activation, dropout_p)
 
 
 def _check(
-    x: Tensor,
-    w1: Tensor,
-    b1: Any,
-    w2: Tensor,
-    b2: Any,
-    residual: Any,
-    _: Any,
-    skip: bool,
-    activation: str,
-    p: float,
-) -> None:
+    x: Tensor, w1: Tensor, b1: Any, w2: Tensor, b2: Any, residual: Any, seed: Any, skip: bool,
+    activation: str, p: float,
+) -> None:  # fmt: skip
     _checks.float_tensor("x", x)
     _checks.matching("w1", w1, x, ("hidden", x.shape[-1]))
     _checks.matching("w2", w2, x, ("outputs", w1.shape[0]))
@@ -86,35 +78,29 @@ def _check(
 
 
 def _is_supported(x: Tensor, w1: Tensor, b1: Any, w2: Tensor, *_: object) -> bool:
-    return max(x.shape[-1], w2.shape[0]) <= MAX_FUSED_WIDTH
+    return max(x.shape[-1], w2.shape[0]) <= MAX_FUSED_HIDDEN_SIZE
 
 
 def _is_profitable(x: Tensor, w1: Tensor, b1: Any, w2: Tensor, b2: Any, *_: object) -> bool:
-    """By measurements on an H100."""
-    rows, weights = matrix_shape(x)[0], w1.numel() + w2.numel()
+    """The thresholds were measured on an H100."""
+    num_tokens, num_weights = matrix_shape(x)[0], w1.numel() + w2.numel()
     narrow, training = max(x.shape[-1], w2.shape[0]) <= 128, gradients.requires_grad(x, w1, b1, w2, b2)
     if x.dtype == torch.float32:
-        # Split float32 products are only a little faster than cuBLAS: too little to pay for recomputing.
+        # 3xTF32 GEMMs are only slightly faster than cuBLAS, which does not pay for the recomputation.
         if training:
-            return narrow and rows <= 2048 and weights <= 300_000
-        return (rows <= 2048 and weights <= 600_000) or (narrow and (rows > 4096 or weights <= 300_000))
+            return narrow and num_tokens <= 2048 and num_weights <= 300_000
+        return (num_tokens <= 2048 and num_weights <= 600_000) or (
+            narrow and (num_tokens > 4096 or num_weights <= 300_000)
+        )
     if training and not narrow:
-        return rows >= 16_384  # at this width each layer's gradient recomputes the hidden one
-    return rows >= 4096 or weights <= 1_200_000  # few tokens leave too few blocks to read more weights
+        return num_tokens >= 16_384  # above 128, each layer's wgrad recomputes the intermediate activations
+    return num_tokens >= 4096 or num_weights <= 1_200_000  # few tokens give too few CTAs to read more weights
 
 
 def _decomposition(
-    x: Tensor,
-    w1: Tensor,
-    b1: Any,
-    w2: Tensor,
-    b2: Any,
-    residual: Any,
-    seed: Any,
-    skip: bool,
-    activation: str,
-    p: float,
-) -> Tensor:
+    x: Tensor, w1: Tensor, b1: Any, w2: Tensor, b2: Any, residual: Any, seed: Any, skip: bool,
+    activation: str, p: float,
+) -> Tensor:  # fmt: skip
     y, residual = F.linear(linear_activation(x, w1, b1, activation), w2, b2), x if skip else residual
     if seed is not None:
         return dropout_add(y, residual, seed, p)
@@ -122,18 +108,19 @@ def _decomposition(
 
 
 def _backward(
-    needs: Sequence[bool], grads: Sequence[Tensor], x: Tensor, w1: Tensor, b1: Any, w2: Tensor, *rest: Any
-) -> tuple[Tensor | None, ...]:
-    _, _, seed, skip, activation, p = rest
+    needs: Sequence[bool], grads: Sequence[Tensor], x: Tensor, w1: Tensor, b1: Any, w2: Tensor, b2: Any,
+    residual: None, seed: Any, skip: bool, activation: str, p: float,
+) -> tuple[Tensor | None, ...]:  # fmt: skip
+    needs_grad_x, needs_grad_w1, needs_grad_b1, needs_grad_w2, needs_grad_b2 = needs[:5]
     grad = grads[0].contiguous()
-    branch = (grad if seed is None else dropout_add(grad, None, seed, p)).to(x.dtype)
+    grad_y = (grad if seed is None else dropout_add(grad, None, seed, p)).to(x.dtype)
     grad_x = grad_w1 = grad_b1 = grad_w2 = grad_b2 = None
-    if needs[0]:
-        grad_x = _input_gradient(branch, x, w1, b1, w2, grad if skip else None, activation)
-    if any(needs[1:4]):
-        grad_w1, grad_b1, grad_w2 = _weight_gradients(branch, x, w1, b1, w2, activation)
-    if needs[4]:
-        grad_b2 = _bias_gradient(branch)
+    if needs_grad_x:
+        grad_x = _input_gradient(grad_y, x, w1, b1, w2, grad if skip else None, activation)
+    if needs_grad_w1 or needs_grad_b1 or needs_grad_w2:
+        grad_w1, grad_b1, grad_w2 = _weight_gradients(grad_y, x, w1, b1, w2, activation)
+    if needs_grad_b2:
+        grad_b2 = _bias_gradient(grad_y)
     return gradients.mask_grads((grad_x, grad_w1, grad_b1, grad_w2, grad_b2, grad), needs)
 
 
@@ -149,19 +136,19 @@ _op = Op(
     decomposition=_decomposition,
 )
 _input_gradient = Op(
-    "ffn_input_gradient(Tensor grad, Tensor x, Tensor w1, Tensor? b1, Tensor w2, Tensor? carried,"
+    "ffn_input_gradient(Tensor grad, Tensor x, Tensor w1, Tensor? b1, Tensor w2, Tensor? grad_residual,"
     " str activation) -> Tensor",
     reference=reference.input_gradient,
-    plan="ffn.backward:plan_input",
+    plan="ffn.backward:plan_dgrad",
 )
 _bias_gradient = Op(
     "ffn_bias_gradient(Tensor grad) -> Tensor",
     reference=lambda grad: as_matrix(grad).sum(0),
-    plan="common.sums:plan_columns",
+    plan="common.sums:plan_column_sum",
 )
 _weight_gradients = Op(
     "ffn_weight_gradients(Tensor grad, Tensor x, Tensor w1, Tensor? b1, Tensor w2, str activation)"
     " -> (Tensor, Tensor, Tensor)",
     reference=reference.weight_gradients,
-    plan="ffn.backward:plan_weights",
+    plan="ffn.backward:plan_wgrad",
 )

@@ -1,12 +1,13 @@
-"""The feed-forward block's gradients, with the hidden layer computed again on the chip.
+"""Backward pass of the fused FFN. The intermediate activations are recomputed on chip.
 
-With z = x @ w1.T + b1, a = activation(z) and dz = (grad @ w2) · slope(z):
+With preact = x @ w1.T + b1, act = activation(preact) and grad_preact = (grad @ w2) · activation′(preact):
 
-    dx = dz @ w1          dw1 = dz.T @ x          dw2 = grad.T @ a
+    grad_x = grad_preact @ w1          grad_w1 = grad_preact.T @ x          grad_w2 = grad.T @ act
 
-dx sums over hidden units and the others over tokens, so each sum has its own kernel, and no sum needs
-an atomic: the results are the same on every run. The tokens are split among as many blocks as fill the
-GPU, and a last launch adds up their float32 sums and rounds once. a and dz are rounded for the products.
+grad_x (dgrad) reduces over the intermediate dimension and the weight gradients (wgrad) over tokens. Each has
+its own kernel, so no sum needs atomics and the results are deterministic. wgrad splits the tokens across
+enough programs to fill the GPU; a final launch reduces their float32 partial sums and rounds once. act and
+grad_preact are rounded to the input's dtype for the GEMMs.
 """
 
 from typing import Any
@@ -18,118 +19,119 @@ from torch import Tensor
 from fusewright.ops.common.activations import activate_with_slope
 from fusewright.ops.common.sums import adder
 from fusewright.ops.ffn import tiles
-from fusewright.ops.ffn.tiles import add_splits, join_splits, load_rows, load_units, store_rows
+from fusewright.ops.ffn.tiles import load_rows, load_weights, split_k_init, split_k_reduce, store_rows
 from fusewright.runtime.allocation import allocator
 from fusewright.runtime.language import Constants, Pointer, Scalar, block_indices, dot
 from fusewright.runtime.layout import cdiv, clamp
 from fusewright.runtime.op import Function
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["M"])
 def ffn_input_gradient_kernel(
-    grad: Pointer, x: Pointer, w1: Pointer, b1: Pointer, w2: Pointer, carried: Pointer, out: Pointer,
-    sums: Pointer, rows: Scalar, S: Constants, TILE: Constants, KIND: Constants,
+    grad: Pointer, x: Pointer, w1: Pointer, b1: Pointer, w2: Pointer, grad_residual: Pointer, grad_x: Pointer,
+    workspace: Pointer, M: Scalar, SHAPE: Constants, CFG: Constants, ACT: Constants,
 ) -> None:  # fmt: skip
-    block, split, ticket = join_splits(sums, S.padded_inputs, TILE)
-    m = block_indices(block, TILE.rows)
-    tokens = load_rows(x, m, rows, S.inputs, S.padded_inputs)
-    upstream = load_rows(grad, m, rows, S.outputs, S.padded_outputs)
-    total = tl.zeros((TILE.rows, S.padded_inputs), tl.float32)
-    for start in tl.range(split * TILE.units, S.hidden, TILE.splits * TILE.units, num_stages=TILE.stages):
-        first, bias, second = load_units(w1, b1, w2, start + tl.arange(0, TILE.units), S)
-        before = dot(tokens, tl.trans(first), None, TILE.precision) + bias[None, :]
-        inner = dot(upstream, second, None, TILE.precision) * activate_with_slope(before, KIND)[1]
-        total = dot(inner.to(tokens.dtype), first, total, TILE.precision)
-    last, total = add_splits(total, sums, ticket, TILE)
-    if last:
-        if carried is not None:
-            total += load_rows(carried, m, rows, S.inputs, S.padded_inputs)
-        store_rows(out, m, rows, S.inputs, total)
+    N: tl.constexpr = SHAPE.intermediate_size
+    pid_m, split, counter = split_k_init(workspace, SHAPE.padded_in, CFG)
+    offs_m = block_indices(pid_m, CFG.block_m)
+    x_tile = load_rows(x, offs_m, M, SHAPE.in_features, SHAPE.padded_in)
+    grad_tile = load_rows(grad, offs_m, M, SHAPE.out_features, SHAPE.padded_out)
+    acc = tl.zeros((CFG.block_m, SHAPE.padded_in), tl.float32)
+    for start in tl.range(split * CFG.block_n, N, CFG.split_k * CFG.block_n, num_stages=CFG.num_stages):
+        w1_tile, bias, w2_tile = load_weights(w1, b1, w2, start + tl.arange(0, CFG.block_n), SHAPE)
+        preact = dot(x_tile, tl.trans(w1_tile), None, CFG.precision) + bias[None, :]
+        grad_act = dot(grad_tile, w2_tile, None, CFG.precision)
+        _, derivative = activate_with_slope(preact, ACT)
+        acc = dot((grad_act * derivative).to(x_tile.dtype), w1_tile, acc, CFG.precision)
+    is_last, acc = split_k_reduce(acc, workspace, counter, CFG)
+    if is_last:
+        if grad_residual is not None:
+            acc += load_rows(grad_residual, offs_m, M, SHAPE.in_features, SHAPE.padded_in)
+        store_rows(grad_x, offs_m, M, SHAPE.in_features, acc)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["M"])
 def ffn_weight_gradients_kernel(
-    grad: Pointer, x: Pointer, w1: Pointer, b1: Pointer, w2: Pointer, sums: Pointer, rows: Scalar,
-    FIRST: tl.constexpr, SECOND: tl.constexpr, S: Constants, TILE: Constants, KIND: Constants,
+    grad: Pointer, x: Pointer, w1: Pointer, b1: Pointer, w2: Pointer, partials: Pointer, M: Scalar,
+    FC1: tl.constexpr, FC2: tl.constexpr, SHAPE: Constants, CFG: Constants, ACT: Constants,
 ) -> None:  # fmt: skip
-    """One split's sums for the FIRST layer, the SECOND or both, laid out as dw1, dw2, db1."""
-    blocks: tl.constexpr = (S.hidden + TILE.units - 1) // TILE.units
-    block, split, splits = tl.program_id(0) % blocks, tl.program_id(0) // blocks, tl.num_programs(0) // blocks
-    h = block * TILE.units + tl.arange(0, TILE.units)
-    first, bias, second = load_units(w1, b1, w2, h, S)
-    second = tl.trans(second)
+    """Partial gradients of layer FC1, FC2 or both. A split's row of `partials` is laid out as w1, w2, b1."""
+    N: tl.constexpr = SHAPE.intermediate_size
+    NUM_N_TILES: tl.constexpr = (N + CFG.block_n - 1) // CFG.block_n
+    pid_n, split = tl.program_id(0) % NUM_N_TILES, tl.program_id(0) // NUM_N_TILES
+    num_splits = tl.num_programs(0) // NUM_N_TILES
+    offs_n = pid_n * CFG.block_n + tl.arange(0, CFG.block_n)
+    w1_tile, bias, w2_tile = load_weights(w1, b1, w2, offs_n, SHAPE)
+    w2_tile = tl.trans(w2_tile)
 
-    # Everything here has hidden units as its rows, so that no result has to be transposed for a product.
-    for_w1 = tl.zeros((TILE.units, S.padded_inputs), tl.float32)
-    for_w2 = tl.zeros((TILE.units, S.padded_outputs), tl.float32)
-    for_b1 = tl.zeros((TILE.units,), tl.float32)
-    for tile in range(split, tl.cdiv(rows, TILE.rows), splits):
-        m = block_indices(tile, TILE.rows)
-        tokens = load_rows(x, m, rows, S.inputs, S.padded_inputs)
-        upstream = load_rows(grad, m, rows, S.outputs, S.padded_outputs)
-        before = dot(first, tl.trans(tokens), None, TILE.precision) + bias[:, None]
-        if FIRST:
-            inner = dot(second, tl.trans(upstream), None, TILE.precision)
-        after, slope = activate_with_slope(before, KIND)
-        if SECOND:
-            for_w2 = dot(after.to(tokens.dtype), upstream, for_w2, TILE.precision)
-        if FIRST:
-            inner *= slope
-            for_b1 += tl.sum(inner, 1)
-            for_w1 = dot(inner.to(tokens.dtype), tokens, for_w1, TILE.precision)
+    # Every tile below has N as its first dimension, so no GEMM result has to be transposed for the next GEMM.
+    grad_w1 = tl.zeros((CFG.block_n, SHAPE.padded_in), tl.float32)
+    grad_w2 = tl.zeros((CFG.block_n, SHAPE.padded_out), tl.float32)
+    grad_b1 = tl.zeros((CFG.block_n,), tl.float32)
+    for m_tile in range(split, tl.cdiv(M, CFG.block_m), num_splits):
+        offs_m = block_indices(m_tile, CFG.block_m)
+        x_tile = load_rows(x, offs_m, M, SHAPE.in_features, SHAPE.padded_in)
+        grad_tile = load_rows(grad, offs_m, M, SHAPE.out_features, SHAPE.padded_out)
+        preact = dot(w1_tile, tl.trans(x_tile), None, CFG.precision) + bias[:, None]
+        if FC1:
+            grad_act = dot(w2_tile, tl.trans(grad_tile), None, CFG.precision)
+        act, derivative = activate_with_slope(preact, ACT)
+        if FC2:
+            grad_w2 = dot(act.to(x_tile.dtype), grad_tile, grad_w2, CFG.precision)
+        if FC1:
+            grad_preact = grad_act * derivative
+            grad_b1 += tl.sum(grad_preact, 1)
+            grad_w1 = dot(grad_preact.to(x_tile.dtype), x_tile, grad_w1, CFG.precision)
 
-    h = h.to(tl.int64)
-    sums += split.to(tl.int64) * (S.hidden * (S.inputs + S.outputs + 1))
-    if FIRST:
-        store_rows(sums, h, S.hidden, S.inputs, for_w1)
-        tl.store(sums + S.hidden * (S.inputs + S.outputs) + h, for_b1, mask=h < S.hidden)
-    if SECOND:
-        e = block_indices(0, S.padded_outputs)[None, :]
-        inside = (h < S.hidden)[:, None] & (e < S.outputs)
-        tl.store(sums + S.hidden * S.inputs + e * S.hidden + h[:, None], for_w2, mask=inside)
+    offs_n = offs_n.to(tl.int64)
+    partials += split.to(tl.int64) * (N * (SHAPE.in_features + SHAPE.out_features + 1))
+    if FC1:
+        store_rows(partials, offs_n, N, SHAPE.in_features, grad_w1)
+        tl.store(partials + N * (SHAPE.in_features + SHAPE.out_features) + offs_n, grad_b1, mask=offs_n < N)
+    if FC2:
+        offs_out = block_indices(0, SHAPE.padded_out)[None, :]
+        mask = (offs_n < N)[:, None] & (offs_out < SHAPE.out_features)
+        tl.store(partials + N * SHAPE.in_features + offs_out * N + offs_n[:, None], grad_w2, mask=mask)
 
 
-def plan_input(grad: Tensor, x: Tensor, w1: Tensor, b1: Any, w2: Tensor, _: Any, activation: str) -> Function:
-    layout = tiles.Layout(tiles.input_tile, x, w1, b1, w2, activation)
-    launch = layout.launcher(ffn_input_gradient_kernel, layout.row_blocks * layout.tile.splits)
-    new_out, new_sums = allocator(x.shape, x.dtype, x.device), layout.new_sums(layout.sizes.padded_inputs)
+def plan_dgrad(
+    grad: Tensor, x: Tensor, w1: Tensor, b1: Any, w2: Tensor, grad_residual: Any, activation: str
+) -> Function:
+    tiling = tiles.Tiling(tiles.dgrad_config, x, w1, b1, w2, activation)
+    launch = tiling.launcher(ffn_input_gradient_kernel, tiling.num_m_tiles * tiling.config.split_k)
+    new_grad_x = allocator(x.shape, x.dtype, x.device)
+    new_workspace = tiling.workspace_allocator(tiling.shape.padded_in)
 
-    def run(grad: Tensor, x: Tensor, w1: Tensor, b1: Any, w2: Tensor, carried: Any, _: str) -> Tensor:
-        out = new_out()
-        launch(
-            grad.contiguous(),
-            x.contiguous(),
-            w1,
-            b1,
-            w2,
-            None if carried is None else carried.contiguous(),
-            out,
-            new_sums(),
-        )
-        return out
+    def run(
+        grad: Tensor, x: Tensor, w1: Tensor, b1: Any, w2: Tensor, grad_residual: Any, activation: str
+    ) -> Tensor:
+        grad_x = new_grad_x()
+        grad_residual = None if grad_residual is None else grad_residual.contiguous()
+        launch(grad.contiguous(), x.contiguous(), w1, b1, w2, grad_residual, grad_x, new_workspace())
+        return grad_x
 
     return run
 
 
-def plan_weights(grad: Tensor, x: Tensor, w1: Tensor, b1: Any, w2: Tensor, activation: str) -> Function:
-    device, layout = x.device, tiles.Layout(tiles.weights_tile, x, w1, b1, w2, activation)
-    blocks = cdiv(len(w1), layout.tile.units)
-    resident = layout.target.num_sms * 8 // layout.tile.warps  # these blocks use every register they can
-    splits = clamp(resident // max(blocks, 1), 1, max(layout.row_blocks, 1))
-    # The sums of both layers fit in registers only up to width 128.
-    parts = [(True, True)] if layout.width <= 128 else [(True, False), (False, True)]
+def plan_wgrad(grad: Tensor, x: Tensor, w1: Tensor, b1: Any, w2: Tensor, activation: str) -> Function:
+    tiling = tiles.Tiling(tiles.wgrad_config, x, w1, b1, w2, activation)
+    num_n_tiles = cdiv(len(w1), tiling.config.block_n)
+    resident_ctas = tiling.target.num_sms * 8 // tiling.config.num_warps  # registers limit an SM to 8 warps
+    num_splits = clamp(resident_ctas // max(num_n_tiles, 1), 1, max(tiling.num_m_tiles, 1))
+    # The accumulators of both layers fit in registers only up to a hidden size of 128.
+    passes = [(True, True)] if tiling.hidden_size <= 128 else [(True, False), (False, True)]
     launches = [
-        layout.launcher(ffn_weight_gradients_kernel, blocks * splits, FIRST=a, SECOND=b) for a, b in parts
+        tiling.launcher(ffn_weight_gradients_kernel, num_n_tiles * num_splits, FC1=fc1, FC2=fc2)
+        for fc1, fc2 in passes
     ]
-    new_sums, add_up = adder(
-        splits, [(shape, x.dtype) for shape in (w1.shape, w2.shape, w1.shape[:1])], device
-    )
+    outputs = [(shape, x.dtype) for shape in (w1.shape, w2.shape, w1.shape[:1])]
+    new_partials, reduce = adder(num_splits, outputs, x.device)
 
-    def run(grad: Tensor, x: Tensor, w1: Tensor, b1: Any, w2: Tensor, _: str) -> tuple[Tensor, ...]:
-        grad, x, sums = grad.contiguous(), x.contiguous(), new_sums()
+    def run(grad: Tensor, x: Tensor, w1: Tensor, b1: Any, w2: Tensor, activation: str) -> tuple[Tensor, ...]:
+        grad, x, partials = grad.contiguous(), x.contiguous(), new_partials()
         for launch in launches:
-            launch(grad, x, w1, b1, w2, sums)
-        grad_w1, grad_w2, grad_b1 = add_up(sums)
+            launch(grad, x, w1, b1, w2, partials)
+        grad_w1, grad_w2, grad_b1 = reduce(partials)
         return grad_w1, grad_b1, grad_w2
 
     return run

@@ -1,9 +1,9 @@
-"""out = residual + dropout(activation(x @ w1.T + b1) @ w2.T + b2), in one launch.
+"""out = residual + dropout(activation(x @ w1.T + b1) @ w2.T + b2), as back-to-back GEMMs in one launch.
 
-A block keeps its rows of x and of the output on the chip and walks through the hidden units, a tile at
-a time. So x is read once and the output written once; at 128 → 512, PyTorch moves ten times as much.
-When the tokens are too few to fill the GPU, several blocks share their hidden units, and the last to end
-adds up. Sums are float32. The hidden layer is rounded to the input's dtype once, after the activation.
+A program keeps its rows of x and of the output on chip, and loops over tiles of the intermediate dimension.
+So x is read once and the output written once; at 128 → 512, PyTorch moves ten times as much. With too few
+tokens to fill the GPU, that loop is split across programs (split-K), and the last to finish reduces.
+Accumulation is in float32. The intermediate is rounded to the input's dtype once, after the activation.
 """
 
 from typing import Any
@@ -14,92 +14,92 @@ import triton.language as tl
 from torch import Tensor
 
 from fusewright.ops.common.activations import activate
-from fusewright.ops.dropout_add.kernels import drop
+from fusewright.ops.dropout_add.kernels import apply_dropout
 from fusewright.ops.dropout_add.reference import threshold_and_scale
 from fusewright.ops.ffn import tiles
-from fusewright.ops.ffn.tiles import add_splits, join_splits, load_rows, load_units, store_rows
+from fusewright.ops.ffn.tiles import load_rows, load_weights, split_k_init, split_k_reduce, store_rows
 from fusewright.runtime.allocation import allocator
 from fusewright.runtime.language import Block, Constants, Pointer, Scalar, block_indices, dot
 from fusewright.runtime.op import Function
 
 
-@triton.jit(do_not_specialize=["rows", "threshold"])
+@triton.jit(do_not_specialize=["M", "threshold"])
 def ffn_kernel(
     x: Pointer, w1: Pointer, b1: Pointer, w2: Pointer, b2: Pointer, residual: Pointer, seed: Pointer,
-    out: Pointer, sums: Pointer, rows: Scalar, threshold: Scalar, scale: Scalar,
-    SKIP: tl.constexpr, B2_STEP: tl.constexpr, S: Constants, TILE: Constants, KIND: Constants,
+    out: Pointer, workspace: Pointer, M: Scalar, threshold: Scalar, scale: Scalar,
+    SKIP: tl.constexpr, B2_STRIDE: tl.constexpr, SHAPE: Constants, CFG: Constants, ACT: Constants,
 ) -> None:  # fmt: skip
-    block, split, ticket = join_splits(sums, S.padded_outputs, TILE)
-    m, e = block_indices(block, TILE.rows), tl.arange(0, S.padded_outputs)
-    tokens = load_rows(x, m, rows, S.inputs, S.padded_inputs)
-    total = tl.zeros((TILE.rows, S.padded_outputs), tl.float32)
+    N: tl.constexpr = SHAPE.intermediate_size
+    pid_m, split, counter = split_k_init(workspace, SHAPE.padded_out, CFG)
+    offs_m, offs_out = block_indices(pid_m, CFG.block_m), tl.arange(0, SHAPE.padded_out)
+    x_tile = load_rows(x, offs_m, M, SHAPE.in_features, SHAPE.padded_in)
+    acc = tl.zeros((CFG.block_m, SHAPE.padded_out), tl.float32)
     if b2 is not None:
-        total += tl.load(b2 + e * B2_STEP, mask=e < S.outputs)[None, :]
-    if seed is None:  # now, while x is on its way: 6% quicker than afterwards
-        total = _add_residual(total, tokens, residual, m, rows, SKIP, S)
-    total = tl.where(split == 0, total, 0.0)
+        acc += tl.load(b2 + offs_out * B2_STRIDE, mask=offs_out < SHAPE.out_features)[None, :]
+    if seed is None:  # overlaps the load of x: 6% faster than in the epilogue
+        acc = _add_residual(acc, x_tile, residual, offs_m, M, SKIP, SHAPE)
+    acc = tl.where(split == 0, acc, 0.0)
 
-    if TILE.turned:
-        total = tl.trans(total)
-    for start in tl.range(split * TILE.units, S.hidden, TILE.splits * TILE.units, num_stages=TILE.stages):
-        first, bias, second = load_units(w1, b1, w2, start + tl.arange(0, TILE.units), S)
-        if TILE.turned:
-            before = dot(first, tl.trans(tokens), None, TILE.precision) + bias[:, None]
-            total = dot(second, activate(before, KIND).to(tokens.dtype), total, TILE.precision)
+    if CFG.swap_ab:
+        acc = tl.trans(acc)
+    for start in tl.range(split * CFG.block_n, N, CFG.split_k * CFG.block_n, num_stages=CFG.num_stages):
+        w1_tile, bias, w2_tile = load_weights(w1, b1, w2, start + tl.arange(0, CFG.block_n), SHAPE)
+        if CFG.swap_ab:
+            preact = dot(w1_tile, tl.trans(x_tile), None, CFG.precision) + bias[:, None]
+            acc = dot(w2_tile, activate(preact, ACT).to(x_tile.dtype), acc, CFG.precision)
         else:
-            before = dot(tokens, tl.trans(first), None, TILE.precision) + bias[None, :]
-            total = dot(activate(before, KIND).to(tokens.dtype), tl.trans(second), total, TILE.precision)
-    if TILE.turned:
-        total = tl.trans(total)
+            preact = dot(x_tile, tl.trans(w1_tile), None, CFG.precision) + bias[None, :]
+            acc = dot(activate(preact, ACT).to(x_tile.dtype), tl.trans(w2_tile), acc, CFG.precision)
+    if CFG.swap_ab:
+        acc = tl.trans(acc)
 
-    last, total = add_splits(total, sums, ticket, TILE)
-    if last:
+    is_last, acc = split_k_reduce(acc, workspace, counter, CFG)
+    if is_last:
         if seed is not None:
-            total = drop(total, seed, m, e, threshold, scale)
-            total = _add_residual(total, tokens, residual, m, rows, SKIP, S)
-        store_rows(out, m, rows, S.outputs, total)
+            acc = apply_dropout(acc, seed, offs_m, offs_out, threshold, scale)
+            acc = _add_residual(acc, x_tile, residual, offs_m, M, SKIP, SHAPE)
+        store_rows(out, offs_m, M, SHAPE.out_features, acc)
 
 
 @triton.jit
 def _add_residual(
-    total: Block, tokens: Block, residual: Pointer, m: Block, rows: Scalar, SKIP: tl.constexpr, S: Constants
-) -> Block:
+    acc: Block, x_tile: Block, residual: Pointer, offs_m: Block, M: Scalar, SKIP: tl.constexpr,
+    SHAPE: Constants,
+) -> Block:  # fmt: skip
     if SKIP:
-        total += tokens
+        acc += x_tile
     elif residual is not None:
-        total += load_rows(residual, m, rows, S.outputs, S.padded_outputs)
-    return total
+        acc += load_rows(residual, offs_m, M, SHAPE.out_features, SHAPE.padded_out)
+    return acc
 
 
 def plan(
-    x: Tensor,
-    w1: Tensor,
-    b1: Any,
-    w2: Tensor,
-    b2: Any,
-    residual: Any,
-    _: Any,
-    skip: bool,
-    activation: str,
-    p: float,
-) -> Function:
+    x: Tensor, w1: Tensor, b1: Any, w2: Tensor, b2: Any, residual: Any, seed: Any, skip: bool,
+    activation: str, p: float,
+) -> Function:  # fmt: skip
     threshold, scale = threshold_and_scale(p)
-    layout = tiles.Layout(tiles.forward_tile, x, w1, b1, w2, activation)
-    step = 0 if b2 is None else b2.stride(0)
-    blocks = layout.row_blocks * layout.tile.splits
-    launch = layout.launcher(ffn_kernel, blocks, threshold=threshold, scale=scale, SKIP=skip, B2_STEP=step)
-    new_sums = layout.new_sums(layout.sizes.padded_outputs)
+    tiling = tiles.Tiling(tiles.forward_config, x, w1, b1, w2, activation)
+    launch = tiling.launcher(
+        ffn_kernel,
+        tiling.num_m_tiles * tiling.config.split_k,
+        threshold=threshold,
+        scale=scale,
+        SKIP=skip,
+        B2_STRIDE=0 if b2 is None else b2.stride(0),
+    )
+    new_workspace = tiling.workspace_allocator(tiling.shape.padded_out)
     dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
     new_out = allocator((*x.shape[:-1], len(w2)), dtype, x.device)
-    strided = not x.is_contiguous() or (residual is not None and not residual.is_contiguous())
+    needs_copy = not x.is_contiguous() or (residual is not None and not residual.is_contiguous())
 
     def run(
-        x: Tensor, w1: Tensor, b1: Any, w2: Tensor, b2: Any, residual: Any, seed: Any, *_: object
-    ) -> Tensor:
-        if strided:
+        x: Tensor, w1: Tensor, b1: Any, w2: Tensor, b2: Any, residual: Any, seed: Any, skip: bool,
+        activation: str, p: float,
+    ) -> Tensor:  # fmt: skip
+        if needs_copy:
             x, residual = x.contiguous(), None if residual is None else residual.contiguous()
         out = new_out()
-        launch(x, w1, b1, w2, b2, residual, seed, out, new_sums())
+        launch(x, w1, b1, w2, b2, residual, seed, out, new_workspace())
         return out
 
     return run

@@ -29,18 +29,18 @@ def input_gradient(
     w1: Tensor,
     b1: Tensor | None,
     w2: Tensor,
-    carried: Tensor | None,
+    grad_residual: Tensor | None,
     activation: str,
 ) -> Tensor:
-    result = through_activation(grad @ w2, F.linear(x, w1, b1), activation) @ w1
-    return result if carried is None else result + carried
+    grad_x = through_activation(grad @ w2, F.linear(x, w1, b1), activation) @ w1
+    return grad_x if grad_residual is None else grad_x + grad_residual
 
 
 def weight_gradients(
     grad: Tensor, x: Tensor, w1: Tensor, b1: Tensor | None, w2: Tensor, activation: str
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """For w1, b1 and w2."""
+    """The gradients of w1, b1 and w2."""
     grad, x = as_matrix(grad), as_matrix(x)
-    before = F.linear(x, w1, b1)
-    inner = through_activation(grad @ w2, before, activation)
-    return inner.T @ x, inner.sum(0), grad.T @ ACTIVATIONS[activation](before)
+    preact = F.linear(x, w1, b1)
+    grad_preact = through_activation(grad @ w2, preact, activation)
+    return grad_preact.T @ x, grad_preact.sum(0), grad.T @ ACTIVATIONS[activation](preact)

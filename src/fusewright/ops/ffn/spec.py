@@ -15,18 +15,19 @@ def eager(x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor, activation:
     return x + F.linear(ACTIVATIONS[activation](F.linear(x, w1, b1)), w2, b2)
 
 
-def inputs(random: Random, rows: int, width: int, hidden: int) -> tuple[Tensor, ...]:
+def inputs(random: Random, num_tokens: int, hidden_size: int, intermediate_size: int) -> tuple[Tensor, ...]:
     return (
-        random(rows, width),
-        random.weight(hidden, width),
-        random(hidden),
-        random.weight(width, hidden),
-        random(width),
+        random(num_tokens, hidden_size),
+        random.weight(intermediate_size, hidden_size),
+        random(intermediate_size),
+        random.weight(hidden_size, intermediate_size),
+        random(hidden_size),
     )
 
 
-def cost(size: int, rows: int, width: int, hidden: int) -> tuple[int, int]:
-    return 2 * size * width * (rows + hidden), 4 * rows * width * hidden
+def cost(itemsize: int, num_tokens: int, hidden_size: int, intermediate_size: int) -> tuple[int, int]:
+    num_bytes = 2 * itemsize * hidden_size * (num_tokens + intermediate_size)
+    return num_bytes, 4 * num_tokens * hidden_size * intermediate_size
 
 
 SMALL, LARGE = (512, 128, 512), (262_144, 128, 512)
@@ -47,8 +48,8 @@ SPEC = Spec(
         Workload(LARGE, targets={"device": 2.2}),
         Workload(LARGE, backward=True, targets={"device": 1.6, "memory": 2.0}),
         *[
-            Workload((8192, width, 4 * width), backward=backward, forced=False, targets={"device": 0.97})
-            for width in (768, 4096)
+            Workload((8192, size, 4 * size), backward=backward, forced=False, targets={"device": 0.97})
+            for size in (768, 4096)
             for backward in (False, True)
         ],
     ),

@@ -1,4 +1,4 @@
-"""A network on Fourier features with its first and second derivatives, for `nn.FourierMLP`."""
+"""An MLP on Fourier features, with its first and second derivatives, for `nn.FourierMLP`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from fusewright.runtime.gradients import mask_grads
 from fusewright.runtime.op import Op
 
 ACTIVATIONS = ("tanh", "sin")
-MAX_FUSED_INPUTS, MAX_FUSED_WIDTH, MAX_FUSED_DEPTH = 4, 128, 8
+MAX_FUSED_IN_FEATURES, MAX_FUSED_HIDDEN_SIZE, MAX_FUSED_DEPTH = 4, 128, 8
 
 _checks = Checks("fourier_derivatives")
 
@@ -21,32 +21,39 @@ def fourier_derivatives(
 ) -> tuple[Tensor, ...]:
     """Return `u[..., out]`, and ∂u/∂xᵢ and ∂²u/∂xᵢ² as `[..., out, in]`.
 
-    `layers` are a weight and a bias each for the first layer, for the stack of the other hidden ones,
-    and for the output.
+    `layers` are the six tensors of `reference.Layers`.
     """
     return _op(x, b, *layers, activation)
 
 
-def check(checks: Checks, x: Tensor, b: Tensor, *rest: Any) -> None:
-    first, first_bias, hidden, hidden_bias, last, last_bias, activation = rest
+def check(checks: Checks, x: Tensor, b: Tensor, *layers_and_activation: Any) -> None:
+    *layers, activation = layers_and_activation
+    first_weight, first_bias, hidden_weight, hidden_bias, last_weight, last_bias = layers
     checks.float_tensor("x", x)
     checks.matching("b", b, x, (x.shape[-1], "frequencies"), or_float32=True)
-    checks.matching("first_weight", first, x, ("width", 2 * b.shape[1]), or_float32=True)
-    width = first.shape[0]
-    checks.matching("first_bias", first_bias, x, (width,), or_float32=True)
-    checks.matching("hidden_weight", hidden, x, ("layers", width, width), or_float32=True)
-    checks.matching("hidden_bias", hidden_bias, x, (hidden.shape[0], width), or_float32=True)
-    checks.matching("last_weight", last, x, ("outputs", width), or_float32=True)
-    checks.matching("last_bias", last_bias, x, (last.shape[0],), or_float32=True)
+    checks.matching("first_weight", first_weight, x, ("width", 2 * b.shape[1]), or_float32=True)
+    hidden_size = first_weight.shape[0]
+    checks.matching("first_bias", first_bias, x, (hidden_size,), or_float32=True)
+    checks.matching("hidden_weight", hidden_weight, x, ("layers", hidden_size, hidden_size), or_float32=True)
+    checks.matching("hidden_bias", hidden_bias, x, (hidden_weight.shape[0], hidden_size), or_float32=True)
+    checks.matching("last_weight", last_weight, x, ("outputs", hidden_size), or_float32=True)
+    checks.matching("last_bias", last_bias, x, (last_weight.shape[0],), or_float32=True)
     checks.choice("activation", activation, ACTIVATIONS)
 
 
-def _is_supported(x: Tensor, b: Tensor, first: Tensor, _: Tensor, hidden: Tensor, *__: object) -> bool:
-    return x.shape[-1] <= MAX_FUSED_INPUTS and len(first) <= MAX_FUSED_WIDTH and len(hidden) < MAX_FUSED_DEPTH
+def _is_supported(
+    x: Tensor, b: Tensor, first_weight: Tensor, first_bias: Tensor, hidden_weight: Tensor, *_: object
+) -> bool:
+    return (
+        x.shape[-1] <= MAX_FUSED_IN_FEATURES
+        and len(first_weight) <= MAX_FUSED_HIDDEN_SIZE
+        and len(hidden_weight) < MAX_FUSED_DEPTH
+    )
 
 
 def _backward(needs: Sequence[bool], grads: Sequence[Tensor], *args: Any) -> tuple[Tensor | None, ...]:
-    return mask_grads(_gradients(*grads, *args, needs[0] or needs[1]), needs)
+    needs_grad_x, needs_grad_b = needs[:2]
+    return mask_grads(_gradients(*grads, *args, needs_grad_x or needs_grad_b), needs)
 
 
 _ARGUMENTS = (
@@ -61,10 +68,10 @@ _op = Op(
     is_supported=_is_supported,
     decomposition=reference.fourier_derivatives,
 )
-# The gradients of x and b are empty unless `for_features`.
+# The gradients of x and b are empty unless `needs_grad_features`.
 _gradients = Op(
     f"fourier_derivatives_gradients(Tensor grad_u, Tensor grad_du, Tensor grad_d2u, {_ARGUMENTS},"
-    f" bool for_features) -> ({', '.join(['Tensor'] * 8)})",
+    f" bool needs_grad_features) -> ({', '.join(['Tensor'] * 8)})",
     reference=reference.gradients,
     plan="fourier_derivatives.backward:plan",
 )

@@ -1,7 +1,8 @@
-"""What the forward and backward kernels share.
+"""Taylor-mode propagation of second-order jets, shared by the forward and backward kernels.
 
-A jet is three float32 blocks `[points, units]`: a layer's values, and their first and second derivatives
-by one input. Each input has jets of its own, so that a block's registers do not grow with the inputs.
+A jet is `(value, d1, d2)`: three float32 tiles `[points, hidden_size]` that hold a layer's values and their
+first and second derivatives with respect to one input axis. Each axis is processed separately, so that
+register use does not grow with `in_features`.
 """
 
 import math
@@ -13,9 +14,10 @@ import triton.language as tl
 from torch import Tensor
 
 from fusewright.ops.common.activations import tanh_with_slope
-from fusewright.ops.common.angles import sin_cos, sin_cos_of_products
-from fusewright.ops.fourier_derivatives.halves import largest, product, split, transposed
-from fusewright.ops.fourier_derivatives.weights import first_matrix, hidden_matrix
+from fusewright.ops.common.angles import sin_cos, sin_cos_of_dot
+from fusewright.ops.fourier_derivatives.fp16x3 import absmax, dot_fp16x3, split_fp16, trans_split
+from fusewright.ops.fourier_derivatives.reference import Layers
+from fusewright.ops.fourier_derivatives.weights import load_first_weight, load_hidden_weight
 from fusewright.runtime.language import Block, Constants, Pointer, Scalar
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import cdiv, clamp, matrix_shape, mma_size, next_power_of_2
@@ -24,126 +26,144 @@ from fusewright.runtime.target import INTERPRETER, target_of
 TWO_PI = tl.constexpr(2 * math.pi)
 
 
-class Sizes(NamedTuple):
-    inputs: int
-    frequencies: int
-    width: int
-    padded: int
+class ProblemShape(NamedTuple):
+    in_features: int
+    num_freqs: int
+    hidden_size: int
+    padded_hidden: int
     depth: int
-    outputs: int
+    out_features: int
     activation: str
 
 
-class Tile(NamedTuple):
-    points: int
-    frequencies: int
-    warps: int  # 8 only at width 128: at 64, Triton 3.6 made code with them that faulted
+class Config(NamedTuple):
+    block_m: int  # points
+    block_f: int  # frequencies
+    num_warps: int  # 8 only at a hidden size of 128: at 64, Triton 3.6 generated code that faulted
 
 
-class Layout:
-    """One kernel's tiling of one problem. A task is a tile of points and one input.
+class Tiling:
+    """A problem shape, and one kernel's config for it. A work item is one tile of points and one input axis.
 
-    `choose` gets the padded width, and the points times the inputs for each multiprocessor.
+    `select_config` takes the padded hidden size, and the number of (point, axis) pairs per SM.
     """
 
-    def __init__(self, choose: Callable[[int, float], Tile], x: Tensor, b: Tensor, *rest: Any) -> None:
-        first, _, hidden, _, last, _, activation = rest
-        self.device, self.target, (self.points, inputs) = x.device, target_of(x.device), matrix_shape(x)
-        padded = mma_size(len(first))
-        self.sizes = Sizes(inputs, b.shape[1], len(first), padded, len(hidden) + 1, len(last), activation)
+    def __init__(
+        self, select_config: Callable[[int, float], Config], x: Tensor, b: Tensor, layers: Layers,
+        activation: str,
+    ) -> None:  # fmt: skip
+        self.device, self.target = x.device, target_of(x.device)
+        self.num_points, in_features = matrix_shape(x)
+        padded_hidden = mma_size(len(layers.first_weight))
+        self.shape = ProblemShape(
+            in_features=in_features,
+            num_freqs=b.shape[1],
+            hidden_size=len(layers.first_weight),
+            padded_hidden=padded_hidden,
+            depth=len(layers.hidden_weight) + 1,
+            out_features=len(layers.last_weight),
+            activation=activation,
+        )
         if self.target.has_large_smem:
-            tile = choose(padded, self.points * inputs / self.target.num_sms)
-        else:  # nothing has been measured there, and the interpreter pays by the block
-            tile = Tile(64 if self.target == INTERPRETER else 16, 32, 4 if padded <= 64 else 8)
-        self.tile = tile._replace(frequencies=clamp(next_power_of_2(b.shape[1]), 16, tile.frequencies))
-        self.tasks = cdiv(self.points, tile.points) * inputs
+            config = select_config(padded_hidden, self.num_points * in_features / self.target.num_sms)
+        else:  # not tuned; the interpreter's cost is per program
+            config = Config(64 if self.target == INTERPRETER else 16, 32, 4 if padded_hidden <= 64 else 8)
+        self.config = config._replace(block_f=clamp(next_power_of_2(b.shape[1]), 16, config.block_f))
+        self.num_work_items = cdiv(self.num_points, config.block_m) * in_features
 
-    def launch(self, kernel: Any, blocks: int) -> Launch:
-        shared = {"points": self.points, "S": self.sizes, "TILE": self.tile}
-        return Launch(kernel, (blocks,), self.device, num_warps=self.tile.warps, num_stages=1, **shared)
+    def launch(self, kernel: Any, num_programs: int) -> Launch:
+        fixed = {"num_points": self.num_points, "SHAPE": self.shape, "CFG": self.config}
+        return Launch(
+            kernel, (num_programs,), self.device, num_warps=self.config.num_warps, num_stages=1, **fixed
+        )
 
 
 @triton.jit
 def first_layer(
-    x: Pointer, b: Pointer, layers: tl.tuple, ready: tl.tuple, p: Block, live: Block, axis: Scalar,
-    S: Constants, TILE: Constants,
+    x: Pointer, b: Pointer, weight: Pointer, bias: Pointer, presplit: tl.tuple, offs_m: Block, mask_m: Block,
+    axis: Scalar, SHAPE: Constants, CFG: Constants,
 ) -> tl.tuple:  # fmt: skip
-    """The jet before the first activation, of the column of points `p` and the input `axis`."""
-    jet = _bias_alone(layers[1], S, TILE)
-    for k in tl.range(tl.cdiv(S.frequencies, TILE.frequencies), disable_licm=True):
-        f = tl.arange(0, TILE.frequencies)[None, :] + k * TILE.frequencies
-        sines, cosines, _ = feature_jets(x, b, p, live, f, axis, S)
-        for_sines = first_matrix(layers[0], ready, 2 * k, S, TILE)
-        jet = multiply(split_jet(sines), transposed(for_sines), jet)
-        for_cosines = first_matrix(layers[0], ready, 2 * k + 1, S, TILE)
-        jet = multiply(split_jet(cosines), transposed(for_cosines), jet)
+    """The first layer's pre-activation jet along `axis`. `offs_m` is a column of point indices."""
+    jet = _bias_jet(bias, SHAPE, CFG)
+    for k in tl.range(tl.cdiv(SHAPE.num_freqs, CFG.block_f), disable_licm=True):
+        offs_f = tl.arange(0, CFG.block_f)[None, :] + k * CFG.block_f
+        sin_jet, cos_jet, _ = feature_jets(x, b, offs_m, mask_m, offs_f, axis, SHAPE)
+        w_sin = load_first_weight(weight, presplit, 2 * k, SHAPE, CFG)
+        jet = jet_matmul(split_jet(sin_jet), trans_split(w_sin), jet)
+        w_cos = load_first_weight(weight, presplit, 2 * k + 1, SHAPE, CFG)
+        jet = jet_matmul(split_jet(cos_jet), trans_split(w_cos), jet)
     return jet
 
 
 @triton.jit
 def hidden_layer(
-    jet: tl.tuple, layers: tl.tuple, ready: tl.tuple, i: Scalar, S: Constants, TILE: Constants
-) -> tl.tuple:
-    """From the jet before one activation to that before the next, by matrix `i` of the stack."""
-    matrix, total = hidden_matrix(layers[2], ready, i, S, TILE), _bias_alone(layers[3] + i * S.width, S, TILE)
-    return multiply(split_jet(activate(jet, S)[0]), transposed(matrix), total)
+    jet: tl.tuple, weight: Pointer, bias: Pointer, presplit: tl.tuple, layer: Scalar, SHAPE: Constants,
+    CFG: Constants,
+) -> tl.tuple:  # fmt: skip
+    """Apply the activation and hidden layer number `layer`: from one pre-activation jet to the next."""
+    w = load_hidden_weight(weight, presplit, layer, SHAPE, CFG)
+    acc = _bias_jet(bias + layer * SHAPE.hidden_size, SHAPE, CFG)
+    act_jet, _ = activate(jet, SHAPE)
+    return jet_matmul(split_jet(act_jet), trans_split(w), acc)
 
 
 @triton.jit
 def feature_jets(
-    x: Pointer, b: Pointer, p: Block, live: Block, f: Block, axis: Scalar, S: Constants
+    x: Pointer, b: Pointer, offs_m: Block, mask_m: Block, offs_f: Block, axis: Scalar, SHAPE: Constants
 ) -> tl.tuple:
-    """The jets of the sines and of the cosines of frequencies `f`, and each phase's rate along `axis`."""
-    b, exists = b + f, f < S.frequencies
-    sin, cos = sin_cos_of_products(x + p * S.inputs, 1, live, b, S.frequencies, exists, 2.0, 0.0, S.inputs)
-    rate = load_wide(b + axis * S.frequencies, exists) * TWO_PI
-    bend = -rate * rate
-    return (sin, rate * cos, bend * sin), (cos, -rate * sin, bend * cos), rate
+    """The jets of the sines and of the cosines, and omega = ∂phase/∂x[axis]."""
+    b, mask_f = b + offs_f, offs_f < SHAPE.num_freqs
+    x += offs_m * SHAPE.in_features
+    sin, cos = sin_cos_of_dot(x, 1, mask_m, b, SHAPE.num_freqs, mask_f, 2.0, 0.0, SHAPE.in_features)
+    omega = load_fp32(b + axis * SHAPE.num_freqs, mask_f) * TWO_PI
+    neg_omega_sq = -omega * omega
+    return (sin, omega * cos, neg_omega_sq * sin), (cos, -omega * sin, neg_omega_sq * cos), omega
 
 
 @triton.jit
-def activate(jet: tl.tuple, S: Constants) -> tl.tuple:
+def activate(jet: tl.tuple, SHAPE: Constants) -> tl.tuple:
     """The jet after the activation, and the activation's first three derivatives."""
-    z, first, second = jet
-    if S.activation == "sin":
-        value, slope = sin_cos(z)
-        curve, third = -value, -slope
+    z, d1, d2 = jet
+    if SHAPE.activation == "sin":
+        act, act_d1 = sin_cos(z)
+        act_d2, act_d3 = -act, -act_d1
     else:
-        value, slope = tanh_with_slope(z)
-        curve, third = -2 * value * slope, slope * (4 - 6 * slope)
-    return (value, slope * first, slope * second + curve * first * first), (slope, curve, third)
+        act, act_d1 = tanh_with_slope(z)
+        act_d2, act_d3 = -2 * act * act_d1, act_d1 * (4 - 6 * act_d1)
+    return (act, act_d1 * d1, act_d1 * d2 + act_d2 * d1 * d1), (act_d1, act_d2, act_d3)
 
 
 @triton.jit
 def split_jet(jet: tl.tuple) -> tl.tuple:
-    """For a jet of features or activations, whose values are at most 1."""
-    first, second = tl.split(largest(tl.join(jet[1], jet[2])))
-    return split(jet[0], 1.0), split(jet[1], first), split(jet[2], second)
+    """`split_fp16` of each component, for a jet of features or activations, where |value| ≤ 1."""
+    value, d1, d2 = jet
+    d1_max, d2_max = tl.split(absmax(tl.join(d1, d2)))
+    return split_fp16(value, 1.0), split_fp16(d1, d1_max), split_fp16(d2, d2_max)
 
 
 @triton.jit
-def multiply(jet: tl.tuple, matrix: tl.tuple, total: tl.tuple) -> tl.tuple:
-    """`total + jet @ matrix` of a split jet and a split matrix. `total` may be None."""
-    result: tl.tuple = ()
-    for part in tl.static_range(3):
-        found = product(jet[part], matrix)
-        result += (found if total is None else total[part] + found,)
-    return result
+def jet_matmul(jet: tl.tuple, weight: tl.tuple, acc: tl.tuple) -> tl.tuple:
+    """`acc + jet @ weight`, where `jet` and `weight` are split. `acc` may be None."""
+    out: tl.tuple = ()
+    for order in tl.static_range(3):
+        term = dot_fp16x3(jet[order], weight)
+        out += (term if acc is None else acc[order] + term,)
+    return out
 
 
 @triton.jit
-def load_row(first: Pointer, S: Constants) -> Block:
-    """One number for each unit. Padded units get 0, and so stay 0 in every jet."""
-    unit = tl.arange(0, S.padded)[None, :]
-    return load_wide(first + unit, unit < S.width)
+def load_hidden_vector(vector: Pointer, SHAPE: Constants) -> Block:
+    """A `[1, padded_hidden]` row. The padding is 0, and so stays 0 in every jet."""
+    offs_h = tl.arange(0, SHAPE.padded_hidden)[None, :]
+    return load_fp32(vector + offs_h, offs_h < SHAPE.hidden_size)
 
 
 @triton.jit
-def load_wide(place: Pointer, inside: Block) -> Block:
-    return tl.load(place, mask=inside, other=0.0).to(tl.float32)
+def load_fp32(ptrs: Pointer, mask: Block) -> Block:
+    return tl.load(ptrs, mask=mask, other=0.0).to(tl.float32)
 
 
 @triton.jit
-def _bias_alone(bias: Pointer, S: Constants, TILE: Constants) -> tl.tuple:
-    zeros = tl.zeros((TILE.points, S.padded), tl.float32)
-    return zeros + load_row(bias, S), zeros, zeros
+def _bias_jet(bias: Pointer, SHAPE: Constants, CFG: Constants) -> tl.tuple:
+    zeros = tl.zeros((CFG.block_m, SHAPE.padded_hidden), tl.float32)
+    return zeros + load_hidden_vector(bias, SHAPE), zeros, zeros

@@ -1,6 +1,6 @@
-"""u, ∂u/∂xᵢ and ∂²u/∂xᵢ² of the whole network, by the recurrence in `reference.py`, in one launch.
+"""u, ∂u/∂xᵢ and ∂²u/∂xᵢ² of the whole network in one launch, by the recurrence in `reference.py`.
 
-Only the points and the results touch memory. Everything has float32 accuracy until the stores.
+No activation goes through global memory. Everything has float32 accuracy until the stores.
 """
 
 from typing import Any
@@ -10,55 +10,62 @@ import triton.language as tl
 from torch import Tensor
 
 from fusewright.ops.fourier_derivatives.jets import (
-    Layout,
-    Tile,
+    Config,
+    Tiling,
     activate,
     first_layer,
     hidden_layer,
-    load_row,
+    load_hidden_vector,
 )
+from fusewright.ops.fourier_derivatives.reference import Layers
 from fusewright.runtime.allocation import allocator
 from fusewright.runtime.language import Constants, Pointer, Scalar, block_indices
 from fusewright.runtime.op import Function
 
 
-def forward_tile(width: int, each: float) -> Tile:
-    if width > 64:
-        return Tile(16 if each <= 32 else 32, 32, 8)
-    return Tile(16, 64, 4) if each <= 64 else Tile(64, 32, 4)
+def forward_config(hidden_size: int, rows_per_sm: float) -> Config:
+    if hidden_size > 64:
+        return Config(16 if rows_per_sm <= 32 else 32, 32, 8)
+    return Config(16, 64, 4) if rows_per_sm <= 64 else Config(64, 32, 4)
 
 
-@triton.jit(do_not_specialize=["points"])
+@triton.jit(do_not_specialize=["num_points"])
 def fourier_derivatives_kernel(
-    x: Pointer, b: Pointer, layers: tl.tuple, u: Pointer, du: Pointer, d2u: Pointer, points: Scalar,
-    S: Constants, TILE: Constants,
+    x: Pointer, b: Pointer, layers: tl.tuple, u: Pointer, du: Pointer, d2u: Pointer, num_points: Scalar,
+    SHAPE: Constants, CFG: Constants,
 ) -> None:  # fmt: skip
-    last, last_bias = layers[4], layers[5]
-    axis, p = tl.program_id(0) % S.inputs, block_indices(tl.program_id(0) // S.inputs, TILE.points)
-    jet = first_layer(x, b, layers, None, p[:, None], p[:, None] < points, axis, S, TILE)
-    for i in range(S.depth - 1):
-        jet = hidden_layer(jet, layers, None, i, S, TILE)
-    jet, _ = activate(jet, S)
+    first_weight, first_bias, hidden_weight, hidden_bias, last_weight, last_bias = layers
+    axis = tl.program_id(0) % SHAPE.in_features
+    offs_m = block_indices(tl.program_id(0) // SHAPE.in_features, CFG.block_m)
+    jet = first_layer(
+        x, b, first_weight, first_bias, None, offs_m[:, None], offs_m[:, None] < num_points, axis, SHAPE, CFG
+    )
+    for layer in range(SHAPE.depth - 1):
+        jet = hidden_layer(jet, hidden_weight, hidden_bias, None, layer, SHAPE, CFG)
+    jet, _ = activate(jet, SHAPE)
+    act, d1, d2 = jet
 
-    for output in range(S.outputs):  # too few for a tensor core
-        weight, place = load_row(last + output * S.width, S), p * S.outputs + output
-        value = tl.sum(weight * jet[0], 1) + tl.load(last_bias + output)
-        tl.store(u + place, value, mask=(p < points) & (axis == 0))
-        tl.store(du + place * S.inputs + axis, tl.sum(weight * jet[1], 1), mask=p < points)
-        tl.store(d2u + place * S.inputs + axis, tl.sum(weight * jet[2], 1), mask=p < points)
+    for n in range(SHAPE.out_features):  # too few for an MMA
+        weight = load_hidden_vector(last_weight + n * SHAPE.hidden_size, SHAPE)
+        offsets = offs_m * SHAPE.out_features + n
+        value = tl.sum(weight * act, 1) + tl.load(last_bias + n)
+        tl.store(u + offsets, value, mask=(offs_m < num_points) & (axis == 0))
+        tl.store(du + offsets * SHAPE.in_features + axis, tl.sum(weight * d1, 1), mask=offs_m < num_points)
+        tl.store(d2u + offsets * SHAPE.in_features + axis, tl.sum(weight * d2, 1), mask=offs_m < num_points)
 
 
-def plan(x: Tensor, *rest: Any) -> Function:
-    layout = Layout(forward_tile, x, *rest)
-    launch = layout.launch(fourier_derivatives_kernel, layout.tasks)
-    shape = (*x.shape[:-1], layout.sizes.outputs)
-    new_value = allocator(shape, x.dtype, x.device)
-    new_derivative = allocator((*shape, layout.sizes.inputs), x.dtype, x.device)
+def plan(x: Tensor, b: Tensor, *layers_and_activation: Any) -> Function:
+    *layers, activation = layers_and_activation
+    tiling = Tiling(forward_config, x, b, Layers(*layers), activation)
+    launch = tiling.launch(fourier_derivatives_kernel, tiling.num_work_items)
+    u_shape = (*x.shape[:-1], tiling.shape.out_features)
+    new_u = allocator(u_shape, x.dtype, x.device)
+    new_derivative = allocator((*u_shape, tiling.shape.in_features), x.dtype, x.device)
 
-    def run(*args: Any) -> tuple[Tensor, ...]:
-        x, b, *layers = [arg.contiguous() for arg in args[:8]]
-        results = new_value(), new_derivative(), new_derivative()
-        launch(x, b, tuple(layers), *results)
-        return results
+    def run(x: Tensor, b: Tensor, *layers_and_activation: Any) -> tuple[Tensor, ...]:
+        layers = tuple([tensor.contiguous() for tensor in layers_and_activation[:-1]])
+        u, du, d2u = new_u(), new_derivative(), new_derivative()
+        launch(x.contiguous(), b.contiguous(), layers, u, du, d2u)
+        return u, du, d2u
 
     return run

@@ -8,41 +8,51 @@ from fusewright.runtime.spec import Random, Spec, Workload
 
 
 def eager(x: Tensor, b: Tensor, *layers: Tensor) -> tuple[Tensor, ...]:
-    """The recurrence as one would write it for speed: plain float32 phases, and one product a layer."""
-    first, first_bias, hidden, hidden_bias, last, last_bias = layers
-    rates, d = 2 * math.pi * b, len(b)
-    phases = (x[..., None] * rates).sum(-2)
-    sin, cos, rates = phases.sin(), phases.cos(), torch.cat([rates, rates], -1)[:, None]
+    """The recurrence as fast eager PyTorch: plain float32 phases, and one GEMM per layer."""
+    first_weight, first_bias, hidden_weight, hidden_bias, last_weight, last_bias = layers
+    omega, in_features = 2 * math.pi * b, len(b)
+    phases = (x[..., None] * omega).sum(-2)
+    sin, cos, omega = phases.sin(), phases.cos(), torch.cat([omega, omega], -1)[:, None]
     h = torch.cat([sin, cos], -1)[None]
-    j, k = rates * torch.cat([cos, -sin], -1), -rates * rates * h
-    for weight, bias in [(first, first_bias), *zip(hidden, hidden_bias, strict=True)]:
-        z, j, k = (torch.cat([h, j, k]) @ weight.T).split([1, d, d])
+    d1, d2 = omega * torch.cat([cos, -sin], -1), -omega * omega * h
+    for weight, bias in [(first_weight, first_bias), *zip(hidden_weight, hidden_bias, strict=True)]:
+        z, d1, d2 = (torch.cat([h, d1, d2]) @ weight.T).split([1, in_features, in_features])
         h = (z + bias).tanh()
-        slope = 1 - h * h
-        j, k = slope * j, slope * k - 2 * h * slope * j * j
-    return h[0] @ last.T + last_bias, (j @ last.T).permute(1, 2, 0), (k @ last.T).permute(1, 2, 0)
+        act_d1 = 1 - h * h
+        d1, d2 = act_d1 * d1, act_d1 * d2 - 2 * h * act_d1 * d1 * d1
+    u = h[0] @ last_weight.T + last_bias
+    return u, (d1 @ last_weight.T).permute(1, 2, 0), (d2 @ last_weight.T).permute(1, 2, 0)
 
 
 def inputs(
-    random: Random, rows: int, d: int, frequencies: int, width: int, depth: int, outputs: int
-) -> tuple[Tensor, ...]:
+    random: Random, rows: int, in_features: int, num_freqs: int, hidden_size: int, depth: int,
+    out_features: int,
+) -> tuple[Tensor, ...]:  # fmt: skip
     return (
-        random(rows, d),
-        random(d, frequencies, scale=0.3),
-        random.weight(width, 2 * frequencies),
-        random(width, scale=0.3),
-        random(depth - 1, width, width, scale=width**-0.5),
-        random(depth - 1, width, scale=0.3),
-        random.weight(outputs, width),
-        random(outputs),
+        random(rows, in_features),
+        random(in_features, num_freqs, scale=0.3),
+        random.weight(hidden_size, 2 * num_freqs),
+        random(hidden_size, scale=0.3),
+        random(depth - 1, hidden_size, hidden_size, scale=hidden_size**-0.5),
+        random(depth - 1, hidden_size, scale=0.3),
+        random.weight(out_features, hidden_size),
+        random(out_features),
     )
 
 
 def cost(
-    size: int, rows: int, d: int, frequencies: int, width: int, depth: int, outputs: int
+    itemsize: int,
+    rows: int,
+    in_features: int,
+    num_freqs: int,
+    hidden_size: int,
+    depth: int,
+    out_features: int,
 ) -> tuple[int, int]:
-    weights = width * (2 * frequencies + (depth - 1) * width + outputs)
-    return size * (weights + rows * (d + outputs * (1 + 2 * d))), 2 * rows * (1 + 2 * d) * weights
+    num_weights = hidden_size * (2 * num_freqs + (depth - 1) * hidden_size + out_features)
+    jet_size = 1 + 2 * in_features
+    num_bytes = itemsize * (num_weights + rows * (in_features + out_features * jet_size))
+    return num_bytes, 2 * rows * jet_size * num_weights
 
 
 SPEC = Spec(

@@ -1,91 +1,104 @@
-"""A layer's weights as a split block.
+"""Loads of weight tiles in the split form of `fp16x3`.
 
-The forward pass splits them as it goes, so as to be one launch. The backward pass uses each matrix twice
-for every tile of points, and its code must fit the instruction cache, so a launch before it splits them
-all. `ready` is then that launch's results, the halves and their scales, and otherwise None.
+The forward pass splits them on the fly, so that it stays one launch. The backward pass uses each matrix twice
+per tile of points, and its code must fit the instruction cache, so `split_weights_kernel` splits them all
+beforehand. `presplit` is that kernel's output, `(terms, scales)`, or None to split on the fly.
 """
 
 import triton
 import triton.language as tl
 
-from fusewright.ops.fourier_derivatives.halves import largest, split
+from fusewright.ops.fourier_derivatives.fp16x3 import absmax, split_fp16
 from fusewright.runtime.language import Block, Constants, Pointer, Scalar
 
 
 @triton.jit
-def first_layer_tile(piece: Scalar, S: Constants, TILE: Constants) -> tl.tuple:
-    """Offsets and a mask. Pieces 2k and 2k + 1 weigh the sines and the cosines of frequency tile k."""
-    unit = tl.arange(0, S.padded)[:, None]
-    f = tl.arange(0, TILE.frequencies)[None, :] + piece // 2 * TILE.frequencies
-    return (unit * 2 + piece % 2) * S.frequencies + f, (unit < S.width) & (f < S.frequencies)
+def first_weight_offsets(tile: Scalar, SHAPE: Constants, CFG: Constants) -> tl.tuple:
+    """Offsets and mask. Tiles 2k and 2k + 1 multiply the sines and the cosines of frequency tile k."""
+    offs_h = tl.arange(0, SHAPE.padded_hidden)[:, None]
+    offs_f = tl.arange(0, CFG.block_f)[None, :] + tile // 2 * CFG.block_f
+    offsets = (offs_h * 2 + tile % 2) * SHAPE.num_freqs + offs_f
+    return offsets, (offs_h < SHAPE.hidden_size) & (offs_f < SHAPE.num_freqs)
 
 
 @triton.jit
-def hidden_layer_tile(i: Scalar, S: Constants) -> tl.tuple:
-    unit = tl.arange(0, S.padded)
-    place = (unit[:, None] + i * S.width) * S.width + unit[None, :]
-    return place, (unit[:, None] < S.width) & (unit[None, :] < S.width)
+def hidden_weight_offsets(layer: Scalar, SHAPE: Constants) -> tl.tuple:
+    offs_h = tl.arange(0, SHAPE.padded_hidden)
+    offsets = (offs_h[:, None] + layer * SHAPE.hidden_size) * SHAPE.hidden_size + offs_h[None, :]
+    return offsets, (offs_h[:, None] < SHAPE.hidden_size) & (offs_h[None, :] < SHAPE.hidden_size)
 
 
 @triton.jit
-def first_matrix(weight: Pointer, ready: tl.tuple, piece: Scalar, S: Constants, TILE: Constants) -> tl.tuple:
-    if ready is None:
-        place, inside = first_layer_tile(piece, S, TILE)
-        return _split_matrix(weight + place, inside)
+def load_first_weight(
+    weight: Pointer, presplit: tl.tuple, tile: Scalar, SHAPE: Constants, CFG: Constants
+) -> tl.tuple:
+    if presplit is None:
+        offsets, mask = first_weight_offsets(tile, SHAPE, CFG)
+        return _load_and_split(weight + offsets, mask)
     else:
-        return _load_ready(ready, piece + (S.depth - 1), TILE.frequencies, S, TILE)
+        return _load_presplit(presplit, tile + (SHAPE.depth - 1), CFG.block_f, SHAPE, CFG)
 
 
 @triton.jit
-def hidden_matrix(weight: Pointer, ready: tl.tuple, i: Scalar, S: Constants, TILE: Constants) -> tl.tuple:
-    if ready is None:
-        place, inside = hidden_layer_tile(i, S)
-        return _split_matrix(weight + place, inside)
+def load_hidden_weight(
+    weight: Pointer, presplit: tl.tuple, layer: Scalar, SHAPE: Constants, CFG: Constants
+) -> tl.tuple:
+    if presplit is None:
+        offsets, mask = hidden_weight_offsets(layer, SHAPE)
+        return _load_and_split(weight + offsets, mask)
     else:
-        return _load_ready(ready, i, S.padded, S, TILE)
+        return _load_presplit(presplit, layer, SHAPE.padded_hidden, SHAPE, CFG)
 
 
 @triton.jit
 def split_weights_kernel(
-    first: Pointer, hidden: Pointer, ready: tl.tuple, S: Constants, TILE: Constants
+    first_weight: Pointer, hidden_weight: Pointer, presplit: tl.tuple, SHAPE: Constants, CFG: Constants
 ) -> None:
-    """A block fills one slot: those of the hidden layers come first, and then the first layer's pieces."""
+    """One program per slot of `presplit`: the hidden layers, followed by the tiles of the first layer."""
     slot = tl.program_id(0)
-    if slot < S.depth - 1:
-        _store_ready(ready, slot, hidden_matrix(hidden, None, slot, S, TILE), S, TILE)
+    if slot < SHAPE.depth - 1:
+        _store_presplit(presplit, slot, load_hidden_weight(hidden_weight, None, slot, SHAPE, CFG), SHAPE, CFG)
     else:
-        _store_ready(ready, slot, first_matrix(first, None, slot - (S.depth - 1), S, TILE), S, TILE)
+        tile = slot - (SHAPE.depth - 1)
+        _store_presplit(presplit, slot, load_first_weight(first_weight, None, tile, SHAPE, CFG), SHAPE, CFG)
 
 
 @triton.jit
-def _split_matrix(place: Pointer, inside: Block) -> tl.tuple:
-    matrix = tl.load(place, mask=inside, other=0.0).to(tl.float32)
-    return split(matrix, largest(matrix))
+def _load_and_split(ptrs: Pointer, mask: Block) -> tl.tuple:
+    weight = tl.load(ptrs, mask=mask, other=0.0).to(tl.float32)
+    return split_fp16(weight, absmax(weight))
 
 
 @triton.jit
-def _slot(halves: Pointer, slot: Scalar, COLUMNS: tl.constexpr, S: Constants, TILE: Constants) -> tl.tuple:
-    SIZE: tl.constexpr = S.padded * max(S.padded, TILE.frequencies)
-    high = (
-        halves
-        + slot * (2 * SIZE)
-        + tl.arange(0, S.padded)[:, None] * COLUMNS
-        + tl.arange(0, COLUMNS)[None, :]
-    )
-    return high, high + SIZE
-
-
-@triton.jit
-def _load_ready(
-    ready: tl.tuple, slot: Scalar, COLUMNS: tl.constexpr, S: Constants, TILE: Constants
+def _slot_ptrs(
+    terms: Pointer, slot: Scalar, N_COLS: tl.constexpr, SHAPE: Constants, CFG: Constants
 ) -> tl.tuple:
-    high, low = _slot(ready[0], slot, COLUMNS, S, TILE)
-    return tl.load(high), tl.load(low), tl.load(ready[1] + slot)
+    TERM_NUMEL: tl.constexpr = SHAPE.padded_hidden * max(SHAPE.padded_hidden, CFG.block_f)
+    hi_ptrs = (
+        terms
+        + slot * (2 * TERM_NUMEL)
+        + tl.arange(0, SHAPE.padded_hidden)[:, None] * N_COLS
+        + tl.arange(0, N_COLS)[None, :]
+    )
+    return hi_ptrs, hi_ptrs + TERM_NUMEL
 
 
 @triton.jit
-def _store_ready(ready: tl.tuple, slot: Scalar, matrix: tl.tuple, S: Constants, TILE: Constants) -> None:
-    high, low = _slot(ready[0], slot, matrix[0].shape[1], S, TILE)
-    tl.store(high, matrix[0])
-    tl.store(low, matrix[1])
-    tl.store(ready[1] + slot, matrix[2])
+def _load_presplit(
+    presplit: tl.tuple, slot: Scalar, N_COLS: tl.constexpr, SHAPE: Constants, CFG: Constants
+) -> tl.tuple:
+    terms, scales = presplit
+    hi_ptrs, lo_ptrs = _slot_ptrs(terms, slot, N_COLS, SHAPE, CFG)
+    return tl.load(hi_ptrs), tl.load(lo_ptrs), tl.load(scales + slot)
+
+
+@triton.jit
+def _store_presplit(
+    presplit: tl.tuple, slot: Scalar, weight: tl.tuple, SHAPE: Constants, CFG: Constants
+) -> None:
+    terms, scales = presplit
+    hi, lo, scale = weight
+    hi_ptrs, lo_ptrs = _slot_ptrs(terms, slot, hi.shape[1], SHAPE, CFG)
+    tl.store(hi_ptrs, hi)
+    tl.store(lo_ptrs, lo)
+    tl.store(scales + slot, scale)

@@ -1,4 +1,4 @@
-"""Sines and cosines of projected points, without the loss of phase that plain float32 has."""
+"""Fourier features: sine and cosine of projected points, without the phase error of plain float32."""
 
 import math
 from collections.abc import Sequence
@@ -24,9 +24,9 @@ def fourier_features(
 ) -> Tensor:
     """Return `cat(sin(scale·x @ b), cos(scale·x @ b))` for `x[..., d]` and `b[d, frequencies]`.
 
-    Float32 results are within 2e-6 of the truth for phases up to 1e4 rad. Autocast does not lower them,
-    and `b` may be float32 beside a 16-bit `x`. It can be differentiated any number of times, except
-    with `out`, which takes the result in place.
+    Float32 results are within 2e-6 of the exact values for phases up to 1e4 rad. Autocast does not
+    downcast them, and `b` may be float32 with a 16-bit `x`. Derivatives of any order are supported, except
+    with `out`, which receives the result in place.
     """
     if is_compiling():
         if out is None:
@@ -34,24 +34,26 @@ def fourier_features(
         _check(x, b, scale, out)
         return out.copy_(_op(x, b, scale, None))
     if out is not None:
-        return _into(out, x, b, scale)
+        return _write_to_out(out, x, b, scale)
     if is_transformed():
         _check(x, b, scale, None)
-        return reference.rotated(_Values.apply(x.detach(), b.detach(), scale), x, b, scale)
+        return reference.attach_derivatives(
+            _DetachedFeatures.apply(x.detach(), b.detach(), scale), x, b, scale
+        )
     return _op(x, b, scale, None)
 
 
-def _into(out: Tensor, x: Tensor, b: Tensor, scale: float) -> Tensor:
+def _write_to_out(out: Tensor, x: Tensor, b: Tensor, scale: float) -> Tensor:
     if gradients.requires_grad(x, b, out):
         _checks.fail("out", "be None when a gradient is needed", "an argument that requires one")
-    tensors = [t for t in (out, x, b) if type(t) in (Tensor, torch.nn.Parameter)]
-    if len(tensors) < 3 or is_transformed() or _is_alias(out, x) or _is_alias(out, b):
+    plain_tensors = [t for t in (out, x, b) if type(t) in (Tensor, torch.nn.Parameter)]
+    if len(plain_tensors) < 3 or is_transformed() or _shares_storage(out, x) or _shares_storage(out, b):
         _check(x, b, scale, out)
-        return out.copy_(fourier_features(x, b, scale))  # a kernel could overwrite what it has yet to read
+        return out.copy_(fourier_features(x, b, scale))  # the kernel could overwrite its inputs
     return _op(x, b, scale, out)
 
 
-def _is_alias(a: Tensor, b: Tensor) -> bool:
+def _shares_storage(a: Tensor, b: Tensor) -> bool:
     return a.untyped_storage() is b.untyped_storage()
 
 
@@ -61,7 +63,7 @@ def _check(x: Tensor, b: Tensor, scale: float, out: Tensor | None) -> None:
     _checks.number("scale", scale, -MAX_SCALE, MAX_SCALE)
     if out is not None:
         _checks.matching("out", out, x, (*x.shape[:-1], 2 * b.shape[1]))
-        if any(step == 0 and size > 1 for size, step in zip(out.shape, out.stride(), strict=True)):
+        if any(stride == 0 and size > 1 for size, stride in zip(out.shape, out.stride(), strict=True)):
             _checks.fail("out", "have memory for each element", f"the strides {list(out.stride())}")
 
 
@@ -71,16 +73,16 @@ def _backward(
     x: Tensor,
     b: Tensor,
     scale: float,
-    _: None,
+    out: None,
     result: Tensor,
 ) -> tuple[Tensor | None, ...]:
-    if result.itemsize == 2:  # too coarse to sum over many points
+    if result.itemsize == 2:  # 16-bit features are too imprecise for a sum over many points
         result = _op(x.float(), b.float(), scale, None)
     return *reference.gradients(needs, grads[0], x, b, scale, result), None, None
 
 
-class _Values(torch.autograd.Function):
-    """The op on detached tensors, in a form that `torch.func` can batch."""
+class _DetachedFeatures(torch.autograd.Function):
+    """The op on detached tensors, with a batching rule for `torch.func.vmap`."""
 
     @staticmethod
     def forward(x: Tensor, b: Tensor, scale: float) -> Tensor:
@@ -88,22 +90,23 @@ class _Values(torch.autograd.Function):
 
     @staticmethod
     def setup_context(*_: Any) -> None:
-        """Nothing is differentiated."""
+        """The inputs are detached."""
 
     @staticmethod
     def jvp(*_: Any) -> None:
-        """Nothing is differentiated."""
+        """The inputs are detached."""
 
     @staticmethod
-    def vmap(info: Any, axes: tuple[Any, ...], x: Tensor, b: Tensor, scale: float) -> tuple[Tensor, int]:
-        x = x.expand(info.batch_size, *x.shape) if axes[0] is None else x.movedim(axes[0], 0)
-        if axes[1] is None:
-            return _Values.apply(x, b, scale), 0
-        pairs = zip(x, b.movedim(axes[1], 0), strict=True)
-        return torch.stack([_Values.apply(*pair, scale) for pair in pairs]), 0
+    def vmap(info: Any, in_dims: tuple[Any, ...], x: Tensor, b: Tensor, scale: float) -> tuple[Tensor, int]:
+        x_dim, b_dim, _ = in_dims
+        x = x.expand(info.batch_size, *x.shape) if x_dim is None else x.movedim(x_dim, 0)
+        if b_dim is None:
+            return _DetachedFeatures.apply(x, b, scale), 0
+        pairs = zip(x, b.movedim(b_dim, 0), strict=True)
+        return torch.stack([_DetachedFeatures.apply(*pair, scale) for pair in pairs]), 0
 
 
-# `out` is None whenever the call is traced, so the registered operator changes no argument.
+# `out` is None whenever the call is traced, so the registered operator mutates no argument.
 _op = Op(
     "fourier_features(Tensor x, Tensor b, float scale, Tensor? out) -> Tensor",
     check=_check,

@@ -18,25 +18,26 @@ def fourier_features(x: Tensor, b: Tensor, scale: float, out: Tensor | None = No
 def gradients(
     needs: Sequence[bool], grad: Tensor, x: Tensor, b: Tensor, scale: float, features: Tensor
 ) -> tuple[Tensor | None, Tensor | None]:
-    """For x and b. The features are each other's slopes, so no phase is needed, at any order."""
-    features, grad, wide_x, wide_b = upcast_all(features, grad, x, b)
-    (sin, cos), (for_sin, for_cos) = _halves(features), _halves(grad)
-    for_phases = for_sin * cos - for_cos * sin
+    """The gradients of x and b. Since sin′ = cos and cos′ = −sin, no order of derivative needs the phases."""
+    features, grad, x_upcast, b_upcast = upcast_all(features, grad, x, b)
+    (sin, cos), (grad_sin, grad_cos) = _split_sin_cos(features), _split_sin_cos(grad)
+    grad_phases = grad_sin * cos - grad_cos * sin
     return (
-        (for_phases @ wide_b.T * scale).to(x.dtype) if needs[0] else None,
-        (as_matrix(wide_x).T @ as_matrix(for_phases) * scale).to(b.dtype) if needs[1] else None,
+        (grad_phases @ b_upcast.T * scale).to(x.dtype) if needs[0] else None,
+        (as_matrix(x_upcast).T @ as_matrix(grad_phases) * scale).to(b.dtype) if needs[1] else None,
     )
 
 
 @without_autocast
-def rotated(features: Tensor, x: Tensor, b: Tensor, scale: float) -> Tensor:
-    """Give detached `features` their derivatives, by turning them through an angle whose value is 0."""
-    wide, x, b = upcast_all(features, x, b)
+def attach_derivatives(features: Tensor, x: Tensor, b: Tensor, scale: float) -> Tensor:
+    """Make detached `features` differentiable, by rotating them through `phases - phases.detach()`."""
+    features_upcast, x, b = upcast_all(features, x, b)
     phases = x @ b * scale
-    angle, (sin, cos) = phases - phases.detach(), _halves(wide)
-    along, across = angle.cos(), angle.sin()
-    return torch.cat([sin * along + cos * across, cos * along - sin * across], -1).to(features.dtype)
+    delta, (sin, cos) = phases - phases.detach(), _split_sin_cos(features_upcast)
+    cos_delta, sin_delta = delta.cos(), delta.sin()
+    rotated = [sin * cos_delta + cos * sin_delta, cos * cos_delta - sin * sin_delta]
+    return torch.cat(rotated, -1).to(features.dtype)
 
 
-def _halves(features: Tensor) -> tuple[Tensor, ...]:
+def _split_sin_cos(features: Tensor) -> tuple[Tensor, ...]:
     return features.unflatten(-1, (2, features.shape[-1] // 2)).unbind(-2)

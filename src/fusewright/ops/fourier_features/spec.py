@@ -22,7 +22,7 @@ SPEC = Spec(
         Workload((2**20, 1, 64), dtype=torch.float32, targets={"device, compiled": 1.9}),
         Workload((2**20, 3, 64), dtype=torch.float32),
     ),
-    cost=lambda size, rows, d, frequencies: (size * rows * (d + 2 * frequencies), 0),
+    cost=lambda itemsize, rows, d, frequencies: (itemsize * rows * (d + 2 * frequencies), 0),
     eager=eager,
     differentiable=True,
 )

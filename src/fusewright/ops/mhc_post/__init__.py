@@ -19,14 +19,14 @@ _checks = Checks("mhc_post")
 def mhc_post(x: Tensor, y: Tensor, post: Tensor, comb: Tensor) -> Tensor:
     """Return `out[m] = Σ_i comb[i, m]·x[i] + post[m]·y` for each token.
 
-    `x[..., n, width]` are the streams, at best as `mhc_pre` returned them, and `y[..., width]` is the
-    branch's output. `post[..., n]` and `comb[..., n, n]` may be float32 beside 16-bit streams.
+    `x[..., n, hidden_size]` are the streams, ideally as `mhc_pre` returned them, and `y[..., hidden_size]` is
+    the branch's output. `post[..., n]` and `comb[..., n, n]` may be float32 with 16-bit streams.
     """
     if isinstance(x, Tensor) and isinstance(y, Tensor) and x.dtype != y.dtype:
         if not is_autocasting():
             _checks.float_tensor("x", x)
             _checks.fail("y", f"have the input's dtype, {x.dtype}", y.dtype, TypeError)
-        x = x.to(torch.promote_types(x.dtype, y.dtype))  # autocast leaves a sum to promotion
+        x = x.to(torch.promote_types(x.dtype, y.dtype))  # autocast type-promotes additions
     return _op(x, y, post, comb)
 
 
@@ -40,9 +40,10 @@ def _check(x: Tensor, y: Tensor, post: Tensor, comb: Tensor) -> None:
 def _backward(
     needs: Sequence[bool], grads: Sequence[Tensor], x: Tensor, y: Tensor, post: Tensor, comb: Tensor
 ) -> tuple[Tensor | None, ...]:
-    defer = needs[0] and can_defer(x, grads[0])
-    grad_x, *others = _gradients(grads[0], x, y, post, comb, needs[0] and not defer)
-    return mask_grads((DeferredMix(comb, grads[0]) if defer else grad_x, *others), needs)
+    needs_grad_x, grad = needs[0], grads[0]
+    defer = needs_grad_x and can_defer(x, grad)
+    grad_x, grad_y, grad_post, grad_comb = _gradients(grad, x, y, post, comb, needs_grad_x and not defer)
+    return mask_grads((DeferredMix(comb, grad) if defer else grad_x, grad_y, grad_post, grad_comb), needs)
 
 
 _op = Op(
@@ -52,7 +53,7 @@ _op = Op(
     backward=_backward,
 )
 _gradients = Op(
-    "mhc_post_gradients(Tensor grad, Tensor x, Tensor y, Tensor post, Tensor comb, bool for_x)"
+    "mhc_post_gradients(Tensor grad, Tensor x, Tensor y, Tensor post, Tensor comb, bool needs_grad_x)"
     " -> (Tensor, Tensor, Tensor, Tensor)",
     reference=reference.gradients,
     plan="mhc_post.kernels:plan_backward",

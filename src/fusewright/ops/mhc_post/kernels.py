@@ -1,7 +1,7 @@
 """out[m] = Σ_i comb[i, m]·x[i] + post[m]·y
 
-One pass each way, in float32 until the stores. With n streams of width C, a token moves (2n + 1)·C
-elements forward. Backward it moves (2n + 2)·C, and n·C more if the streams' gradient is written here.
+Forward and backward are one pass each, in float32. With n streams of hidden size C, the forward pass moves
+(2n + 1)·C elements per token. The backward pass moves (2n + 2)·C, and n·C more if it writes grad_x itself.
 """
 
 import triton
@@ -10,14 +10,14 @@ from torch import Tensor
 
 from fusewright.ops.common.streams import (
     Tiling,
-    add_product,
-    columns_from,
-    load_each,
-    load_stacked,
+    column_indices,
+    dot_fp32,
+    load_stream_rows,
+    load_tile,
     load_weights,
-    store_stacked,
+    store_tile,
     store_weights,
-    token_tile,
+    tile_coords,
     weighted_sum,
 )
 from fusewright.runtime.allocation import allocator
@@ -28,49 +28,50 @@ from fusewright.runtime.op import Function
 
 @triton.jit
 def mhc_post_kernel(
-    x: Pointer, y: Pointer, post: Pointer, comb: Pointer, out: Pointer, TILE: Constants
+    x: Pointer, y: Pointer, post: Pointer, comb: Pointer, out: Pointer, CFG: Constants
 ) -> None:
-    N: tl.constexpr = TILE.streams
-    t, c = token_tile(tl.program_id(0), TILE)
-    place, inside = t * N * TILE.width + c, c < TILE.width
-    kept = load_each(x + place, inside, TILE)
-    total = tl.load(y + t * TILE.width + c, mask=inside, other=0.0) * load_weights(post + t * N, TILE)
+    N: tl.constexpr = CFG.num_streams
+    token, cols = tile_coords(tl.program_id(0), CFG)
+    offsets, mask = token * N * CFG.hidden_size + cols, cols < CFG.hidden_size
+    x_rows = load_stream_rows(x + offsets, mask, CFG)
+    y_row = tl.load(y + token * CFG.hidden_size + cols, mask=mask, other=0.0)
+    acc = y_row * load_weights(post + token * N, CFG)
     for i in tl.static_range(N):
-        total += load_weights(comb + (t * N + i) * N, TILE) * kept[i]
-    store_stacked(out + place, inside, total, TILE)
+        acc += load_weights(comb + (token * N + i) * N, CFG) * x_rows[i]
+    store_tile(out + offsets, mask, acc, CFG)
 
 
 @triton.jit
 def mhc_post_backward_kernel(
     grad: Pointer, x: Pointer, y: Pointer, post: Pointer, comb: Pointer, grad_x: Pointer, grad_y: Pointer,
-    grad_post: Pointer, grad_comb: Pointer, TILE: Constants,
+    grad_post: Pointer, grad_comb: Pointer, CFG: Constants,
 ) -> None:  # fmt: skip
-    """A block takes a whole token, since two of the gradients are sums over columns. `grad_x` may be None."""
-    N: tl.constexpr = TILE.streams
-    t, m = tl.program_id(0).to(tl.int64), tl.arange(0, TILE.padded)
-    weights = load_weights(post + t * N, TILE)
-    for_post = tl.zeros((TILE.padded,), tl.float32)
-    for_comb = tl.zeros((TILE.padded, TILE.padded), tl.float32)
-    for start in range(0, TILE.width, TILE.columns):
-        c = columns_from(start, TILE)
-        place, inside = t * N * TILE.width + c, c < TILE.width
-        kept, upstream = load_stacked(x + place, inside, TILE), load_stacked(grad + place, inside, TILE)
-        branch = tl.load(y + t * TILE.width + c, mask=inside, other=0.0)
-        for_comb = add_product(for_comb, kept, tl.trans(upstream), TILE.precision)
-        for_post += tl.sum(upstream.to(tl.float32) * branch, 1)
-        tl.store(grad_y + t * TILE.width + c, weighted_sum(weights, upstream), mask=inside)
+    """One program per token, since grad_post and grad_comb reduce over columns. `grad_x` may be None."""
+    N: tl.constexpr = CFG.num_streams
+    token, streams = tl.program_id(0).to(tl.int64), tl.arange(0, CFG.padded_streams)
+    post_weights = load_weights(post + token * N, CFG)
+    acc_post = tl.zeros((CFG.padded_streams,), tl.float32)
+    acc_comb = tl.zeros((CFG.padded_streams, CFG.padded_streams), tl.float32)
+    for start in range(0, CFG.hidden_size, CFG.block_d):
+        cols = column_indices(start, CFG)
+        offsets, mask = token * N * CFG.hidden_size + cols, cols < CFG.hidden_size
+        x_tile, grad_tile = load_tile(x + offsets, mask, CFG), load_tile(grad + offsets, mask, CFG)
+        y_row = tl.load(y + token * CFG.hidden_size + cols, mask=mask, other=0.0)
+        acc_comb = dot_fp32(acc_comb, x_tile, tl.trans(grad_tile), CFG.precision)
+        acc_post += tl.sum(grad_tile.to(tl.float32) * y_row, 1)
+        tl.store(grad_y + token * CFG.hidden_size + cols, weighted_sum(post_weights, grad_tile), mask=mask)
         if grad_x is not None:
             for i in tl.range(N, loop_unroll_factor=N if N <= 4 else 1):
-                share = weighted_sum(load_weights(comb + (t * N + i) * N, TILE), upstream)
-                tl.store(grad_x + place + i * TILE.width, share, mask=inside)
-    store_weights(grad_post + t * N, for_post, TILE)
-    exists = (m < N)[:, None] & (m < N)[None, :]
-    tl.store(grad_comb + (t * N + m[:, None]) * N + m[None, :], for_comb, mask=exists)
+                grad_row = weighted_sum(load_weights(comb + (token * N + i) * N, CFG), grad_tile)
+                tl.store(grad_x + offsets + i * CFG.hidden_size, grad_row, mask=mask)
+    store_weights(grad_post + token * N, acc_post, CFG)
+    comb_mask = (streams < N)[:, None] & (streams < N)[None, :]
+    tl.store(grad_comb + (token * N + streams[:, None]) * N + streams[None, :], acc_comb, mask=comb_mask)
 
 
 def plan(x: Tensor, *_: Tensor) -> Function:
-    tiling = Tiling(x, 4)
-    launch = tiling.launch(mhc_post_kernel, tiling.blocks)
+    tiling = Tiling(x, max_warps=4)
+    launch = tiling.launch(mhc_post_kernel, tiling.num_tiles)
     new_out = allocator(x.shape, x.dtype, x.device)
 
     def run(x: Tensor, y: Tensor, post: Tensor, comb: Tensor) -> Tensor:
@@ -81,14 +82,22 @@ def plan(x: Tensor, *_: Tensor) -> Function:
     return run
 
 
-def plan_backward(grad: Tensor, x: Tensor, y: Tensor, post: Tensor, comb: Tensor, for_x: bool) -> Function:
-    tiling = Tiling(x, 1)
-    launch = tiling.launch(mhc_post_backward_kernel, tiling.tokens, num_stages=2)
-    new_x, *new_others = (allocator(arg.shape, arg.dtype, arg.device) for arg in (x, y, post, comb))
+def plan_backward(
+    grad: Tensor, x: Tensor, y: Tensor, post: Tensor, comb: Tensor, needs_grad_x: bool
+) -> Function:
+    tiling = Tiling(x, max_warps=1)
+    launch = tiling.launch(mhc_post_backward_kernel, tiling.num_tokens, num_stages=2)
+    new_grad_x, new_grad_y, new_grad_post, new_grad_comb = (
+        allocator(arg.shape, arg.dtype, arg.device) for arg in (x, y, post, comb)
+    )
 
-    def run(*args: Tensor) -> tuple[Tensor, ...]:
-        found = (new_x() if for_x else None, *[new() for new in new_others])
-        launch(*[arg.contiguous() for arg in args[:5]], *found)
-        return grads_or_empty(found, args[1:5])
+    def run(
+        grad: Tensor, x: Tensor, y: Tensor, post: Tensor, comb: Tensor, needs_grad_x: bool
+    ) -> tuple[Tensor, ...]:
+        grads = new_grad_x() if needs_grad_x else None, new_grad_y(), new_grad_post(), new_grad_comb()
+        launch(
+            grad.contiguous(), x.contiguous(), y.contiguous(), post.contiguous(), comb.contiguous(), *grads
+        )
+        return grads_or_empty(grads, (x, y, post, comb))
 
     return run

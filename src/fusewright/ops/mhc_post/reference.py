@@ -1,25 +1,26 @@
-from typing import Any
-
 from torch import Tensor
 
 from fusewright.runtime.layout import cast_grads_or_empty, upcast_all, without_autocast
 
 
 @without_autocast
-def mhc_post(*args: Tensor) -> Tensor:
-    x, y, post, comb = upcast_all(*args)
-    return (comb.mT @ x + post[..., None] * y[..., None, :]).to(args[0].dtype)
+def mhc_post(x: Tensor, y: Tensor, post: Tensor, comb: Tensor) -> Tensor:
+    dtype = x.dtype
+    x, y, post, comb = upcast_all(x, y, post, comb)
+    return (comb.mT @ x + post[..., None] * y[..., None, :]).to(dtype)
 
 
 @without_autocast
-def gradients(grad: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    *args, for_x = rest
-    grad, x, y, post, comb = upcast_all(grad, *args)
-    found = (comb @ grad, (post[..., None] * grad).sum(-2), (y[..., None, :] * grad).sum(-1), x @ grad.mT)
-    return cast_grads_or_empty(found, args, (for_x, True, True, True))
+def gradients(
+    grad: Tensor, x: Tensor, y: Tensor, post: Tensor, comb: Tensor, needs_grad_x: bool
+) -> tuple[Tensor, ...]:
+    inputs = x, y, post, comb
+    grad, x, y, post, comb = upcast_all(grad, *inputs)
+    grads = (comb @ grad, (post[..., None] * grad).sum(-2), (y[..., None, :] * grad).sum(-1), x @ grad.mT)
+    return cast_grads_or_empty(grads, inputs, (needs_grad_x, True, True, True))
 
 
 @without_autocast
 def mix(comb: Tensor, streams: Tensor) -> Tensor:
-    wide, comb = upcast_all(streams, comb)
-    return (comb @ wide).to(streams.dtype)
+    streams_upcast, comb = upcast_all(streams, comb)
+    return (comb @ streams_upcast).to(streams.dtype)

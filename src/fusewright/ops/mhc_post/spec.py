@@ -6,14 +6,14 @@ from fusewright.runtime.spec import Random, Spec, Workload
 
 
 def eager(x: Tensor, y: Tensor, post: Tensor, comb: Tensor) -> Tensor:
-    # As a sum of products, which torch.compile fuses. It leaves a matrix product this thin to cuBLAS.
+    # Multiply and sum, which torch.compile fuses. It would send this thin matmul to cuBLAS.
     mixed = (comb[..., None] * x[..., None, :]).sum(-3)
     return (mixed + post[..., None] * y[..., None, :]).to(x.dtype)
 
 
-def inputs(random: Random, tokens: int, n: int, width: int) -> tuple[Tensor, ...]:
-    weights = upcast(random(tokens, n)), upcast(random(tokens, n, n))
-    return random(tokens, n, width), random(tokens, width), *weights
+def inputs(random: Random, num_tokens: int, n: int, hidden_size: int) -> tuple[Tensor, ...]:
+    post, comb = upcast(random(num_tokens, n)), upcast(random(num_tokens, n, n))
+    return random(num_tokens, n, hidden_size), random(num_tokens, hidden_size), post, comb
 
 
 SPEC = Spec(
@@ -22,7 +22,7 @@ SPEC = Spec(
     inputs=inputs,
     cases=((1, 1, 1), (5, 16, 24), (37, 3, 50), (3, 2, 1100), (70, 4, 128)),
     workloads=(Workload((8192, 4, 4096)),),
-    cost=lambda size, tokens, n, width: (size * tokens * (2 * n + 1) * width, 0),
+    cost=lambda itemsize, num_tokens, n, hidden_size: (itemsize * num_tokens * (2 * n + 1) * hidden_size, 0),
     eager=eager,
     differentiable=True,
 )

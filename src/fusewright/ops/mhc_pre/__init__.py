@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from fusewright.ops.common.stream_checks import check_streams
-from fusewright.ops.mhc_post.deferred import factors
+from fusewright.ops.mhc_post.deferred import unpack_deferred
 from fusewright.ops.mhc_pre import reference
 from fusewright.ops.sinkhorn import check_steps
 from fusewright.runtime.checks import Checks
@@ -26,19 +26,19 @@ def mhc_pre(
     eps: float = 1e-6,
     norm_eps: float = 1e-6,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Return `(post, comb, collapsed, streams)` for the streams `x[..., n, width]`.
+    """Return `(post, comb, collapsed, streams)` for the streams `x[..., n, hidden_size]`.
 
-    With v a token's streams laid end to end, z = (v @ fn.T) / sqrt(mean(v²) + norm_eps) is split into
+    With v a token's flattened streams, z = (v @ fn.T) / sqrt(mean(v²) + norm_eps) is split into
     n, n and n² columns, and `base` likewise:
 
         pre = sigmoid(scale[0]·z₀ + base₀) + eps          collapsed = Σ_i pre[i]·x[i]
         post = 2·sigmoid(scale[1]·z₁ + base₁)             comb = sinkhorn(scale[2]·z₂ + base₂)
 
-    `post` and `comb` are at least float32. `streams` is `x` passed through: give that to `mhc_post`,
-    and the streams' gradient is written once instead of being summed from two.
+    `post` and `comb` are at least float32. `streams` is `x` passed through: pass it to `mhc_post`,
+    and the streams' gradient is written once instead of being accumulated from two tensors.
     """
-    post, comb, collapsed, _, *passed = _op(x, fn, scale, base, iters, eps, norm_eps)
-    return post, comb, collapsed, passed[0] if passed else x
+    post, comb, collapsed, _, *streams = _op(x, fn, scale, base, iters, eps, norm_eps)
+    return post, comb, collapsed, streams[0] if streams else x
 
 
 def _check(
@@ -53,20 +53,24 @@ def _check(
 
 
 def _backward(
-    needs: Sequence[bool], grads: Sequence[Any], x: Tensor, *rest: Any
-) -> tuple[Tensor | None, ...]:
-    *parameters, iters, eps, _, record = rest
-    leading, (n, width) = x.shape[:-2], x.shape[-2:]
-    results = ((record, (n,)), (record, (n, n)), (x, (width,)))
-    upstream = [
-        like.new_zeros(*leading, *shape) if grad is None else grad
-        for grad, (like, shape) in zip(grads, results, strict=False)
-    ]
-    carried = factors(grads[4] if len(grads) > 4 and needs[0] else None)
-    return mask_grads(_gradients(x, *parameters, record, *upstream, *carried, iters, eps, *needs[:2]), needs)
+    needs: Sequence[bool], grads: Sequence[Any], x: Tensor, fn: Tensor, scale: Tensor, base: Tensor,
+    iters: int, eps: float, norm_eps: float, stats: Tensor,
+) -> tuple[Tensor | None, ...]:  # fmt: skip
+    needs_grad_x, needs_grad_fn = needs[:2]
+    grad_post, grad_comb, grad_collapsed, _, *grad_streams = grads  # only eager calls return the streams
+    leading, (n, hidden_size) = x.shape[:-2], x.shape[-2:]
+    grad_outputs = (
+        stats.new_zeros(*leading, n) if grad_post is None else grad_post,
+        stats.new_zeros(*leading, n, n) if grad_comb is None else grad_comb,
+        x.new_zeros(*leading, hidden_size) if grad_collapsed is None else grad_collapsed,
+    )
+    grad_residual, residual_comb = unpack_deferred(grad_streams[0] if grad_streams and needs_grad_x else None)
+    options = iters, eps, needs_grad_x, needs_grad_fn
+    grad_inputs = _gradients(x, fn, scale, base, stats, *grad_outputs, grad_residual, residual_comb, *options)
+    return mask_grads(grad_inputs, needs)
 
 
-# The fourth result is the `record` that `reference.mhc_pre` describes.
+# The fourth output is `stats`; see `reference.mhc_pre`.
 _op = Op(
     "mhc_pre(Tensor x, Tensor fn, Tensor scale, Tensor base, int iters, float eps, float norm_eps)"
     " -> (Tensor, Tensor, Tensor, Tensor)",
@@ -76,11 +80,11 @@ _op = Op(
     saved_outputs=(3,),
     returns_input=True,
 )
-# The streams' gradient from later on is `carried`, or `mixer @ carried` if there is a mixer.
+# Later ops' gradient of the streams is `grad_residual`, or `residual_comb @ grad_residual` if deferred.
 _gradients = Op(
-    "mhc_pre_gradients(Tensor x, Tensor fn, Tensor scale, Tensor base, Tensor record, Tensor grad_post,"
-    " Tensor grad_comb, Tensor grad_collapsed, Tensor? carried, Tensor? mixer, int iters, float eps,"
-    " bool for_x, bool for_fn) -> (Tensor, Tensor, Tensor, Tensor)",
+    "mhc_pre_gradients(Tensor x, Tensor fn, Tensor scale, Tensor base, Tensor stats, Tensor grad_post,"
+    " Tensor grad_comb, Tensor grad_collapsed, Tensor? grad_residual, Tensor? residual_comb, int iters,"
+    " float eps, bool needs_grad_x, bool needs_grad_fn) -> (Tensor, Tensor, Tensor, Tensor)",
     reference=reference.gradients,
     plan="mhc_pre.backward:plan",
 )

@@ -1,27 +1,28 @@
-"""The gradients of `mhc_pre`, from the streams and each token's short record.
+"""Backward pass of `mhc_pre`, from the streams and the saved per-token `stats`.
 
-    collapse   dpre[i] = x[i] · dcollapsed
-    weigh      back through Sinkhorn and the sigmoids, to `slopes` = dz / rms, and to `pull`, which is the
-               norm's share: (slopes · z) / (rms · n·C)
-    streams    dx = carried + pre ⊗ dcollapsed + slopes @ fn − pull·x,   dfn = slopes.T @ x
+    collapse   grad_pre[i] = x[i] · grad_collapsed
+    weigh      through Sinkhorn and the sigmoids to grad_proj = grad_z·rstd, the gradient of x @ fn.T, and to
+               the RMS norm's coefficient norm_coef = (grad_proj · z)·rstd / (n·C)
+    streams    grad_x = grad_residual + pre ⊗ grad_collapsed + grad_proj @ fn − norm_coef·x
+               grad_fn = grad_proj.T @ x
 
-With n streams of width C a token moves (4n + 2)·C elements, and dx is written once. Sums over tokens are
-float32 and use no atomics. `slopes @ fn` is no more exact than the streams' dtype needs.
+With n streams of hidden size C this moves (4n + 2)·C elements per token, and writes grad_x once. Sums over
+tokens are in float32 and use no atomics. `grad_proj @ fn` has only the precision that x's dtype needs.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusewright.ops.common.streams import Tiling, add_product, columns_from, load_stacked, store_weights
+from fusewright.ops.common.streams import Tiling, column_indices, dot_fp32, load_tile, store_weights
 from fusewright.ops.common.sums import adder
-from fusewright.ops.mhc_pre.kernels import logits_of, parts
-from fusewright.ops.mhc_pre.products import Sizes, load_fn
-from fusewright.ops.sinkhorn.kernels import balance_backward, launch_on_squares, square_axes
+from fusewright.ops.mhc_pre.kernels import scale_and_shift, z_sections
+from fusewright.ops.mhc_pre.projection import ProblemShape, load_fn
+from fusewright.ops.sinkhorn.kernels import matrix_indices, sinkhorn_launch, sinkhorn_tile_backward
 from fusewright.runtime.allocation import allocator
 from fusewright.runtime.language import Block, Constants, Pointer, Scalar, block_indices, dot
 from fusewright.runtime.launch import Launch
@@ -30,184 +31,216 @@ from fusewright.runtime.op import Function
 from fusewright.runtime.target import Target, target_of
 
 
-class Tile(NamedTuple):
-    tokens: int
-    group: int  # streams; it divides their number
-    columns: int
-    warps: int
-    stages: int
-    resident: int  # blocks to launch for each multiprocessor
+class Config(NamedTuple):
+    block_m: int
+    group_size: int  # streams per program; must divide num_streams
+    block_d: int
+    num_warps: int
+    num_stages: int
+    ctas_per_sm: int  # to launch
 
 
-def streams_tile(x: Tensor, fn: Tensor, target: Target) -> Tile:
-    n = x.shape[-2]
-    if not target.has_large_smem or n > 4:
-        return Tile(32, 2 if n == 2 else 1, 64, 4, 1, 2)
-    return Tile(16, n, 64, 4, 3 if x.itemsize == 2 else 2, 2)
+def streams_config(x: Tensor, fn: Tensor, target: Target) -> Config:
+    num_streams = x.shape[-2]
+    if not target.has_large_smem or num_streams > 4:
+        return Config(32, 2 if num_streams == 2 else 1, 64, 4, 1, 2)
+    return Config(16, num_streams, 64, 4, 3 if x.itemsize == 2 else 2, 2)
 
 
 @triton.jit
 def mhc_collapse_backward_kernel(
-    x: Pointer, grad_collapsed: Pointer, grad_pre: Pointer, TILE: Constants
+    x: Pointer, grad_collapsed: Pointer, grad_pre: Pointer, CFG: Constants
 ) -> None:
-    t, total = tl.program_id(0).to(tl.int64), tl.zeros((TILE.padded, TILE.columns), tl.float32)
-    for start in range(0, TILE.width, TILE.columns):
-        c = columns_from(start, TILE)
-        stacked = load_stacked(x + t * TILE.streams * TILE.width + c, c < TILE.width, TILE)
-        upstream = tl.load(grad_collapsed + t * TILE.width + c, mask=c < TILE.width, other=0.0)
-        total += stacked.to(tl.float32) * upstream
-    store_weights(grad_pre + t * TILE.streams, tl.sum(total, 1), TILE)
+    token, acc = tl.program_id(0).to(tl.int64), tl.zeros((CFG.padded_streams, CFG.block_d), tl.float32)
+    for start in range(0, CFG.hidden_size, CFG.block_d):
+        cols = column_indices(start, CFG)
+        x_tile = load_tile(x + token * CFG.num_streams * CFG.hidden_size + cols, cols < CFG.hidden_size, CFG)
+        grad = tl.load(
+            grad_collapsed + token * CFG.hidden_size + cols, mask=cols < CFG.hidden_size, other=0.0
+        )
+        acc += x_tile.to(tl.float32) * grad
+    store_weights(grad_pre + token * CFG.num_streams, tl.sum(acc, 1), CFG)
 
 
-@triton.jit(do_not_specialize=["tokens", "iters"])
+@triton.jit(do_not_specialize=["num_tokens", "iters"])
 def mhc_weigh_backward_kernel(
-    grad_pre: Pointer, grad_post: Pointer, grad_comb: Pointer, scale: Pointer, base: Pointer, record: Pointer,
-    slopes: Pointer, pulls: Pointer, sums: Pointer, tokens: Scalar, iters: Scalar, eps: Scalar,
-    S: Constants, M: Constants,
+    grad_pre: Pointer, grad_post: Pointer, grad_comb: Pointer, scale: Pointer, base: Pointer, stats: Pointer,
+    grad_proj: Pointer, norm_coefs: Pointer, partials: Pointer, num_tokens: Scalar, iters: Scalar,
+    eps: Scalar, SHAPE: Constants, CFG: Constants,
 ) -> None:  # fmt: skip
-    """A row of `sums` is one block's share of the gradients of `scale` and `base`."""
-    t, i, j = square_axes(M)
-    columns, inside = parts(t, i, j, tokens, M)
-    upstream = (
-        tl.load(grad_pre + t * M.n + j, mask=inside[0], other=0.0),
-        tl.load(grad_post + t * M.n + j, mask=inside[1], other=0.0) * 2,
-        tl.load(grad_comb + (t * M.n + i) * M.n + j, mask=inside[2], other=0.0),
+    """A program's row of `partials` holds its partial gradients of `scale` and `base`."""
+    tokens, i, j = matrix_indices(CFG)
+    cols, masks = z_sections(tokens, i, j, num_tokens, CFG)
+    pre_mask, post_mask, comb_mask = masks
+    grad_outputs = (
+        tl.load(grad_pre + tokens * CFG.n + j, mask=pre_mask, other=0.0),
+        tl.load(grad_post + tokens * CFG.n + j, mask=post_mask, other=0.0) * 2,
+        tl.load(grad_comb + (tokens * CFG.n + i) * CFG.n + j, mask=comb_mask, other=0.0),
     )
-    record, sums = record + t * S.record, sums + tl.program_id(0).to(tl.int64) * (3 + S.mixes)
-    inverse_rms = tl.load(record + S.mixes + M.n, mask=t < tokens, other=0.0)
-    pull = tl.zeros_like(inverse_rms)
-    for part in tl.static_range(3):
-        z = tl.load(record + columns[part], mask=inside[part], other=0.0)
-        logits = logits_of(z, scale + part, base + columns[part], inside[part])
-        if part < 2:
-            grad, stored = upstream[part] * tl.sigmoid(logits) * tl.sigmoid(-logits), j < M.n
+    stats += tokens * SHAPE.stats_size
+    partials += tl.program_id(0).to(tl.int64) * (3 + SHAPE.N)
+    rstd = tl.load(stats + SHAPE.N + CFG.n, mask=tokens < num_tokens, other=0.0)
+    grad_dot_z = tl.zeros_like(rstd)
+    for section in tl.static_range(3):
+        z = tl.load(stats + cols[section], mask=masks[section], other=0.0)
+        logits = scale_and_shift(z, scale + section, base + cols[section], masks[section])
+        if section < 2:
+            grad = grad_outputs[section] * tl.sigmoid(logits) * tl.sigmoid(-logits)
+            base_mask = j < CFG.n
         else:
-            grad, stored = balance_backward(upstream[part], logits, iters, eps, M), (i < M.n) & (j < M.n)
-        tl.store(sums + part, tl.sum(grad * z))
-        tl.store(sums + 3 + columns[part], tl.sum(grad, 0, keep_dims=True), mask=stored)
-        grad *= tl.load(scale + part) * inverse_rms
-        tl.store(slopes + t * S.mixes + columns[part], grad, mask=inside[part])
-        pull += tl.sum(tl.sum(grad * z, 2, keep_dims=True), 1, keep_dims=True)
-    tl.store(pulls + t, pull * inverse_rms / S.length, mask=t < tokens)
+            grad = sinkhorn_tile_backward(grad_outputs[section], logits, iters, eps, CFG)
+            base_mask = (i < CFG.n) & (j < CFG.n)
+        tl.store(partials + section, tl.sum(grad * z))
+        tl.store(partials + 3 + cols[section], tl.sum(grad, 0, keep_dims=True), mask=base_mask)
+        grad *= tl.load(scale + section) * rstd
+        tl.store(grad_proj + tokens * SHAPE.N + cols[section], grad, mask=masks[section])
+        grad_dot_z += tl.sum(tl.sum(grad * z, 2, keep_dims=True), 1, keep_dims=True)
+    tl.store(norm_coefs + tokens, grad_dot_z * rstd / SHAPE.K, mask=tokens < num_tokens)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["num_tokens"])
 def mhc_streams_backward_kernel(
-    x: Pointer, fn: Pointer, record: Pointer, slopes: Pointer, pulls: Pointer, grad_collapsed: Pointer,
-    carried: Pointer, mixer: Pointer, grad_x: Pointer, sums: Pointer, tokens: Scalar,
-    S: Constants, TILE: Constants,
+    x: Pointer, fn: Pointer, stats: Pointer, grad_proj: Pointer, norm_coefs: Pointer, grad_collapsed: Pointer,
+    grad_residual: Pointer, residual_comb: Pointer, grad_x: Pointer, partials: Pointer, num_tokens: Scalar,
+    SHAPE: Constants, CFG: Constants,
 ) -> None:  # fmt: skip
-    """A block keeps some columns of a group of streams, and walks through its split of the tokens.
+    """A program owns `block_d` columns of a group of streams, and loops over its split of the tokens.
 
-    `sums[split]` gets a share of dfn. Either that or `grad_x` may be None.
+    `partials[split]` gets a partial sum of grad_fn. Either `partials` or `grad_x` may be None.
     """
-    GROUPS: tl.constexpr = S.streams // TILE.group
-    HALF: tl.constexpr = x.dtype.element_ty == tl.float16  # which TF32 matches in precision
-    ROUGH: tl.constexpr = "tf32" if HALF and S.precision == "tf32x3" else S.precision
-    first = tl.program_id(0) % GROUPS * TILE.group
-    c = tl.program_id(0) // GROUPS * TILE.columns + tl.arange(0, TILE.columns)
-    split, j = tl.program_id(1), tl.program_id(2) * S.chunk + tl.arange(0, S.chunk)
-    matrices: tl.tuple = ()
-    totals: tl.tuple = ()
-    for s in tl.static_range(TILE.group):
-        matrices += (_rough(load_fn(fn, j, (first + s) * S.width + c, c < S.width, S), x),)
-        totals += (tl.zeros((TILE.columns, S.chunk), tl.float32),)
+    D: tl.constexpr = SHAPE.hidden_size
+    NUM_GROUPS: tl.constexpr = SHAPE.num_streams // CFG.group_size
+    IS_FP16: tl.constexpr = x.dtype.element_ty == tl.float16  # TF32 has the same precision
+    DGRAD_PRECISION: tl.constexpr = "tf32" if IS_FP16 and SHAPE.precision == "tf32x3" else SHAPE.precision
+    first_stream = tl.program_id(0) % NUM_GROUPS * CFG.group_size
+    cols = tl.program_id(0) // NUM_GROUPS * CFG.block_d + tl.arange(0, CFG.block_d)
+    split, offs_n = tl.program_id(1), tl.program_id(2) * SHAPE.block_n + tl.arange(0, SHAPE.block_n)
+    fn_tiles: tl.tuple = ()
+    grad_fn: tl.tuple = ()
+    for s in tl.static_range(CFG.group_size):
+        fn_tiles += (_to_dgrad_dtype(load_fn(fn, offs_n, (first_stream + s) * D + cols, cols < D, SHAPE), x),)
+        grad_fn += (tl.zeros((CFG.block_d, SHAPE.block_n), tl.float32),)
 
-    blocks = tl.cdiv(tokens, TILE.tokens)
-    for block in tl.range(split, blocks, tl.num_programs(1), num_stages=TILE.stages):
-        t = block_indices(blocks - 1 - block, TILE.tokens)[:, None]  # the last ones are still in the L2 cache
-        live = t < tokens
-        inside, place = live & (c < S.width)[None, :], t * S.length + c[None, :]
-        slope = _load_slopes(slopes, t, live, j, S)
+    num_m_tiles = tl.cdiv(num_tokens, CFG.block_m)
+    for step in tl.range(split, num_m_tiles, tl.num_programs(1), num_stages=CFG.num_stages):
+        # In reverse order, since the last tokens are still in L2.
+        offs_m = block_indices(num_m_tiles - 1 - step, CFG.block_m)[:, None]
+        mask_m = offs_m < num_tokens
+        mask, offsets = mask_m & (cols < D)[None, :], offs_m * SHAPE.K + cols[None, :]
+        grad_proj_tile = _load_grad_proj(grad_proj, offs_m, mask_m, offs_n, SHAPE)
         if grad_x is not None:
-            upstream = tl.load(grad_collapsed + t * S.width + c[None, :], mask=inside, other=0.0)
-            pull = tl.load(pulls + t, mask=live, other=0.0)
-            if mixer is not None:
-                later: tl.tuple = ()
-                for m in tl.static_range(S.streams):
-                    later += (tl.load(carried + place + m * S.width, mask=inside, other=0.0),)
-        updated: tl.tuple = ()
-        for s in tl.static_range(TILE.group):
-            i = first + s
-            values = tl.load(x + place + i * S.width, mask=inside, other=0.0)
-            if sums is not None:
-                exact = slope.to(tl.bfloat16) if fn.dtype.element_ty == tl.bfloat16 else slope
-                updated += (add_product(totals[s], tl.trans(values), exact, S.precision),)
+            grad_collapsed_tile = tl.load(grad_collapsed + offs_m * D + cols[None, :], mask=mask, other=0.0)
+            norm_coef = tl.load(norm_coefs + offs_m, mask=mask_m, other=0.0)
+            if residual_comb is not None:
+                residual_tiles: tl.tuple = ()
+                for j in tl.static_range(SHAPE.num_streams):
+                    residual_tiles += (tl.load(grad_residual + offsets + j * D, mask=mask, other=0.0),)
+        next_grad_fn: tl.tuple = ()
+        for s in tl.static_range(CFG.group_size):
+            i = first_stream + s
+            x_tile = tl.load(x + offsets + i * D, mask=mask, other=0.0)
+            if partials is not None:
+                rhs = grad_proj_tile.to(tl.bfloat16) if fn.dtype.element_ty == tl.bfloat16 else grad_proj_tile
+                next_grad_fn += (dot_fp32(grad_fn[s], tl.trans(x_tile), rhs, SHAPE.precision),)
             if grad_x is not None:
-                result = dot(_rough(slope, x), matrices[s], None, ROUGH)
-                if S.mixes > S.chunk:
-                    for start in range(S.chunk, S.mixes, S.chunk):
-                        more = _rough(_load_slopes(slopes, t, live, start + j, S), x)
-                        matrix = _rough(load_fn(fn, start + j, i * S.width + c, c < S.width, S), x)
-                        result = dot(more, matrix, result, ROUGH)
-                result += tl.load(record + t * S.record + S.mixes + i, mask=live, other=0.0) * upstream
-                result -= pull * values
-                if mixer is not None:
-                    for m in tl.static_range(S.streams):
-                        weight = tl.load(mixer + (t * S.streams + i) * S.streams + m, mask=live, other=0.0)
-                        result += weight.to(tl.float32) * later[m]
-                elif carried is not None:
-                    result += tl.load(carried + place + i * S.width, mask=inside, other=0.0)
-                tl.store(grad_x + place + i * S.width, result, mask=inside)
-        if sums is not None:
-            totals = updated
+                acc = dot(_to_dgrad_dtype(grad_proj_tile, x), fn_tiles[s], None, DGRAD_PRECISION)
+                if SHAPE.block_n < SHAPE.N:
+                    for start in range(SHAPE.block_n, SHAPE.N, SHAPE.block_n):
+                        a = _to_dgrad_dtype(
+                            _load_grad_proj(grad_proj, offs_m, mask_m, start + offs_n, SHAPE), x
+                        )
+                        b = _to_dgrad_dtype(load_fn(fn, start + offs_n, i * D + cols, cols < D, SHAPE), x)
+                        acc = dot(a, b, acc, DGRAD_PRECISION)
+                pre = tl.load(stats + offs_m * SHAPE.stats_size + SHAPE.N + i, mask=mask_m, other=0.0)
+                acc += pre * grad_collapsed_tile
+                acc -= norm_coef * x_tile
+                if residual_comb is not None:
+                    for j in tl.static_range(SHAPE.num_streams):
+                        comb_ptrs = residual_comb + (offs_m * SHAPE.num_streams + i) * SHAPE.num_streams + j
+                        acc += tl.load(comb_ptrs, mask=mask_m, other=0.0).to(tl.float32) * residual_tiles[j]
+                elif grad_residual is not None:
+                    acc += tl.load(grad_residual + offsets + i * D, mask=mask, other=0.0)
+                tl.store(grad_x + offsets + i * D, acc, mask=mask)
+        if partials is not None:
+            grad_fn = next_grad_fn
 
-    if sums is not None:
-        sums += (split.to(tl.int64) * S.mixes + j[None, :]) * S.length + c[:, None]
-        for s in tl.static_range(TILE.group):
-            stored = (c < S.width)[:, None] & (j < S.mixes)[None, :]
-            tl.store(sums + (first + s) * S.width, totals[s], mask=stored)
-
-
-@triton.jit
-def _load_slopes(slopes: Pointer, t: Block, live: Block, j: Block, S: Constants) -> Block:
-    return tl.load(slopes + t * S.mixes + j[None, :], mask=live & (j < S.mixes)[None, :], other=0.0)
+    if partials is not None:
+        partials += (split.to(tl.int64) * SHAPE.N + offs_n[None, :]) * SHAPE.K + cols[:, None]
+        for s in tl.static_range(CFG.group_size):
+            fn_mask = (cols < D)[:, None] & (offs_n < SHAPE.N)[None, :]
+            tl.store(partials + (first_stream + s) * D, grad_fn[s], mask=fn_mask)
 
 
 @triton.jit
-def _rough(factor: Block, x: Pointer) -> Block:
-    """A factor of `slopes @ fn`. It is not lowered for float16 streams, whose range the slopes can leave."""
-    return factor.to(tl.bfloat16 if x.dtype.element_ty == tl.bfloat16 else tl.float32)
+def _load_grad_proj(
+    grad_proj: Pointer, offs_m: Block, mask_m: Block, offs_n: Block, SHAPE: Constants
+) -> Block:
+    mask = mask_m & (offs_n < SHAPE.N)[None, :]
+    return tl.load(grad_proj + offs_m * SHAPE.N + offs_n[None, :], mask=mask, other=0.0)
 
 
-def plan(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, *rest: Any) -> Function:
-    iters, eps, for_x, for_fn = rest[-4:]
-    device, sizes, target, tokens = x.device, Sizes.of(x), target_of(x.device), math.prod(x.shape[:-2])
-    tiling = Tiling(x, 4)
-    collapse = tiling.launch(mhc_collapse_backward_kernel, tokens)
-    weigh = launch_on_squares(mhc_weigh_backward_kernel, x, iters, eps, S=sizes)
-    new_small_sums, add_small = adder(weigh.grid[0], [(p.shape, p.dtype) for p in (scale, base)], device)
+@triton.jit
+def _to_dgrad_dtype(operand: Block, x: Pointer) -> Block:
+    """Cast an operand of `grad_proj @ fn`. Float16 streams use float32: grad_proj can leave their range."""
+    return operand.to(tl.bfloat16 if x.dtype.element_ty == tl.bfloat16 else tl.float32)
 
-    tile, chunks = streams_tile(x, fn, target), cdiv(sizes.mixes, sizes.chunk)
-    blocks = sizes.streams // tile.group * cdiv(sizes.width, tile.columns)
-    splits = clamp(tile.resident * target.num_sms // blocks, 1, max(cdiv(tokens, tile.tokens), 1))
-    options = {"tokens": tokens, "S": sizes, "TILE": tile, "num_warps": tile.warps, "num_stages": tile.stages}
-    # When fn has several chunks of rows, dx sums over them and dfn has blocks for each: two launches.
-    passes = [(for_x, for_fn)] if chunks == 1 else [(for_x, False), (False, for_fn)]
-    launches = [
-        (Launch(mhc_streams_backward_kernel, (blocks, splits, chunks if b else 1), device, **options), a, b)
-        for a, b in passes
-        if a or b
-    ]
-    new_sums, add_up = adder(splits, [(fn.shape, fn.dtype)], device)
+
+def plan(
+    x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, stats: Tensor, grad_post: Tensor, grad_comb: Tensor,
+    grad_collapsed: Tensor, grad_residual: Tensor | None, residual_comb: Tensor | None, iters: int,
+    eps: float, needs_grad_x: bool, needs_grad_fn: bool,
+) -> Function:  # fmt: skip
+    device, shape, target = x.device, ProblemShape.of(x), target_of(x.device)
+    num_tokens = math.prod(x.shape[:-2])
+    collapse = Tiling(x, max_warps=4).launch(mhc_collapse_backward_kernel, num_tokens)
+    weigh = sinkhorn_launch(mhc_weigh_backward_kernel, x, iters, eps, SHAPE=shape)
+    new_affine_partials, reduce_affine = adder(
+        weigh.grid[0], [(p.shape, p.dtype) for p in (scale, base)], device
+    )
+
+    config, num_n_tiles = streams_config(x, fn, target), cdiv(shape.N, shape.block_n)
+    num_k_tiles = shape.num_streams // config.group_size * cdiv(shape.hidden_size, config.block_d)
+    num_m_tiles = cdiv(num_tokens, config.block_m)
+    num_splits = clamp(config.ctas_per_sm * target.num_sms // num_k_tiles, 1, max(num_m_tiles, 1))
+
+    def streams_launch(with_fn: bool) -> Launch:
+        grid = (num_k_tiles, num_splits, num_n_tiles if with_fn else 1)
+        fixed = {"num_tokens": num_tokens, "SHAPE": shape, "CFG": config}
+        options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
+        return Launch(mhc_streams_backward_kernel, grid, device, **fixed, **options)
+
+    # With several N tiles, grad_x reduces over them while grad_fn has programs for each: two launches.
+    if num_n_tiles == 1:
+        passes = [(needs_grad_x, needs_grad_fn)]
+    else:
+        passes = [(needs_grad_x, False), (False, needs_grad_fn)]
+    launches = [(streams_launch(with_fn), with_x, with_fn) for with_x, with_fn in passes if with_x or with_fn]
+    new_fn_partials, reduce_fn = adder(num_splits, [(fn.shape, fn.dtype)], device)
     new_grad_x = allocator(x.shape, x.dtype, device)
-    new_scratch = [
-        allocator((tokens, size), torch.float32, device) for size in (sizes.streams, sizes.mixes, 1)
-    ]
+    new_grad_pre, new_grad_proj, new_norm_coefs = (
+        allocator((num_tokens, size), torch.float32, device) for size in (shape.num_streams, shape.N, 1)
+    )
 
-    def run(*args: Any) -> tuple[Tensor, ...]:
-        x, fn, scale, base, record, grad_post, grad_comb, grad_collapsed, carried, mixer = (
-            None if arg is None else arg.contiguous() for arg in args[:10]
-        )
-        (grad_pre, slopes, pulls), small_sums = [new() for new in new_scratch], new_small_sums()
+    def run(
+        x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, stats: Tensor, grad_post: Tensor,
+        grad_comb: Tensor, grad_collapsed: Tensor, grad_residual: Tensor | None, residual_comb: Tensor | None,
+        *_: object,
+    ) -> tuple[Tensor, ...]:  # fmt: skip
+        x, fn, scale, base = x.contiguous(), fn.contiguous(), scale.contiguous(), base.contiguous()
+        stats, grad_collapsed = stats.contiguous(), grad_collapsed.contiguous()
+        grad_post, grad_comb = grad_post.contiguous(), grad_comb.contiguous()
+        grad_residual = None if grad_residual is None else grad_residual.contiguous()
+        residual_comb = None if residual_comb is None else residual_comb.contiguous()
+        grad_pre, grad_proj, norm_coefs = new_grad_pre(), new_grad_proj(), new_norm_coefs()
+        affine_partials = new_affine_partials()
         collapse(x, grad_collapsed, grad_pre)
-        weigh(grad_pre, grad_post, grad_comb, scale, base, record, slopes, pulls, small_sums)
-        grad_x, sums = new_grad_x() if for_x else None, new_sums() if for_fn else None
+        weigh(grad_pre, grad_post, grad_comb, scale, base, stats, grad_proj, norm_coefs, affine_partials)
+        grad_x = new_grad_x() if needs_grad_x else None
+        fn_partials = new_fn_partials() if needs_grad_fn else None
         for launch, with_x, with_fn in launches:
-            results = grad_x if with_x else None, sums if with_fn else None
-            launch(x, fn, record, slopes, pulls, grad_collapsed, carried, mixer, *results)
-        return grads_or_empty(
-            (grad_x, None if sums is None else add_up(sums)[0], *add_small(small_sums)), args[:4]
-        )
+            outs = grad_x if with_x else None, fn_partials if with_fn else None
+            launch(x, fn, stats, grad_proj, norm_coefs, grad_collapsed, grad_residual, residual_comb, *outs)
+        grad_fn = None if fn_partials is None else reduce_fn(fn_partials)[0]
+        return grads_or_empty((grad_x, grad_fn, *reduce_affine(affine_partials)), (x, fn, scale, base))
 
     return run

@@ -1,10 +1,10 @@
-"""From the streams to each token's mixing weights, and to the branch's input, in three launches.
+"""Per-token mixing weights and the branch's input, from the streams, in three launches.
 
-    project    x @ fn.T and Σ x², in one read of the streams, split along them to fill the GPU
-    weigh      adds up the splits; the norm, the sigmoids and Sinkhorn
-    collapse   Σ_i pre[i]·x[i], last token first, since the streams' end is still in the L2 cache
+    project    x @ fn.T and Σ x² in one read of the streams, with split-K to fill the GPU
+    weigh      the split-K reduction, the RMS norm, the sigmoids and Sinkhorn
+    collapse   Σ_i pre[i]·x[i], in reverse token order, since the last tokens are still in L2
 
-With n streams of width C a token moves (2n + 1)·C elements, less what the cache saves. Everything has
+With n streams of hidden size C this moves (2n + 1)·C elements per token, less any L2 hits. Everything has
 float32 accuracy until `collapsed` is stored.
 """
 
@@ -16,14 +16,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusewright.ops.common.streams import (
-    Tiling,
-    add_product,
-    load_each,
-    token_tile,
-)
-from fusewright.ops.mhc_pre.products import Sizes, load_fn
-from fusewright.ops.sinkhorn.kernels import balance, launch_on_squares, square_axes
+from fusewright.ops.common.streams import Tiling, dot_fp32, load_stream_rows, tile_coords
+from fusewright.ops.mhc_pre.projection import ProblemShape, load_fn
+from fusewright.ops.sinkhorn.kernels import matrix_indices, sinkhorn_launch, sinkhorn_tile
 from fusewright.runtime.allocation import allocator
 from fusewright.runtime.language import Block, Constants, Pointer, Scalar, block_indices
 from fusewright.runtime.launch import Launch
@@ -31,136 +26,145 @@ from fusewright.runtime.layout import cdiv, clamp
 from fusewright.runtime.op import Function
 from fusewright.runtime.target import Target, target_of
 
-MAX_SPLITS = 32
+MAX_SPLIT_K = 32
 
 
-class Tile(NamedTuple):
-    tokens: int
-    columns: int
-    warps: int
-    stages: int
-    resident: int  # blocks to launch for each multiprocessor
+class Config(NamedTuple):
+    block_m: int
+    block_k: int
+    num_warps: int
+    num_stages: int
+    ctas_per_sm: int  # to launch
 
 
-def projection_tile(x: Tensor, fn: Tensor, target: Target) -> Tile:
+def projection_config(x: Tensor, fn: Tensor, target: Target) -> Config:
     if not target.has_large_smem:
-        return Tile(64, 32 if fn.itemsize == 4 else 64, 4, 2, 2)
+        return Config(64, 32 if fn.itemsize == 4 else 64, 4, 2, 2)
     if fn.itemsize == 2:
-        return Tile(64, 128, 4, 3, 2)
+        return Config(64, 128, 4, 3, 2)
     if len(fn) > 32:
-        return Tile(64, 64, 4, 3, 2)
-    return Tile(128, 64, 4, 4, 2) if x.dtype == torch.bfloat16 else Tile(128, 32, 4, 3, 2)
+        return Config(64, 64, 4, 3, 2)
+    return Config(128, 64, 4, 4, 2) if x.dtype == torch.bfloat16 else Config(128, 32, 4, 3, 2)
 
 
-@triton.jit(do_not_specialize=["tokens", "splits"])
+@triton.jit(do_not_specialize=["num_tokens", "split_k"])
 def mhc_project_kernel(
-    x: Pointer, fn: Pointer, sums: Pointer, tokens: Scalar, splits: Scalar, S: Constants, TILE: Constants
-) -> None:
-    """`sums[split, token]` gets a share of the products, and after them of the squares."""
-    split, t = tl.program_id(0) % splits, block_indices(tl.program_id(0) // splits, TILE.tokens)
-    j = tl.program_id(1) * S.chunk + tl.arange(0, S.chunk)
-    live = t < tokens
-    products, squares = tl.zeros((TILE.tokens, S.chunk), tl.float32), tl.zeros((TILE.tokens,), tl.float32)
-    for block in range(split, tl.cdiv(S.length, TILE.columns), splits):
-        k = tl.arange(0, TILE.columns) + block * TILE.columns
-        inside = k < S.length
-        values = tl.load(
-            x + t[:, None] * S.length + k[None, :], mask=live[:, None] & inside[None, :], other=0.0
-        )
-        products = add_product(products, values, tl.trans(load_fn(fn, j, k, inside, S)), S.precision)
-        wide = values.to(tl.float32)
-        squares += tl.sum(wide * wide, 1)
-    sums += (split.to(tl.int64) * tokens + t) * (S.mixes + 1)
-    tl.store(sums[:, None] + j[None, :], products, mask=live[:, None] & (j < S.mixes)[None, :])
-    tl.store(sums + S.mixes, squares, mask=live & (tl.program_id(1) == 0))
-
-
-@triton.jit(do_not_specialize=["tokens", "splits", "iters"])
-def mhc_weigh_kernel(
-    sums: Pointer, scale: Pointer, base: Pointer, post: Pointer, comb: Pointer, record: Pointer,
-    tokens: Scalar, splits: Scalar, iters: Scalar, eps: Scalar, norm_eps: Scalar, S: Constants, M: Constants,
+    x: Pointer, fn: Pointer, partials: Pointer, num_tokens: Scalar, split_k: Scalar, SHAPE: Constants,
+    CFG: Constants,
 ) -> None:  # fmt: skip
-    t, i, j = square_axes(M)
-    columns, inside = parts(t, i, j, tokens, M)
-    sums, record = sums + t * (S.mixes + 1), record + t * S.record
-    step = tokens.to(tl.int64) * (S.mixes + 1)
-    inverse_rms = 1 / tl.sqrt_rn(_add_splits(sums + S.mixes, t < tokens, splits, step) / S.length + norm_eps)
+    """`partials[split, token]` gets the N partial sums of the GEMM, followed by that of the squares."""
+    split, offs_m = tl.program_id(0) % split_k, block_indices(tl.program_id(0) // split_k, CFG.block_m)
+    offs_n = tl.program_id(1) * SHAPE.block_n + tl.arange(0, SHAPE.block_n)
+    mask_m = offs_m < num_tokens
+    acc, sum_sq = tl.zeros((CFG.block_m, SHAPE.block_n), tl.float32), tl.zeros((CFG.block_m,), tl.float32)
+    for k_tile in range(split, tl.cdiv(SHAPE.K, CFG.block_k), split_k):
+        offs_k = tl.arange(0, CFG.block_k) + k_tile * CFG.block_k
+        mask_k = offs_k < SHAPE.K
+        mask = mask_m[:, None] & mask_k[None, :]
+        x_tile = tl.load(x + offs_m[:, None] * SHAPE.K + offs_k[None, :], mask=mask, other=0.0)
+        acc = dot_fp32(acc, x_tile, tl.trans(load_fn(fn, offs_n, offs_k, mask_k, SHAPE)), SHAPE.precision)
+        x_fp32 = x_tile.to(tl.float32)
+        sum_sq += tl.sum(x_fp32 * x_fp32, 1)
+    partials += (split.to(tl.int64) * num_tokens + offs_m) * (SHAPE.N + 1)
+    tl.store(partials[:, None] + offs_n[None, :], acc, mask=mask_m[:, None] & (offs_n < SHAPE.N)[None, :])
+    tl.store(partials + SHAPE.N, sum_sq, mask=mask_m & (tl.program_id(1) == 0))
+
+
+@triton.jit(do_not_specialize=["num_tokens", "split_k", "iters"])
+def mhc_weigh_kernel(
+    partials: Pointer, scale: Pointer, base: Pointer, post: Pointer, comb: Pointer, stats: Pointer,
+    num_tokens: Scalar, split_k: Scalar, iters: Scalar, eps: Scalar, norm_eps: Scalar, SHAPE: Constants,
+    CFG: Constants,
+) -> None:  # fmt: skip
+    tokens, i, j = matrix_indices(CFG)
+    cols, masks = z_sections(tokens, i, j, num_tokens, CFG)
+    pre_mask, post_mask, comb_mask = masks
+    partials, stats = partials + tokens * (SHAPE.N + 1), stats + tokens * SHAPE.stats_size
+    split_stride = num_tokens.to(tl.int64) * (SHAPE.N + 1)
+    sum_sq = _reduce_splits(partials + SHAPE.N, tokens < num_tokens, split_k, split_stride)
+    rstd = 1 / tl.sqrt_rn(sum_sq / SHAPE.K + norm_eps)
     logits: tl.tuple = ()
-    for part in tl.static_range(3):
-        z = _add_splits(sums + columns[part], inside[part], splits, step) * inverse_rms
-        tl.store(record + columns[part], z, mask=inside[part])
-        logits += (logits_of(z, scale + part, base + columns[part], inside[part]),)
-    tl.store(record + S.mixes + j, tl.sigmoid(logits[0]) + eps, mask=inside[0])
-    tl.store(record + S.mixes + M.n, inverse_rms, mask=t < tokens)
-    tl.store(post + t * M.n + j, 2 * tl.sigmoid(logits[1]), mask=inside[1])
-    tl.store(comb + (t * M.n + i) * M.n + j, balance(logits[2], iters, eps, M), mask=inside[2])
+    for section in tl.static_range(3):
+        z = _reduce_splits(partials + cols[section], masks[section], split_k, split_stride) * rstd
+        tl.store(stats + cols[section], z, mask=masks[section])
+        logits += (scale_and_shift(z, scale + section, base + cols[section], masks[section]),)
+    pre_logits, post_logits, comb_logits = logits
+    tl.store(stats + SHAPE.N + j, tl.sigmoid(pre_logits) + eps, mask=pre_mask)
+    tl.store(stats + SHAPE.N + CFG.n, rstd, mask=tokens < num_tokens)
+    tl.store(post + tokens * CFG.n + j, 2 * tl.sigmoid(post_logits), mask=post_mask)
+    comb_ptrs = comb + (tokens * CFG.n + i) * CFG.n + j
+    tl.store(comb_ptrs, sinkhorn_tile(comb_logits, iters, eps, CFG), mask=comb_mask)
 
 
 @triton.jit
-def parts(t: Block, i: Block, j: Block, tokens: Scalar, M: Constants) -> tl.tuple:
-    """Which columns of z belong to pre, post and comb, and a mask for each."""
-    row = (t < tokens) & (j < M.n)
-    return (j, j + M.n, (2 + i) * M.n + j), (row, row, row & (i < M.n))
+def z_sections(tokens: Block, i: Block, j: Block, num_tokens: Scalar, CFG: Constants) -> tl.tuple:
+    """The columns of z that belong to (pre, post, comb), and their masks."""
+    vector_mask = (tokens < num_tokens) & (j < CFG.n)
+    return (j, j + CFG.n, (2 + i) * CFG.n + j), (vector_mask, vector_mask, vector_mask & (i < CFG.n))
 
 
 @triton.jit
-def logits_of(z: Block, scale: Pointer, base: Pointer, inside: Block) -> Block:
-    offset = tl.load(tl.broadcast_to(base, z.shape), mask=inside, other=0.0)
-    return tl.where(inside, z * tl.load(scale) + offset, 0.0)
+def scale_and_shift(z: Block, scale: Pointer, base: Pointer, mask: Block) -> Block:
+    shift = tl.load(tl.broadcast_to(base, z.shape), mask=mask, other=0.0)
+    return tl.where(mask, z * tl.load(scale) + shift, 0.0)
 
 
 @triton.jit
-def _add_splits(first: Pointer, inside: Block, splits: Scalar, step: Scalar) -> Block:
-    total = tl.zeros(first.shape, tl.float32)
-    for start in range(0, splits, 8):
-        for k in tl.static_range(8):  # so that the loads overlap
-            total += tl.load(first + (start + k) * step, mask=inside & (start + k < splits), other=0.0)
-    return total
+def _reduce_splits(ptrs: Pointer, mask: Block, split_k: Scalar, stride: Scalar) -> Block:
+    acc = tl.zeros(ptrs.shape, tl.float32)
+    for start in range(0, split_k, 8):
+        for k in tl.static_range(8):  # unrolled so that the loads overlap
+            acc += tl.load(ptrs + (start + k) * stride, mask=mask & (start + k < split_k), other=0.0)
+    return acc
 
 
 @triton.jit
-def mhc_collapse_kernel(x: Pointer, record: Pointer, out: Pointer, S: Constants, TILE: Constants) -> None:
-    t, c = token_tile(tl.num_programs(0) - 1 - tl.program_id(0), TILE)
-    streams, total = load_each(x + t * S.length + c, c < S.width, TILE), tl.zeros(c.shape, tl.float32)
-    for i in tl.static_range(TILE.streams):
-        total += tl.load(record + t * S.record + S.mixes + i) * streams[i].to(tl.float32)
-    tl.store(out + t * S.width + c, total, mask=c < S.width)
+def mhc_collapse_kernel(x: Pointer, stats: Pointer, out: Pointer, SHAPE: Constants, CFG: Constants) -> None:
+    token, cols = tile_coords(tl.num_programs(0) - 1 - tl.program_id(0), CFG)
+    x_rows = load_stream_rows(x + token * SHAPE.K + cols, cols < SHAPE.hidden_size, CFG)
+    acc = tl.zeros(cols.shape, tl.float32)
+    for i in tl.static_range(CFG.num_streams):
+        pre = tl.load(stats + token * SHAPE.stats_size + SHAPE.N + i)
+        acc += pre * x_rows[i].to(tl.float32)
+    tl.store(out + token * SHAPE.hidden_size + cols, acc, mask=cols < SHAPE.hidden_size)
 
 
-def plan(x: Tensor, fn: Tensor, _: Tensor, __: Tensor, iters: int, eps: float, norm_eps: float) -> Function:
-    device, leading, sizes, target = x.device, x.shape[:-2], Sizes.of(x), target_of(x.device)
-    tokens, n, tile = math.prod(leading), sizes.streams, projection_tile(x, fn, target)
-    token_blocks, chunks = cdiv(tokens, tile.tokens), cdiv(sizes.mixes, sizes.chunk)
-    wanted = tile.resident * target.num_sms // max(token_blocks * chunks, 1)
-    splits = clamp(wanted, 1, min(MAX_SPLITS, cdiv(sizes.length, 2 * tile.columns)))
+def plan(
+    x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, iters: int, eps: float, norm_eps: float
+) -> Function:
+    device, leading, shape, target = x.device, x.shape[:-2], ProblemShape.of(x), target_of(x.device)
+    num_tokens, n, config = math.prod(leading), shape.num_streams, projection_config(x, fn, target)
+    num_m_tiles, num_n_tiles = cdiv(num_tokens, config.block_m), cdiv(shape.N, shape.block_n)
+    splits_to_fill_gpu = config.ctas_per_sm * target.num_sms // max(num_m_tiles * num_n_tiles, 1)
+    split_k = clamp(splits_to_fill_gpu, 1, min(MAX_SPLIT_K, cdiv(shape.K, 2 * config.block_k)))
     project = Launch(
         mhc_project_kernel,
-        (token_blocks * splits, chunks),
+        (num_m_tiles * split_k, num_n_tiles),
         device,
-        tokens=tokens,
-        splits=splits,
-        S=sizes,
-        TILE=tile,
-        num_warps=tile.warps,
-        num_stages=tile.stages,
+        num_tokens=num_tokens,
+        split_k=split_k,
+        SHAPE=shape,
+        CFG=config,
+        num_warps=config.num_warps,
+        num_stages=config.num_stages,
     )
-    weigh = launch_on_squares(
-        mhc_weigh_kernel, x, iters, eps, splits=splits, norm_eps=float(norm_eps), S=sizes
+    weigh = sinkhorn_launch(
+        mhc_weigh_kernel, x, iters, eps, split_k=split_k, norm_eps=float(norm_eps), SHAPE=shape
     )
-    tiling = Tiling(x, 4)
-    collapse = tiling.launch(mhc_collapse_kernel, tiling.blocks, S=sizes)
-    new_sums = allocator((splits, tokens, sizes.mixes + 1), torch.float32, device)
-    new_post, new_comb, new_record = (
-        allocator((*leading, *shape), torch.float32, device) for shape in ((n,), (n, n), (sizes.record,))
+    tiling = Tiling(x, max_warps=4)
+    collapse = tiling.launch(mhc_collapse_kernel, tiling.num_tiles, SHAPE=shape)
+    new_partials = allocator((split_k, num_tokens, shape.N + 1), torch.float32, device)
+    new_post, new_comb, new_stats = (
+        allocator((*leading, *dims), torch.float32, device) for dims in ((n,), (n, n), (shape.stats_size,))
     )
-    new_collapsed = allocator((*leading, sizes.width), x.dtype, device)
+    new_collapsed = allocator((*leading, shape.hidden_size), x.dtype, device)
 
     def run(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, *_: object) -> tuple[Tensor, ...]:
-        x, sums = x.contiguous(), new_sums()
-        project(x, fn.contiguous(), sums)
-        post, comb, collapsed, record = new_post(), new_comb(), new_collapsed(), new_record()
-        weigh(sums, scale.contiguous(), base.contiguous(), post, comb, record)
-        collapse(x, record, collapsed)
-        return post, comb, collapsed, record
+        x, partials = x.contiguous(), new_partials()
+        project(x, fn.contiguous(), partials)
+        post, comb, collapsed, stats = new_post(), new_comb(), new_collapsed(), new_stats()
+        weigh(partials, scale.contiguous(), base.contiguous(), post, comb, stats)
+        collapse(x, stats, collapsed)
+        return post, comb, collapsed, stats
 
     return run

@@ -8,7 +8,7 @@ from fusewright.runtime.spec import Random, Spec, Workload
 
 
 def eager(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, eps: float = 1e-6) -> tuple[Tensor, ...]:
-    # The product is in fn's dtype. With a 16-bit fn that is quicker, and less exact than the op.
+    # The GEMM is in fn's dtype. With a 16-bit fn that is faster, and less accurate than the op.
     n, flat = x.shape[-2], x.flatten(-2)
     z = F.linear(flat.to(fn.dtype), fn).float() * (flat.float().square().mean(-1, keepdim=True) + eps).rsqrt()
     pre = (z[..., :n] * scale[0] + base[:n]).sigmoid() + eps
@@ -17,14 +17,19 @@ def eager(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, eps: float = 1e-6)
     return post, comb, (pre[..., None] * x).sum(-2).to(x.dtype), x
 
 
-def inputs(random: Random, tokens: int, n: int, width: int) -> tuple[Tensor, ...]:
-    mixes = n * (n + 2)
-    small = upcast(random(3, scale=0.2, mean=1.0)), upcast(random(mixes))
-    return random(tokens, n, width, scale=2.0), random.weight(mixes, n * width), *small
+def inputs(random: Random, num_tokens: int, n: int, hidden_size: int) -> tuple[Tensor, ...]:
+    num_logits = n * (n + 2)
+    scale, base = upcast(random(3, scale=0.2, mean=1.0)), upcast(random(num_logits))
+    return (
+        random(num_tokens, n, hidden_size, scale=2.0),
+        random.weight(num_logits, n * hidden_size),
+        scale,
+        base,
+    )
 
 
-def cost(size: int, tokens: int, n: int, width: int) -> tuple[int, int]:
-    return size * tokens * (n + 1) * width, 2 * tokens * n * width * n * (n + 2)
+def cost(itemsize: int, num_tokens: int, n: int, hidden_size: int) -> tuple[int, int]:
+    return itemsize * num_tokens * (n + 1) * hidden_size, 2 * num_tokens * n * hidden_size * n * (n + 2)
 
 
 SPEC = Spec(

@@ -1,4 +1,4 @@
-"""From logits to a matrix whose rows and columns each sum to about 1."""
+"""Sinkhorn-Knopp normalisation: from logits to a nearly doubly stochastic matrix."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,20 +12,20 @@ from fusewright.runtime.checks import Checks
 from fusewright.runtime.layout import upcast
 from fusewright.runtime.op import Op
 
-MAX_ITERS = 1000  # the backward pass recomputes, in time that grows with the square of this
+MAX_ITERS = 1000  # the backward pass recomputes iterations, so its time is quadratic in `iters`
 
 _checks = Checks("sinkhorn")
 
 
 def sinkhorn(logits: Tensor, *, iters: int = 20, eps: float = 1e-6) -> Tensor:
-    """Normalise `logits[..., n, n]` by rows and by columns in turn, `iters` times each.
+    """Normalise `logits[..., n, n]` alternately by rows and by columns, `iters` times each.
 
     The first step is a softmax over each row, plus `eps`. Every later one divides by a sum plus `eps`.
-    The gradient is that of these very steps, whether or not they have converged.
+    The gradient is that of the unrolled iterations, whether or not they have converged.
     """
     if torch.is_autocast_enabled("cuda") and isinstance(logits, Tensor) and logits.is_cuda:
         _checks.float_tensor("logits", logits)
-        logits = upcast(logits)  # as for softmax
+        logits = upcast(logits)  # as autocast does for softmax
     return _op(logits, iters, eps)
 
 

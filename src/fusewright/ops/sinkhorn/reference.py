@@ -11,17 +11,17 @@ def sinkhorn(logits: Tensor, iters: int, eps: float) -> Tensor:
 
 
 def gradient(grad: Tensor, logits: Tensor, iters: int, eps: float) -> Tensor:
-    start = upcast(logits).softmax(-1)
-    matrix, steps = start + eps, []
+    softmax = upcast(logits).softmax(-1)
+    matrix, steps = softmax + eps, []
     for axis in _axes(iters):
-        total = matrix.sum(axis, keepdim=True) + eps
-        matrix = matrix / total
-        steps.append((axis, matrix, total))
-    for axis, matrix, total in reversed(steps):
-        grad = (grad - (grad * matrix).sum(axis, keepdim=True)) / total
-    return (start * (grad - (grad * start).sum(-1, keepdim=True))).to(logits.dtype)
+        denom = matrix.sum(axis, keepdim=True) + eps
+        matrix = matrix / denom
+        steps.append((axis, matrix, denom))
+    for axis, matrix, denom in reversed(steps):
+        grad = (grad - (grad * matrix).sum(axis, keepdim=True)) / denom
+    return (softmax * (grad - (grad * softmax).sum(-1, keepdim=True))).to(logits.dtype)
 
 
 def _axes(iters: int) -> list[int]:
-    """What each step after the softmax sums over."""
+    """The reduction axis of each step after the softmax."""
     return [-2] + [-1, -2] * (iters - 1)

@@ -19,7 +19,7 @@ SPEC = Spec(
     inputs=lambda random, matrices, n: (random(matrices, n, n, scale=2.0),),
     cases=((3, 1), (1, 8), (7, 3), (17, 16), (70, 4)),
     workloads=(Workload((8192, 4)), Workload((8192, 4), backward=True)),
-    cost=lambda size, matrices, n: (2 * size * matrices * n * n, 0),
+    cost=lambda itemsize, matrices, n: (2 * itemsize * matrices * n * n, 0),
     eager=eager,
     differentiable=True,
 )

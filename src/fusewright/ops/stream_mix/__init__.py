@@ -15,11 +15,11 @@ _checks = Checks("stream_mix")
 
 
 def stream_mix(x: Tensor, transformed: Tensor, h_res: Tensor, h_pre: Tensor, h_post: Tensor) -> Tensor:
-    """Mix the streams `x[..., n, width]` and `transformed` by three `[n, n]` matrices.
+    """Mix the streams `x[..., n, hidden_size]` and `transformed` by three `[n, n]` matrices.
 
         out[m] = Σ_i h_res[i, m]·x[i] + Σ_j h_post[j, m]·Σ_i h_pre[i, j]·transformed[i]
 
-    The matrices may be float32 beside 16-bit streams.
+    The matrices may be float32 with 16-bit streams.
     """
     if is_autocasting():
         x, transformed = autocast_like_linear(x, transformed)
@@ -34,8 +34,9 @@ def _check(x: Tensor, transformed: Tensor, *matrices: Tensor) -> None:
 
 
 def _backward(needs: Sequence[bool], grads: Sequence[Tensor], *args: Tensor) -> tuple[Tensor | None, ...]:
-    found = _gradients(grads[0], *args, needs[0], needs[1], any(needs[2:]))
-    return mask_grads(found, needs)
+    needs_grad_x, needs_grad_transformed, *needs_grad_matrices = needs
+    grad_inputs = _gradients(grads[0], *args, needs_grad_x, needs_grad_transformed, any(needs_grad_matrices))
+    return mask_grads(grad_inputs, needs)
 
 
 _op = Op(
@@ -44,10 +45,10 @@ _op = Op(
     reference=reference.stream_mix,
     backward=_backward,
 )
-# A gradient that is not asked for comes back empty.
+# A gradient that is not needed is returned as an empty tensor.
 _gradients = Op(
     "stream_mix_gradients(Tensor grad, Tensor x, Tensor transformed, Tensor h_res, Tensor h_pre,"
-    " Tensor h_post, bool for_x, bool for_transformed, bool for_matrices)"
+    " Tensor h_post, bool needs_grad_x, bool needs_grad_transformed, bool needs_grad_matrices)"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     reference=reference.gradients,
     plan="stream_mix.kernels:plan_backward",

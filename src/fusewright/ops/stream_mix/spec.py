@@ -10,8 +10,12 @@ def eager(x: Tensor, transformed: Tensor, h_res: Tensor, h_pre: Tensor, h_post: 
     return torch.einsum("im,...ic->...mc", h_res, x) + torch.einsum("jm,...jc->...mc", h_post, gathered)
 
 
-def inputs(random: Random, tokens: int, n: int, width: int) -> tuple[Tensor, ...]:
-    return random(tokens, n, width), random(tokens, n, width), *[random.weight(n, n) for _ in range(3)]
+def inputs(random: Random, num_tokens: int, n: int, hidden_size: int) -> tuple[Tensor, ...]:
+    return (
+        random(num_tokens, n, hidden_size),
+        random(num_tokens, n, hidden_size),
+        *[random.weight(n, n) for _ in range(3)],
+    )
 
 
 SMALL, LARGE = (16 * 128, 8, 64), (8 * 2048, 4, 1024)
@@ -27,7 +31,7 @@ SPEC = Spec(
         Workload(LARGE, targets={"device, ceiling": 0.85}),
         Workload(LARGE, backward=True),
     ),
-    cost=lambda size, tokens, n, width: (3 * size * tokens * n * width, 0),
+    cost=lambda itemsize, num_tokens, n, hidden_size: (3 * itemsize * num_tokens * n * hidden_size, 0),
     eager=eager,
     differentiable=True,
 )

@@ -1,1 +1,1 @@
-"""A 32-bit hash: the random bits of dropout and of stochastic rounding, alike on every path."""
+"""Counter-based random bits for dropout and stochastic rounding, identical in the kernels and in PyTorch."""
