@@ -15,45 +15,46 @@ from fusewright.runtime.spec import Random
 pytestmark = pytest.mark.kernels
 
 FUSED = ("ffn_kernel", "ffn_input_gradient_kernel", "ffn_weight_gradients_kernel")
-narrow_and_wide = pytest.mark.parametrize("width", [24, 260])
+narrow_and_wide = pytest.mark.parametrize("hidden_size", [24, 260])
 
 
-def inputs(rows=20, width=24, hidden=40, outputs=None, dtype=torch.float32):
+def inputs(rows=20, hidden_size=24, intermediate_size=40, out_features=None, dtype=torch.float32):
     """x, w1, b1, w2, b2 and a residual."""
-    random, outputs = Random(dtype, DEVICE), outputs or width
-    layers = random.weight(hidden, width), random(hidden), random.weight(outputs, hidden), random(outputs)
-    return [t.requires_grad_() for t in (random(rows, width), *layers, random(rows, outputs))]
+    random, out_features = Random(dtype, DEVICE), out_features or hidden_size
+    fc1 = random.weight(intermediate_size, hidden_size), random(intermediate_size)
+    fc2 = random.weight(out_features, intermediate_size), random(out_features)
+    return [t.requires_grad_() for t in (random(rows, hidden_size), *fc1, *fc2, random(rows, out_features))]
 
 
-def block(*args, seed=0, **options):
+def block(x, w1, b1, w2, b2, residual, *, seed=0, **options):
     torch.manual_seed(seed)
-    return fw.ffn(*args[:5], residual=args[5], **options)
+    return fw.ffn(x, w1, b1, w2, b2, residual=residual, **options)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_the_reference_is_the_formula(activation):
     x, w1, b1, w2, b2, r = args = inputs(dtype=torch.float64)
     z = x @ w1.T + b1
-    hidden = {
+    act = {
         "gelu": z * torch.special.ndtr(z),
         "gelu_tanh": z / 2 * (1 + ((2 / torch.pi) ** 0.5 * (z + 0.044715 * z**3)).tanh()),
         "relu": z.clamp(min=0),
         "silu": z * z.sigmoid(),
     }[activation]
-    torch.testing.assert_close(block(*args, activation=activation), r + hidden @ w2.T + b2)
+    torch.testing.assert_close(block(*args, activation=activation), r + act @ w2.T + b2)
 
 
 @narrow_and_wide
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_every_activation(activation, dtype, width):
-    with kernels(*(FUSED if width <= 256 else ("linear_gelu_kernel", "activation_backward_kernel"))):
-        assert_right(block, *inputs(width=width, dtype=dtype), activation=activation)
+def test_every_activation(activation, dtype, hidden_size):
+    with kernels(*(FUSED if hidden_size <= 256 else ("linear_gelu_kernel", "activation_backward_kernel"))):
+        assert_right(block, *inputs(hidden_size=hidden_size, dtype=dtype), activation=activation)
 
 
 @given(data=st.data())
-def test_any_sizes_with_any_parts_missing(data):
-    sizes = [data.draw(st.integers(2, most)) for most in (150, 256, 200, 256)]
+def test_any_sizes_with_any_optional_argument_missing(data):
+    sizes = [data.draw(st.integers(2, limit)) for limit in (150, 256, 200, 256)]
     args = inputs(*sizes, dtype=DTYPES[-1])
     for i in (2, 4, 5):
         args[i] = args[i] if data.draw(st.booleans()) else None
@@ -61,19 +62,19 @@ def test_any_sizes_with_any_parts_missing(data):
 
 
 @pytest.mark.parametrize("p", [0.0, 0.3])
-def test_few_tokens_share_their_hidden_units_and_give_the_same_bits_every_time(p):
+def test_split_k_is_correct_and_deterministic(p):
     args = inputs(20, 128, 600)
     assert_right(block, *args, dropout_p=p)
-    with fw.backend("triton"):  # with the scratch memory as the call before left it
+    with fw.backend("triton"):  # reuses the workspace that the previous call left
         assert torch.equal(block(*args, dropout_p=p), block(*args, dropout_p=p))
 
 
 @pytest.mark.parametrize(("rows", "launches"), [(0, 1), (1024, 1), (1025, 2), (4099, 2)])
-@pytest.mark.parametrize("width", [1, 257])
-def test_the_last_bias_sums_every_row(rows, launches, width):
+@pytest.mark.parametrize("hidden_size", [1, 257])
+def test_the_b2_gradient_sums_every_row(rows, launches, hidden_size):
     from fusewright.ops.ffn import _bias_gradient
 
-    grad = (3 * Random(DTYPES[-1], DEVICE)(width, rows).T).round()  # whole numbers, whose sums are exact
+    grad = (3 * Random(DTYPES[-1], DEVICE)(hidden_size, rows).T).round()  # integers sum exactly
     with kernels() as names:
         assert torch.equal(_bias_gradient(grad), grad.double().sum(0).to(grad.dtype))
     assert names == ["sum_splits_kernel"] * launches
@@ -91,64 +92,69 @@ def test_the_forward_is_one_launch_and_saves_no_activation_but_its_input():
 
 
 @narrow_and_wide
-def test_frozen_inputs(width):
-    args = inputs(rows=3, width=width)
-    for wanted in [[False] * 6, *torch.eye(6, dtype=torch.bool).tolist()]:
+def test_frozen_inputs(hidden_size):
+    args = inputs(rows=3, hidden_size=hidden_size)
+    for needs_grad in [[False] * 6, *torch.eye(6, dtype=torch.bool).tolist()]:
         assert_right(
-            block, *[arg.requires_grad_(flag) for arg, flag in zip(args, wanted, strict=True)], dropout_p=0.2
+            block,
+            *[arg.requires_grad_(flag) for arg, flag in zip(args, needs_grad, strict=True)],
+            dropout_p=0.2,
         )
 
 
 @narrow_and_wide
 @pytest.mark.parametrize("p", [0.0, 0.4])
-def test_the_input_as_its_own_residual(width, p):
-    assert_right(lambda *a: block(*a, a[0], dropout_p=p).sum(), *inputs(width=width)[:5])
+def test_the_input_as_its_own_residual(hidden_size, p):
+    assert_right(lambda *a: block(*a, a[0], dropout_p=p).sum(), *inputs(hidden_size=hidden_size)[:5])
 
 
 @narrow_and_wide
-def test_second_derivatives(width):
+def test_second_derivatives(hidden_size):
     def penalty(*args):
         return torch.autograd.grad(block(*args, dropout_p=0.2).square().sum(), args[0], create_graph=True)[0]
 
-    assert_right(penalty, *inputs(rows=4, width=width))
+    assert_right(penalty, *inputs(rows=4, hidden_size=hidden_size))
 
 
-def test_the_backward_follows_the_path_of_the_forward():
+def test_the_backward_uses_the_backend_of_the_forward():
     with fw.backend("triton"):
         out = block(*inputs())
-    upstream = torch.randn_like(out)
-    saved = upstream.clone()
+    grad_out = torch.randn_like(out)
+    saved = grad_out.clone()
     with kernels(*FUSED[1:]), fw.backend("reference"):
-        out.backward(upstream)
-    assert torch.equal(upstream, saved)
+        out.backward(grad_out)
+    assert torch.equal(grad_out, saved)
 
 
 @narrow_and_wide
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
-def test_autocast_keeps_a_float32_residual(width, dtype):
-    def lowered(*args):
+def test_autocast_keeps_a_float32_residual(hidden_size, dtype):
+    def under_autocast(*args):
         with torch.autocast(DEVICE.type, dtype=dtype):
             return block(*args, args[0], dropout_p=0.1), fw.ffn(*args)
 
     with kernels():
-        assert [out.dtype for out in lowered(*inputs(width=width)[:5])] == [torch.float32, dtype]
-    assert_right(lowered, *inputs(width=width)[:5])
+        assert [out.dtype for out in under_autocast(*inputs(hidden_size=hidden_size)[:5])] == [
+            torch.float32,
+            dtype,
+        ]
+    assert_right(under_autocast, *inputs(hidden_size=hidden_size)[:5])
 
 
 @narrow_and_wide
-def test_dropout_scales_or_drops_the_branch_and_never_the_residual(width, path):
-    *args, r = inputs(rows=256, width=width)
+def test_dropout_scales_or_drops_the_branch_and_never_the_residual(hidden_size, path):
+    *args, r = inputs(rows=256, hidden_size=hidden_size)
     branch, out = fw.ffn(*args), block(*args, r, dropout_p=0.25)
     dropped = out == r
     torch.testing.assert_close(out, torch.where(dropped, r, r + branch / 0.75), rtol=1e-4, atol=1e-4)
     assert torch.equal(block(*args, r, dropout_p=1), r)
     assert torch.equal(block(*args, r, dropout_p=0.25), out)
 
-    # At the right rate, and unrelated between neighbours and between seeds.
+    # The drop rate is p, and independent between neighbours and between seeds.
     other = block(*args, r, dropout_p=0.25, seed=1) == r
     pairs = (dropped[1:] & dropped[:-1], dropped[:, 1:] & dropped[:, :-1], dropped & other)
-    for events, chance in [(dropped, 0.25), *[(pair, 0.25**2) for pair in pairs]]:
-        assert abs(events.double().mean() - chance) < 5 * (chance / events.numel()) ** 0.5
+    for events, probability in [(dropped, 0.25), *[(pair, 0.25**2) for pair in pairs]]:
+        assert abs(events.double().mean() - probability) < 5 * (probability / events.numel()) ** 0.5
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -165,13 +171,13 @@ def test_dropout_under_checkpointing(reentrant, monkeypatch):
 
 
 @narrow_and_wide
-def test_dropout_and_a_residual_under_compile(width):
+def test_dropout_and_a_residual_under_compile(hidden_size):
     torch.compiler.reset()
 
-    def function(*args):
-        return fw.ffn(*args[:5], residual=args[5], dropout_p=0.5, activation="silu")
+    def function(x, w1, b1, w2, b2, residual):
+        return fw.ffn(x, w1, b1, w2, b2, residual=residual, dropout_p=0.5, activation="silu")
 
-    args, results = inputs(width=width), []
+    args, results = inputs(hidden_size=hidden_size), []
     for run in (function, torch.compile(function, fullgraph=True, backend="aot_eager")):
         torch.manual_seed(0)
         with kernels():
@@ -225,10 +231,10 @@ def test_bad_options_are_named(name, value):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize("width", [64, 128, 256])
-@pytest.mark.parametrize("rows", [500, 2000, 5000, 70_001])  # one for each choice of tile
-def test_real_sizes_are_right_and_the_same_every_time(rows, width, dtype):
-    args = inputs(rows, width, 4 * width, dtype=dtype)
+@pytest.mark.parametrize("hidden_size", [64, 128, 256])
+@pytest.mark.parametrize("rows", [500, 2000, 5000, 70_001])  # one for each tile config
+def test_real_sizes_are_correct_and_deterministic(rows, hidden_size, dtype):
+    args = inputs(rows, hidden_size, 4 * hidden_size, dtype=dtype)
     assert_right(block, *args)
     with kernels(*FUSED):
         first, second = (torch.autograd.grad(block(*args), args, args[5]) for _ in range(2))
@@ -261,12 +267,12 @@ def test_what_auto_picks_for_training(sizes, dtype, expected):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("width", "expected"), [(1536, ["linear_gelu_kernel"]), (1537, [])])
-def test_what_auto_picks_for_wide_inference(width, expected):
+@pytest.mark.parametrize(("hidden_size", "expected"), [(1536, ["linear_gelu_kernel"]), (1537, [])])
+def test_what_auto_picks_for_wide_inference(hidden_size, expected):
     from fusewright.runtime.launch import recorded_launches
 
     with recorded_launches() as names, torch.no_grad():
-        block(*inputs(300, width, 512, dtype=torch.bfloat16))
+        block(*inputs(300, hidden_size, 512, dtype=torch.bfloat16))
     assert names == expected
 
 
@@ -293,9 +299,9 @@ def test_the_activation_after_cublas(dtype):
 
     x, w, b = (arg.detach() for arg in inputs(70, dtype=dtype)[:3])
     with kernels("activation_kernel"):
-        out, before = plan_after_cublas(x, w, "gelu")(x, w, b)
+        out, preact = plan_after_cublas(x, w, "gelu")(x, w, b)
     torch.testing.assert_close(
-        (out, before), (F.gelu(F.linear(x, w, b)), F.linear(x, w, b)), rtol=1e-2, atol=1e-4
+        (out, preact), (F.gelu(F.linear(x, w, b)), F.linear(x, w, b)), rtol=1e-2, atol=1e-4
     )
 
 

@@ -12,7 +12,7 @@ import fusewright as fw
 pytestmark = pytest.mark.kernels
 
 
-def plain(x, b, scale=2 * math.pi):
+def float64_features(x, b, scale=2 * math.pi):
     phases = x.double() @ b.double() * scale
     return torch.cat([phases.sin(), phases.cos()], -1)
 
@@ -26,9 +26,9 @@ def inputs(rows=5, d=2, frequencies=3):
 def test_phases_of_ten_thousand_radians_keep_their_accuracy(d, scale, path):
     x, b = (arg.detach() for arg in inputs(200, d, 64))
     b *= 1e4 / (x @ b * scale).abs().max()
-    exact, phases = plain(x, b, scale), x @ b * scale
+    exact, phases = float64_features(x, b, scale), x @ b * scale
     assert (fw.fourier_features(x, b, scale) - exact).abs().max() < 2e-6
-    assert (phases.sin() - exact[:, :64]).abs().max() > 1e-4  # what the test is worth
+    assert (phases.sin() - exact[:, :64]).abs().max() > 1e-4  # plain float32 would fail
 
 
 def test_values_that_are_not_finite_stay_in_their_row(path):
@@ -40,11 +40,11 @@ def test_values_that_are_not_finite_stay_in_their_row(path):
 
 def test_nested_autograd_to_the_fourth_order():
     def derivatives(x, b):
-        found = [fw.fourier_features(x, b, 1.5).square().cumsum(-1).sin()]
+        results = [fw.fourier_features(x, b, 1.5).square().cumsum(-1).sin()]
         for _ in range(3):
-            for_x, for_b = torch.autograd.grad(found[-1].sum(), (x, b), create_graph=True)
-            found += [for_b, for_x]
-        return found
+            grad_x, grad_b = torch.autograd.grad(results[-1].sum(), (x, b), create_graph=True)
+            results += [grad_b, grad_x]
+        return results
 
     assert_right(derivatives, *inputs())
 
@@ -65,27 +65,27 @@ def test_torch_func(transform):
     x, b = (arg.detach() for arg in inputs())
     with kernels("fourier_features_kernel"):
         ours = transform(fw.fourier_features, x, b)
-    exact = transform(plain, x.double(), b.double())
+    exact = transform(float64_features, x.double(), b.double())
     torch.testing.assert_close(ours, exact, rtol=1e-4, atol=1e-4, check_dtype=False)
 
 
 @pytest.mark.parametrize(
     "view", [lambda t: t[:5, :6], lambda t: t.T[1:6, 2:14:2], lambda t: t[:, 3:9][2:7]], ids=range(3)
 )
-def test_out_takes_the_result_and_nothing_beside_it(view, path):
+def test_out_is_written_in_place_and_within_its_bounds(view, path):
     x, b = (arg.detach() for arg in inputs())
-    room = torch.full((16, 16), 7.0, device=DEVICE)
-    out, version = view(room), room._version
+    buffer = torch.full((16, 16), 7.0, device=DEVICE)
+    out, version = view(buffer), buffer._version
     assert fw.fourier_features(x, b, out=out) is out
-    torch.testing.assert_close(out, plain(x, b).float())
-    assert (room == 7).sum() == 256 - 30 and room._version > version
+    torch.testing.assert_close(out, float64_features(x, b).float())
+    assert (buffer == 7).sum() == 256 - 30 and buffer._version > version
 
 
-def test_out_may_hold_the_points(path):
-    room, b = torch.randn(2000, 64, device=DEVICE), torch.randn(2, 32, device=DEVICE)
-    expected = plain(room[:, :2].flip(0), b).float()
-    room[:, :2] = room[:, :2].flip(0)
-    torch.testing.assert_close(fw.fourier_features(room[:, :2], b, out=room), expected)
+def test_out_may_alias_x(path):
+    buffer, b = torch.randn(2000, 64, device=DEVICE), torch.randn(2, 32, device=DEVICE)
+    expected = float64_features(buffer[:, :2].flip(0), b).float()
+    buffer[:, :2] = buffer[:, :2].flip(0)
+    torch.testing.assert_close(fw.fourier_features(buffer[:, :2], b, out=buffer), expected)
 
 
 def test_out_under_compile():
@@ -93,21 +93,21 @@ def test_out_under_compile():
     (x, b), out = [arg.detach() for arg in inputs()], torch.empty(5, 6, device=DEVICE)
     with kernels("fourier_features_kernel"):
         torch.compile(fw.fourier_features, fullgraph=True, backend="aot_eager")(x, b, out=out)
-    torch.testing.assert_close(out, plain(x, b).float())
+    torch.testing.assert_close(out, float64_features(x, b).float())
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
-def test_autocast_lowers_nothing(dtype, path):
+def test_autocast_does_not_downcast(dtype, path):
     args = inputs()
     with torch.autocast(DEVICE.type, dtype=dtype):
         out = fw.fourier_features(*args)
         grads = torch.autograd.grad(out.sum(), args)
-    exact = plain(*args)
+    exact = float64_features(*args)
     torch.testing.assert_close((out, grads), (exact.float(), torch.autograd.grad(exact.sum(), args)))
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
-def test_float32_frequencies_beside_16_bit_points(dtype):
+def test_float32_frequencies_with_16_bit_points(dtype):
     x, b = inputs(300)
     assert_right(fw.fourier_features, x.detach().to(dtype).requires_grad_(), 100 * b)
 

@@ -18,28 +18,28 @@ def inputs(name, *shape, dtype=torch.float32):
     return SPECS[name].leaves(SPECS[name].inputs(Random(dtype, DEVICE), *shape))
 
 
-def pair(x, *parameters, watch=lambda streams: 0, **options):
-    """`watch` gets the streams on their way from one op to the other, and its result is added."""
+def dynamic_form(x, *parameters, tap=lambda streams: 0, **options):
+    """`tap` is called on the streams between `mhc_pre` and `mhc_post`, and its result is added."""
     post, comb, collapsed, streams = fw.mhc_pre(x, *parameters, **{"iters": 3, **options})
-    return fw.mhc_post(streams, collapsed.tanh(), post, comb) + watch(streams)
+    return fw.mhc_post(streams, collapsed.tanh(), post, comb) + tap(streams)
 
 
-def mixed(x, transformed, res, pre, post):
+def static_form(x, transformed, res, pre, post):
     return fw.stream_mix(x, transformed, fw.sinkhorn(res, iters=3), pre, post)
 
 
-FORMS = pytest.mark.parametrize(("name", "form"), [("stream_mix", mixed), ("mhc_pre", pair)])
+FORMS = pytest.mark.parametrize(("name", "form"), [("stream_mix", static_form), ("mhc_pre", dynamic_form)])
 
 
 def test_a_cyclic_shift_moves_each_stream_to_the_next(path):
     x, y = torch.randn(2, 5, 3, 8, device=DEVICE)
-    one, none = torch.eye(3, device=DEVICE), torch.zeros(3, 3, device=DEVICE)
-    shift = one.roll(1, 1)  # shift[i, i + 1] = 1
-    assert torch.equal(fw.stream_mix(x, y, shift, none, none), x.roll(1, -2))
-    assert torch.equal(fw.stream_mix(x, y, none, shift, one), y.roll(1, -2))
-    assert torch.equal(fw.stream_mix(x, y, none, one, shift), y.roll(1, -2))
-    out = fw.mhc_post(x, y[:, 0], one[2].expand(5, 3), shift.expand(5, 3, 3))
-    assert torch.equal(out, x.roll(1, -2) + one[2, :, None] * y[:, :1])
+    eye, zeros = torch.eye(3, device=DEVICE), torch.zeros(3, 3, device=DEVICE)
+    shift = eye.roll(1, 1)  # shift[i, i + 1] = 1
+    assert torch.equal(fw.stream_mix(x, y, shift, zeros, zeros), x.roll(1, -2))
+    assert torch.equal(fw.stream_mix(x, y, zeros, shift, eye), y.roll(1, -2))
+    assert torch.equal(fw.stream_mix(x, y, zeros, eye, shift), y.roll(1, -2))
+    out = fw.mhc_post(x, y[:, 0], eye[2].expand(5, 3), shift.expand(5, 3, 3))
+    assert torch.equal(out, x.roll(1, -2) + eye[2, :, None] * y[:, :1])
 
 
 @pytest.mark.parametrize("name", ["sinkhorn", "stream_mix", "mhc_pre", "mhc_post"])
@@ -48,7 +48,7 @@ def test_the_reference_is_the_formula(name):
     torch.testing.assert_close(SPECS[name].op(*args), SPECS[name].eager(*args), rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.parametrize("iters", [1, 2, 6, 7, 23])  # the backward pass goes five at a time
+@pytest.mark.parametrize("iters", [1, 2, 6, 7, 23])  # the backward pass works in segments of five
 def test_sinkhorn_differentiates_steps_that_have_not_converged(iters):
     logits = (4 * torch.randn(6, 5, 5, device=DEVICE)).requires_grad_()
     assert_right(fw.sinkhorn, logits, iters=iters, eps=1e-3)
@@ -59,7 +59,7 @@ def test_sinkhorn_differentiates_steps_that_have_not_converged(iters):
 def test_extreme_logits_give_finite_results(size, path):
     logits = (size * torch.randn(9, 3, 3, device=DEVICE)).requires_grad_()
     x, fn, scale, base = args = inputs("mhc_pre", 4, 3, 8)
-    for out, leaves in ((fw.sinkhorn(logits), [logits]), (pair(x, fn, scale, base * size), args)):
+    for out, leaves in ((fw.sinkhorn(logits), [logits]), (dynamic_form(x, fn, scale, base * size), args)):
         grads = torch.autograd.grad(out, leaves, torch.randn_like(out))
         assert all(tensor.isfinite().all() for tensor in (out, *grads))
 
@@ -81,7 +81,7 @@ def test_every_number_of_streams(name, form, n):
 
 @FORMS
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
-def test_float32_parameters_beside_16_bit_streams(name, form, dtype):
+def test_float32_parameters_with_16_bit_streams(name, form, dtype):
     args = [arg.detach().to(dtype) if arg.ndim == 3 else arg for arg in inputs(name, 21, 4, 40)]
     assert_right(form, *SPECS[name].leaves(args))
 
@@ -89,12 +89,12 @@ def test_float32_parameters_beside_16_bit_streams(name, form, dtype):
 @FORMS
 def test_frozen_inputs(name, form):
     args = inputs(name, 3, 2, 8)
-    for wanted in [[False] * len(args), *torch.eye(len(args), dtype=torch.bool).tolist()]:
-        assert_right(form, *[arg.requires_grad_(flag) for arg, flag in zip(args, wanted, strict=True)])
+    for needs_grad in [[False] * len(args), *torch.eye(len(args), dtype=torch.bool).tolist()]:
+        assert_right(form, *[arg.requires_grad_(flag) for arg, flag in zip(args, needs_grad, strict=True)])
 
 
 @FORMS
-def test_leading_dimensions_are_free(name, form):
+def test_any_leading_dimensions(name, form):
     def reshaped(change):
         return [change(arg) if arg.ndim == 3 else arg for arg in inputs(name, 6, 3, 8)]
 
@@ -116,52 +116,54 @@ def test_second_derivatives(name, form):
 @FORMS
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
 def test_autocast(name, form, dtype):
-    """A static mix is a matrix product, which autocast lowers. A residual keeps its float32."""
+    """The static form is a matmul, which autocast downcasts. A residual stream stays float32."""
 
-    def lowered(*args):
+    def under_autocast(*args):
         with torch.autocast(DEVICE.type, dtype=dtype):
-            if form is mixed:
-                return mixed(*args)
+            if form is static_form:
+                return static_form(*args)
             post, comb, collapsed, streams = fw.mhc_pre(*args, iters=3)
             return fw.mhc_post(streams, collapsed @ args[1][:8, :8], post, comb)
 
     args = inputs(name, 5, 2, 8)
-    assert lowered(*args).dtype == (dtype if form is mixed else torch.float32)
-    assert_right(lowered, *args)
+    assert under_autocast(*args).dtype == (dtype if form is static_form else torch.float32)
+    assert_right(under_autocast, *args)
 
 
 @FORMS
-def test_the_incoming_gradient_is_left_alone(name, form):
+def test_the_incoming_gradient_is_not_modified(name, form):
     with kernels():
         out = form(*inputs(name, 3, 2, 8))
-        upstream = torch.randn_like(out)
-        saved = upstream.clone()
-        out.backward(upstream)
-    assert torch.equal(upstream, saved)
+        grad_out = torch.randn_like(out)
+        saved = grad_out.clone()
+        out.backward(grad_out)
+    assert torch.equal(grad_out, saved)
 
 
 def test_the_gradient_of_the_streams_is_written_once():
     x, *parameters = inputs("mhc_pre", 3, 4, 50)
-    whole = []
+    full_size_ops = []
 
-    class Watch(torch.utils._python_dispatch.TorchDispatchMode):
+    class RecordOutputs(torch.utils._python_dispatch.TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             result = function(*args, **(kwargs or {}))
             if getattr(result, "shape", None) == x.shape and not function.is_view and not result.is_meta:
-                whole.append(function.__name__)
+                full_size_ops.append(function.__name__)
             return result
 
     with kernels("mhc_streams_backward_kernel"):
-        out = pair(x, *parameters)
-        upstream = torch.randn_like(out)
-        with Watch():
-            torch.autograd.grad(out, x, upstream)
-    by_the_interpreter = ("set_", "copy_")
-    assert [name for name in whole if not name.startswith(by_the_interpreter)] == ["empty_strided.default"]
+        out = dynamic_form(x, *parameters)
+        grad_out = torch.randn_like(out)
+        with RecordOutputs():
+            torch.autograd.grad(out, x, grad_out)
+    interpreter_ops = ("set_", "copy_")
+    assert [name for name in full_size_ops if not name.startswith(interpreter_ops)] == [
+        "empty_strided.default"
+    ]
 
 
 @pytest.mark.parametrize(
-    "watch",
+    "tap",
     [
         torch.sin,
         lambda streams: streams.register_hook(lambda grad: 2 * grad) and 0,
@@ -169,27 +171,29 @@ def test_the_gradient_of_the_streams_is_written_once():
     ],
     ids=["another consumer", "a hook", "a second mhc_post"],
 )
-def test_the_streams_may_be_used_on_their_way(watch):
+def test_the_passed_through_streams_may_have_other_uses(tap):
     def function(x, *parameters):
         post, comb, collapsed, streams = fw.mhc_pre(x, *parameters, iters=3)
-        streams = streams.view_as(x) if streams is x else streams  # the reference passes on x itself
-        return fw.mhc_post(streams, collapsed, post, comb) + watch(streams)
+        streams = streams.view_as(x) if streams is x else streams  # the reference returns x itself
+        return fw.mhc_post(streams, collapsed, post, comb) + tap(streams)
 
     assert_right(function, *inputs("mhc_pre", 4, 3, 8))
 
 
-def test_the_gradient_of_the_streams_on_their_way_can_be_read():
-    args, kept = inputs("mhc_pre", 4, 3, 8), []
+def test_the_deferred_gradient_can_be_read():
+    args, captured = inputs("mhc_pre", 4, 3, 8), []
     with kernels():
-        out = pair(*args, watch=lambda streams: kept.append(streams) or 0)
-        asked = torch.autograd.grad(out.sum(), [*kept, *args], retain_graph=True)[0]
-        kept[0].retain_grad()
+        out = dynamic_form(*args, tap=lambda streams: captured.append(streams) or 0)
+        grad_streams = torch.autograd.grad(out.sum(), [*captured, *args], retain_graph=True)[0]
+        captured[0].retain_grad()
         out.sum().backward()
     expected = fw.mhc_pre(*args, iters=3)[1].sum(-1, keepdim=True).expand_as(out)
-    torch.testing.assert_close([torch.tensor(asked.tolist()).to(DEVICE), kept[0].grad], [expected] * 2)
+    torch.testing.assert_close(
+        [torch.tensor(grad_streams.tolist()).to(DEVICE), captured[0].grad], [expected] * 2
+    )
 
 
-def test_x_itself_may_stand_for_the_streams():
+def test_mhc_post_accepts_x_in_place_of_the_passed_through_streams():
     def function(x, *parameters):
         post, comb, collapsed, _ = fw.mhc_pre(x, *parameters, iters=3)
         return fw.mhc_post(x, collapsed, post, comb)
@@ -206,7 +210,7 @@ def test_any_one_result_of_mhc_pre_may_be_the_only_one_used(used):
 def test_checkpointing(reentrant, monkeypatch):
     monkeypatch.setenv("FUSEWRIGHT_BACKEND", "triton")  # the recomputation may run in autograd's thread
     grads = []
-    for function in (pair, lambda *args: checkpoint(pair, *args, use_reentrant=reentrant)):
+    for function in (dynamic_form, lambda *args: checkpoint(dynamic_form, *args, use_reentrant=reentrant)):
         args = inputs("mhc_pre", 4, 3, 8)
         with kernels("mhc_streams_backward_kernel"):
             function(*args).square().sum().backward()
@@ -248,7 +252,7 @@ def test_bad_options_are_named(name, value):
 @FORMS
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("shape", [(32_768, 4, 128), (700, 4, 4096), (900, 8, 1000)], ids=str)
-def test_real_sizes_are_right_and_the_same_every_time(name, form, dtype, shape):
+def test_real_sizes_are_correct_and_deterministic(name, form, dtype, shape):
     args = inputs(name, *shape, dtype=dtype)
     assert_right(form, *args)
     with kernels():
