@@ -4,27 +4,27 @@ import triton
 import triton.language as tl
 
 from fusewright.ops.common.activations import activate_with_slope
-from fusewright.ops.sample.kernels import pick
+from fusewright.ops.sample.kernels import multinomial
 
 
 @triton.jit
-def pick_kernel(weights, out, uniform):
-    tl.store(out, pick(tl.load(weights + tl.arange(0, 8)), uniform))
+def multinomial_kernel(weights, out, uniform):
+    tl.store(out, multinomial(tl.load(weights + tl.arange(0, 8)), uniform))
 
 
 @triton.jit
-def activation_probe(x, values, slopes, KIND):
+def activation_probe(x, values, derivatives, ACTIVATION):
     i = tl.program_id(0) * 4096 + tl.arange(0, 4096)
-    value, slope = activate_with_slope(tl.load(x + i).to(tl.float32), KIND)
+    value, derivative = activate_with_slope(tl.load(x + i).to(tl.float32), ACTIVATION)
     tl.store(values + i, value)
-    tl.store(slopes + i, slope)
+    tl.store(derivatives + i, derivative)
 
 
 @triton.jit
 def copy_probe(source, out, read_from, write_from, write_step):
-    """Each block copies 8 elements."""
-    block, i = tl.program_id(0), tl.arange(0, 8)
-    tl.store(out + write_from + block * write_step + i, tl.load(source + read_from + block * 8 + i))
+    """Each program copies 8 elements."""
+    pid, i = tl.program_id(0), tl.arange(0, 8)
+    tl.store(out + write_from + pid * write_step + i, tl.load(source + read_from + pid * 8 + i))
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""The cheap activations of the 16-bit kernels, at every finite input, before their result is rounded."""
+"""The approximate activations of the 16-bit kernels, at every finite input, before rounding."""
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ pytestmark = pytest.mark.kernels
 
 def every_value(dtype):
     x = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).float().nan_to_num(0, 0, 0)
-    # Sums are float32, so the activation also sees what lies between these.
+    # Accumulators are float32, so the activation also sees values between these.
     return torch.cat((x, torch.linspace(-12, 12, 2**18))).to(DEVICE)
 
 
@@ -25,13 +25,13 @@ def test_within_half_a_unit_in_the_last_place_or_1e_4(name, dtype):
     from fusewright.runtime.target import target_of
 
     x = every_value(dtype)
-    values, slopes = torch.full_like(x, torch.nan), torch.full_like(x, torch.nan)
-    kind = Activation.of(name, dtype, target_of(DEVICE))
-    Launch(activation_probe, (len(x) // 4096,), DEVICE, KIND=kind)(x, values, slopes)
+    values, derivatives = torch.full_like(x, torch.nan), torch.full_like(x, torch.nan)
+    activation = Activation.of(name, dtype, target_of(DEVICE))
+    Launch(activation_probe, (len(x) // 4096,), DEVICE, ACTIVATION=activation)(x, values, derivatives)
 
     exact_x = x.double().requires_grad_()
     exact = ACTIVATIONS[name](exact_x)
-    half_unit = exact.detach().abs().log2().floor().exp2() * torch.finfo(dtype).eps / 2
-    assert ((values - exact).abs() <= half_unit.clamp(min=1e-4)).all()
-    (exact_slopes,) = torch.autograd.grad(exact.sum(), exact_x)
-    assert (slopes - exact_slopes)[x.abs() < 1e12].abs().max() < 2.5e-4
+    half_ulp = exact.detach().abs().log2().floor().exp2() * torch.finfo(dtype).eps / 2
+    assert ((values - exact).abs() <= half_ulp.clamp(min=1e-4)).all()
+    (exact_derivatives,) = torch.autograd.grad(exact.sum(), exact_x)
+    assert (derivatives - exact_derivatives)[x.abs() < 1e12].abs().max() < 2.5e-4

@@ -16,8 +16,8 @@ QKV, GATE_UP = specs()["qkv_projection"], specs()["gate_up_swiglu"]
 both = pytest.mark.parametrize("spec", [QKV, GATE_UP], ids=lambda spec: spec.name)
 
 
-def inputs(spec, rows=3, width=40, dtype=torch.float32):
-    return list(spec.inputs(Random(dtype, DEVICE), rows, width, *(24, 8)[: len(spec.dims) - 2]))
+def inputs(spec, rows=3, hidden_size=40, dtype=torch.float32):
+    return list(spec.inputs(Random(dtype, DEVICE), rows, hidden_size, *(24, 8)[: len(spec.dims) - 2]))
 
 
 def outputs(result):
@@ -33,9 +33,9 @@ def test_any_bias_may_be_missing(present):
 
 
 @both
-@pytest.mark.parametrize("width", [1, 15, 16_384, 16_385, 32_769])  # from 16,385 too long for registers
-def test_one_row_of_any_width(spec, width):
-    assert_right(spec.op, *inputs(spec, rows=1, width=width))
+@pytest.mark.parametrize("hidden_size", [1, 15, 16_384, 16_385, 32_769])  # the GEMV ends at 16,384
+def test_one_row_of_any_hidden_size(spec, hidden_size):
+    assert_right(spec.op, *inputs(spec, rows=1, hidden_size=hidden_size))
 
 
 @both
@@ -46,7 +46,7 @@ def test_every_combination_of_frozen_inputs(spec):
 
 
 @pytest.mark.parametrize("frozen", [(), (0,), (1, 2, 3), (2, 4, 6)], ids=str)
-def test_small_projections_of_few_rows_take_a_launch_each_backward(frozen):
+def test_small_skinny_projections_take_one_backward_launch_each(frozen):
     args = [arg.requires_grad_(i not in frozen) for i, arg in enumerate(inputs(QKV, dtype=torch.float16))]
     assert_right(QKV.op, *args)
     with kernels() as names:
@@ -86,7 +86,7 @@ def test_the_incoming_gradient_is_left_alone(spec):
 
 @both
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
-def test_autocast_lowers_the_product_and_not_the_gradients(spec, dtype):
+def test_autocast_lowers_the_matmul_and_not_the_gradients(spec, dtype):
     def lowered(*args):
         with torch.autocast(DEVICE.type, dtype=dtype):
             return spec.op(*args)
@@ -116,7 +116,7 @@ def test_torch_func_takes_the_reference_and_is_never_silently_unfused(spec):
             2,
             lambda w: w[:, :-1],
             ValueError,
-            r"qkv_projection: wk must have shape \[outputs, 40\], got \[8, 39\]",
+            r"qkv_projection: wk must have shape \[out_features, 40\], got \[8, 39\]",
         ),
         (QKV, 6, lambda b: b[None], ValueError, r"bv must have shape \[8\], got \[1, 8\]"),
         (
@@ -146,14 +146,14 @@ def test_bad_arguments_are_named_even_after_good_ones(spec, index, change, error
 
 
 @pytest.mark.parametrize("shape", [(8960, 1536), (14_336, 4096), (5463, 1537), (3, 5)], ids=str)
-@pytest.mark.parametrize("skipped", [0, 7_000_000])
-def test_what_is_read_ahead_lies_within_the_matrix(shape, skipped):
-    from fusewright.ops.common.ahead import Ahead
+@pytest.mark.parametrize("skip_bytes", [0, 7_000_000])
+def test_the_l2_prefetch_stays_within_the_weight(shape, skip_bytes):
+    from fusewright.ops.common.prefetch import L2Prefetch
 
     weight = torch.empty(shape, dtype=torch.bfloat16, device="meta")
-    first, pieces, stride, size = Ahead.of(weight, skipped, 5_000_000)
-    assert bool(pieces) == (weight.nbytes > 2**24) and pieces * size <= 5_000_000
-    assert not pieces or (size <= stride and first + (pieces - 1) * stride + size <= weight.nbytes)
+    offset, num_chunks, stride, size = L2Prefetch.of(weight, skip_bytes, 5_000_000)
+    assert bool(num_chunks) == (weight.nbytes > 2**24) and num_chunks * size <= 5_000_000
+    assert not num_chunks or (size <= stride and offset + (num_chunks - 1) * stride + size <= weight.nbytes)
 
 
 @pytest.mark.gpu

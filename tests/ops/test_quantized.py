@@ -13,10 +13,14 @@ from fusewright.llm.gguf.blocks import KINDS, repack
 from fusewright.runtime.spec import Random
 
 
-def from_ggml(kind, rows, width):
-    raw = random_blocks(kind, rows, width)
+def from_ggml(kind, rows, in_features):
+    raw = random_blocks(kind, rows, in_features)
     theirs = gguf.dequantize(raw, gguf.GGMLQuantizationType[kind])
-    return repack(kind, torch.from_numpy(raw), width, DEVICE), torch.from_numpy(theirs).to(DEVICE), raw.nbytes
+    return (
+        repack(kind, torch.from_numpy(raw), in_features, DEVICE),
+        torch.from_numpy(theirs).to(DEVICE),
+        raw.nbytes,
+    )
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -28,7 +32,7 @@ def test_ggml_values_are_kept_exactly_in_little_more_memory(kind, path):
 @pytest.mark.kernels
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("rows", [2, 3, *[8, 9, 16] * GPU])
-def test_products_with_every_ggml_type(kind, rows):
+def test_matmul_with_every_ggml_type(kind, rows):
     weight, random = from_ggml(kind, 21, 1280)[0], Random(DTYPES[-1], DEVICE)
     with kernels("quantized_linear_kernel"):
         assert_right(fw.quantized_linear, random(rows, 1280), weight)
@@ -36,26 +40,28 @@ def test_products_with_every_ggml_type(kind, rows):
 
 @pytest.mark.kernels
 @pytest.mark.parametrize(
-    ("rows", "dtype", "form"),
+    ("rows", "dtype", "module"),
     [
         *[
-            (rows, DTYPES[-1], form)
-            for rows, form in ((2, "one_row"), (3, "few_rows"), (16, "few_rows"), (17, None))
+            (rows, DTYPES[-1], module)
+            for rows, module in ((2, "gemv"), (3, "skinny_gemm"), (16, "skinny_gemm"), (17, None))
         ],
-        *[(rows, torch.float32, form) for rows, form in ((8, "one_row"), (9, None))],
+        *[(rows, torch.float32, module) for rows, module in ((8, "gemv"), (9, None))],
     ],
     ids=str,
 )
-def test_each_number_of_rows_has_its_form_and_keeps_a_bad_row_apart(rows, dtype, form):
+def test_dispatch_by_row_count_and_nan_stays_in_its_row(rows, dtype, module):
     from fusewright.ops.quantized_linear.kernels import launcher
 
     random = Random(dtype, DEVICE)
     x, weight = random(rows, 77), fw.quantize(random(30, 77), "int4", group_size=16)
     assert_right(fw.quantized_linear, x, weight, random(30))
     x[1, 0] = math.nan
-    with kernels("quantized_linear_kernel" if form else "dequantize_kernel"):
+    with kernels("quantized_linear_kernel" if module else "dequantize_kernel"):
         assert fw.quantized_linear(x, weight).isnan().any(1).tolist() == [i == 1 for i in range(rows)]
-    assert form is None or type(launcher(x, [30], [weight.format]).fixed["TILE"]).__module__.endswith(form)
+    assert module is None or type(launcher(x, [30], [weight.format]).fixed["TILE"]).__module__.endswith(
+        module
+    )
 
 
 @pytest.mark.kernels
@@ -99,10 +105,10 @@ def test_autocast_frozen_inputs_and_second_derivatives(path):
     out.sum().backward()
     assert out.dtype == torch.float16 and torch.equal(bias.grad, torch.full_like(bias, 2))
 
-    def slope(x):
+    def grad_x(x):
         return torch.autograd.grad(fw.quantized_linear(x, weight).square().sum(), x, create_graph=True)[0]
 
-    assert fw.testing.compare(slope, x.requires_grad_())
+    assert fw.testing.compare(grad_x, x.requires_grad_())
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def their_distribution(logits, options):
 
 
 def assert_drawn_from(draws, p):
-    """A chi-squared test that right draws fail once in 10,000. Rare tokens are pooled by rank."""
+    """A chi-squared test that a correct sampler fails once in 10,000. Rare tokens are pooled by rank."""
     counts = torch.bincount(draws.cpu(), minlength=len(p)).double()
     assert counts[p == 0].sum() == 0, "a filtered token was drawn"
     p, order = p.sort(descending=True)
@@ -80,36 +80,36 @@ def test_the_tightest_filters_are_greedy(options, path):
     assert drawn([0.5, math.nan, 1.0, 0.9], 6, **options) == {2}
 
 
-def test_greedy_takes_the_first_of_equals(path):
+def test_greedy_takes_the_first_argmax(path):
     row = [0.0] * 9000
     row[77] = row[78] = row[8999] = 1.0
     assert drawn(row, 1, temperature=0) == {77}
 
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 1e300, "top_k": 10**12, "top_p": 0.9}], ids=str)
-def test_hostile_rows_stay_inside_the_vocabulary(options, path):
+def test_non_finite_rows_stay_inside_the_vocabulary(options, path):
     assert drawn([-math.inf, math.nan, -5.0, -math.inf], 6, **options) == {2}
     assert drawn([1.0, math.inf, 3e38], 6, **options) == {1}
     assert drawn([math.nan] * 3, 6, **options) | drawn([-math.inf] * 3, 6, **options) <= {0, 1, 2}
 
 
 def test_the_reference_survives_the_extreme_draws():
-    from fusewright.ops.sample.reference import SEEDS, sample
+    from fusewright.ops.sample.reference import NUM_SEEDS, sample
 
     logits = torch.tensor([-math.inf, 1.0, 0.0, -math.inf]).expand(2, -1)
-    assert sample(logits, torch.tensor([0, SEEDS - 1]), 1.0, 0, 1.0, 0.0).tolist() == [1, 2]
+    assert sample(logits, torch.tensor([0, NUM_SEEDS - 1]), 1.0, 0, 1.0, 0.0).tolist() == [1, 2]
 
 
 @pytest.mark.kernels
 @pytest.mark.parametrize(("uniform", "expected"), [(0.0, 1), (1.0, 5)])
 def test_the_kernel_survives_the_extreme_draws(uniform, expected):
-    from probes import pick_kernel
+    from probes import multinomial_kernel
 
     from fusewright.runtime.launch import Launch
 
     out = torch.zeros(1, dtype=torch.int32, device=DEVICE)
     weights = torch.tensor([0, 0.1, 0, 0.7, 0, 0.2, 0, 0], device=DEVICE)
-    Launch(pick_kernel, (1,), DEVICE, uniform=uniform)(weights, out)
+    Launch(multinomial_kernel, (1,), DEVICE, uniform=uniform)(weights, out)
     assert out.item() == expected
 
 

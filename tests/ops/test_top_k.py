@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from support import DEVICE, DTYPES, kernels
 
 import fusewright as fw
-from fusewright.ops.top_k.reference import ranked
+from fusewright.ops.top_k.reference import argsort_top
 
 SPECIAL = [math.nan, -math.nan, math.inf, -math.inf, 0.0, -0.0, 1e-3, -1.0]
 
@@ -37,8 +37,8 @@ def test_ties_infinities_and_nan(path, width, share, dtype):
     [torch.zeros(20_000), torch.arange(20_000.0), -torch.arange(20_000.0), torch.arange(20_000.0) % 7],
     ids=["equal", "rising", "falling", "periodic"],
 )
-def test_rows_that_defeat_the_shortlist(row):
-    with kernels("survey_kernel", "collect_kernel", "rank_kernel"):
+def test_rows_that_defeat_chunk_pruning(row):
+    with kernels("chunk_max_kernel", "collect_kernel", "rank_kernel"):
         assert_defined_order(row[None].to(DEVICE), 70)
 
 
@@ -50,7 +50,7 @@ def test_the_cpu_sorts_only_the_candidates(levels, special):
         x[0, torch.randperm(200)[:special]] = torch.tensor(SPECIAL * 5)[:special]
         assert_defined_order(x, k)
         assert torch.equal(torch.func.vmap(lambda row: fw.top_k(row, k)[1])(x), fw.top_k(x, k)[1])  # noqa: B023
-    assert special or levels < 100 or ranked(x, 5).shape[1] < 20
+    assert special or levels < 100 or argsort_top(x, 5).shape[1] < 20
 
 
 def test_there_is_no_gradient(path):

@@ -95,6 +95,6 @@ def _choose(logits: Tensor, request: Request) -> int:
         logits[seen] = torch.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty)
     seed = None
     if options.filters.temperature > 0:
-        draw = random.Random(f"{request.seed} {request.position}").randrange(sampling.SEEDS)
+        draw = random.Random(f"{request.seed} {request.position}").randrange(sampling.NUM_SEEDS)
         seed = torch.tensor(draw, device=logits.device)
     return int(sampling.sample(logits, seed, *options.filters))

@@ -10,7 +10,7 @@ from torch import Tensor
 from fusewright.llm.cache import Span
 from fusewright.llm.weights import Layer, Linear, Model
 from fusewright.ops.qk_norm_rope import qk_norm_rope
-from fusewright.ops.quantized_linear import QuantizedWeight, quantized_linear, rows_of
+from fusewright.ops.quantized_linear import QuantizedWeight, dequantize_rows, quantized_linear
 from fusewright.ops.rms_norm import rms_norm
 from fusewright.ops.rope import rope
 from fusewright.ops.swiglu import swiglu
@@ -35,7 +35,7 @@ class EagerSteps:
 
     def embed(self) -> Tensor:
         if isinstance(table := self.model.embedding, QuantizedWeight):
-            return rows_of(table, self.tokens, self.model.dtype)
+            return dequantize_rows(table, self.tokens, self.model.dtype)
         return F.embedding(self.tokens, table)
 
     def norm_qkv(self, x: Tensor, layer: Layer) -> tuple[Tensor, Tensor, Tensor]:

@@ -20,8 +20,8 @@ import triton.language as tl
 
 from fusewright.llm.config import ModelConfig
 from fusewright.llm.fused.softmax import NOTHING, absorb, load_tile
-from fusewright.ops.common.ahead import read_ahead
-from fusewright.ops.rope.kernels import partners
+from fusewright.ops.common.prefetch import prefetch_weight
+from fusewright.ops.rope.kernels import rotate_half_indices
 from fusewright.runtime.language import Block, Constants, Pointer, Scalar, pdl_launch_dependents, pdl_wait
 from fusewright.runtime.layout import clamp, mma_size, next_power_of_2
 from fusewright.runtime.target import Target
@@ -80,8 +80,8 @@ def decode_attention_kernel(
     address, capacity = tl.load(caches + 2 * row), tl.load(caches + 2 * row + 1)
     first, working = _share_out(position, window, splits, H)
     if split >= working:
-        read_ahead(gate, head * splits + split, H.kv * splits, AHEAD)
-        read_ahead(up, head * splits + split, H.kv * splits, AHEAD)
+        prefetch_weight(gate, head * splits + split, H.kv * splits, AHEAD)
+        prefetch_weight(up, head * splits + split, H.kv * splits, AHEAD)
         return
     if position < 0:  # a vacant row
         pdl_wait(H.use_pdl)
@@ -159,7 +159,7 @@ def _share_out(position: Scalar, window: Scalar, splits: Scalar, H: Constants) -
 @triton.jit
 def _pair(head: Pointer, d: Block, inside: Block, H: Constants) -> tl.tuple:
     """Each channel of a head, and the channel that RoPE pairs it with."""
-    other, _ = partners(d, H.size)
+    other, _ = rotate_half_indices(d, H.size)
     return tl.load(head + d, mask=inside, other=0.0), tl.load(head + other, mask=inside, other=0.0)
 
 
@@ -174,7 +174,7 @@ def _rotate(
     NORMALISE: tl.constexpr, H: Constants,
 ) -> Block:  # fmt: skip
     own, partner = pair[0].to(tl.float32), pair[1].to(tl.float32)
-    _, sign = partners(d, H.size)
+    _, sign = rotate_half_indices(d, H.size)
     rotated = own * gains[0] * cos + sign * partner * gains[1] * sin
     if NORMALISE:
         rotated *= tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / H.size + eps)

@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusewright.ops.common.projection import Tile, begin, linear_tile, tile_position
-from fusewright.ops.common.selection import entries, to_keys
-from fusewright.ops.sample.kernels import draw, first_largest
+from fusewright.ops.common.projection import Tile, linear_tile, pdl_prologue, tile_position
+from fusewright.ops.common.selection import chunk_columns, to_keys
+from fusewright.ops.sample.kernels import greedy_token, sample_token
 from fusewright.runtime.language import (
     Constants,
     Pointer,
@@ -50,10 +50,10 @@ def linear_kernel(
     rows: Scalar, outputs: Scalar, eps: Scalar, WIDTH: tl.constexpr, TILE: Constants,
 ) -> None:  # fmt: skip
     """out = rms_norm(x) @ w.T + bias + residual, for contiguous tensors."""
-    begin(TILE)
+    pdl_prologue(TILE)
     m, n, steps = 0, tl.program_id(0), (WIDTH, 1)
-    if TILE.rows > 16:
-        m, n = tile_position(rows, tl.cdiv(outputs, TILE.outputs), TILE)
+    if TILE.block_m > 16:
+        m, n = tile_position(rows, tl.cdiv(outputs, TILE.block_n), TILE)
     linear_tile(x, norm, w, bias, residual, out, m, n, rows, outputs, steps, steps, eps, WIDTH, TILE)
 
 
@@ -61,7 +61,9 @@ def linear_launcher(rows: int, weight: Tensor, eps: float, tile: Tile) -> Launch
     """A tile of up to 16 rows must hold them all."""
     outputs, width = weight.shape
     sizes = {"rows": rows, "outputs": outputs, "WIDTH": width, "eps": eps}
-    return Launch(linear_kernel, (tile.blocks(rows, outputs),), weight.device, **sizes, **tile.options())
+    return Launch(
+        linear_kernel, (tile.num_programs(rows, outputs),), weight.device, **sizes, **tile.options()
+    )
 
 
 @triton.jit
@@ -71,8 +73,8 @@ def penalise_kernel(
 ) -> None:  # fmt: skip
     """Apply the repetition penalty in place, and survey the result for the sampler."""
     pdl_launch_dependents(USE_PDL)
-    row, chunks = tl.program_id(0), block_indices(tl.program_id(1), CHUNKS.per_survey)
-    index = entries(chunks, CHUNKS)
+    row, chunks = tl.program_id(0), block_indices(tl.program_id(1), CHUNKS.per_program)
+    index = chunk_columns(chunks, CHUNKS)
     inside, place = index < vocabulary, row * vocabulary + index
     penalty = tl.load(settings + 4 * row + 3)
     repeated = tl.load(seen + place, mask=inside, other=0) != 0
@@ -100,10 +102,12 @@ def next_token_kernel(
     scores = (logits + row * vocabulary, 1, vocabulary)
     workspace += row * CHUNKS.per_row
     if temperature == 0:
-        token = first_largest(scores, workspace, CHUNKS)
+        token = greedy_token(scores, workspace, CHUNKS)
     else:
         step = position.to(tl.int32)
-        token = draw(scores, workspace, seed, step, temperature, top_k.to(tl.int32), top_p, min_p, CHUNKS)
+        token = sample_token(
+            scores, workspace, seed, step, temperature, top_k.to(tl.int32), top_p, min_p, CHUNKS
+        )
     tl.debug_barrier()  # every thread has read the old position
     tl.store(state, token)
     tl.store(state + ROWS, position + 1)

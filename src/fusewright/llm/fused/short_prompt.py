@@ -21,7 +21,7 @@ from fusewright.runtime.target import target_of
 
 MOST_WORK = 2**33  # tokens × weights of gate and up. Past this, cuBLAS saves an H100 more than it costs.
 # The same for every length, so that none compiles again. A product with few outputs gets more blocks.
-WIDE, NARROW = Tile(64, 64, depth=64, warps=4, stages=4), Tile(64, 32, depth=128, warps=4, stages=4)
+WIDE, NARROW = Tile(64, 64, 64, num_warps=4, num_stages=4), Tile(64, 32, 128, num_warps=4, num_stages=4)
 
 
 def prompt_steps(model: Model, spans: Sequence[Span]) -> PromptSteps:
@@ -45,7 +45,7 @@ class ShortPromptSteps(PromptSteps):
         self._views = {id(x): PromptSteps._heads(self, x) for x in (self._q, self._k, self._v)}
 
         roomy = target_of(model.device).has_large_smem
-        wide, narrow = (tile if roomy else tile._replace(stages=2) for tile in (WIDE, NARROW))
+        wide, narrow = (tile if roomy else tile._replace(num_stages=2) for tile in (WIDE, NARROW))
         self._norm = rms_norm.launcher(self._normed, c.eps)
         self._qkv = qkv.launcher(self._normed, weights, tile=wide)
         self._gate_up = gate_up.launcher(self._normed, first.gate.weight, first.up.weight, tile=wide)

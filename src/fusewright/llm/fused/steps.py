@@ -8,10 +8,10 @@ from fusewright.llm.fused.softmax import score_scale
 from fusewright.llm.scheduler import MAX_ROWS
 from fusewright.llm.weights import Layer, Linear, Model
 from fusewright.ops.common import projection, selection
-from fusewright.ops.common.ahead import NOTHING_AHEAD, PIECE, Ahead
+from fusewright.ops.common.prefetch import CHUNK_BYTES, NO_PREFETCH, L2Prefetch
 from fusewright.ops.gate_up_swiglu import kernels as gate_up
 from fusewright.ops.qkv_projection import kernels as qkv
-from fusewright.ops.quantized_linear import QuantizedWeight, unpacking
+from fusewright.ops.quantized_linear import QuantizedWeight, dequant
 from fusewright.ops.quantized_linear import kernels as quantized
 from fusewright.ops.rms_norm import kernels as rms_norm
 from fusewright.runtime.launch import Launch
@@ -21,7 +21,7 @@ from fusewright.runtime.target import target_of
 OUTBOX = 8  # tokens per row that the host may leave unread
 EMBED_BLOCK = 256
 # Bytes to skip and to read ahead, by a search on an H100: of gate and up during attention, and then of down.
-GATE_UP_AHEAD, DOWN_AHEAD = (2240 * PIECE, 1792 * PIECE), (0, 896 * PIECE)
+GATE_UP_AHEAD, DOWN_AHEAD = (2240 * CHUNK_BYTES, 1792 * CHUNK_BYTES), (0, 896 * CHUNK_BYTES)
 LEAST_READ_AHEAD = 2**24  # bytes of a matrix; the blocks that start early hold most of a smaller one
 
 
@@ -64,9 +64,7 @@ class DecodeSteps:
     def embed(self) -> Tensor:
         model, c, table = self.model, self.model.config, self.model.embedding
         if isinstance(table, QuantizedWeight):
-            unpacking.launcher(self.rows, c.width, table.format, model.device)(
-                table.data, self.tokens, self.x
-            )
+            dequant.launcher(self.rows, c.width, table.format, model.device)(table.data, self.tokens, self.x)
             table = None
         launch = Launch(
             kernels.embed_kernel,
@@ -124,7 +122,9 @@ class DecodeSteps:
             return self.gated
         x, norm = self._norm(x, layer.mlp_norm)
         weights, (ahead, later) = (layer.gate.weight, layer.up.weight), self._ahead(DOWN_AHEAD, layer.down)
-        launch = gate_up.launcher(x, *weights, eps=self.model.config.eps, use_pdl=self.use_pdl, ahead=ahead)
+        launch = gate_up.launcher(
+            x, *weights, eps=self.model.config.eps, use_pdl=self.use_pdl, prefetch=ahead
+        )
         launch(x, norm, *weights, layer.gate.bias, layer.up.bias, self.gated, *later)
         return self.gated
 
@@ -137,7 +137,7 @@ class DecodeSteps:
     def sample(self, logits: Tensor) -> None:
         vocabulary, device, chunks = self.model.config.vocabulary, self.model.device, self.chunks
         common = {"vocabulary": vocabulary, "USE_PDL": self.use_pdl, "launch_pdl": self.use_pdl}
-        grid = (self.rows, chunks.survey_blocks(vocabulary))
+        grid = (self.rows, chunks.programs_per_row(vocabulary))
         penalise = Launch(kernels.penalise_kernel, grid, device, CHUNKS=chunks, **common)
         penalise(logits, self.seen, self.settings, self.workspace)
         choose = Launch(
@@ -151,13 +151,13 @@ class DecodeSteps:
         )
         choose(logits, self.workspace, self.state, self.settings, self.seen, self.outbox)
 
-    def _ahead(self, amounts: tuple[int, int], *linears: Linear) -> tuple[Ahead, list[Tensor | None]]:
+    def _ahead(self, amounts: tuple[int, int], *linears: Linear) -> tuple[L2Prefetch, list[Tensor | None]]:
         """What to read ahead of each of these matrices. Quantised ones and batches gain too little by it."""
         weights = [linear.weight for linear in linears if isinstance(linear.weight, Tensor)]
         weights = [weight for weight in weights if weight.nbytes >= LEAST_READ_AHEAD]
         if self.rows > 1 or not self.use_pdl or len(weights) < len(linears):
-            return NOTHING_AHEAD, [None] * len(linears)
-        return Ahead.of(weights[0], *amounts), [*weights]
+            return NO_PREFETCH, [None] * len(linears)
+        return L2Prefetch.of(weights[0], *amounts), [*weights]
 
     def _quantized(
         self,
@@ -171,7 +171,7 @@ class DecodeSteps:
         formats = [getattr(linear.weight, "format", None) for linear in linears]
         if not any(formats):
             return False
-        if norm is not None and quantized.takes_together(self.rows, x.dtype, formats):
+        if norm is not None and quantized.uses_skinny_gemm(self.rows, x.dtype, formats):
             x, norm = self._norm(x, norm)
         sizes, eps = [out.shape[1] for out in outs], self.model.config.eps
         launch = quantized.launcher(x, sizes, formats, eps=eps, use_pdl=self.use_pdl)
@@ -184,7 +184,7 @@ class DecodeSteps:
 
         Tensor cores take their operands from shared memory as they are, so a batch is normalised first.
         """
-        if projection.normalises(self.rows, x.shape[1], x.dtype):
+        if projection.uses_gemv(self.rows, x.shape[1], x.dtype):
             return x, weight
         launch = rms_norm.launcher(x, self.model.config.eps, use_pdl=self.use_pdl)
         launch(x, weight, self.normed, None, None, None)
@@ -196,7 +196,7 @@ class DecodeSteps:
         outputs, width = linear.weight.shape
         adds = residual is not None
         tile = projection.config(
-            self.rows, outputs, width, x.dtype, self.target, adds=adds, use_pdl=self.use_pdl
+            self.rows, outputs, width, x.dtype, self.target, has_residual=adds, use_pdl=self.use_pdl
         )
         launch = kernels.linear_launcher(self.rows, linear.weight, self.model.config.eps, tile)
         launch(x, norm, linear.weight, linear.bias, residual, out)

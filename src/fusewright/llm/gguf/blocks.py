@@ -73,6 +73,6 @@ def repack(name: str, raw: Tensor, width: int, device: torch.device) -> Quantize
     """`raw` has a row of bytes for each row of the matrix."""
     format, size, split = KINDS[name]
     data = torch.empty(len(raw), Layout.of(format, width).words, dtype=torch.int32, device=device)
-    for rows in reference.strips(len(raw), width // 4, device):
+    for rows in reference.row_chunks(len(raw), width // 4, device):
         data[rows] = reference.pack(format, *split(raw[rows].to(device).unflatten(1, (-1, size))))
     return QuantizedWeight(data, width, format)

@@ -1,1 +1,1 @@
-"""Code that several ops, and the generator, build on."""
+"""Code shared by several ops and the generator."""

@@ -1,9 +1,9 @@
-"""Activations and their slopes, on float32 blocks.
+"""Activations and their derivatives, on float32 blocks.
 
-In a fused feed-forward block the activation costs more than the products. So when the result is to be
-rounded to 16 bits, every smooth one is written as x/2 · (1 + tanh(u)), which takes a single hardware
-tanh. That is exact for SiLU (u = x/2) and for `gelu_tanh`. For the erf GELU, u is a minimax fit that
-is off by at most 2.6e-5. Float32 results use erf and exp.
+In a fused FFN the activation costs more than the GEMMs. So when the result will be rounded to 16 bits,
+every smooth activation is written as x/2 · (1 + tanh(u)), which takes a single hardware tanh. That is exact
+for SiLU (u = x/2) and for `gelu_tanh`. For the erf GELU, u is a minimax fit with an error of at most 2.6e-5.
+Float32 results use erf and exp.
 """
 
 from typing import NamedTuple
@@ -18,31 +18,32 @@ from fusewright.runtime.target import Target
 
 class Activation(NamedTuple):
     name: str
-    rounded: bool  # to 16 bits afterwards
+    low_precision: bool  # the result will be rounded to 16 bits
     hardware_tanh: bool
 
     @staticmethod
     def of(name: str, dtype: torch.dtype, target: Target) -> "Activation":
-        rounded = dtype.itemsize == 2
-        return Activation(name, rounded, rounded and target.is_nvidia)
+        low_precision = dtype.itemsize == 2
+        return Activation(name, low_precision, low_precision and target.is_nvidia)
 
 
 @triton.jit
-def activate(x: Block, KIND: Constants) -> Block:
-    return activate_with_slope(x, KIND)[0]
+def activate(x: Block, ACTIVATION: Constants) -> Block:
+    y, _ = activate_with_slope(x, ACTIVATION)
+    return y
 
 
 @triton.jit
-def activate_with_slope(x: Block, KIND: Constants) -> tl.tuple:
-    """The activation and its derivative. `KIND` is an `Activation`."""
-    if KIND.name == "relu":
+def activate_with_slope(x: Block, ACTIVATION: Constants) -> tl.tuple:
+    """The activation and its derivative. `ACTIVATION` is an `Activation`."""
+    if ACTIVATION.name == "relu":
         return tl.where(x <= 0, 0.0, x), tl.where(x <= 0, 0.0, 1.0)
-    elif KIND.name == "gelu" and not KIND.rounded:
-        below = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
-        return x * below, below + x * 0.3989422804014327 * tl.exp(-0.5 * x * x)
+    elif ACTIVATION.name == "gelu" and not ACTIVATION.low_precision:
+        cdf = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+        return x * cdf, cdf + x * 0.3989422804014327 * tl.exp(-0.5 * x * x)
     else:
-        u, du = _argument(x, KIND.name)
-        if KIND.hardware_tanh:
+        u, du = _tanh_argument(x, ACTIVATION.name)
+        if ACTIVATION.hardware_tanh:
             t = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [u], tl.float32, True, 1)
             half = 0.5 * x
             return half * t + half, (half * du) * (1 - t * t) + (0.5 * t + 0.5)
@@ -53,21 +54,21 @@ def activate_with_slope(x: Block, KIND: Constants) -> tl.tuple:
 
 @triton.jit
 def tanh_with_slope(z: Block) -> tl.tuple:
-    """To float32 accuracy, both near 0 and far out."""
+    """tanh and its derivative, to float32 accuracy both near 0 and in the tails."""
     decay = tl.exp(-2 * tl.abs(z))
     inverse, s = 1 / (1 + decay), z * z
-    far = tl.where(z < 0, decay - 1, 1 - decay) * inverse  # near 0 this would cancel
-    near = z + z * s * (-1 / 3 + s * (2 / 15 + s * (-17 / 315 + s * (62 / 2835))))
-    return tl.where(s < 0.09, near, far), 4 * decay * inverse * inverse
+    from_exp = tl.where(z < 0, decay - 1, 1 - decay) * inverse  # suffers cancellation near 0
+    taylor = z + z * s * (-1 / 3 + s * (2 / 15 + s * (-17 / 315 + s * (62 / 2835))))
+    return tl.where(s < 0.09, taylor, from_exp), 4 * decay * inverse * inverse
 
 
 @triton.jit
-def _argument(x: Block, NAME: tl.constexpr) -> tl.tuple:
+def _tanh_argument(x: Block, NAME: tl.constexpr) -> tl.tuple:
     """u and du/dx."""
     if NAME == "silu":
         return 0.5 * x, 0.5
     elif NAME == "gelu":
-        s = tl.minimum(x * x, 49.0)  # past this tanh is saturated, and the fit would turn back
+        s = tl.minimum(x * x, 49.0)  # beyond this tanh is saturated, and the fit is no longer monotonic
         a, b, c = 0.7975078828211414, 0.037005647280048265, -0.0003515169822752557
         return x * (a + s * (b + s * c)), a + s * (3 * b + s * (5 * c))
     else:

@@ -1,4 +1,4 @@
-"""Which linear layers suit our kernels, by measurements on an H100, and their gradients."""
+"""Dispatch heuristics for linear layers, measured on an H100, and their gradients in PyTorch."""
 
 from collections.abc import Sequence
 
@@ -8,24 +8,32 @@ from torch import Tensor
 from fusewright.runtime.layout import grads_or_empty, matrix_shape, without_autocast
 
 
-def kernel_wins(x: Tensor, *_: object) -> bool:
-    """Where the projection kernels beat cuBLAS. In float32 they have no tensor cores."""
+def is_skinny(x: Tensor) -> bool:
+    """Whether x has so few rows that the projection kernels beat cuBLAS. Float32 gets no tensor cores."""
     return matrix_shape(x)[0] <= (1 if x.dtype == torch.float32 else 16)
 
 
 def is_aligned(weight: Tensor) -> bool:
-    """If not, its rows are loaded in small pieces."""
+    """Whether its rows can be read with wide vector loads."""
     return weight.shape[0] % 16 == 0 and weight.shape[1] % 16 == 0
 
 
-def is_small(x: Tensor, weight: Tensor) -> bool:
-    """Whether our backward products keep up with cuBLAS's, which take longer to launch."""
-    rows, outputs, weights = matrix_shape(x)[0], weight.shape[0], weight.numel()
+def fused_backward_is_profitable(x: Tensor, weight: Tensor) -> bool:
+    """Whether the layer is so small that our backward GEMMs match cuBLAS's, which take longer to launch."""
+    M, N, numel = matrix_shape(x)[0], weight.shape[0], weight.numel()
     if x.dtype.itemsize != 2:
         return False
-    if is_aligned(weight):  # a block walks all the rows, or all the outputs
-        return rows <= 6144 and outputs <= 6144 and weights <= 2**23 and rows * weights <= 2**34
-    return rows <= 512 and outputs <= 3072 and weights <= 2**21
+    if is_aligned(weight):  # a program reduces over all of M, or all of N
+        return M <= 6144 and N <= 6144 and numel <= 2**23 and M * numel <= 2**34
+    return M <= 512 and N <= 3072 and numel <= 2**21
+
+
+def fused_epilogue_is_profitable(x: Tensor, weight: Tensor) -> bool:
+    """Whether our forward kernel beats cuBLAS followed by a separate activation kernel."""
+    M, K = matrix_shape(x)
+    if M == 1 or x.dtype == torch.float32:
+        return M == 1
+    return M <= 16 or (K <= 1536 and is_aligned(weight))  # otherwise cuBLAS gains more than the fusion saves
 
 
 def as_matrix(x: Tensor) -> Tensor:
@@ -36,27 +44,27 @@ def as_matrix(x: Tensor) -> Tensor:
 def linear_gradients(
     needs: Sequence[bool], grads: Sequence[Tensor], x: Tensor, weights: Sequence[Tensor]
 ) -> list[Tensor | None]:
-    """Gradients for `x` and then each weight, where `grads[i]` belongs to `x @ weights[i].T`."""
-    matrices = [as_matrix(grad) for grad in grads]
+    """The gradients of `x` and then of each weight, where `grads[i]` is that of `x @ weights[i].T`."""
+    grads = [as_matrix(grad) for grad in grads]
     grad_x = None
     if needs[0]:
-        grad_x = matrices[0] @ weights[0]
-        for grad, weight in zip(matrices[1:], weights[1:], strict=True):
+        grad_x = grads[0] @ weights[0]
+        for grad, weight in zip(grads[1:], weights[1:], strict=True):
             grad_x.addmm_(grad, weight)
         grad_x = grad_x.view(x.shape)
-    wanted = zip(needs[1:], matrices, strict=False)
-    return [grad_x, *[grad.T @ as_matrix(x) if need else None for need, grad in wanted]]
+    per_weight = zip(needs[1:], grads, strict=False)
+    return [grad_x, *[grad.T @ as_matrix(x) if need else None for need, grad in per_weight]]
 
 
-def layer_gradients(grad: Tensor, x: Tensor, weight: Tensor, *needs: bool) -> tuple[Tensor, ...]:
-    """Of one layer's input, weight and bias. Those that are not needed are empty."""
-    grad_bias = as_matrix(grad).sum(0) if needs[2] else None
-    return grads_or_empty([*linear_gradients(needs, (grad,), x, (weight,)), grad_bias], (x, weight, weight))
-
-
-def fused_epilogue_wins(x: Tensor, weight: Tensor) -> bool:
-    """Whether our forward kernel beats cuBLAS and a separate activation, as measured on an H100."""
-    rows, width = matrix_shape(x)
-    if rows == 1 or x.dtype == torch.float32:
-        return rows == 1
-    return rows <= 16 or (width <= 1536 and is_aligned(weight))  # or cuBLAS gains more than the fusion saves
+def layer_gradients(
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    needs_grad_x: bool,
+    needs_grad_weight: bool,
+    needs_grad_bias: bool,
+) -> tuple[Tensor, ...]:
+    """The gradients of one layer's input, weight and bias. Those that are not needed are empty."""
+    grad_bias = as_matrix(grad).sum(0) if needs_grad_bias else None
+    grad_x, grad_weight = linear_gradients((needs_grad_x, needs_grad_weight), (grad,), x, (weight,))
+    return grads_or_empty([grad_x, grad_weight, grad_bias], (x, weight, weight))

@@ -1,7 +1,8 @@
 """All three gradients of a small `x @ w.T + bias`, in one launch.
 
-cuBLAS would take longer to launch its two products than to run them. Each block makes one tile of one
-gradient, and sums in float32, in a fixed order. `linear.is_small` keeps every offset within 32 bits.
+cuBLAS would take longer to launch its two GEMMs than to run them. Each program computes one tile of one
+gradient, accumulating in float32 in a fixed order. `linear.fused_backward_is_profitable` keeps every offset
+within 32 bits.
 """
 
 from collections.abc import Sequence
@@ -18,110 +19,116 @@ from fusewright.runtime.layout import cdiv, matrix_shape
 from fusewright.runtime.op import Function
 from fusewright.runtime.target import Target, target_of
 
+BIAS_BLOCK = 256
+
 
 class Tile(NamedTuple):
-    """One block's share of a product."""
+    block_m: int
+    block_n: int
+    block_k: int
 
-    rows: int
-    columns: int
-    depth: int  # terms per step
-
-    def blocks(self, rows: int, columns: int) -> int:
-        return cdiv(rows, self.rows) * cdiv(columns, self.columns)
+    def num_programs(self, M: int, N: int) -> int:
+        return cdiv(M, self.block_m) * cdiv(N, self.block_n)
 
 
-def config(rows: int, weights: int, target: Target) -> tuple[Tile, Tile, int]:
-    """The tiles of the input's gradient and of the weight's, and the stages. Measured on an H100."""
+def config(rows: int, weight_numel: int, target: Target) -> tuple[Tile, Tile, int]:
+    """The tiles for `grad_x` and `grad_w`, and `num_stages`. Measured on an H100."""
     if rows <= 32:
         return Tile(16, 32, 256), Tile(64, 128, 16), 3
     if not target.has_large_smem:
         return Tile(64, 64, 64), Tile(64, 64, 64), 3
     if rows <= 512:
         return Tile(64, 32, 128), Tile(64, 128, 64), 4
-    if weights < 2**20:
+    if weight_numel < 2**20:
         return Tile(64, 64, 64), Tile(64, 64, 64), 4
     return Tile(128, 128, 64), Tile(128, 128, 64), 3
 
 
-@triton.jit(do_not_specialize=["rows", "weight_blocks", "input_blocks"])
+@triton.jit(do_not_specialize=["rows", "w_programs", "x_programs"])
 def linear_gradients_kernel(
-    grad: Pointer, sums: Pointer, x: Pointer, w: Pointer, grad_x: Pointer, grad_w: Pointer,
-    grad_bias: Pointer, rows: Scalar, weight_blocks: Scalar, input_blocks: Scalar, WIDTH: tl.constexpr,
-    OUTPUTS: tl.constexpr, INPUT: Constants, WEIGHT: Constants, RUN: tl.constexpr, SHARE: tl.constexpr,
+    grad: Pointer, bias_partials: Pointer, x: Pointer, w: Pointer,
+    grad_x: Pointer, grad_w: Pointer, grad_bias: Pointer,
+    rows: Scalar, w_programs: Scalar, x_programs: Scalar,
+    IN_FEATURES: tl.constexpr, OUT_FEATURES: tl.constexpr, X_TILE: Constants, W_TILE: Constants,
+    ROWS_PER_PARTIAL: tl.constexpr, BIAS_BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A gradient that is not wanted has no blocks. Each of the bias's takes SHARE outputs."""
-    block = tl.program_id(0)
-    if block < input_blocks:
-        _product_tile(grad, OUTPUTS, 1, w, grad_x, block, rows, OUTPUTS, WIDTH, INPUT)
-    elif block < input_blocks + weight_blocks:
-        _product_tile(grad, 1, OUTPUTS, x, grad_w, block - input_blocks, OUTPUTS, rows, WIDTH, WEIGHT)
+    """The grid covers `grad_x`, then `grad_w`, then `grad_bias`. One that is not needed has no programs."""
+    pid = tl.program_id(0)
+    if pid < x_programs:
+        _gemm_tile(grad, OUT_FEATURES, 1, w, grad_x, pid, rows, OUT_FEATURES, IN_FEATURES, X_TILE)
+    elif pid < x_programs + w_programs:
+        _gemm_tile(
+            grad, 1, OUT_FEATURES, x, grad_w, pid - x_programs, OUT_FEATURES, rows, IN_FEATURES, W_TILE
+        )
     else:
-        n = block_indices(block - input_blocks - weight_blocks, SHARE)
-        total = tl.zeros((SHARE,), tl.float32)
-        for run in range(tl.cdiv(rows, RUN)):
-            total += tl.load(sums + run * OUTPUTS + n, mask=n < OUTPUTS, other=0.0)
-        tl.store(grad_bias + n, total, mask=n < OUTPUTS)
+        n = block_indices(pid - x_programs - w_programs, BIAS_BLOCK)
+        acc = tl.zeros((BIAS_BLOCK,), tl.float32)
+        for i in range(tl.cdiv(rows, ROWS_PER_PARTIAL)):
+            acc += tl.load(bias_partials + i * OUT_FEATURES + n, mask=n < OUT_FEATURES, other=0.0)
+        tl.store(grad_bias + n, acc, mask=n < OUT_FEATURES)
 
 
 @triton.jit
-def _product_tile(
-    a: Pointer, DOWN: tl.constexpr, ACROSS: tl.constexpr, b: Pointer, out: Pointer, block: Scalar,
-    height: Scalar, depth: Scalar, WIDTH: tl.constexpr, TILE: Constants,
+def _gemm_tile(
+    a: Pointer, STRIDE_AM: tl.constexpr, STRIDE_AK: tl.constexpr, b: Pointer, out: Pointer, pid: Scalar,
+    M: Scalar, K: Scalar, N: tl.constexpr, TILE: Constants,
 ) -> None:  # fmt: skip
-    """One tile of `out[height, WIDTH] = a[height, depth] @ b`. Only `a` has strides of its own."""
-    across = tl.cdiv(WIDTH, TILE.columns)
-    m = (block // across * TILE.rows + tl.arange(0, TILE.rows))[:, None]
-    n = (block % across * TILE.columns + tl.arange(0, TILE.columns))[None, :]
-    total = tl.zeros((TILE.rows, TILE.columns), tl.float32)
-    for start in range(0, depth, TILE.depth):
-        k = start + tl.arange(0, TILE.depth)
-        left = tl.load(
-            a + m * DOWN + k[None, :] * ACROSS, mask=(m < height) & (k[None, :] < depth), other=0.0
+    """One tile of `out[M, N] = a[M, K] @ b[K, N]`. `b` and `out` are contiguous."""
+    num_pid_n = tl.cdiv(N, TILE.block_n)
+    m = (pid // num_pid_n * TILE.block_m + tl.arange(0, TILE.block_m))[:, None]
+    n = (pid % num_pid_n * TILE.block_n + tl.arange(0, TILE.block_n))[None, :]
+    acc = tl.zeros((TILE.block_m, TILE.block_n), tl.float32)
+    for start in range(0, K, TILE.block_k):
+        k = start + tl.arange(0, TILE.block_k)
+        a_tile = tl.load(
+            a + m * STRIDE_AM + k[None, :] * STRIDE_AK, mask=(m < M) & (k[None, :] < K), other=0.0
         )
-        right = tl.load(b + k[:, None] * WIDTH + n, mask=(k[:, None] < depth) & (n < WIDTH), other=0.0)
-        total = dot(left, right, total)
-    tl.store(out + m * WIDTH + n, total, mask=(m < height) & (n < WIDTH))
+        b_tile = tl.load(b + k[:, None] * N + n, mask=(k[:, None] < K) & (n < N), other=0.0)
+        acc = dot(a_tile, b_tile, acc)
+    tl.store(out + m * N + n, acc, mask=(m < M) & (n < N))
 
 
-def differentiator(x: Tensor, weight: Tensor, needs: Sequence[bool], run: int) -> Function:
-    """From `(grad, sums, x, weight)` to the gradients of x, the weight and the bias.
+def make_backward(x: Tensor, weight: Tensor, needs: Sequence[bool], rows_per_partial: int) -> Function:
+    """A function from `(grad, bias_partials, x, weight)` to the gradients of x, the weight and the bias.
 
-    `sums` has one row for each `run` rows of `grad`, and both are contiguous. A gradient that `needs` does
-    not ask for is empty.
+    Each row of `bias_partials` is the sum of `rows_per_partial` rows of `grad`, and both are contiguous. A
+    gradient that `needs` does not ask for is empty.
     """
-    (rows, width), outputs, device, share = matrix_shape(x), len(weight), x.device, 256
-    for_input, for_weight, stages = config(rows, weight.numel(), target_of(device))
-    counts = for_input.blocks(rows, width), for_weight.blocks(outputs, width), cdiv(outputs, share)
-    blocks = [count * need for count, need in zip(counts, needs, strict=True)]
+    (rows, in_features), out_features, device = matrix_shape(x), len(weight), x.device
+    x_tile, w_tile, num_stages = config(rows, weight.numel(), target_of(device))
+    needs_grad_x, needs_grad_weight, needs_grad_bias = needs
+    x_programs = x_tile.num_programs(rows, in_features) if needs_grad_x else 0
+    w_programs = w_tile.num_programs(out_features, in_features) if needs_grad_weight else 0
+    bias_programs = cdiv(out_features, BIAS_BLOCK) if needs_grad_bias else 0
     launch = Launch(
         linear_gradients_kernel,
-        (sum(blocks),),
+        (x_programs + w_programs + bias_programs,),
         device,
         rows=rows,
-        input_blocks=blocks[0],
-        weight_blocks=blocks[1],
-        WIDTH=width,
-        OUTPUTS=outputs,
-        INPUT=for_input,
-        WEIGHT=for_weight,
-        RUN=run,
-        SHARE=share,
-        num_stages=stages,
+        x_programs=x_programs,
+        w_programs=w_programs,
+        IN_FEATURES=in_features,
+        OUT_FEATURES=out_features,
+        X_TILE=x_tile,
+        W_TILE=w_tile,
+        ROWS_PER_PARTIAL=rows_per_partial,
+        BIAS_BLOCK=BIAS_BLOCK,
+        num_stages=num_stages,
     )
-    new_x, new_weight, new_bias = (
+    new_grad_x, new_grad_weight, new_grad_bias = (
         allocator(shape if need else (0,), x.dtype, device)
-        for shape, need in zip((x.shape, weight.shape, (outputs,)), needs, strict=True)
+        for shape, need in zip((x.shape, weight.shape, (out_features,)), needs, strict=True)
     )
 
-    def differentiate(grad: Tensor, sums: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
-        results = new_x(), new_weight(), new_bias()
-        launch(grad, sums, x.contiguous(), weight.contiguous(), *results)
-        return results
+    def backward(grad: Tensor, bias_partials: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
+        grads = new_grad_x(), new_grad_weight(), new_grad_bias()
+        launch(grad, bias_partials, x.contiguous(), weight.contiguous(), *grads)
+        return grads
 
-    return differentiate
+    return backward
 
 
-def plan(_: Tensor, x: Tensor, weight: Tensor, *needs: bool) -> Function:
-    """For few rows, which are their own sums."""
-    differentiate = differentiator(x, weight, needs, run=1)
-    return lambda grad, x, weight, *_: differentiate(grad := grad.contiguous(), grad, x, weight)
+def plan(grad: Tensor, x: Tensor, weight: Tensor, *needs: bool) -> Function:
+    """For few rows: `grad` itself serves as the bias's partial sums."""
+    backward = make_backward(x, weight, needs, rows_per_partial=1)
+    return lambda grad, x, weight, *needs: backward(grad := grad.contiguous(), grad, x, weight)

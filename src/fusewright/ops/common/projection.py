@@ -1,13 +1,13 @@
-"""The product inside every projection kernel: `rms_norm(x) @ w.T + bias + residual`.
+"""The matmul inside every projection kernel: `rms_norm(x) @ w.T + bias + residual`.
 
-With few rows the time goes into reading `w`, so each block reads its rows of `w` exactly once. A kernel
-calls `begin`, then `fetch` for each of its one or two matrices, waits for the kernel ahead, and calls
-`multiply`. Everything is summed in float32 and rounded once, by the caller. There are three forms:
+`x` is `[M, K]` and `w` is `[N, K]`. At small M the time goes into reading `w`, so each program reads its rows
+of `w` exactly once. A kernel calls `pdl_prologue`, `prepare_weight` for each of its one or two weights,
+`pdl_wait`, and then `matmul`. Accumulation is in float32, and the caller rounds once. There are three paths:
 
-- One row: the block holds its weights in registers, loaded before the wait, and multiplies without
-  tensor cores. Only this form can normalise `x`, which it does by scaling the finished sums.
-- Up to 16 rows: each warp takes its own slice of the width, so that a narrow block has no idle warps.
-- More: an ordinary tiled matrix product.
+- GEMV, M = 1: the weights are loaded into registers before `pdl_wait`, and multiplied without tensor cores.
+  Only this path can fuse the RMS norm, which it does by scaling the finished sums.
+- Skinny GEMM, M ≤ 16: K is split across the warps, so that a narrow tile has no idle warps.
+- Otherwise, an ordinary tiled GEMM.
 """
 
 from typing import Any, NamedTuple
@@ -30,260 +30,264 @@ from fusewright.runtime.language import (
 from fusewright.runtime.layout import cdiv, clamp, next_power_of_2
 from fusewright.runtime.target import INTERPRETER, Target
 
-MAX_HELD_BYTES = 64 * 1024  # the longest row of weights that the one-row form keeps in registers
+MAX_GEMV_ROW_BYTES = 64 * 1024  # the longest weight row that the GEMV keeps in registers
 
 
 class Tile(NamedTuple):
-    """One block's share of the product."""
+    """The tile shape and launch options of a projection kernel."""
 
-    rows: int  # of x
-    outputs: int  # rows of w
-    depth: int  # columns per step
-    warps: int
-    stages: int = 1
-    slices: int = 1  # parts of a step that are summed apart
-    use_pdl: bool = False  # part of a dependent-launch chain
+    block_m: int
+    block_n: int
+    block_k: int
+    num_warps: int
+    num_stages: int = 1
+    split_k: int = 1  # slices of `block_k` with separate accumulators, all within one program
+    use_pdl: bool = False
 
     def options(self) -> dict[str, Any]:
-        return {"TILE": self, "num_warps": self.warps, "num_stages": self.stages, "launch_pdl": self.use_pdl}
+        return {
+            "TILE": self,
+            "num_warps": self.num_warps,
+            "num_stages": self.num_stages,
+            "launch_pdl": self.use_pdl,
+        }
 
-    def blocks(self, rows: int, *outputs: int) -> int:
-        return cdiv(rows, self.rows) * sum(cdiv(count, self.outputs) for count in outputs)
+    def num_programs(self, M: int, *out_features: int) -> int:
+        return cdiv(M, self.block_m) * sum(cdiv(N, self.block_n) for N in out_features)
 
 
-def normalises(rows: int, width: int, dtype: torch.dtype) -> bool:
-    """Whether these sizes take the one-row form."""
-    return rows == 1 and width * dtype.itemsize <= MAX_HELD_BYTES
+def uses_gemv(M: int, K: int, dtype: torch.dtype) -> bool:
+    """Whether these sizes take the GEMV path, the only one that can fuse the RMS norm."""
+    return M == 1 and K * dtype.itemsize <= MAX_GEMV_ROW_BYTES
 
 
 def config(
-    rows: int,
-    outputs: int,
-    width: int,
+    M: int,
+    N: int,
+    K: int,
     dtype: torch.dtype,
     target: Target,
     *,
-    matrices: int = 1,
-    adds: bool = False,
+    num_weights: int = 1,
+    has_residual: bool = False,
     use_pdl: bool = False,
 ) -> Tile:
-    """The tile for a block that multiplies x by `matrices` matrices, each `[outputs, width]`.
-
-    `adds` is whether there is a residual.
-    """
-    size = dtype.itemsize
-    if normalises(rows, width, dtype):
-        tile = _one_row_tile(width, size, matrices, adds)
-    elif rows <= 16:
-        tile = _few_rows_tile(rows, outputs, width, size, matrices, target)
-    elif size == 4:
-        tile = Tile(64, 64 // matrices, depth=16, warps=4, stages=2)
+    """The tile for a program that multiplies x by `num_weights` weights, each `[N, K]`."""
+    itemsize = dtype.itemsize
+    if uses_gemv(M, K, dtype):
+        tile = _gemv_tile(K, itemsize, num_weights, has_residual)
+    elif M <= 16:
+        tile = _skinny_gemm_tile(M, N, K, itemsize, num_weights, target)
+    elif itemsize == 4:
+        tile = Tile(64, 64 // num_weights, 16, num_warps=4, num_stages=2)
     elif not target.has_large_smem:
-        tile = Tile(128, 128 // matrices, depth=64 if target.shared_memory > 2**15 else 32, warps=8, stages=2)
-    elif cdiv(rows, 128) * cdiv(outputs * matrices, 256) >= 2 * target.num_sms:
-        tile = Tile(128, 256 // matrices, depth=64, warps=8, stages=4)
+        tile = Tile(
+            128, 128 // num_weights, 64 if target.shared_memory > 2**15 else 32, num_warps=8, num_stages=2
+        )
+    elif cdiv(M, 128) * cdiv(N * num_weights, 256) >= 2 * target.num_sms:
+        tile = Tile(128, 256 // num_weights, 64, num_warps=8, num_stages=4)
     else:
-        tile = Tile(64, 64 if rows <= 64 else 128 // matrices, depth=64, warps=4, stages=4)
-    if target.name == INTERPRETER.name:  # it pays by the block
-        tile = tile._replace(outputs=64)
+        tile = Tile(64, 64 if M <= 64 else 128 // num_weights, 64, num_warps=4, num_stages=4)
+    if target.name == INTERPRETER.name:  # its cost is per program
+        tile = tile._replace(block_n=64)
     return tile._replace(use_pdl=use_pdl)
 
 
-def _one_row_tile(width: int, size: int, matrices: int, adds: bool) -> Tile:
-    # Small blocks won every sweep on an H100: they fill the gaps that the kernel ahead leaves.
-    warps = clamp(next_power_of_2(cdiv(width * size, 2048)), 1, 4 if width * size <= 18 * 1024 else 8)
-    depth = min(warps * 32 * 16 // size, next_power_of_2(width))  # 16 bytes a thread
-    pieces, short_pair = cdiv(width, depth), matrices > 1 and warps == 1
-    return Tile(1, 1 if pieces > 9 else 2 if pieces > 4 or adds or short_pair else 4, depth, warps)
+def _gemv_tile(K: int, itemsize: int, num_weights: int, has_residual: bool) -> Tile:
+    # Small CTAs won every sweep on an H100: they fill the gaps that the previous kernel leaves.
+    row_bytes = K * itemsize
+    num_warps = clamp(next_power_of_2(cdiv(row_bytes, 2048)), 1, 4 if row_bytes <= 18 * 1024 else 8)
+    block_k = min(num_warps * 32 * 16 // itemsize, next_power_of_2(K))  # 16 bytes per thread
+    k_tiles, short_pair = cdiv(K, block_k), num_weights > 1 and num_warps == 1
+    block_n = 1 if k_tiles > 9 else 2 if k_tiles > 4 or has_residual or short_pair else 4
+    return Tile(1, block_n, block_k, num_warps)
 
 
-def _few_rows_tile(rows: int, outputs: int, width: int, size: int, matrices: int, target: Target) -> Tile:
-    # The fewer blocks there are, the more bytes each must have in flight to keep memory busy.
-    blocks = cdiv(outputs, 16) * matrices
-    if blocks >= 8 * target.num_sms:
-        warps, step, stages = 1, 128, 4
-    elif width <= 2048:
-        warps, step, stages = 2, 256, 5
-    elif blocks > target.num_sms:
-        warps, step, stages = 4, 512, 5
+def _skinny_gemm_tile(M: int, N: int, K: int, itemsize: int, num_weights: int, target: Target) -> Tile:
+    # The fewer tiles there are, the more bytes each must have in flight to saturate memory bandwidth.
+    num_tiles = cdiv(N, 16) * num_weights
+    if num_tiles >= 8 * target.num_sms:
+        num_warps, k_bytes, num_stages = 1, 128, 4
+    elif K <= 2048:
+        num_warps, k_bytes, num_stages = 2, 256, 5
+    elif num_tiles > target.num_sms:
+        num_warps, k_bytes, num_stages = 4, 512, 5
     else:
-        warps, step, stages = 4, 1024, 6
-    fitting = 1 + target.shared_memory * 3 // 4 // (16 * (1 + matrices) * step)
-    return Tile(8 if rows <= 8 else 16, 16, step // size, warps, min(stages, fitting), slices=warps)
+        num_warps, k_bytes, num_stages = 4, 1024, 6
+    max_stages = 1 + target.shared_memory * 3 // 4 // (16 * (1 + num_weights) * k_bytes)
+    block_m, block_k = 8 if M <= 8 else 16, k_bytes // itemsize
+    return Tile(block_m, 16, block_k, num_warps, min(num_stages, max_stages), split_k=num_warps)
 
 
 @triton.jit
-def begin(TILE: Constants) -> None:
-    """Let the next kernel of a chain start. A batch waits first, since it fetches nothing early.
+def pdl_prologue(TILE: Constants) -> None:
+    """Let the next kernel start. A GEMM loads no weights early, so it waits for the previous kernel first.
 
-    Else several kernels would start at once, each crowded onto whichever multiprocessors had room.
+    Otherwise several kernels would start at once, each crowded onto whichever SMs had room.
     """
-    if TILE.rows > 1:
+    if TILE.block_m > 1:
         pdl_wait(TILE.use_pdl)
     pdl_launch_dependents(TILE.use_pdl)
 
 
 @triton.jit
-def tile_position(rows: Scalar, across: Scalar, TILE: Constants) -> tl.tuple:
-    """This block's (row block, output block)."""
-    if TILE.rows <= 16:
-        return tl.program_id(0) // across, tl.program_id(0) % across
+def tile_position(M: Scalar, num_pid_n: Scalar, TILE: Constants) -> tl.tuple:
+    """This program's `(pid_m, pid_n)`."""
+    if TILE.block_m <= 16:
+        return tl.program_id(0) // num_pid_n, tl.program_id(0) % num_pid_n
     else:
-        return in_bands(tl.program_id(0), tl.cdiv(rows, TILE.rows), across, 8)
+        return in_bands(tl.program_id(0), tl.cdiv(M, TILE.block_m), num_pid_n, 8)
 
 
 @triton.jit
-def in_bands(tile: Scalar, down: Scalar, across: Scalar, BAND: tl.constexpr) -> tl.tuple:
-    """A tile's (row, column) among `down` by `across`. BAND rows advance together, to share weights in L2."""
-    first, place = tile // (BAND * across) * BAND, tile % (BAND * across)
-    height = tl.minimum(down - first, BAND).to(tl.int32)
-    return first + place % height, place // height
+def in_bands(pid: Scalar, num_pid_m: Scalar, num_pid_n: Scalar, GROUP_M: tl.constexpr) -> tl.tuple:
+    """`(pid_m, pid_n)` in grouped order: GROUP_M rows of tiles advance together, to reuse weights in L2."""
+    first_pid_m, pid_in_group = pid // (GROUP_M * num_pid_n) * GROUP_M, pid % (GROUP_M * num_pid_n)
+    group_size_m = tl.minimum(num_pid_m - first_pid_m, GROUP_M).to(tl.int32)
+    return first_pid_m + pid_in_group % group_size_m, pid_in_group // group_size_m
 
 
 @triton.jit
 def linear_tile(
-    x: Pointer, norm: Pointer, w: Pointer, bias: Pointer, residual: Pointer, out: Pointer,
-    row_block: Scalar, output_block: Scalar, rows: Scalar, outputs: Scalar,
-    x_strides: Strides, w_strides: Strides, eps: Scalar, WIDTH: tl.constexpr, TILE: Constants,
+    x: Pointer, norm_weight: Pointer, w: Pointer, bias: Pointer, residual: Pointer, out: Pointer,
+    pid_m: Scalar, pid_n: Scalar, M: Scalar, N: Scalar,
+    x_strides: Strides, w_strides: Strides, eps: Scalar, K: tl.constexpr, TILE: Constants,
 ) -> None:  # fmt: skip
-    """Compute and store one tile of `out[rows, outputs]`. It is contiguous, and may be `residual`."""
-    m, n = block_indices(row_block, TILE.rows), block_indices(output_block, TILE.outputs)
-    place, inside = m[:, None] * outputs + n[None, :], (m < rows)[:, None] & (n < outputs)[None, :]
-    matrix = fetch(w, w_strides, bias, n, outputs, WIDTH, TILE)
-    gains = fetch_norm(norm, WIDTH, TILE)
+    """Compute and store one tile of `out[M, N]`, which is contiguous and may alias `residual`."""
+    m, n = block_indices(pid_m, TILE.block_m), block_indices(pid_n, TILE.block_n)
+    offsets, mask = m[:, None] * N + n[None, :], (m < M)[:, None] & (n < N)[None, :]
+    weight = prepare_weight(w, w_strides, bias, n, N, K, TILE)
+    norm_tiles = load_norm_weight(norm_weight, K, TILE)
     pdl_wait(TILE.use_pdl)
-    if residual is not None and norm is None and TILE.rows == 1:
-        # The sums start from it. Added last it would be loaded last, and the block would wait a second time.
-        start = tl.load(residual + tl.minimum(n, outputs - 1)[:, None]).to(tl.float32)
-        y = _one_row(x, x_strides[1], gains, eps, (matrix,), start, WIDTH, TILE)[0] + matrix[2][None, :]
+    if residual is not None and norm_weight is None and TILE.block_m == 1:
+        # Start the accumulator from the residual. Added last, it would be loaded last: a second stall.
+        acc_init = tl.load(residual + tl.minimum(n, N - 1)[:, None]).to(tl.float32)
+        _, _, bias_values = weight
+        y = _gemv(x, x_strides[1], norm_tiles, eps, (weight,), acc_init, K, TILE)[0] + bias_values[None, :]
     else:
-        carried = 0.0 if residual is None else tl.load(residual + place, mask=inside)
-        y = multiply(x, x_strides, m, rows, gains, eps, (matrix,), WIDTH, TILE)[0] + carried
-    tl.store(out + place, y, mask=inside)
+        residual_values = 0.0 if residual is None else tl.load(residual + offsets, mask=mask)
+        y = matmul(x, x_strides, m, M, norm_tiles, eps, (weight,), K, TILE)[0] + residual_values
+    tl.store(out + offsets, y, mask=mask)
 
 
 @triton.jit
-def fetch(
-    w: Pointer,
-    strides: Strides,
-    bias: Pointer,
-    n: Block,
-    outputs: Scalar,
-    WIDTH: tl.constexpr,
-    TILE: Constants,
+def prepare_weight(
+    w: Pointer, strides: Strides, bias: Pointer, n: Block, N: Scalar, K: tl.constexpr, TILE: Constants
 ) -> tl.tuple:
-    """Start on rows `n` of a matrix. This needs no wait, since no kernel of a chain writes weights.
+    """Rows `n` of a weight, as `(rows, stride_k, bias)` for `matmul`.
 
-    Returns (weights, stride, bias) for `multiply`. Only the one-row form loads the weights here; the
-    others get the rows' addresses. Prefetching those into L2 gained nothing on an H100.
+    It may run before `pdl_wait`, since no PDL kernel writes weights. For a GEMV `rows` holds the loaded
+    values. For a GEMM it holds pointers: prefetching those rows into L2 gained nothing on an H100.
     """
-    n = tl.minimum(n, outputs - 1)  # reading the last row again is cheaper than masking every load
-    weights = w + n * strides[0]
-    if TILE.rows == 1:
-        weights = _hold(weights[:, None], strides[1], WIDTH, TILE.depth, "evict_first")
-    shift = tl.zeros(n.shape, tl.float32) if bias is None else tl.load(bias + n)
-    return weights, tl.cast(strides[1], tl.int64), shift
+    n = tl.minimum(n, N - 1)  # rereading the last row is cheaper than masking every load
+    rows = w + n * strides[0]
+    if TILE.block_m == 1:
+        rows = _load_rows(rows[:, None], strides[1], K, TILE.block_k, "evict_first")
+    bias_values = tl.zeros(n.shape, tl.float32) if bias is None else tl.load(bias + n)
+    return rows, tl.cast(strides[1], tl.int64), bias_values
 
 
 @triton.jit
-def fetch_norm(norm: Pointer, WIDTH: tl.constexpr, TILE: Constants) -> tl.tuple:
-    tl.static_assert(norm is None or TILE.rows == 1, "only the one-row form normalises")
-    return () if norm is None else _hold(norm, 1, WIDTH, TILE.depth, "")
+def load_norm_weight(norm_weight: Pointer, K: tl.constexpr, TILE: Constants) -> tl.tuple:
+    tl.static_assert(norm_weight is None or TILE.block_m == 1, "only the GEMV fuses the RMS norm")
+    return () if norm_weight is None else _load_rows(norm_weight, 1, K, TILE.block_k, "")
 
 
 @triton.jit
-def multiply(
-    x: Pointer, strides: Strides, m: Block, rows: Scalar, gains: tl.tuple, eps: Scalar, matrices: tl.tuple,
-    WIDTH: tl.constexpr, TILE: Constants,
+def matmul(
+    x: Pointer, strides: Strides, m: Block, M: Scalar, norm_tiles: tl.tuple, eps: Scalar, weights: tl.tuple,
+    K: tl.constexpr, TILE: Constants,
 ) -> tl.tuple:  # fmt: skip
-    """Rows `m` of x times each fetched matrix, plus its bias: float32 `[TILE.rows, TILE.outputs]` each."""
-    if TILE.rows == 1:
-        sums = _one_row(x, strides[1], gains, eps, matrices, 0.0, WIDTH, TILE)
-    elif TILE.slices > 1:
-        sums = _sliced(x + m * strides[0], strides[1], m < rows, matrices, WIDTH, TILE)
+    """Rows `m` of x times each prepared weight, plus its bias: float32 `[block_m, block_n]` each."""
+    if TILE.block_m == 1:
+        accs = _gemv(x, strides[1], norm_tiles, eps, weights, 0.0, K, TILE)
+    elif TILE.split_k > 1:
+        accs = _split_k_gemm(x + m * strides[0], strides[1], m < M, weights, K, TILE)
     else:
-        sums = _tiled(x + m * strides[0], strides[1], m < rows, matrices, WIDTH, TILE)
+        accs = _tiled_gemm(x + m * strides[0], strides[1], m < M, weights, K, TILE)
     results: tl.tuple = ()
-    for j in tl.static_range(len(matrices)):
-        results += (sums[j] + matrices[j][2][None, :],)
+    for j in tl.static_range(len(weights)):
+        _, _, bias_values = weights[j]
+        results += (accs[j] + bias_values[None, :],)
     return results
 
 
 @triton.jit
-def _hold(
-    rows: Pointer, step: Scalar, WIDTH: tl.constexpr, DEPTH: tl.constexpr, EVICT: tl.constexpr
+def _load_rows(
+    rows: Pointer, stride_k: Scalar, K: tl.constexpr, BLOCK_K: tl.constexpr, EVICT: tl.constexpr
 ) -> tl.tuple:
-    """Whole rows, as pieces `DEPTH` wide. One padded block would waste up to half its registers."""
-    pieces: tl.tuple = ()
-    for i in tl.static_range((WIDTH + DEPTH - 1) // DEPTH):
-        k = block_indices(i, DEPTH)[None, :]
-        if (i + 1) * DEPTH <= WIDTH:
-            pieces += (tl.load(rows + k * step, eviction_policy=EVICT),)
+    """Whole rows, as tiles BLOCK_K wide. One power-of-two block would waste up to half its registers."""
+    tiles: tl.tuple = ()
+    for i in tl.static_range((K + BLOCK_K - 1) // BLOCK_K):
+        k = block_indices(i, BLOCK_K)[None, :]
+        if (i + 1) * BLOCK_K <= K:
+            tiles += (tl.load(rows + k * stride_k, eviction_policy=EVICT),)
         else:
-            pieces += (tl.load(rows + k * step, mask=k < WIDTH, other=0.0, eviction_policy=EVICT),)
-    return pieces
+            tiles += (tl.load(rows + k * stride_k, mask=k < K, other=0.0, eviction_policy=EVICT),)
+    return tiles
 
 
 @triton.jit
-def _one_row(
-    x: Pointer, step: Scalar, gains: tl.tuple, eps: Scalar, matrices: tl.tuple, start: Block,
-    WIDTH: tl.constexpr, TILE: Constants,
+def _gemv(
+    x: Pointer, stride_k: Scalar, norm_tiles: tl.tuple, eps: Scalar, weights: tl.tuple, acc_init: Block,
+    K: tl.constexpr, TILE: Constants,
 ) -> tl.tuple:  # fmt: skip
-    raw = _hold(x, step, WIDTH, TILE.depth, "")
-    pieces: tl.tuple = ()
-    squares = tl.zeros((1, TILE.depth), tl.float32)
-    for i in tl.static_range(len(raw)):
-        piece = raw[i].to(tl.float32)
-        if len(gains) > 0:
-            squares += piece * piece
-            piece *= gains[i].to(tl.float32)
-        pieces += (piece,)
-    scale = tl.rsqrt(tl.sum(squares) / WIDTH + eps) if len(gains) > 0 else 1.0
+    loaded = _load_rows(x, stride_k, K, TILE.block_k, "")
+    x_tiles: tl.tuple = ()
+    squares = tl.zeros((1, TILE.block_k), tl.float32)
+    for i in tl.static_range(len(loaded)):
+        x_tile = loaded[i].to(tl.float32)
+        if len(norm_tiles) > 0:
+            squares += x_tile * x_tile
+            x_tile *= norm_tiles[i].to(tl.float32)
+        x_tiles += (x_tile,)
+    rstd = tl.rsqrt(tl.sum(squares) / K + eps) if len(norm_tiles) > 0 else 1.0
 
-    sums: tl.tuple = ()
-    for j in tl.static_range(len(matrices)):
-        products = tl.zeros((TILE.outputs, TILE.depth), tl.float32)
-        products = tl.where(tl.arange(0, TILE.depth)[None, :] == 0, start, products)
-        for i in tl.static_range(len(pieces)):
-            products += matrices[j][0][i].to(tl.float32) * pieces[i]
-        sums += (tl.sum(products, 1)[None, :] * scale,)
-    return sums
+    results: tl.tuple = ()
+    for j in tl.static_range(len(weights)):
+        w_tiles, _, _ = weights[j]
+        acc = tl.zeros((TILE.block_n, TILE.block_k), tl.float32)
+        acc = tl.where(tl.arange(0, TILE.block_k)[None, :] == 0, acc_init, acc)
+        for i in tl.static_range(len(x_tiles)):
+            acc += w_tiles[i].to(tl.float32) * x_tiles[i]
+        results += (tl.sum(acc, 1)[None, :] * rstd,)
+    return results
 
 
 @triton.jit
-def _sliced(
-    x: Pointer, step: Scalar, live: Block, matrices: tl.tuple, WIDTH: tl.constexpr, TILE: Constants
+def _split_k_gemm(
+    x: Pointer, stride_k: Scalar, mask_m: Block, weights: tl.tuple, K: tl.constexpr, TILE: Constants
 ) -> tl.tuple:
-    PART: tl.constexpr = TILE.depth // TILE.slices
-    columns = tl.arange(0, TILE.slices)[:, None, None] * PART + tl.arange(0, PART)[None, None, :]
-    first = tl.zeros((TILE.slices, TILE.outputs, TILE.rows), tl.float32)
-    second = first
-    for start in range(0, WIDTH, TILE.depth):
-        k = (start + columns).to(tl.int64)
-        part = tl.load(x[None, :, None] + k * step, mask=live[None, :, None] & (k < WIDTH), other=0.0)
-        part = tl.permute(part, (0, 2, 1))
-        first = dot(_columns(matrices[0], k, WIDTH), part, first)
-        if len(matrices) > 1:
-            second = dot(_columns(matrices[1], k, WIDTH), part, second)
-    return tl.trans(tl.sum(first, 0)), tl.trans(tl.sum(second, 0))
+    SLICE_K: tl.constexpr = TILE.block_k // TILE.split_k
+    offsets_k = tl.arange(0, TILE.split_k)[:, None, None] * SLICE_K + tl.arange(0, SLICE_K)[None, None, :]
+    acc0 = tl.zeros((TILE.split_k, TILE.block_n, TILE.block_m), tl.float32)
+    acc1 = acc0
+    for start in range(0, K, TILE.block_k):
+        k = (start + offsets_k).to(tl.int64)
+        x_tile = tl.load(x[None, :, None] + k * stride_k, mask=mask_m[None, :, None] & (k < K), other=0.0)
+        x_tile = tl.permute(x_tile, (0, 2, 1))
+        acc0 = dot(_load_weight_tile(weights[0], k, K), x_tile, acc0)
+        if len(weights) > 1:
+            acc1 = dot(_load_weight_tile(weights[1], k, K), x_tile, acc1)
+    return tl.trans(tl.sum(acc0, 0)), tl.trans(tl.sum(acc1, 0))
 
 
 @triton.jit
-def _tiled(
-    x: Pointer, step: Scalar, live: Block, matrices: tl.tuple, WIDTH: tl.constexpr, TILE: Constants
+def _tiled_gemm(
+    x: Pointer, stride_k: Scalar, mask_m: Block, weights: tl.tuple, K: tl.constexpr, TILE: Constants
 ) -> tl.tuple:
-    first = tl.zeros((TILE.rows, TILE.outputs), tl.float32)
-    second = first
-    for start in range(0, WIDTH, TILE.depth):
-        k = (start + tl.arange(0, TILE.depth)).to(tl.int64)[None, :]
-        part = tl.load(x[:, None] + k * step, mask=live[:, None] & (k < WIDTH), other=0.0)
-        first = dot(part, tl.trans(_columns(matrices[0], k, WIDTH)), first)
-        if len(matrices) > 1:
-            second = dot(part, tl.trans(_columns(matrices[1], k, WIDTH)), second)
-    return first, second
+    acc0 = tl.zeros((TILE.block_m, TILE.block_n), tl.float32)
+    acc1 = acc0
+    for start in range(0, K, TILE.block_k):
+        k = (start + tl.arange(0, TILE.block_k)).to(tl.int64)[None, :]
+        x_tile = tl.load(x[:, None] + k * stride_k, mask=mask_m[:, None] & (k < K), other=0.0)
+        acc0 = dot(x_tile, tl.trans(_load_weight_tile(weights[0], k, K)), acc0)
+        if len(weights) > 1:
+            acc1 = dot(x_tile, tl.trans(_load_weight_tile(weights[1], k, K)), acc1)
+    return acc0, acc1
 
 
 @triton.jit
-def _columns(matrix: tl.tuple, k: Block, WIDTH: tl.constexpr) -> Block:
-    rows, step, _ = matrix
-    return tl.load(rows[:, None] + k * step, mask=k < WIDTH, other=0.0)
+def _load_weight_tile(weight: tl.tuple, k: Block, K: tl.constexpr) -> Block:
+    rows, stride_k, _ = weight
+    return tl.load(rows[:, None] + k * stride_k, mask=k < K, other=0.0)

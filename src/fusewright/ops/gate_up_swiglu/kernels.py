@@ -1,7 +1,7 @@
 """out = silu(x @ w_gate.T + b_gate) * (x @ w_up.T + b_up), with an optional RMS norm of x first.
 
-A block takes the same rows of both matrices, so it has both factors of its outputs and neither is
-written to memory. Everything is float32 until the store.
+A program takes the same rows of both weights, so neither gate nor up is written to memory. Everything is
+float32 until the store.
 """
 
 import triton
@@ -9,44 +9,42 @@ import triton.language as tl
 from torch import Tensor
 
 from fusewright.ops.common import projection
-from fusewright.ops.common.ahead import NOTHING_AHEAD, Ahead, read_ahead
-from fusewright.ops.common.projection import begin, fetch, fetch_norm, multiply, tile_position
-from fusewright.runtime.allocation import allocator
-from fusewright.runtime.language import (
-    Constants,
-    Pointer,
-    Scalar,
-    Strides,
-    block_indices,
-    pdl_wait,
-    silu,
+from fusewright.ops.common.prefetch import NO_PREFETCH, L2Prefetch, prefetch_weight
+from fusewright.ops.common.projection import (
+    load_norm_weight,
+    matmul,
+    pdl_prologue,
+    prepare_weight,
+    tile_position,
 )
+from fusewright.runtime.allocation import allocator
+from fusewright.runtime.language import Constants, Pointer, Scalar, Strides, block_indices, pdl_wait, silu
 from fusewright.runtime.launch import Launch, strides_of
-from fusewright.runtime.layout import RowView
+from fusewright.runtime.layout import RowView, matrix_shape
 from fusewright.runtime.op import Function
 from fusewright.runtime.target import target_of
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["M"])
 def gate_up_swiglu_kernel(
-    x: Pointer, norm: Pointer, w_gate: Pointer, w_up: Pointer, b_gate: Pointer, b_up: Pointer, out: Pointer,
-    w_down: Pointer, rows: Scalar, hidden: Scalar, x_strides: Strides, gate_strides: Strides,
-    up_strides: Strides, eps: Scalar, WIDTH: tl.constexpr, TILE: Constants, AHEAD: Constants,
+    x: Pointer, norm_weight: Pointer, w_gate: Pointer, w_up: Pointer, b_gate: Pointer, b_up: Pointer,
+    out: Pointer, w_down: Pointer, M: Scalar, N: Scalar, x_strides: Strides, gate_strides: Strides,
+    up_strides: Strides, eps: Scalar, K: tl.constexpr, TILE: Constants, PREFETCH: Constants,
 ) -> None:  # fmt: skip
-    """`w_down` is only read ahead, for the kernel that follows in a decode step."""
-    begin(TILE)
-    read_ahead(w_down, tl.program_id(0), tl.num_programs(0), AHEAD)
-    row_block, output_block = tile_position(rows, tl.cdiv(hidden, TILE.outputs), TILE)
-    m, n = block_indices(row_block, TILE.rows), block_indices(output_block, TILE.outputs)
-    matrices = (
-        fetch(w_gate, gate_strides, b_gate, n, hidden, WIDTH, TILE),
-        fetch(w_up, up_strides, b_up, n, hidden, WIDTH, TILE),
+    """`w_down` is only prefetched into L2, for the next kernel of a decode step."""
+    pdl_prologue(TILE)
+    prefetch_weight(w_down, tl.program_id(0), tl.num_programs(0), PREFETCH)
+    pid_m, pid_n = tile_position(M, tl.cdiv(N, TILE.block_n), TILE)
+    m, n = block_indices(pid_m, TILE.block_m), block_indices(pid_n, TILE.block_n)
+    weights = (
+        prepare_weight(w_gate, gate_strides, b_gate, n, N, K, TILE),
+        prepare_weight(w_up, up_strides, b_up, n, N, K, TILE),
     )
-    gains = fetch_norm(norm, WIDTH, TILE)
+    norm_tiles = load_norm_weight(norm_weight, K, TILE)
     pdl_wait(TILE.use_pdl)
-    gate, up = multiply(x, x_strides, m, rows, gains, eps, matrices, WIDTH, TILE)
-    inside = (m < rows)[:, None] & (n < hidden)[None, :]
-    tl.store(out + m[:, None] * hidden + n[None, :], silu(gate) * up, mask=inside)
+    gate, up = matmul(x, x_strides, m, M, norm_tiles, eps, weights, K, TILE)
+    mask = (m < M)[:, None] & (n < N)[None, :]
+    tl.store(out + m[:, None] * N + n[None, :], silu(gate) * up, mask=mask)
 
 
 def launcher(
@@ -56,25 +54,23 @@ def launcher(
     *,
     eps: float = 0.0,
     use_pdl: bool = False,
-    ahead: Ahead = NOTHING_AHEAD,
+    prefetch: L2Prefetch = NO_PREFETCH,
     tile: projection.Tile | None = None,
 ) -> Launch:
-    rows, hidden, target = RowView(x), len(w_gate), target_of(x.device)
-    tile = tile or projection.config(
-        rows.count, hidden, rows.width, x.dtype, target, matrices=2, use_pdl=use_pdl
-    )
+    (M, K), N, target = matrix_shape(x), len(w_gate), target_of(x.device)
+    tile = tile or projection.config(M, N, K, x.dtype, target, num_weights=2, use_pdl=use_pdl)
     return Launch(
         gate_up_swiglu_kernel,
-        (tile.blocks(rows.count, hidden),),
+        (tile.num_programs(M, N),),
         x.device,
-        rows=rows.count,
-        hidden=hidden,
+        M=M,
+        N=N,
         x_strides=strides_of(x),
         gate_strides=strides_of(w_gate),
         up_strides=strides_of(w_up),
         eps=eps,
-        WIDTH=rows.width,
-        AHEAD=ahead,
+        K=K,
+        PREFETCH=prefetch,
         **tile.options(),
     )
 

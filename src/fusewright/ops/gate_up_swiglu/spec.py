@@ -4,12 +4,18 @@ from fusewright.ops.gate_up_swiglu import gate_up_swiglu, reference
 from fusewright.runtime.spec import Random, Spec, Workload
 
 
-def inputs(random: Random, rows: int, width: int, hidden: int) -> tuple[Tensor, ...]:
-    return random(rows, width), random.weight(hidden, width), random.weight(hidden, width)
+def inputs(random: Random, rows: int, hidden_size: int, intermediate_size: int) -> tuple[Tensor, ...]:
+    return (
+        random(rows, hidden_size),
+        random.weight(intermediate_size, hidden_size),
+        random.weight(intermediate_size, hidden_size),
+    )
 
 
-def cost(size: int, rows: int, width: int, hidden: int) -> tuple[int, int]:
-    return size * (rows * width + hidden * (2 * width + rows)), 4 * rows * width * hidden
+def cost(itemsize: int, rows: int, hidden_size: int, intermediate_size: int) -> tuple[int, int]:
+    return itemsize * (
+        rows * hidden_size + intermediate_size * (2 * hidden_size + rows)
+    ), 4 * rows * hidden_size * intermediate_size
 
 
 SPEC = Spec(

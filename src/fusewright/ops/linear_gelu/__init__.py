@@ -1,4 +1,4 @@
-"""A linear layer with its activation applied before the result leaves the chip."""
+"""A linear layer with its activation fused into the GEMM's epilogue."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusewright.ops.common.linear import fused_epilogue_wins, is_small, linear_gradients
+from fusewright.ops.common.linear import (
+    fused_backward_is_profitable,
+    fused_epilogue_is_profitable,
+    linear_gradients,
+)
 from fusewright.ops.linear_gelu import reference
 from fusewright.runtime import gradients
 from fusewright.runtime.autocast import autocast_like_linear, is_autocasting
@@ -32,22 +36,24 @@ def linear_activation(x: Tensor, weight: Tensor, bias: Tensor | None, activation
 
 
 def _normalize_args(
-    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, keep: bool
+    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, save_preact: bool
 ) -> tuple[Any, ...]:
-    return x, weight, bias, activation, keep or gradients.requires_grad(x, weight, bias)
+    return x, weight, bias, activation, save_preact or gradients.requires_grad(x, weight, bias)
 
 
-def _check(x: Tensor, weight: Tensor, bias: Tensor | None, *_: object) -> None:
+def _check(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, save_preact: bool) -> None:
     _checks.float_tensor("x", x)
-    _checks.matching("weight", weight, x, ("outputs", x.shape[-1]))
+    _checks.matching("weight", weight, x, ("out_features", x.shape[-1]))
     if bias is not None:
         _checks.matching("bias", bias, x, (weight.shape[0],))
 
 
-def _is_profitable(x: Tensor, weight: Tensor, _: Tensor | None, activation: str, keep: bool) -> bool:
-    if keep:
-        return x.dtype == torch.float32 or weight.shape[0] % 8 == 0 or is_small(x, weight)
-    return fused_epilogue_wins(x, weight)
+def _is_profitable(
+    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, save_preact: bool
+) -> bool:
+    if save_preact:
+        return x.dtype == torch.float32 or weight.shape[0] % 8 == 0 or fused_backward_is_profitable(x, weight)
+    return fused_epilogue_is_profitable(x, weight)
 
 
 def _backward(
@@ -57,20 +63,24 @@ def _backward(
     weight: Tensor,
     bias: Tensor | None,
     activation: str,
-    keep: bool,
-    before: Tensor,
+    save_preact: bool,
+    preact: Tensor,
 ) -> tuple[Tensor | None, ...]:
-    if is_small(x, weight):
-        found = _small_gradients(grads[0], before, x, weight, activation, *needs[:3])
-        return gradients.mask_grads(found, needs)
-    grad_before, sums = _through_activation(grads[0], before, activation)
-    grad_bias = sums.sum(0) if needs[2] else None
-    return *linear_gradients(needs, (grad_before,), x, (weight,)), grad_bias, None, None
+    needs_grad_x, needs_grad_weight, needs_grad_bias = needs[:3]
+    if fused_backward_is_profitable(x, weight):
+        results = _fused_backward(
+            grads[0], preact, x, weight, activation, needs_grad_x, needs_grad_weight, needs_grad_bias
+        )
+        return gradients.mask_grads(results, needs)
+    grad_preact, bias_partials = _activation_backward(grads[0], preact, activation)
+    grad_bias = bias_partials.sum(0) if needs_grad_bias else None
+    return *linear_gradients(needs, (grad_preact,), x, (weight,)), grad_bias, None, None
 
 
-# The second result is the activation's input if `keep`, for the backward pass, and otherwise empty.
+# The second output is the pre-activation if `save_preact`, for the backward pass, and otherwise empty.
 _op = Op(
-    "linear_gelu(Tensor x, Tensor weight, Tensor? bias, str activation, bool keep) -> (Tensor, Tensor)",
+    "linear_gelu(Tensor x, Tensor weight, Tensor? bias, str activation, bool save_preact)"
+    " -> (Tensor, Tensor)",
     normalize_args=_normalize_args,
     check=_check,
     reference=reference.linear_activation,
@@ -78,14 +88,14 @@ _op = Op(
     saved_outputs=(1,),
     is_profitable=_is_profitable,
 )
-_through_activation = Op(
-    "activation_backward(Tensor grad, Tensor before, str activation) -> (Tensor, Tensor)",
+_activation_backward = Op(
+    "activation_backward(Tensor grad, Tensor preact, str activation) -> (Tensor, Tensor)",
     reference=reference.activation_backward,
     plan="linear_gelu.backward:plan_activation",
 )
-_small_gradients = Op(
-    "linear_gelu_gradients(Tensor grad, Tensor before, Tensor x, Tensor weight, str activation, bool for_x,"
-    " bool for_weight, bool for_bias) -> (Tensor, Tensor, Tensor)",
+_fused_backward = Op(
+    "linear_gelu_gradients(Tensor grad, Tensor preact, Tensor x, Tensor weight, str activation,"
+    " bool needs_grad_x, bool needs_grad_weight, bool needs_grad_bias) -> (Tensor, Tensor, Tensor)",
     reference=reference.gradients,
-    plan="linear_gelu.backward:plan_small",
+    plan="linear_gelu.backward:plan_fused",
 )

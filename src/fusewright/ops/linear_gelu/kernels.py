@@ -1,8 +1,8 @@
 """out = activation(x @ w.T + bias)
 
-The product is never read back: inference writes one tensor where PyTorch writes two and reads one, and
-training writes the activation's input beside it. With that second store cuBLAS and a separate
-activation are quicker, so `auto` trains on those, unless the rows are few. Float32 until the stores.
+The GEMM's result is never read back: inference writes one tensor where PyTorch writes two and reads one.
+Training also stores the pre-activation. With that second store, cuBLAS followed by a separate activation
+kernel is faster, so `auto` trains that way unless M is small. Float32 until the stores.
 """
 
 import torch.nn.functional as F
@@ -12,8 +12,8 @@ from torch import Tensor
 
 from fusewright.ops.common import projection
 from fusewright.ops.common.activations import Activation, activate
-from fusewright.ops.common.linear import fused_epilogue_wins
-from fusewright.ops.common.projection import fetch, multiply, tile_position
+from fusewright.ops.common.linear import fused_epilogue_is_profitable
+from fusewright.ops.common.projection import matmul, prepare_weight, tile_position
 from fusewright.runtime.allocation import allocator
 from fusewright.runtime.backend import requested_backend
 from fusewright.runtime.language import Constants, Pointer, Scalar, Strides, block_indices
@@ -23,75 +23,81 @@ from fusewright.runtime.op import Function
 from fusewright.runtime.target import target_of
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["M"])
 def linear_gelu_kernel(
-    x: Pointer, w: Pointer, bias: Pointer, out: Pointer, before: Pointer, rows: Scalar, outputs: Scalar,
-    x_strides: Strides, w_strides: Strides, WIDTH: tl.constexpr, TILE: Constants, KIND: Constants,
+    x: Pointer, w: Pointer, bias: Pointer, out: Pointer, preact: Pointer, M: Scalar, N: Scalar,
+    x_strides: Strides, w_strides: Strides, K: tl.constexpr, TILE: Constants, ACTIVATION: Constants,
 ) -> None:  # fmt: skip
-    row_block, output_block = tile_position(rows, tl.cdiv(outputs, TILE.outputs), TILE)
-    m, n = block_indices(row_block, TILE.rows), block_indices(output_block, TILE.outputs)
-    matrix = fetch(w, w_strides, bias, n, outputs, WIDTH, TILE)
-    y = multiply(x, x_strides, m, rows, (), 0.0, (matrix,), WIDTH, TILE)[0]
-    place, inside = m[:, None] * outputs + n[None, :], (m < rows)[:, None] & (n < outputs)[None, :]
-    if before is not None:
-        tl.store(before + place, y, mask=inside)
-    tl.store(out + place, activate(y, KIND), mask=inside)
+    pid_m, pid_n = tile_position(M, tl.cdiv(N, TILE.block_n), TILE)
+    m, n = block_indices(pid_m, TILE.block_m), block_indices(pid_n, TILE.block_n)
+    weight = prepare_weight(w, w_strides, bias, n, N, K, TILE)
+    z = matmul(x, x_strides, m, M, (), 0.0, (weight,), K, TILE)[0]
+    offsets, mask = m[:, None] * N + n[None, :], (m < M)[:, None] & (n < N)[None, :]
+    if preact is not None:
+        tl.store(preact + offsets, z, mask=mask)
+    tl.store(out + offsets, activate(z, ACTIVATION), mask=mask)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["M"])
 def activation_kernel(
-    before: Pointer, out: Pointer, rows: Scalar, WIDTH: tl.constexpr, BLOCK: tl.constexpr, KIND: Constants
+    preact: Pointer, out: Pointer, M: Scalar, N: tl.constexpr, BLOCK: tl.constexpr, ACTIVATION: Constants
 ) -> None:
     i = block_indices(tl.program_id(0), BLOCK)
-    inside = i < rows.to(tl.int64) * WIDTH
-    tl.store(out + i, activate(tl.load(before + i, mask=inside).to(tl.float32), KIND), mask=inside)
+    mask = i < M.to(tl.int64) * N
+    tl.store(out + i, activate(tl.load(preact + i, mask=mask).to(tl.float32), ACTIVATION), mask=mask)
 
 
-def plan(x: Tensor, weight: Tensor, _: Tensor | None, activation: str, keep: bool) -> Function:
-    rows, outputs, target = RowView(x), len(weight), target_of(x.device)
-    if keep and requested_backend() == "auto" and not (rows.count <= 512 and fused_epilogue_wins(x, weight)):
+def plan(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, save_preact: bool) -> Function:
+    rows, (M, K), N, target = RowView(x), matrix_shape(x), len(weight), target_of(x.device)
+    if (
+        save_preact
+        and requested_backend() == "auto"
+        and not (M <= 512 and fused_epilogue_is_profitable(x, weight))
+    ):
         return plan_after_cublas(x, weight, activation)
-    tile = projection.config(rows.count, outputs, rows.width, x.dtype, target)
+    tile = projection.config(M, N, K, x.dtype, target)
     launch = Launch(
         linear_gelu_kernel,
-        (tile.blocks(rows.count, outputs),),
+        (tile.num_programs(M, N),),
         x.device,
-        rows=rows.count,
-        outputs=outputs,
+        M=M,
+        N=N,
         x_strides=strides_of(x),
         w_strides=strides_of(weight),
-        WIDTH=rows.width,
-        KIND=Activation.of(activation, x.dtype, target),
+        K=K,
+        ACTIVATION=Activation.of(activation, x.dtype, target),
         **tile.options(),
     )
-    new_out = allocator((*rows.leading, outputs), x.dtype, x.device)
-    new_before = new_out if keep else allocator((0,), x.dtype, x.device)
+    new_out = allocator((*rows.leading, N), x.dtype, x.device)
+    new_preact = new_out if save_preact else allocator((0,), x.dtype, x.device)
 
-    def run(x: Tensor, weight: Tensor, bias: Tensor | None, *_: object) -> tuple[Tensor, Tensor]:
-        out, before = new_out(), new_before()
-        launch(rows(x), weight, None if bias is None else bias.contiguous(), out, before if keep else None)
-        return out, before
+    def run(x: Tensor, weight: Tensor, bias: Tensor | None, *options: object) -> tuple[Tensor, Tensor]:
+        out, preact = new_out(), new_preact()
+        launch(
+            rows(x), weight, None if bias is None else bias.contiguous(), out, preact if save_preact else None
+        )
+        return out, preact
 
     return run
 
 
 def plan_after_cublas(x: Tensor, weight: Tensor, activation: str) -> Function:
-    rows, outputs, block = matrix_shape(x)[0], len(weight), 2048
-    kind = Activation.of(activation, x.dtype, target_of(x.device))
+    """A cuBLAS GEMM, followed by our activation kernel."""
+    M, N, block = matrix_shape(x)[0], len(weight), 2048
     launch = Launch(
         activation_kernel,
-        (cdiv(rows * outputs, block),),
+        (cdiv(M * N, block),),
         x.device,
-        rows=rows,
-        WIDTH=outputs,
+        M=M,
+        N=N,
         BLOCK=block,
-        KIND=kind,
+        ACTIVATION=Activation.of(activation, x.dtype, target_of(x.device)),
     )
-    new_out = allocator((*x.shape[:-1], outputs), x.dtype, x.device)
+    new_out = allocator((*x.shape[:-1], N), x.dtype, x.device)
 
-    def run(x: Tensor, weight: Tensor, bias: Tensor | None, *_: object) -> tuple[Tensor, Tensor]:
-        out, before = new_out(), F.linear(x, weight, bias).contiguous()
-        launch(before, out)
-        return out, before
+    def run(x: Tensor, weight: Tensor, bias: Tensor | None, *options: object) -> tuple[Tensor, Tensor]:
+        out, preact = new_out(), F.linear(x, weight, bias).contiguous()
+        launch(preact, out)
+        return out, preact
 
     return run

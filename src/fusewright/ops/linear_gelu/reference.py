@@ -7,7 +7,7 @@ from torch import Tensor
 from fusewright.ops.common.linear import as_matrix, layer_gradients
 from fusewright.runtime.layout import cdiv, upcast
 
-SUMMED_ROWS = 128  # the bias gradient comes as one float32 sum for each run of this many rows
+ROWS_PER_PARTIAL = 128  # rows in each float32 partial sum of the bias gradient
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
@@ -18,30 +18,30 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def linear_activation(
-    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, keep: bool
+    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, save_preact: bool
 ) -> tuple[Tensor, Tensor]:
-    before = F.linear(x, weight, bias)
-    return ACTIVATIONS[activation](before), before if keep else x.new_empty(0)
+    preact = F.linear(x, weight, bias)
+    return ACTIVATIONS[activation](preact), preact if save_preact else x.new_empty(0)
 
 
-def through_activation(grad: Tensor, before: Tensor, activation: str) -> Tensor:
-    """`grad` times the activation's slope."""
+def through_activation(grad: Tensor, preact: Tensor, activation: str) -> Tensor:
+    """`grad` times the activation's derivative."""
     if activation == "relu":
-        return torch.ops.aten.threshold_backward(grad, before, 0)
+        return torch.ops.aten.threshold_backward(grad, preact, 0)
     if activation == "silu":
-        return torch.ops.aten.silu_backward(grad, before)
-    return torch.ops.aten.gelu_backward(grad, before, approximate="none" if activation == "gelu" else "tanh")
+        return torch.ops.aten.silu_backward(grad, preact)
+    return torch.ops.aten.gelu_backward(grad, preact, approximate="none" if activation == "gelu" else "tanh")
 
 
-def activation_backward(grad: Tensor, before: Tensor, activation: str) -> tuple[Tensor, Tensor]:
-    result = through_activation(grad, before, activation)
-    matrix = upcast(as_matrix(result))
-    runs = cdiv(matrix.shape[0], SUMMED_ROWS)
-    padded = F.pad(matrix, (0, 0, 0, runs * SUMMED_ROWS - matrix.shape[0]))
-    return result, padded.view(runs, SUMMED_ROWS, matrix.shape[1]).sum(1)
+def activation_backward(grad: Tensor, preact: Tensor, activation: str) -> tuple[Tensor, Tensor]:
+    grad_preact = through_activation(grad, preact, activation)
+    matrix = upcast(as_matrix(grad_preact))
+    num_partials = cdiv(matrix.shape[0], ROWS_PER_PARTIAL)
+    padded = F.pad(matrix, (0, 0, 0, num_partials * ROWS_PER_PARTIAL - matrix.shape[0]))
+    return grad_preact, padded.view(num_partials, ROWS_PER_PARTIAL, matrix.shape[1]).sum(1)
 
 
 def gradients(
-    grad: Tensor, before: Tensor, x: Tensor, weight: Tensor, activation: str, *needs: bool
+    grad: Tensor, preact: Tensor, x: Tensor, weight: Tensor, activation: str, *needs: bool
 ) -> tuple[Tensor, ...]:
-    return layer_gradients(through_activation(grad, before, activation), x, weight, *needs)
+    return layer_gradients(through_activation(grad, preact, activation), x, weight, *needs)

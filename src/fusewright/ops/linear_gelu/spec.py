@@ -4,18 +4,14 @@ from fusewright.ops.linear_gelu import linear_gelu
 from fusewright.runtime.spec import Spec, Workload
 
 
-def cost(size: int, rows: int, width: int, outputs: int) -> tuple[int, int]:
-    return size * (rows * width + outputs * (width + 1 + rows)), 2 * rows * width * outputs
+def cost(itemsize: int, M: int, K: int, N: int) -> tuple[int, int]:
+    return itemsize * (M * K + N * (K + 1 + M)), 2 * M * K * N
 
 
 SPEC = Spec(
     linear_gelu,
     dims=("rows", "width", "outputs"),
-    inputs=lambda random, rows, width, n: (
-        random(rows, width, scale=2.0),
-        random.weight(n, width),
-        random(n),
-    ),
+    inputs=lambda random, M, K, N: (random(M, K, scale=2.0), random.weight(N, K), random(N)),
     cases=((1, 600, 77), (16, 600, 77), (17, 100, 150), (1100, 64, 150)),
     workloads=(
         Workload((8192, 768, 3072), targets={"device": 1.0}),

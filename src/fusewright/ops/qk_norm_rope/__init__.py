@@ -1,4 +1,4 @@
-"""An RMS norm of each head and then rotary position embedding, as in Qwen3. For `patch`."""
+"""QK norm (an RMS norm of each head) fused with RoPE, as in Qwen3. Used by `patch` and the generator."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusewright.ops.qk_norm_rope import reference
 from fusewright.ops.rms_norm import widened_if_unlike
-from fusewright.ops.rope import check, prepared
+from fusewright.ops.rope import check_args, prepare_args
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.gradients import mask_grads
 from fusewright.runtime.op import Op
@@ -19,14 +19,14 @@ def qk_norm_rope(
     q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor, eps: float = 1e-6
 ) -> tuple[Tensor, Tensor]:
     """Return `rope(rms_norm(q, q_weight, eps), rms_norm(k, k_weight, eps), cos, sin)`."""
-    q, k, cos, sin = prepared(q, k, cos, sin)
+    q, k, cos, sin = prepare_args(q, k, cos, sin)
     return _op(q, k, widened_if_unlike(q_weight, q), widened_if_unlike(k_weight, q), cos, sin, eps)
 
 
 def _check(
     q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor, eps: float
 ) -> None:
-    check(_checks, q, k, cos, sin)
+    check_args(_checks, q, k, cos, sin)
     _checks.matching("q_weight", q_weight, q, (q.shape[-1],), or_float32=True)
     _checks.matching("k_weight", k_weight, q, (q.shape[-1],), or_float32=True)
     _checks.number("eps", eps, 0)

@@ -6,9 +6,11 @@ from fusewright.ops.rope import spec as rope
 from fusewright.runtime.spec import Random, Spec, Workload
 
 
-def eager(q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, *angles: Tensor) -> tuple[Tensor, Tensor]:
+def eager(
+    q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor
+) -> tuple[Tensor, Tensor]:
     q, k = F.rms_norm(q, q_weight.shape, q_weight, 1e-6), F.rms_norm(k, k_weight.shape, k_weight, 1e-6)
-    return rope.SPEC.eager(q, k, *angles)
+    return rope.SPEC.eager(q, k, cos, sin)
 
 
 def inputs(random: Random, *shape: int) -> tuple[Tensor, ...]:

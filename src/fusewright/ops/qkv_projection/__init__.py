@@ -4,7 +4,13 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from fusewright.ops.common.linear import as_matrix, is_small, kernel_wins, layer_gradients, linear_gradients
+from fusewright.ops.common.linear import (
+    as_matrix,
+    fused_backward_is_profitable,
+    is_skinny,
+    layer_gradients,
+    linear_gradients,
+)
 from fusewright.ops.qkv_projection import reference
 from fusewright.runtime.autocast import autocast_like_linear, is_autocasting
 from fusewright.runtime.checks import Checks
@@ -21,9 +27,9 @@ def qkv_projection(
     bk: Tensor | None = None,
     bv: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Return `(x @ wq.T + bq, x @ wk.T + bk, x @ wv.T + bv)` for `x[..., width]`.
+    """Return `(x @ wq.T + bq, x @ wk.T + bk, x @ wv.T + bv)` for `x[..., hidden_size]`.
 
-    Weights are `[outputs, width]`, each with its own number of outputs. Any bias may be None.
+    Weights are `[out_features, hidden_size]`, and may differ in `out_features`. Any bias may be None.
     """
     if is_autocasting():
         x, wq, wk, wv, bq, bk, bv = autocast_like_linear(x, wq, wk, wv, bq, bk, bv)
@@ -34,29 +40,29 @@ def _check(x: Tensor, wq: Tensor, wk: Tensor, wv: Tensor, *biases: Tensor | None
     check = Checks("qkv_projection")
     check.float_tensor("x", x)
     for letter, weight, bias in zip("qkv", (wq, wk, wv), biases, strict=True):
-        check.matching(f"w{letter}", weight, x, ("outputs", x.shape[-1]))
+        check.matching(f"w{letter}", weight, x, ("out_features", x.shape[-1]))
         if bias is not None:
             check.matching(f"b{letter}", bias, x, (weight.shape[0],))
 
 
-def _is_small(x: Tensor, *weights: Tensor) -> bool:
-    return kernel_wins(x) and all(is_small(x, weight) for weight in weights)
-
-
 def _backward(
-    needs: Sequence[bool], grads: Sequence[Tensor], x: Tensor, *rest: Tensor
-) -> tuple[Tensor | None, ...]:
-    weights = rest[:3]
-    if not _is_small(x, *weights):
-        biases = [
-            as_matrix(grad).sum(0) if need else None for need, grad in zip(needs[4:], grads, strict=True)
+    needs: Sequence[bool], grads: Sequence[Tensor], x: Tensor, wq: Tensor, wk: Tensor, wv: Tensor,
+    *biases: Tensor | None,
+) -> tuple[Tensor | None, ...]:  # fmt: skip
+    weights = (wq, wk, wv)
+    needs_grad_x, needs_grad_weights, needs_grad_biases = needs[0], needs[1:4], needs[4:]
+    if not (is_skinny(x) and all(fused_backward_is_profitable(x, weight) for weight in weights)):
+        bias_sums = [
+            as_matrix(grad).sum(0) if need else None
+            for need, grad in zip(needs_grad_biases, grads, strict=True)
         ]
-        return *linear_gradients(needs, grads, x, weights), *biases
-    layers = [
-        _small_gradients(grads[i], x, weights[i], needs[0], needs[1 + i], needs[4 + i]) for i in range(3)
+        return *linear_gradients(needs, grads, x, weights), *bias_sums
+    per_projection = [
+        _fused_backward(grads[i], x, weights[i], needs_grad_x, needs_grad_weights[i], needs_grad_biases[i])
+        for i in range(3)
     ]
-    for_x, for_weights, for_biases = zip(*layers, strict=True)
-    return mask_grads((for_x[0] + for_x[1] + for_x[2], *for_weights, *for_biases), needs)
+    (via_q, via_k, via_v), grad_weights, grad_biases = zip(*per_projection, strict=True)
+    return mask_grads((via_q + via_k + via_v, *grad_weights, *grad_biases), needs)
 
 
 _op = Op(
@@ -65,11 +71,11 @@ _op = Op(
     check=_check,
     reference=reference.qkv_projection,
     backward=_backward,
-    is_profitable=kernel_wins,
+    is_profitable=lambda x, *parameters: is_skinny(x),
 )
-_small_gradients = Op(
-    "linear_gradients(Tensor grad, Tensor x, Tensor weight, bool for_x, bool for_weight, bool for_bias)"
-    " -> (Tensor, Tensor, Tensor)",
+_fused_backward = Op(
+    "linear_gradients(Tensor grad, Tensor x, Tensor weight, bool needs_grad_x, bool needs_grad_weight,"
+    " bool needs_grad_bias) -> (Tensor, Tensor, Tensor)",
     reference=layer_gradients,
     plan="common.linear_backward:plan",
 )

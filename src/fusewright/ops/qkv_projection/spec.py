@@ -4,14 +4,20 @@ from fusewright.ops.qkv_projection import qkv_projection, reference
 from fusewright.runtime.spec import Random, Spec, Workload
 
 
-def inputs(random: Random, rows: int, width: int, q: int, kv: int) -> tuple[Tensor, ...]:
-    sizes = (q, kv, kv)
-    return random(rows, width), *[random.weight(n, width) for n in sizes], *[random(n) for n in sizes]
+def inputs(random: Random, rows: int, hidden_size: int, q_size: int, kv_size: int) -> tuple[Tensor, ...]:
+    sizes = (q_size, kv_size, kv_size)
+    return (
+        random(rows, hidden_size),
+        *[random.weight(n, hidden_size) for n in sizes],
+        *[random(n) for n in sizes],
+    )
 
 
-def cost(size: int, rows: int, width: int, q: int, kv: int) -> tuple[int, int]:
-    outputs = q + 2 * kv
-    return size * (rows * width + outputs * (width + 1 + rows)), 2 * rows * width * outputs
+def cost(itemsize: int, rows: int, hidden_size: int, q_size: int, kv_size: int) -> tuple[int, int]:
+    out_features = q_size + 2 * kv_size
+    return itemsize * (
+        rows * hidden_size + out_features * (hidden_size + 1 + rows)
+    ), 2 * rows * hidden_size * out_features
 
 
 SPEC = Spec(

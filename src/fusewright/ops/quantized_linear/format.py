@@ -1,21 +1,22 @@
-"""The one layout that every quantised weight is kept in.
+"""The packed layout shared by every quantised format.
 
     weight = scale · (code − zero) + offset
 
-A row is a run of 32-bit words with four sections. Weights come in blocks of 32, or eight quads:
+A row is a sequence of 32-bit words in four sections. Weights come in blocks of 32, and a block is eight quads
+of four consecutive weights:
 
-- Codes. With 8 bits, a word is a quad. With fewer, these are the low 4 bits: quad i is in the low halves of
-  word i's bytes, and quad i + 4 in the high halves.
-- High bits, for 5 and 6. Each byte of a word holds the high bits of one weight from eight or four quads.
+- Codes. With 8 bits, a word is a quad. With fewer, these are the low 4 bits: quad i is in the low nibbles of
+  word i, and quad i + 4 in the high nibbles.
+- High bits, for 5 and 6 bits. Each byte of a word holds the high bits of one weight from eight or four quads.
 - For each group, its scale and then any offset: float16, or if `nested`, int8.
-- If `nested`, for each 256 weights, the two float16 numbers that those int8 are multiplied by.
+- If `nested` (the K-quants), for each super-block of 256 weights, the two float16 factors of those int8.
 """
 
 from typing import NamedTuple
 
 from fusewright.runtime.layout import cdiv
 
-BLOCK, SUPER = 32, 256
+BLOCK_SIZE, SUPER_BLOCK_SIZE = 32, 256
 
 
 class Format(NamedTuple):
@@ -27,33 +28,32 @@ class Format(NamedTuple):
 
     @property
     def entry_bytes(self) -> int:
-        """Of one group's scale and offset."""
+        """The size of one group's scale and offset."""
         return (1 if self.nested else 2) * (1 + self.offsets)
 
 
 class Layout(NamedTuple):
-    """A format, and the word at which each section begins in a row of some width."""
+    """A format, and the word offset of each section within a row of a given length."""
 
     bits: int
     group: int
     zero: int
     offsets: bool
     nested: bool
-    high: int
+    high: int  # the high bits
     scales: int
-    supers: int
-    words: int  # rows begin at multiples of 16 bytes
+    supers: int  # the super-block scales
+    words: int  # per row, padded to a multiple of 16 bytes
 
     @staticmethod
-    def of(format: Format, width: int) -> "Layout":
-        blocks = cdiv(width, BLOCK)
-        high = blocks * (8 if format.bits == 8 else 4)
-        scales = high + blocks * (format.bits % 4)
-        supers = scales + cdiv(cdiv(blocks * BLOCK, format.group) * format.entry_bytes, 4)
-        return Layout(
-            *format, high, scales, supers, cdiv(supers + (cdiv(width, SUPER) if format.nested else 0), 4) * 4
-        )
+    def of(format: Format, in_features: int) -> "Layout":
+        num_blocks = cdiv(in_features, BLOCK_SIZE)
+        high = num_blocks * (8 if format.bits == 8 else 4)
+        scales = high + num_blocks * (format.bits % 4)
+        supers = scales + cdiv(cdiv(num_blocks * BLOCK_SIZE, format.group) * format.entry_bytes, 4)
+        end = supers + (cdiv(in_features, SUPER_BLOCK_SIZE) if format.nested else 0)
+        return Layout(*format, high, scales, supers, cdiv(end, 4) * 4)
 
 
-# For a kernel that takes unquantised matrices beside quantised ones.
-DENSE = Layout(0, BLOCK, 0, False, False, 0, 0, 0, 0)
+# An unquantised weight, in a kernel that also takes quantised ones.
+DENSE = Layout(0, BLOCK_SIZE, 0, False, False, 0, 0, 0, 0)

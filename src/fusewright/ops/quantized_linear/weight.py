@@ -1,4 +1,4 @@
-"""A quantised matrix, and making one."""
+"""`QuantizedWeight`, and round-to-nearest quantisation."""
 
 import math
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusewright.ops.quantized_linear import reference
-from fusewright.ops.quantized_linear.format import BLOCK, Format, Layout
+from fusewright.ops.quantized_linear.format import BLOCK_SIZE, Format, Layout
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.layout import cdiv
 
@@ -18,10 +18,10 @@ BITS = {"int8": 8, "int4": 4}
 
 @dataclass(frozen=True, eq=False)
 class QuantizedWeight:
-    """An `[out, in]` matrix, as `quantize` makes it. Each row is a row of packed words in `data`."""
+    """An `[out, in]` matrix from `quantize`. `data` holds a row of packed words for each of its rows."""
 
     data: Tensor
-    width: int
+    width: int  # in_features
     format: Format
 
     @property
@@ -62,33 +62,37 @@ def quantize(weight: Tensor, format: str, *, group_size: int = 64) -> QuantizedW
 
 
 def format_of(name: str, group_size: int) -> Format:
-    return Format(BITS[name], 16 if group_size % BLOCK else group_size, offsets=True)
+    return Format(BITS[name], 16 if group_size % BLOCK_SIZE else group_size, offsets=True)
 
 
 @torch.no_grad()
 def quantize_onto(device: Any, weight: Tensor, name: str, group_size: int, label: str) -> QuantizedWeight:
-    """A strip of rows at a time, so that `device` never holds the whole unquantised matrix."""
-    (rows, width), format = weight.shape, format_of(name, group_size)
-    data = torch.zeros(rows, Layout.of(format, width).words, dtype=torch.int32, device=device)
+    """Quantise a chunk of rows at a time, so that `device` never holds the whole unquantised matrix.
+
+    `name` is a key of `BITS`, and `label` names the weight in errors.
+    """
+    (out_features, in_features), format = weight.shape, format_of(name, group_size)
+    data = torch.zeros(out_features, Layout.of(format, in_features).words, dtype=torch.int32, device=device)
     if not weight.numel() or data.is_meta:
-        return QuantizedWeight(data, width, format)
-    for strip in reference.strips(rows, width, data.device):
-        values = weight[strip].to(device).float()
-        groups = F.pad(values, (0, -width % group_size), "replicate").unflatten(1, (-1, group_size))
-        lowest, highest = groups.aminmax(dim=2, keepdim=True)
-        offsets = _in_float16(lowest, -math.inf)
-        scales = _in_float16((highest - offsets) / (2**format.bits - 1), math.inf)
-        if not (entries := torch.cat((scales, offsets), 2)).isfinite().all():
+        return QuantizedWeight(data, in_features, format)
+    num_groups = cdiv(in_features, format.group)
+    for rows in reference.row_chunks(out_features, in_features, data.device):
+        values = weight[rows].to(device).float()
+        groups = F.pad(values, (0, -in_features % group_size), "replicate").unflatten(1, (-1, group_size))
+        group_min, group_max = groups.aminmax(dim=2, keepdim=True)
+        offsets = _round_to_float16(group_min, -math.inf)
+        scales = _round_to_float16((group_max - offsets) / (2**format.bits - 1), math.inf)
+        if not (qparams := torch.cat((scales, offsets), 2)).isfinite().all():
             got = f"a magnitude of {float(values.abs().max())}"
             Checks("quantize").fail(label, "be finite, and within the range of float16", got)
         codes = ((groups - offsets) / scales.float().clamp(min=2**-24)).round().clamp(0, 2**format.bits - 1)
-        entries = entries.repeat_interleave(group_size // format.group, 1)[:, : cdiv(width, format.group)]
-        data[strip] = reference.pack(format, codes.flatten(1)[:, :width].to(torch.uint8), entries)
-    return QuantizedWeight(data, width, format)
+        qparams = qparams.repeat_interleave(group_size // format.group, 1)[:, :num_groups]
+        data[rows] = reference.pack(format, codes.flatten(1)[:, :in_features].to(torch.uint8), qparams)
+    return QuantizedWeight(data, in_features, format)
 
 
-def _in_float16(x: Tensor, towards: float) -> Tensor:
-    """Rounded one way, so that the codes still span the whole group."""
+def _round_to_float16(x: Tensor, towards: float) -> Tensor:
+    """Directed rounding, so that the codes still span the whole range of the group."""
     rounded = x.half()
     overshot = rounded > x if towards < 0 else rounded < x
     return torch.where(overshot, rounded.nextafter(rounded.new_tensor(towards)), rounded)

@@ -1,8 +1,8 @@
-"""out[i] = x[i]·cos[i] ∓ x[partner of i]·sin[i], for q and k in one launch, perhaps after an RMS norm.
+"""out = x·cos + rotate_half(x)·sin, for q and k in one launch, with an optional RMS norm of each head first.
 
-Each element is read from memory once and written once, where PyTorch makes five passes for each of the
-two tensors. Float32 until the store. The results are stored token by token, the order in which
-projections produce them and attention kernels read them.
+Each element is read from memory once and written once, where PyTorch makes five passes over each of the two
+tensors. Float32 until the store. The outputs are token-major in memory (BSHD), the layout that projections
+produce and attention kernels read.
 """
 
 from typing import Any, NamedTuple
@@ -17,123 +17,138 @@ from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import cdiv, next_power_of_2
 from fusewright.runtime.op import Function
 
-BLOCK = 1024  # elements, for one warp or with a norm two, by a sweep on an H100
+BLOCK_ELEMENTS = 1024  # per program of one warp, or of two with the norm; from a sweep on an H100
 
 
-class Sizes(NamedTuple):
-    q_heads: int
-    k_heads: int
-    channels: int
-    rotated: int
-    together: int  # heads in a block
-    columns: int
+class Config(NamedTuple):
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    rotary_dim: int
+    block_h: int  # heads per program
+    block_d: int  # `head_dim`, padded to a power of two
 
 
-class Layout:
-    """A block takes some heads of q or of k. Each tensor's results have a fresh one from `allocators`."""
+class Tiling:
+    """What the RoPE kernels' launches share. A program takes `block_h` heads of either q or k."""
 
     def __init__(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> None:
-        batch, _, tokens, channels = q.shape
-        heads, columns = (q.shape[1], k.shape[1]), next_power_of_2(channels)
-        self.sizes = Sizes(*heads, channels, cos.shape[2], max(1, BLOCK // columns), columns)
-        self.device, self.places = q.device, batch * tokens
-        self.across = sum(cdiv(count, self.sizes.together) for count in heads)
-        self.fixed = {"tokens": tokens, "strides": strides_of(q, k), "angle_strides": strides_of(cos, sin)}
-        self.allocators = [
-            allocator(x.shape, x.dtype, x.device, (tokens * count * channels, channels, count * channels, 1))
-            for x, count in zip((q, k), heads, strict=True)
-        ]
+        batch, num_heads, seq_len, head_dim = q.shape
+        num_kv_heads, block_d = k.shape[1], next_power_of_2(head_dim)
+        block_h = max(1, BLOCK_ELEMENTS // block_d)
+        self.device, self.num_tokens = q.device, batch * seq_len
+        self.num_head_blocks = cdiv(num_heads, block_h) + cdiv(num_kv_heads, block_h)
+        self.new_q, self.new_k = (
+            allocator(x.shape, x.dtype, x.device, (seq_len * heads * head_dim, head_dim, heads * head_dim, 1))
+            for x, heads in ((q, num_heads), (k, num_kv_heads))
+        )
+        self._arguments = {
+            "seq_len": seq_len,
+            "qk_strides": broadcast_strides(q, k),
+            "cos_sin_strides": broadcast_strides(cos, sin),
+            "CONFIG": Config(num_heads, num_kv_heads, head_dim, cos.shape[2], block_h, block_d),
+        }
 
-    def launch(self, kernel: Any, grid: tuple[int, ...], warps: int = 1, **fixed: Any) -> Launch:
-        return Launch(kernel, grid, self.device, S=self.sizes, num_warps=warps, **self.fixed, **fixed)
+    def launcher(self, kernel: Any, grid: tuple[int, ...], num_warps: int = 1, **arguments: Any) -> Launch:
+        return Launch(kernel, grid, self.device, num_warps=num_warps, **self._arguments, **arguments)
 
 
-def strides_of(*tensors: Tensor) -> tuple[tuple[int, ...], ...]:
-    """With 0 for a dimension of size 1, which both broadcasts it and keeps token counts out."""
+def broadcast_strides(*tensors: Tensor) -> tuple[tuple[int, ...], ...]:
+    """Strides with 0 for a dimension of size 1. That broadcasts it, and avoids specialising on lengths."""
     return tuple(
-        tuple(step * (size > 1) for size, step in zip(x.shape, x.stride(), strict=True)) for x in tensors
+        tuple(stride * (size > 1) for size, stride in zip(x.shape, x.stride(), strict=True)) for x in tensors
     )
 
 
 @triton.jit
-def partners(channels: Block, ROTATED: tl.constexpr) -> tl.tuple:
-    """The channel that each one pairs with, and the sign of that partner's term."""
-    return (channels + ROTATED // 2) % max(ROTATED, 1), tl.where(channels < ROTATED // 2, -1.0, 1.0)
+def rotate_half_indices(d: Block, ROTARY_DIM: tl.constexpr) -> tl.tuple:
+    """`(index, sign)` such that `rotate_half(x)[d] = sign · x[index]`."""
+    return (d + ROTARY_DIM // 2) % max(ROTARY_DIM, 1), tl.where(d < ROTARY_DIM // 2, -1.0, 1.0)
 
 
 @triton.jit
-def load_angles(
-    cos: Pointer,
-    sin: Pointer,
-    strides: tl.tuple,
-    b: Scalar,
-    t: Scalar,
-    S: Constants,
-    TRANSPOSED: tl.constexpr,
+def load_cos_sin(
+    cos: Pointer, sin: Pointer, strides: tl.tuple, b: Scalar, t: Scalar, CONFIG: Constants,
+    BACKWARD: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """A token's cos, and its sin times the sign of `rotate_half`. BACKWARD transposes the rotation."""
+    cos_strides, sin_strides = strides
+    d = block_indices(0, CONFIG.block_d)[None, :]
+    paired, sign = rotate_half_indices(d, CONFIG.rotary_dim)
+    cos, sin = cos + b * cos_strides[0] + t * cos_strides[1], sin + b * sin_strides[0] + t * sin_strides[1]
+    c = tl.load(cos + d * cos_strides[2], mask=d < CONFIG.rotary_dim, other=1.0)
+    s = tl.load(sin + (paired if BACKWARD else d) * sin_strides[2], mask=d < CONFIG.rotary_dim, other=0.0)
+    return c.to(tl.float32), s * (-sign if BACKWARD else sign)
+
+
+@triton.jit
+def load_pairs(heads: Pointer, stride_d: Scalar, mask_h: Block, CONFIG: Constants) -> tl.tuple:
+    """The heads at these pointers in float32: as they are, and with their rotary halves swapped."""
+    d = block_indices(0, CONFIG.block_d)[None, :]
+    values = tl.load(heads + d * stride_d, mask=mask_h & (d < CONFIG.head_dim), other=0.0)
+    mask = mask_h & (d < CONFIG.rotary_dim)
+    paired, _ = rotate_half_indices(d, CONFIG.rotary_dim)
+    swapped = tl.load(heads + paired * stride_d, mask=mask, other=0.0)
+    return values.to(tl.float32), swapped.to(tl.float32)
+
+
+@triton.jit
+def load_heads(
+    x: Pointer, strides: Strides, b: Scalar, h: Block, t: Scalar, num_heads: Scalar, CONFIG: Constants
 ) -> tl.tuple:
-    """What multiplies each channel of a token, and what multiplies its partner."""
-    d = block_indices(0, S.columns)[None, :]
-    other, sign = partners(d, S.rotated)
-    cos, sin = cos + b * strides[0][0] + t * strides[0][1], sin + b * strides[1][0] + t * strides[1][1]
-    c = tl.load(cos + d * strides[0][2], mask=d < S.rotated, other=1.0)
-    s = tl.load(sin + (other if TRANSPOSED else d) * strides[1][2], mask=d < S.rotated, other=0.0)
-    return c.to(tl.float32), s * (-sign if TRANSPOSED else sign)
-
-
-@triton.jit
-def load_pairs(first: Pointer, step: Scalar, exists: Block, S: Constants) -> tl.tuple:
-    """Every channel of the heads that begin at `first`, and its partner."""
-    d = block_indices(0, S.columns)[None, :]
-    own = tl.load(first + d * step, mask=exists & (d < S.channels), other=0.0)
-    partner = tl.load(first + partners(d, S.rotated)[0] * step, mask=exists & (d < S.rotated), other=0.0)
-    return own.to(tl.float32), partner.to(tl.float32)
+    """`load_pairs` of `x[b, h, t]`."""
+    return load_pairs(x + b * strides[0] + h * strides[1] + t * strides[2], strides[3], h < num_heads, CONFIG)
 
 
 @triton.jit
 def store_heads(
-    out: Pointer, place: Scalar, h: Block, values: Block, HEADS: tl.constexpr, S: Constants
+    out: Pointer, token: Scalar, h: Block, values: Block, NUM_HEADS: tl.constexpr, CONFIG: Constants
 ) -> None:
-    d = block_indices(0, S.columns)[None, :]
-    tl.store(out + (place * HEADS + h) * S.channels + d, values, mask=(h < HEADS) & (d < S.channels))
+    d = block_indices(0, CONFIG.block_d)[None, :]
+    pointers = out + (token * NUM_HEADS + h) * CONFIG.head_dim + d
+    tl.store(pointers, values, mask=(h < NUM_HEADS) & (d < CONFIG.head_dim))
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["seq_len"])
 def rope_kernel(
     q: Pointer, k: Pointer, cos: Pointer, sin: Pointer, q_weight: Pointer, k_weight: Pointer, q_out: Pointer,
-    k_out: Pointer, tokens: Scalar, eps: Scalar, strides: tl.tuple, angle_strides: tl.tuple, S: Constants,
-    TRANSPOSED: tl.constexpr,
+    k_out: Pointer, seq_len: Scalar, eps: Scalar, qk_strides: tl.tuple, cos_sin_strides: tl.tuple,
+    CONFIG: Constants, BACKWARD: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Without weights there is no norm."""
-    FOR_Q: tl.constexpr = (S.q_heads + S.together - 1) // S.together
-    ACROSS: tl.constexpr = FOR_Q + (S.k_heads + S.together - 1) // S.together
-    place, block = (tl.program_id(0) // ACROSS).to(tl.int64), tl.program_id(0) % ACROSS
-    token = (place, place // tokens, place % tokens)
-    angles = load_angles(cos, sin, angle_strides, token[1], token[2], S, TRANSPOSED)
-    if block < FOR_Q:
-        _rotate(q, q_weight, q_out, strides[0], token, block, angles, eps, S.q_heads, S)
+    """The norm is applied only if its weights are given."""
+    Q_BLOCKS: tl.constexpr = (CONFIG.num_heads + CONFIG.block_h - 1) // CONFIG.block_h
+    HEAD_BLOCKS: tl.constexpr = Q_BLOCKS + (CONFIG.num_kv_heads + CONFIG.block_h - 1) // CONFIG.block_h
+    q_strides, k_strides = qk_strides
+    token, pid_h = (tl.program_id(0) // HEAD_BLOCKS).to(tl.int64), tl.program_id(0) % HEAD_BLOCKS
+    b, t = token // seq_len, token % seq_len
+    cos_sin = load_cos_sin(cos, sin, cos_sin_strides, b, t, CONFIG, BACKWARD)
+    if pid_h < Q_BLOCKS:
+        _rotate(q, q_weight, q_out, q_strides, token, b, t, pid_h, cos_sin, eps, CONFIG.num_heads, CONFIG)
     else:
-        _rotate(k, k_weight, k_out, strides[1], token, block - FOR_Q, angles, eps, S.k_heads, S)
+        pid_k = pid_h - Q_BLOCKS
+        _rotate(k, k_weight, k_out, k_strides, token, b, t, pid_k, cos_sin, eps, CONFIG.num_kv_heads, CONFIG)
 
 
 @triton.jit
 def _rotate(
-    x: Pointer, weight: Pointer, out: Pointer, strides: Strides, token: tl.tuple, block: Scalar,
-    angles: tl.tuple, eps: Scalar, HEADS: tl.constexpr, S: Constants,
+    x: Pointer, norm_weight: Pointer, out: Pointer, strides: Strides, token: Scalar, b: Scalar, t: Scalar,
+    pid_h: Scalar, cos_sin: tl.tuple, eps: Scalar, NUM_HEADS: tl.constexpr, CONFIG: Constants,
 ) -> None:  # fmt: skip
-    place, b, t = token
-    h = block_indices(block, S.together)[:, None]
-    own, partner = load_pairs(x + b * strides[0] + h * strides[1] + t * strides[2], strides[3], h < HEADS, S)
-    if weight is not None:
-        scale = tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / S.channels + eps)
-        gains = load_pairs(weight, 1, True, S)
-        own, partner = own * scale * gains[0], partner * scale * gains[1]
-    store_heads(out, place, h, own * angles[0] + partner * angles[1], HEADS, S)
+    cos, signed_sin = cos_sin
+    h = block_indices(pid_h, CONFIG.block_h)[:, None]
+    values, swapped = load_heads(x, strides, b, h, t, NUM_HEADS, CONFIG)
+    if norm_weight is not None:
+        rstd = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / CONFIG.head_dim + eps)
+        weight, swapped_weight = load_pairs(norm_weight, 1, True, CONFIG)
+        values, swapped = values * rstd * weight, swapped * rstd * swapped_weight
+    store_heads(out, token, h, values * cos + swapped * signed_sin, NUM_HEADS, CONFIG)
 
 
-def plan(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, transposed: bool = False) -> Function:
-    layout = Layout(q, k, cos, sin)
-    launch = layout.launch(rope_kernel, (layout.places * layout.across,), eps=0.0, TRANSPOSED=transposed)
-    new_q, new_k = layout.allocators
+def plan(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, backward: bool = False) -> Function:
+    tiling = Tiling(q, k, cos, sin)
+    grid = (tiling.num_tokens * tiling.num_head_blocks,)
+    launch = tiling.launcher(rope_kernel, grid, eps=0.0, BACKWARD=backward)
+    new_q, new_k = tiling.new_q, tiling.new_k
 
     def run(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         q_out, k_out = new_q(), new_k()
@@ -144,4 +159,4 @@ def plan(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, transposed: bool = Fals
 
 
 def plan_backward(grad_q: Tensor, grad_k: Tensor, cos: Tensor, sin: Tensor) -> Function:
-    return plan(grad_q, grad_k, cos, sin, transposed=True)
+    return plan(grad_q, grad_k, cos, sin, backward=True)

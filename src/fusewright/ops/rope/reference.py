@@ -3,7 +3,7 @@ from torch import Tensor
 
 
 def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    return _rotated(q, cos[:, None], sin[:, None]), _rotated(k, cos[:, None], sin[:, None])
+    return _rotate(q, cos[:, None], sin[:, None]), _rotate(k, cos[:, None], sin[:, None])
 
 
 def gradients(grad_q: Tensor, grad_k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -11,8 +11,8 @@ def gradients(grad_q: Tensor, grad_k: Tensor, cos: Tensor, sin: Tensor) -> tuple
     return rope(grad_q, grad_k, cos, -sin.roll(sin.shape[-1] // 2, -1))
 
 
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    end = cos.shape[-1]
-    turned = torch.cat((-x[..., end // 2 : end], x[..., : end // 2]), -1)
-    rotated = (x[..., :end] * cos + turned * sin).to(x.dtype)
-    return rotated if end == x.shape[-1] else torch.cat((rotated, x[..., end:]), -1)
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    rotary_dim = cos.shape[-1]
+    rotate_half = torch.cat((-x[..., rotary_dim // 2 : rotary_dim], x[..., : rotary_dim // 2]), -1)
+    rotated = (x[..., :rotary_dim] * cos + rotate_half * sin).to(x.dtype)
+    return rotated if rotary_dim == x.shape[-1] else torch.cat((rotated, x[..., rotary_dim:]), -1)

@@ -5,15 +5,23 @@ from fusewright.runtime.spec import Random, Spec, memory_bound
 
 
 def inputs(
-    random: Random, batch: int, heads: int, kv: int, tokens: int, d: int, r: int
+    random: Random,
+    batch: int,
+    num_heads: int,
+    num_kv_heads: int,
+    seq_len: int,
+    head_dim: int,
+    rotary_dim: int,
 ) -> tuple[Tensor, ...]:
-    angles = random(1, tokens, r, scale=3.0)
-    q, k = (random(batch, tokens, count, d).transpose(1, 2) for count in (heads, kv))
+    angles = random(1, seq_len, rotary_dim, scale=3.0)
+    q, k = (random(batch, seq_len, heads, head_dim).transpose(1, 2) for heads in (num_heads, num_kv_heads))
     return q, k, angles.cos(), angles.sin()
 
 
-def cost(size: int, batch: int, heads: int, kv: int, tokens: int, d: int, r: int) -> tuple[int, int]:
-    return 2 * size * tokens * (batch * (heads + kv) * d + r), 0
+def cost(
+    itemsize: int, batch: int, num_heads: int, num_kv_heads: int, seq_len: int, head_dim: int, rotary_dim: int
+) -> tuple[int, int]:
+    return 2 * itemsize * seq_len * (batch * (num_heads + num_kv_heads) * head_dim + rotary_dim), 0
 
 
 SPEC = Spec(

@@ -1,4 +1,4 @@
-"""The sampling options, checked, with a neutral value for each one that is off."""
+"""Validated sampling parameters, with a neutral value for each filter that is off."""
 
 from typing import NamedTuple
 

@@ -1,9 +1,9 @@
-"""One token per row, drawn exactly from the filtered distribution, in two launches and with no sort.
+"""One token per row, sampled exactly from the filtered distribution, in two launches and with no sort.
 
-Top-k is a cutoff (see `selection`). Top-p and min-p keep a leading part of the ranking, so they need no
-cutoff: draw a token, weigh what ranks ahead of it, and if that shows it to lie outside, draw again from
-what is ahead. Each round discards half the weight on average, and the first usually succeeds. Weights
-are float32.
+Top-k is a threshold (see `selection`). Top-p and min-p keep a prefix of the ranking, so they use rejection
+sampling: draw a token, sum the weight that ranks above it, and if that shows it to be filtered out, make it
+the pivot and draw again from the tokens above. Each round discards half the weight on average, and the first
+usually accepts. Weights are unnormalised float32 probabilities, of which the largest is 1.
 """
 
 import torch
@@ -12,7 +12,13 @@ import triton.language as tl
 from torch import Tensor
 
 from fusewright.ops.common import selection
-from fusewright.ops.common.selection import load_keys, load_listed, load_peaks, shortlist, to_floats
+from fusewright.ops.common.selection import (
+    find_threshold,
+    load_candidates,
+    load_chunk_max,
+    load_keys,
+    to_floats,
+)
 from fusewright.runtime.allocation import allocator
 from fusewright.runtime.language import Block, Constants, Pointer, Scalar, Strides
 from fusewright.runtime.launch import Launch
@@ -24,65 +30,71 @@ from fusewright.runtime.op import Function
 def sample_kernel(
     logits: Pointer, workspace: Pointer, seeds: Pointer, out: Pointer,
     temperature: Scalar, top_k: Scalar, top_p: Scalar, min_p: Scalar,
-    width: Scalar, strides: Strides, CHUNKS: Constants,
+    vocab_size: Scalar, strides: Strides, CHUNKS: Constants,
 ) -> None:  # fmt: skip
-    number = tl.program_id(0).to(tl.int64)
-    row = (logits + number * strides[0], strides[1], width)
-    workspace += number * CHUNKS.per_row
+    row_id = tl.program_id(0).to(tl.int64)
+    row = (logits + row_id * strides[0], strides[1], vocab_size)
+    workspace += row_id * CHUNKS.per_row
     if seeds is None:
-        token = first_largest(row, workspace, CHUNKS)
+        token = greedy_token(row, workspace, CHUNKS)
     else:
-        token = draw(row, workspace, tl.load(seeds + number), 0, temperature, top_k, top_p, min_p, CHUNKS)
-    tl.store(out + number, token)
+        seed = tl.load(seeds + row_id)
+        token = sample_token(row, workspace, seed, 0, temperature, top_k, top_p, min_p, CHUNKS)
+    tl.store(out + row_id, token)
 
 
 @triton.jit
-def first_largest(row: tl.tuple, workspace: Pointer, CHUNKS: Constants) -> Scalar:
-    start = tl.argmax(load_peaks(workspace, row[2], CHUNKS), 0) * CHUNKS.size
+def greedy_token(row: tl.tuple, workspace: Pointer, CHUNKS: Constants) -> Scalar:
+    """The first argmax of a row whose chunk maxima are in `workspace`."""
+    _, _, vocab_size = row
+    start = tl.argmax(load_chunk_max(workspace, vocab_size, CHUNKS), 0) * CHUNKS.size
     return start + tl.argmax(load_keys(row, start + tl.arange(0, CHUNKS.size), True, False), 0)
 
 
 @triton.jit
-def draw(
+def sample_token(
     row: tl.tuple, workspace: Pointer, seed: Scalar, step: Scalar,
     temperature: Scalar, top_k: Scalar, top_p: Scalar, min_p: Scalar, CHUNKS: Constants,
 ) -> Scalar:  # fmt: skip
-    """Draw from a surveyed row. Different values of `seed` or `step` give independent draws."""
-    width = tl.cast(row[2], tl.int32)
-    peaks = load_peaks(workspace, width, CHUNKS)
-    top = tl.max(peaks)
-    k = tl.where(top_k > 0, tl.minimum(top_k, width), width)
-    listed, cutoff, _ = shortlist(row, workspace, peaks, k, False, CHUNKS)
+    """Sample a row whose chunk maxima are in `workspace`. Each `(seed, step)` gives an independent draw."""
+    _, _, n_cols = row
+    vocab_size = tl.cast(n_cols, tl.int32)
+    chunk_max = load_chunk_max(workspace, vocab_size, CHUNKS)
+    max_key = tl.max(chunk_max)
+    k = tl.where(top_k > 0, tl.minimum(top_k, vocab_size), vocab_size)
+    num_chunks, threshold, _ = find_threshold(row, workspace, chunk_max, k, False, CHUNKS)
 
-    # The tokens still in play are those that rank ahead of (bar, token).
-    bar, token = cutoff, width
-    lanes = _weigh_lanes(row, workspace, listed, top, temperature, bar, token, CHUNKS)
-    nucleus = top_p * tl.sum(lanes)
+    # Only tokens that rank above the pivot, (pivot_key, token), can still be drawn.
+    pivot_key, token = threshold, vocab_size
+    lane_sums = _lane_sums(row, workspace, num_chunks, max_key, temperature, pivot_key, token, CHUNKS)
+    top_p_mass = top_p * tl.sum(lane_sums)
     attempt = 0
-    drawing = tl.full((), True, tl.int1)
-    while drawing:
-        # First a lane of the tile, then one of the entries that have passed through that lane.
+    rejected = tl.full((), True, tl.int1)
+    while rejected:
+        # Sample a lane (a position within a tile), and then one of that lane's entries across the tiles.
         bits = tl.philox(seed, step, attempt, 0, 0)
-        lane = pick(lanes, tl.uint_to_uniform_float(bits[0]))
+        lane = multinomial(lane_sums, tl.uint_to_uniform_float(bits[0]))
         slots = tl.arange(0, CHUNKS.per_row // CHUNKS.per_tile) * CHUNKS.per_tile + lane // CHUNKS.size
-        index = tl.load(workspace + slots, mask=slots < listed, other=0) * CHUNKS.size + lane % CHUNKS.size
-        keys = load_keys(row, index, slots < listed, False)
-        weights = _weigh(keys, index, top, temperature, bar, token)
-        chosen = tl.arange(0, slots.shape[0]) == pick(weights, tl.uint_to_uniform_float(bits[1]))
-        bar, token = tl.sum(tl.where(chosen, keys, 0)), tl.sum(tl.where(chosen, index, 0))
+        index = (
+            tl.load(workspace + slots, mask=slots < num_chunks, other=0) * CHUNKS.size + lane % CHUNKS.size
+        )
+        keys = load_keys(row, index, slots < num_chunks, False)
+        weights = _weights(keys, index, max_key, temperature, pivot_key, token)
+        chosen = tl.arange(0, slots.shape[0]) == multinomial(weights, tl.uint_to_uniform_float(bits[1]))
+        pivot_key, token = tl.sum(tl.where(chosen, keys, 0)), tl.sum(tl.where(chosen, index, 0))
 
-        drawing = tl.sum(tl.where(chosen, weights, 0.0)) < min_p
-        if drawing | (top_p < 1):
-            lanes = _weigh_lanes(row, workspace, listed, top, temperature, bar, token, CHUNKS)
-            ahead = tl.sum(lanes)
-            drawing = (drawing | ((top_p < 1) & (ahead >= nucleus))) & (ahead > 0)
+        rejected = tl.sum(tl.where(chosen, weights, 0.0)) < min_p
+        if rejected | (top_p < 1):
+            lane_sums = _lane_sums(row, workspace, num_chunks, max_key, temperature, pivot_key, token, CHUNKS)
+            mass_above = tl.sum(lane_sums)
+            rejected = (rejected | ((top_p < 1) & (mass_above >= top_p_mass))) & (mass_above > 0)
         attempt += 1
     return token
 
 
 @triton.jit
-def pick(weights: Block, uniform: Scalar) -> Scalar:
-    """An index drawn in proportion to `weights`. Never one of weight 0, even for a draw of 0 or 1."""
+def multinomial(weights: Block, uniform: Scalar) -> Scalar:
+    """An index sampled in proportion to `weights`. Never one of weight 0, even if `uniform` is 0 or 1."""
     index = tl.arange(0, weights.shape[0])
     last = tl.max(tl.where(weights > 0, index, 0))
     reached = (weights > 0) & (tl.cumsum(weights) > uniform * tl.sum(weights))
@@ -90,47 +102,52 @@ def pick(weights: Block, uniform: Scalar) -> Scalar:
 
 
 @triton.jit
-def _weigh(keys: Block, index: Block, top: Scalar, temperature: Scalar, bar: Scalar, token: Scalar) -> Block:
-    # Comparing with the top first keeps infinite logits from giving inf - inf.
-    weights = tl.where(keys == top, 1.0, tl.exp((to_floats(keys) - to_floats(top)) * (1 / temperature)))
-    return tl.where((keys > bar) | ((keys == bar) & (index < token)), weights, 0.0)
+def _weights(
+    keys: Block, index: Block, max_key: Scalar, temperature: Scalar, pivot_key: Scalar, pivot_index: Scalar
+) -> Block:
+    """The weight of each token that ranks above the pivot, and 0 for the others."""
+    # Comparing with the maximum first keeps infinite logits from giving inf - inf.
+    weights = tl.where(
+        keys == max_key, 1.0, tl.exp((to_floats(keys) - to_floats(max_key)) * (1 / temperature))
+    )
+    return tl.where((keys > pivot_key) | ((keys == pivot_key) & (index < pivot_index)), weights, 0.0)
 
 
 @triton.jit
-def _weigh_lanes(
-    row: tl.tuple, workspace: Pointer, listed: Scalar, top: Scalar, temperature: Scalar,
-    bar: Scalar, token: Scalar, CHUNKS: Constants,
+def _lane_sums(
+    row: tl.tuple, workspace: Pointer, num_chunks: Scalar, max_key: Scalar, temperature: Scalar,
+    pivot_key: Scalar, pivot_index: Scalar, CHUNKS: Constants,
 ) -> Block:  # fmt: skip
-    """The weights in play, summed over tiles but not within one."""
-    lanes = tl.zeros((CHUNKS.per_tile, CHUNKS.size), tl.float32)
-    for start in range(0, listed, CHUNKS.per_tile):
-        keys, index = load_listed(row, workspace, listed, start, False, CHUNKS)
-        lanes += _weigh(keys, index, top, temperature, bar, token)
-    return tl.reshape(lanes, (CHUNKS.per_tile * CHUNKS.size,))
+    """The weights above the pivot, summed across tiles but not within one."""
+    acc = tl.zeros((CHUNKS.per_tile, CHUNKS.size), tl.float32)
+    for start in range(0, num_chunks, CHUNKS.per_tile):
+        keys, index = load_candidates(row, workspace, num_chunks, start, False, CHUNKS)
+        acc += _weights(keys, index, max_key, temperature, pivot_key, pivot_index)
+    return tl.reshape(acc, (CHUNKS.per_tile * CHUNKS.size,))
 
 
 def plan(
-    logits: Tensor, _: Tensor | None, temperature: float, top_k: int, top_p: float, min_p: float
+    logits: Tensor, seeds: Tensor | None, temperature: float, top_k: int, top_p: float, min_p: float
 ) -> Function:
     rows, device = RowView(logits), logits.device
     chunks = selection.config(rows.width)
-    survey = selection.survey(rows, device, nan_first=False)
+    chunk_max = selection.chunk_max_launcher(rows, device, nan_largest=False)
     filters = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
     launch = Launch(
         sample_kernel,
         (rows.count,),
         device,
         **filters,
-        width=rows.width,
+        vocab_size=rows.width,
         strides=rows.strides,
         **chunks.options(),
     )
     new_workspace = chunks.workspace(rows.count, device)
     new_out = allocator(rows.leading, torch.int64, device)
 
-    def run(logits: Tensor, seeds: Tensor | None, *_: float) -> Tensor:
+    def run(logits: Tensor, seeds: Tensor | None, *filters: float) -> Tensor:
         logits, workspace = rows(logits), new_workspace()
-        survey(logits, workspace)
+        chunk_max(logits, workspace)
         out = new_out()
         launch(logits, workspace, seeds, out)
         return out

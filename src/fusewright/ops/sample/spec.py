@@ -6,7 +6,7 @@ from fusewright.runtime.spec import Spec, Workload
 
 
 def eager(logits: Tensor, *, temperature: float, top_k: int, top_p: float, min_p: float) -> Tensor:
-    """The quick way in PyTorch: cut to k first, and draw by an exponential race, which needs no sync."""
+    """The fast way in PyTorch: top-k first, then the exponential (Gumbel-max) trick, which needs no sync."""
     values, ids = logits.topk(min(top_k, logits.shape[-1]))
     p = (values.float() / temperature).softmax(-1)
     p = p * ((p.cumsum(-1) - p < top_p) & (p >= min_p * p[..., :1]))
@@ -16,10 +16,10 @@ def eager(logits: Tensor, *, temperature: float, top_k: int, top_p: float, min_p
 SPEC = Spec(
     sample,
     dims=("rows", "vocabulary"),
-    inputs=lambda random, rows, vocabulary: (random(rows, vocabulary, scale=2.0),),
+    inputs=lambda random, rows, vocab_size: (random(rows, vocab_size, scale=2.0),),
     cases=((4, 1), (48, 100), (2, 40_001)),
     workloads=(Workload((1, 151_936)), Workload((16, 151_936))),
-    cost=lambda size, rows, vocabulary: (rows * (size * vocabulary + 8), 0),
+    cost=lambda itemsize, rows, vocab_size: (rows * (itemsize * vocab_size + 8), 0),
     eager=eager,
     options={"temperature": 0.8, "top_k": 50, "top_p": 0.9, "min_p": 0.02},
 )

@@ -1,4 +1,4 @@
-"""The k largest entries of each row, in a defined order."""
+"""The k largest entries of each row, in a deterministic order."""
 
 from torch import Tensor
 
@@ -6,7 +6,7 @@ from fusewright.ops.top_k import reference
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.op import Op
 
-MAX_WIDTH = 2**24
+MAX_COLS = 2**24
 
 
 def top_k(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -20,7 +20,7 @@ def top_k(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
 def _check(x: Tensor, k: int) -> None:
     check = Checks("top_k")
     check.float_tensor("x", x)
-    check.integer("the last dimension of x", x.shape[-1], 0, MAX_WIDTH)
+    check.integer("the last dimension of x", x.shape[-1], 0, MAX_COLS)
     check.integer("k", k, 0, x.shape[-1])
 
 
@@ -28,7 +28,6 @@ _op = Op(
     "top_k(Tensor x, SymInt k) -> (Tensor, Tensor)",
     check=_check,
     reference=reference.top_k,
-    is_profitable=lambda x, k: (
-        k <= 128
-    ),  # on an H100, sorting 151,936 entries beats taking 1,024 of them fivefold
+    # On an H100, sorting 151,936 entries is five times faster than selecting 1,024 of them.
+    is_profitable=lambda x, k: k <= 128,
 )
