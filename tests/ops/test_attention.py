@@ -15,17 +15,23 @@ from fusewright.ops.attention.spec import inputs
 from fusewright.runtime.spec import Random
 from fusewright.runtime.target import Target
 
-KERNELS = ("attention_kernel", "query_gradient_kernel", "key_gradient_kernel")
+KERNELS = ("attention_kernel", "attention_dq_kernel", "key_gradient_kernel")
 
 
-def qkv(queries, keys=None, *, batch=1, heads=2, kv=1, channels=16, dtype=torch.float32):
-    made = inputs(
-        Random(dtype, DEVICE), batch, heads, kv, queries, queries if keys is None else keys, channels
+def qkv(seqlen_q, seqlen_k=None, *, batch=1, num_heads=2, num_kv_heads=1, head_dim=16, dtype=torch.float32):
+    tensors = inputs(
+        Random(dtype, DEVICE),
+        batch,
+        num_heads,
+        num_kv_heads,
+        seqlen_q,
+        seqlen_q if seqlen_k is None else seqlen_k,
+        head_dim,
     )
-    return [x.requires_grad_() for x in made]
+    return [x.requires_grad_() for x in tensors]
 
 
-def borders(*values):
+def cumulative(*values):
     return torch.tensor(values, dtype=torch.int32, device=DEVICE)
 
 
@@ -37,28 +43,32 @@ def seeded(*args, **options):
 def with_gradients(function, *args, **options):
     out = function(*args, **options)
     leaves = [x for x in (*args, *options.values()) if isinstance(x, torch.Tensor) and x.requires_grad]
-    upstream = Random(out.dtype, DEVICE, seed=9)(*out.shape)
-    return out, *torch.autograd.grad(out, leaves, upstream)
+    dout = Random(out.dtype, DEVICE, seed=9)(*out.shape)
+    return out, *torch.autograd.grad(out, leaves, dout)
 
 
 def dense(q, k, v, causal=False, window=None, mask=None, scale=None, softcap=None, cu_seqlens=None):
     k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
     scores = q @ k.mT * (1 / math.sqrt(q.shape[3]) if scale is None else scale)
     scores = scores if softcap is None else softcap * torch.tanh(scores / softcap)
-    seen = torch.zeros(scores.shape[2:], dtype=torch.bool)
-    for i, j in itertools.product(*map(range, seen.shape)):
-        behind = i + k.shape[2] - q.shape[2] - j
-        apart = cu_seqlens is not None and any(min(i, j) < b <= max(i, j) for b in cu_seqlens.tolist())
-        seen[i, j] = not (apart or (causal and behind < 0) or (window and abs(behind) >= window))
-    seen = seen.to(DEVICE)
+    visible = torch.zeros(scores.shape[2:], dtype=torch.bool)
+    for i, j in itertools.product(*map(range, visible.shape)):
+        distance = i + k.shape[2] - q.shape[2] - j
+        other_sequence = cu_seqlens is not None and any(
+            min(i, j) < b <= max(i, j) for b in cu_seqlens.tolist()
+        )
+        visible[i, j] = not (
+            other_sequence or (causal and distance < 0) or (window and abs(distance) >= window)
+        )
+    visible = visible.to(DEVICE)
     if mask is not None:
-        scores, seen = (scores, seen & mask) if mask.dtype == torch.bool else (scores + mask, seen)
-    some = seen.any(-1, keepdim=True)
-    return (scores.masked_fill(~seen & some, -math.inf).softmax(-1) * some) @ v
+        scores, visible = (scores, visible & mask) if mask.dtype == torch.bool else (scores + mask, visible)
+    has_keys = visible.any(-1, keepdim=True)
+    return (scores.masked_fill(~visible & has_keys, -math.inf).softmax(-1) * has_keys) @ v
 
 
 def patterns(n):
-    """Lengths and options that put every kind of edge inside and between tiles of about n / 2."""
+    """Lengths and options that put every kind of mask boundary inside and between tiles of about n / 2."""
     random = Random(torch.float32, DEVICE)
     return {
         "full": (n // 3, n + 1, {}),
@@ -66,18 +76,22 @@ def patterns(n):
         "queries without keys": (n + 9, n // 3, {"causal": True}),
         "window": (n + 5, 2 * n, {"causal": True, "window": n // 2 + 2}),
         "two-sided": (n + 5, n - 3, {"window": n // 4}),
-        "packed": (n + 9, n + 9, {"causal": True, "cu_seqlens": borders(0, 0, 1, 5, 5, n, n + 9, n + 9)}),
-        "packed window": (n + 9, n + 9, {"window": n // 3, "cu_seqlens": borders(0, n // 2, n + 9).long()}),
+        "varlen": (n + 9, n + 9, {"causal": True, "cu_seqlens": cumulative(0, 0, 1, 5, 5, n, n + 9, n + 9)}),
+        "varlen window": (
+            n + 9,
+            n + 9,
+            {"window": n // 3, "cu_seqlens": cumulative(0, n // 2, n + 9).long()},
+        ),
         "padded": (n // 3, n, {"causal": True, "mask": torch.arange(n, device=DEVICE) > 3 * n // 4}),
         "sparse": (n // 3, n, {"mask": random(2, n // 3, n) > 1.8}),
-        "capped": (n // 3, n, {"softcap": 1.5, "scale": 0.7, "mask": random(n // 3, n)}),
-        "wide cap": (n // 3, n // 2, {"softcap": 1000.0, "scale": -0.3}),
+        "softcap": (n // 3, n, {"softcap": 1.5, "scale": 0.7, "mask": random(n // 3, n)}),
+        "large softcap": (n // 3, n // 2, {"softcap": 1000.0, "scale": -0.3}),
     }
 
 
 @pytest.fixture(params=["this card's tiles", "the other kind"])
 def tiles(request, monkeypatch):
-    """Hopper loads tiles through descriptors, and other cards through pointers."""
+    """Hopper loads tiles through TMA, and other GPUs through pointers."""
     from fusewright.ops.attention import config, kernels
 
     on_hopper = GPU and torch.cuda.get_device_capability() == (9, 0)
@@ -93,18 +107,18 @@ def tiles(request, monkeypatch):
             monkeypatch.setattr(op, "_fast_path", op._slow_path)
 
 
-@pytest.mark.parametrize("strips", [1, 3])
+@pytest.mark.parametrize("chunks", [1, 3])
 @pytest.mark.parametrize("name", patterns(32))
-def test_the_reference_is_the_formula(name, strips, monkeypatch):
-    monkeypatch.setattr(reference, "SCORES", 2**30 if strips == 1 else 1)
-    queries, keys, options = patterns(32)[name]
+def test_the_reference_is_the_formula(name, chunks, monkeypatch):
+    monkeypatch.setattr(reference, "MAX_CHUNK_SCORES", 2**30 if chunks == 1 else 1)
+    seqlen_q, seqlen_k, options = patterns(32)[name]
     if "mask" in options and options["mask"].is_floating_point():
         options["mask"] = options["mask"].double().requires_grad_()
-    args = qkv(queries, keys, channels=4, dtype=torch.float64)
+    args = qkv(seqlen_q, seqlen_k, head_dim=4, dtype=torch.float64)
     want = with_gradients(dense, *args, **options)
     torch.testing.assert_close(with_gradients(fw.attention, *args, **options), want)
     torch.compiler.reset()  # traced code has a backward pass of its own
-    if strips > 1 and name in ("window", "packed", "sparse", "capped"):
+    if chunks > 1 and name in ("window", "varlen", "sparse", "softcap"):
         traced = torch.compile(fw.attention, backend="aot_eager", fullgraph=True)
         torch.testing.assert_close(with_gradients(traced, *args, **options), want)
 
@@ -112,41 +126,46 @@ def test_the_reference_is_the_formula(name, strips, monkeypatch):
 @pytest.mark.kernels
 @pytest.mark.parametrize("name", patterns(32))
 def test_every_pattern(name, tiles):
-    queries, keys, options = patterns(400 if GPU else 128)[name]
+    seqlen_q, seqlen_k, options = patterns(400 if GPU else 128)[name]
     with kernels(*KERNELS):
         assert_right(
-            fw.attention, *qkv(queries, keys, channels=128 if GPU else 24, dtype=DTYPES[-1]), **options
+            fw.attention, *qkv(seqlen_q, seqlen_k, head_dim=128 if GPU else 24, dtype=DTYPES[-1]), **options
         )
 
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("channels", [6, 16, 40, 64, 80, 96, 128, 256] if GPU else [6, 96])
-def test_head_sizes(channels, dtype):
+@pytest.mark.parametrize("head_dim", [6, 16, 40, 64, 80, 96, 128, 256] if GPU else [6, 96])
+def test_head_dims(head_dim, dtype):
     args = qkv(
-        *(200, 333) if GPU else (20, 40), batch=2, heads=6 if GPU else 2, kv=2, channels=channels, dtype=dtype
+        *(200, 333) if GPU else (20, 40),
+        batch=2,
+        num_heads=6 if GPU else 2,
+        num_kv_heads=2,
+        head_dim=head_dim,
+        dtype=dtype,
     )
     assert_right(fw.attention, *args, causal=True)
-    if channels in (64, 256):
+    if head_dim in (64, 256):
         mask = Random(dtype, DEVICE)(200, 333).requires_grad_()
         assert_right(seeded, *args, mask=mask, softcap=5.0, dropout_p=0.2)
 
 
 @pytest.mark.kernels
 @given(st.integers(1, 140), st.integers(2, 140), st.booleans(), st.none() | st.integers(2, 150))
-def test_any_lengths_and_window(queries, keys, causal, window):
-    assert_right(fw.attention, *qkv(queries, keys, heads=1), causal=causal, window=window)
+def test_any_lengths_and_window(seqlen_q, seqlen_k, causal, window):
+    assert_right(fw.attention, *qkv(seqlen_q, seqlen_k, num_heads=1), causal=causal, window=window)
 
 
 @pytest.mark.kernels
 @pytest.mark.xfail(reason="its gradient is all cancellation, and 1.33 times the bound in the interpreter")
 def test_a_lone_query_with_two_keys():
-    assert_right(fw.attention, *qkv(30, 2, heads=1), causal=True)
+    assert_right(fw.attention, *qkv(30, 2, num_heads=1), causal=True)
 
 
 @pytest.mark.kernels
-def test_a_key_block_that_sums_its_whole_group(tiles):
-    args = qkv(5, 13_000 if GPU else 390, heads=6, kv=2, dtype=torch.float16)
+def test_a_dkdv_program_that_sums_its_whole_gqa_group(tiles):
+    args = qkv(5, 13_000 if GPU else 390, num_heads=6, num_kv_heads=2, dtype=torch.float16)
     assert_right(fw.attention, *args, causal=True, window=100)
 
 
@@ -157,10 +176,10 @@ def test_an_additive_mask_broadcasts_and_gets_its_gradient(shape):
     assert_right(fw.attention, *qkv(18, 21, batch=2), mask=mask.requires_grad_(shape[-1] > 1), causal=True)
 
 
-@pytest.mark.parametrize("hidden", [False, -math.inf])
-def test_a_row_without_keys_gives_zeros(path, hidden):
-    mask = torch.full((20, 30), 0.0 if hidden else True, device=DEVICE)
-    mask[3], mask[:, 7] = hidden, hidden
+@pytest.mark.parametrize("masked", [False, -math.inf])
+def test_a_row_without_keys_gives_zeros(path, masked):
+    mask = torch.full((20, 30), 0.0 if masked else True, device=DEVICE)
+    mask[3], mask[:, 7] = masked, masked
     out, *grads = with_gradients(fw.attention, *qkv(20, 30, dtype=DTYPES[-1]), mask=mask)
     assert all(x.isfinite().all() and x.any() for x in (out, *grads))
     assert not any(x.any() for x in (out[:, :, 3], grads[0][:, :, 3], grads[1][:, :, 7], grads[2][:, :, 7]))
@@ -189,10 +208,10 @@ def test_scores_beyond_float16():
 
 @pytest.mark.kernels
 def test_excluded_tiles_are_never_read(tiles):
-    q, k, v = (x.detach() for x in qkv(400, heads=1, dtype=torch.float16))
+    q, k, v = (x.detach() for x in qkv(400, num_heads=1, dtype=torch.float16))
     poisoned = v.clone()
     poisoned[:, :, :64] = poisoned[:, :, 384:] = torch.nan
-    for options in ({"causal": True, "window": 30}, {"cu_seqlens": borders(0, 150, 260, 400)}):
+    for options in ({"causal": True, "window": 30}, {"cu_seqlens": cumulative(0, 150, 260, 400)}):
         with kernels():
             got, want = (fw.attention(q, k, x, **options)[:, :, 192:256] for x in (poisoned, v))
         assert torch.equal(got, want)
@@ -203,9 +222,9 @@ def test_dropout_is_the_same_on_both_paths_and_in_the_backward_pass(tiles):
     assert_right(seeded, *qkv(70, 80, batch=2, dtype=DTYPES[-1]), dropout_p=0.3, window=50)
 
 
-def test_dropout_drops_its_share_afresh_for_every_head_and_call(path):
+def test_dropout_has_the_right_rate_and_a_new_mask_for_every_head_and_call(path):
     q = torch.zeros(2, 2, 64, 64, device=DEVICE)
-    v = torch.eye(64, device=DEVICE).expand(2, 2, -1, -1)  # so that the result is the weights
+    v = torch.eye(64, device=DEVICE).expand(2, 2, -1, -1)  # so that the output is P
     first, second = (fw.attention(q, q, v, dropout_p=0.25) for _ in range(2))
     torch.testing.assert_close(first.unique(), q.new_tensor([0, 1 / 48]))
     assert abs((first == 0).float().mean() - 0.25) < 0.015
@@ -222,13 +241,11 @@ def test_frozen_inputs_and_an_expanded_gradient(needs):
 
 @pytest.mark.kernels
 def test_second_derivatives():
-    def curvature(*args):
-        (slope,) = torch.autograd.grad(
-            fw.attention(*args, window=4).square().sum(), args[0], create_graph=True
-        )
-        return slope
+    def first_derivative(*args):
+        (dq,) = torch.autograd.grad(fw.attention(*args, window=4).square().sum(), args[0], create_graph=True)
+        return dq
 
-    assert_right(curvature, *qkv(9))
+    assert_right(first_derivative, *qkv(9))
 
 
 def test_autocast_and_layout(path):
@@ -241,11 +258,11 @@ def test_autocast_and_layout(path):
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("values", [(1, 9), (0, 8), (0, 6, 3, 9), (0, 10**6), (0,)], ids=str)
-def test_bad_borders_give_nan_where_they_cannot_be_read(values, path):
+def test_bad_cu_seqlens_give_nan_where_they_cannot_be_checked(values, path):
     q, k, v = qkv(9)
-    assert _op(q, k, v, None, borders(*values), None, True, None, 1.0, None, 0.0, "")[0].isnan().all()
+    assert _op(q, k, v, None, cumulative(*values), None, True, None, 1.0, None, 0.0, "")[0].isnan().all()
     with pytest.raises(ValueError, match="attention: cu_seqlens must go from 0 to 9 and never fall, got"):
-        fw.attention(q.cpu(), k.cpu(), v.cpu(), cu_seqlens=borders(*values).cpu())
+        fw.attention(q.cpu(), k.cpu(), v.cpu(), cu_seqlens=cumulative(*values).cpu())
 
 
 @pytest.mark.parametrize(
@@ -277,8 +294,8 @@ def test_bad_arguments_are_named(change, message):
 
 
 @pytest.mark.gpu
-def test_the_same_bits_every_time():
-    args = qkv(3000, batch=2, heads=16, kv=4, channels=128, dtype=torch.bfloat16)
+def test_bitwise_determinism():
+    args = qkv(3000, batch=2, num_heads=16, num_kv_heads=4, head_dim=128, dtype=torch.bfloat16)
     with kernels(*KERNELS):
         first, *others = [with_gradients(fw.attention, *args, causal=True) for _ in range(8)]
     torch.testing.assert_close(others, [first] * 7, rtol=0, atol=0)
@@ -286,8 +303,8 @@ def test_the_same_bits_every_time():
 
 @pytest.mark.gpu
 def test_a_warm_launch_reads_whichever_tensors_it_is_given():
-    """Descriptors are remembered by address. These are more tensors than that memory holds."""
-    q, k, v = qkv(70, channels=64, dtype=torch.bfloat16)
+    """TMA descriptors are cached by address. These are more tensors than that cache holds."""
+    q, k, v = qkv(70, head_dim=64, dtype=torch.bfloat16)
     others = [(q.detach() * (1 + i / 64)).requires_grad_() for i in range(150)]
     with fw.backend("triton"):
         got = [with_gradients(fw.attention, other, k, v) for other in others + others[::-1]]
@@ -299,9 +316,9 @@ def test_a_warm_launch_reads_whichever_tensors_it_is_given():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("tokens", "channels"), [(19, 64), (128, 128), (129, 128), (70, 256)])
-def test_auto_is_right_on_either_side_of_its_tiles_for_a_tiny_backward_pass(tokens, channels):
-    args = qkv(tokens, heads=4, kv=2, channels=channels, dtype=torch.bfloat16)
+@pytest.mark.parametrize(("seqlen", "head_dim"), [(19, 64), (128, 128), (129, 128), (70, 256)])
+def test_auto_is_right_on_both_sides_of_the_tiny_backward_threshold(seqlen, head_dim):
+    args = qkv(seqlen, num_heads=4, num_kv_heads=2, head_dim=head_dim, dtype=torch.bfloat16)
     with kernels(*KERNELS), fw.backend("auto"):
         comparison = fw.testing.compare(fw.attention, *args, causal=True)
     assert comparison, str(comparison)

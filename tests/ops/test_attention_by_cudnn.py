@@ -1,4 +1,4 @@
-"""The calls that `auto` hands to cuDNN, and the ways back from it to our kernels."""
+"""The calls that `auto` dispatches to cuDNN, and the fallbacks from it to our kernels."""
 
 from functools import partial
 
@@ -17,19 +17,20 @@ pytestmark = pytest.mark.skipif(
     not GPU or torch.cuda.get_device_capability() != (9, 0), reason="needs an H100"
 )
 
-KERNELS = ["attention_kernel", "query_gradient_kernel", "key_gradient_kernel"]
+KERNELS = ["attention_kernel", "attention_dq_kernel", "key_gradient_kernel"]
 without_cudnn = partial(sdpa_kernel, SDPBackend.MATH)
 deterministic_cudnn = partial(torch.backends.cudnn.flags, enabled=True, deterministic=True)
 
 
 @pytest.fixture(autouse=True)
-def no_sizes_seen(monkeypatch):
-    monkeypatch.setattr(cudnn, "_sizes", type(cudnn._sizes)(set))
+def no_shapes_seen(monkeypatch):
+    monkeypatch.setattr(cudnn, "_seen_shapes", type(cudnn._seen_shapes)(set))
 
 
-def qkv(queries=1024, keys=None, dtype=torch.bfloat16):
+def qkv(seqlen_q=1024, seqlen_k=None, dtype=torch.bfloat16):
     return [
-        x.requires_grad_() for x in inputs(Random(dtype, DEVICE), 2, 16, 4, queries, keys or queries, 128)
+        x.requires_grad_()
+        for x in inputs(Random(dtype, DEVICE), 2, 16, 4, seqlen_q, seqlen_k or seqlen_q, 128)
     ]
 
 
@@ -52,17 +53,17 @@ def our_kernels_in(function, *args):
     return [name for name in KERNELS if name in names]
 
 
-def test_which_calls_go_to_it(monkeypatch):
-    def by_cudnn(queries, keys=None, **options):
-        names = launches_in(fw.attention, *qkv(queries, keys), **options)
+def test_which_calls_go_to_cudnn(monkeypatch):
+    def by_cudnn(seqlen_q, seqlen_k=None, **options):
+        names = launches_in(fw.attention, *qkv(seqlen_q, seqlen_k), **options)
         assert names[:3] in ([], KERNELS)
         return not names
 
-    monkeypatch.setattr(cudnn, "MOST_SIZES", 2)
+    monkeypatch.setattr(cudnn, "MAX_SHAPES", 2)
     assert by_cudnn(1500, causal=True) and by_cudnn(1100, 2000)
     assert not by_cudnn(100, causal=True) and not by_cudnn(1500, causal=True, window=700)
     assert not by_cudnn(2000, 1100, causal=True) and not by_cudnn(1100, 2000, causal=True)
-    assert [by_cudnn(tokens, causal=True) for tokens in (1501, 1502, 1500)] == [True, False, True]
+    assert [by_cudnn(seqlen, causal=True) for seqlen in (1501, 1502, 1500)] == [True, False, True]
     with kernels(), fw.backend("auto"):  # which is deterministic
         assert not by_cudnn(1500, causal=True)
 
@@ -109,10 +110,10 @@ def test_a_switch_between_the_passes(switch):
 
 
 def test_second_derivatives():
-    def slope(*args):
+    def first_derivative(*args):
         return torch.autograd.grad(layer(*args).square().sum(), args[0], create_graph=True)
 
-    assert "attention_kernel" not in our_kernels_in(slope, *qkv())
+    assert "attention_kernel" not in our_kernels_in(first_derivative, *qkv())
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

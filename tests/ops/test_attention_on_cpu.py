@@ -1,4 +1,4 @@
-"""What `auto` hands to PyTorch's flash attention on a CPU, against the reference."""
+"""The calls that `auto` dispatches to PyTorch's flash attention on a CPU, against the reference."""
 
 import pytest
 import torch
@@ -13,55 +13,55 @@ from fusewright.runtime.spec import Random
 
 @pytest.fixture(autouse=True)
 def calls(monkeypatch):
-    """The passes that PyTorch was given, in strips of 7 queries."""
+    """Records the calls to PyTorch's kernels, with chunks of 7 queries."""
     names = []
 
-    def noted(name):
+    def recorded(name):
         function = getattr(cpu, name)
         return lambda *args, **options: (names.append(name), function(*args, **options))[1]
 
-    monkeypatch.setattr(cpu, "ROWS", 7)
+    monkeypatch.setattr(cpu, "CHUNK_SIZE", 7)
     for name in ("_forward", "_backward"):
-        monkeypatch.setattr(cpu, name, noted(name))
+        monkeypatch.setattr(cpu, name, recorded(name))
     return names
 
 
-def qkv(queries, keys, batch=1, dtype=torch.float32):
-    return [x.requires_grad_() for x in inputs(Random(dtype, "cpu"), batch, 4, 2, queries, keys, 12)]
+def qkv(seqlen_q, seqlen_k, batch=1, dtype=torch.float32):
+    return [x.requires_grad_() for x in inputs(Random(dtype, "cpu"), batch, 4, 2, seqlen_q, seqlen_k, 12)]
 
 
 def assert_close(calls, function, *args, **options):
-    """PyTorch orders its sums otherwise, so float32 gets a fixed tolerance."""
+    """PyTorch sums in another order, so float32 gets a fixed tolerance."""
     calls.clear()
     results = []
     for backend in ("auto", "reference"):
         with fw.backend(backend):
             out = function(*args, **options)
-            upstream = Random(out.dtype, "cpu", seed=9)(*out.shape)
-            results.append((out, *torch.autograd.grad(out, [x for x in args if x.requires_grad], upstream)))
+            dout = Random(out.dtype, "cpu", seed=9)(*out.shape)
+            results.append((out, *torch.autograd.grad(out, [x for x in args if x.requires_grad], dout)))
     assert set(calls) == {"_forward", "_backward"}
     torch.testing.assert_close(*results, rtol=1e-5, atol=1e-5)
 
 
 @settings(max_examples=150)
 @given(st.data())
-def test_any_lengths_window_mask_and_documents(calls, data):
-    packed, sizes = data.draw(st.booleans()), st.integers(1, 30)
-    batch, queries = 1 if packed else 2, data.draw(sizes)
-    keys = queries if packed else data.draw(st.just(queries) | sizes)
+def test_any_lengths_window_mask_and_varlen(calls, data):
+    varlen, sizes = data.draw(st.booleans()), st.integers(1, 30)
+    batch, seqlen_q = 1 if varlen else 2, data.draw(sizes)
+    seqlen_k = seqlen_q if varlen else data.draw(st.just(seqlen_q) | sizes)
     options = {"causal": data.draw(st.booleans()), "window": data.draw(st.none() | sizes)}
-    if packed:
-        inner = data.draw(st.lists(st.integers(0, keys), max_size=4))
-        options["cu_seqlens"] = torch.tensor([0, *sorted(inner), keys])
+    if varlen:
+        inner = data.draw(st.lists(st.integers(0, seqlen_k), max_size=4))
+        options["cu_seqlens"] = torch.tensor([0, *sorted(inner), seqlen_k])
     if data.draw(st.booleans()):
-        shape = [data.draw(st.sampled_from([1, size])) for size in (batch, 4, queries, keys)]
+        shape = [data.draw(st.sampled_from([1, size])) for size in (batch, 4, seqlen_q, seqlen_k)]
         options["mask"] = Random(torch.float32, "cpu")(*shape) > 0.3
-    assert_close(calls, fw.attention, *qkv(queries, keys, batch), **options)
+    assert_close(calls, fw.attention, *qkv(seqlen_q, seqlen_k, batch), **options)
 
 
 LAYOUTS = {
     "contiguous": lambda x: x.contiguous(),
-    "channels apart": lambda x: x.mT.contiguous().mT,
+    "strided head_dim": lambda x: x.mT.contiguous().mT,
     "a slice": lambda x: torch.cat([x, x], -1)[..., 3:15],
     "one token repeated": lambda x: x[:, :, :1].expand_as(x),
     "one head repeated": lambda x: x[:1, :1].expand_as(x),
@@ -90,11 +90,11 @@ def test_16_bits_and_autocast(calls, dtype):
 
 
 def test_second_derivatives_and_compiled_code(calls):
-    def curvature(*args):
+    def first_derivative(*args):
         loss = fw.attention(*args, window=4).square().mean()
         return torch.autograd.grad(loss, args[0], create_graph=True)[0]
 
-    assert_close(calls, curvature, *qkv(9, 9))
+    assert_close(calls, first_derivative, *qkv(9, 9))
     torch.compiler.reset()
     compiled = torch.compile(fw.attention, backend="aot_eager", fullgraph=True)
     assert_close(calls, compiled, *qkv(20, 9), causal=True)
@@ -107,7 +107,7 @@ def test_the_backward_pass_follows_the_forward_pass(calls):
     assert calls == ["_forward", "_backward"]
 
 
-def test_keys_far_outside_the_window_or_document_are_never_read():
+def test_keys_far_outside_the_window_or_sequence_are_never_read():
     q, k, v = (x.detach() for x in qkv(70, 70))
     poisoned = v.clone()
     poisoned[:, :, :10] = poisoned[:, :, 60:] = torch.nan
@@ -116,18 +116,18 @@ def test_keys_far_outside_the_window_or_document_are_never_read():
         assert torch.equal(got, want)
 
 
-def test_what_is_not_a_number_shows():
+def test_nan_propagates():
     q, k, v = (x.detach() for x in qkv(9, 9))
-    borders = torch.tensor([0, 6, 3, 9])
-    assert _op(q, k, v, None, borders, None, True, None, 1.0, None, 0.0, "")[0].isnan().all()
+    cu_seqlens = torch.tensor([0, 6, 3, 9])
+    assert _op(q, k, v, None, cu_seqlens, None, True, None, 1.0, None, 0.0, "")[0].isnan().all()
     q[0, 1, 4, 0] = torch.nan
     for window in (None, 3):
         assert fw.attention(q, k, v, window=window).isnan().any(-1).nonzero().tolist() == [[0, 1, 4]]
 
 
-@pytest.mark.parametrize("keys", [1, 3, 15, 16, 17])
-def test_it_shows_with_fewer_keys_than_a_vector_holds(keys):
-    q, k, v = (x.detach() for x in qkv(2, keys))
+@pytest.mark.parametrize("seqlen_k", [1, 3, 15, 16, 17])
+def test_nan_propagates_with_fewer_keys_than_simd_lanes(seqlen_k):
+    q, k, v = (x.detach() for x in qkv(2, seqlen_k))
     assert fw.attention(q, torch.full_like(k, torch.nan), v).isnan().all()
     q[0, 1, 1, 0] = torch.nan
     assert fw.attention(q, k, v).isnan().any(-1).nonzero().tolist() == [[0, 1, 1]]
@@ -138,7 +138,7 @@ def test_it_shows_with_fewer_keys_than_a_vector_holds(keys):
     [{"softcap": 2.0}, {"dropout_p": 0.5}, {"scale": -1.0}, {"mask": torch.zeros(9)}],
     ids=lambda options: next(iter(options)),
 )
-def test_what_stays_with_the_reference(calls, options):
+def test_unsupported_options_use_the_reference(calls, options):
     fw.attention(*qkv(9, 9), **options).sum().backward()
     fw.attention(*qkv(9, 9, dtype=torch.float64)).sum().backward()
     assert calls == []

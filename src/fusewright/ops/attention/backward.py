@@ -1,135 +1,153 @@
-"""dq = dS k,  dk = dSᵀ q,  dv = Pᵀ grad,  where P is the softmax, dS = P·(grad vᵀ − δ) and δ = Σ grad·out
+"""dq = dS k,  dk = dSᵀ q,  dv = Pᵀ dout,  where dS = P·(dP − delta), dP = dout vᵀ and delta = Σ dout·out
 
-One kernel walks along the keys for dq, and another along the queries for dk and dv. Both work out P
-again. That is seven products where atomic additions would need five, and gives the same bits every time.
-P and dS are rounded to the inputs' dtype for their products.
+One kernel loops over keys for dq, and another over queries for dk and dv. Both recompute the softmax P.
+That takes seven matmuls where atomic adds would need five, but it is bitwise deterministic. P and dS are
+rounded to the input dtype for their matmuls.
+
+The dq kernel runs first, and writes `row_stats[batch · num_heads, 3, seqlen_q]` for the other: delta, row_max
+and log_sum, with the last dimension padded to a multiple of 16.
 """
 
 import triton
 import triton.language as tl
 
 from fusewright.ops.attention.tiles import (
+    DO_NOT_SPECIALIZE,
     LOG2_E,
-    UNSPECIALISED,
     load_rows,
     load_tile,
-    place,
-    scores_of,
+    loop_bounds,
+    mask_boundary,
+    schedule,
+    score_mod,
     store_rows,
-    walk,
-    within_edges,
 )
 from fusewright.ops.dropout_add.kernels import is_kept, row_keys
 from fusewright.runtime.language import Block, Constants, Pointer, Scalar, dot
 
 
 @triton.jit
-def _softmax(scores: Block, peak: Block, log_weight: Block, scale: Scalar, S: Constants) -> Block:
-    if S.raw:  # `peak` then holds both, in base 2
-        return tl.exp2(scores * (scale * LOG2_E) - peak)
+def _recompute_p(scores: Block, row_max: Block, log_sum: Block, scale: Scalar, CFG: Constants) -> Block:
+    if CFG.fold_scale:  # `row_max` then holds the whole lse, in base 2
+        return tl.exp2(scores * (scale * LOG2_E) - row_max)
     else:
-        return tl.exp((scores - peak) - log_weight)
+        return tl.exp((scores - row_max) - log_sum)
 
 
 @triton.jit
-def _note(notes: Pointer, n: tl.constexpr, at: tl.tuple, queries: Scalar, S: Constants) -> Block:
-    """δ, the peak or the log weight of a tile of queries. Each head has a line of each, padded to 16."""
-    line, room = 3 * (at[0] * S.heads + at[1]) + n, tl.cdiv(queries, 16) * 16
-    if S.described:
-        return notes.load([line, at[2]]).reshape(S.tile)[None, :]
+def _load_row_stat(
+    row_stats: Pointer, STAT: tl.constexpr, coords: tl.tuple, seqlen_q: Scalar, CFG: Constants
+) -> Block:
+    """For a tile of queries: delta if STAT is 0, row_max if 1, log_sum if 2."""
+    b, h, start_m = coords
+    row, padded_len = 3 * (b * CFG.num_heads + h) + STAT, tl.cdiv(seqlen_q, 16) * 16
+    if CFG.use_tma:
+        return row_stats.load([row, start_m]).reshape(CFG.block_m)[None, :]
     else:
-        i = tl.multiple_of(at[2], 16) + tl.arange(0, S.tile)
-        return tl.load(notes + line.to(tl.int64) * room + i, mask=i < room, other=0.0)[None, :]
+        m = tl.multiple_of(start_m, 16) + tl.arange(0, CFG.block_m)
+        return tl.load(row_stats + row.to(tl.int64) * padded_len + m, mask=m < padded_len, other=0.0)[None, :]
 
 
-@triton.jit(do_not_specialize=UNSPECIALISED)
-def query_gradient_kernel(
-    q: Pointer, k: Pointer, v: Pointer, grad: Pointer, mask: Pointer, documents: Pointer, seed: Pointer,
-    out: Pointer, record: Pointer, notes: Pointer, grad_q: Pointer, grad_scores: Pointer, queries: Scalar,
-    keys: Scalar, before: Scalar, after: Scalar, pairs: Scalar, together: Scalar, scale: Scalar,
-    softcap: Scalar, threshold: Scalar, kept_scale: Scalar, strides: tl.tuple, mask_layout: tl.tuple,
-    S: Constants,
+@triton.jit(do_not_specialize=DO_NOT_SPECIALIZE)
+def attention_dq_kernel(
+    q: Pointer, k: Pointer, v: Pointer, dout: Pointer, attn_mask: Pointer, seq_bounds: Pointer, seed: Pointer,
+    out: Pointer, lse: Pointer, row_stats: Pointer, dq: Pointer, dscores: Pointer, seqlen_q: Scalar,
+    seqlen_k: Scalar, window_left: Scalar, window_right: Scalar, batch_heads: Scalar, swizzle: Scalar,
+    scale: Scalar, softcap: Scalar, dropout_threshold: Scalar, dropout_scale: Scalar, strides: tl.tuple,
+    mask_layout: tl.tuple, CFG: Constants,
 ) -> None:  # fmt: skip
-    """`strides` are those of q, k, v, grad, out and grad_q. It leaves `notes` for the other kernel."""
-    blocks = tl.cdiv(queries, S.own)
-    pair, block = place(blocks, pairs, together)
-    b, h, first = pair // S.heads, pair % S.heads, (blocks - 1 - block) * S.own
-    i, rows = first + tl.arange(0, S.own), pairs.to(tl.int64) * queries
-    row, exists = pair.to(tl.int64) * queries + i, i < queries
-    own = load_tile(q, strides[0], (b, h, first), queries, S.own, S)
-    upstream = load_tile(grad, strides[3], (b, h, first), queries, S.own, S)
-    result = load_rows(out, strides[4], (b, h, first), queries, S.own, S)
-    if result.dtype == tl.float32:  # by the same kind of product as grad vᵀ, so that their errors cancel
-        products = dot(upstream, tl.trans(result), None, S.precision)
-        delta = tl.sum(tl.where(i[:, None] == i[None, :], products, 0.0), 1)
+    q_strides, k_strides, v_strides, dout_strides, out_strides, dq_strides = strides
+    num_blocks = tl.cdiv(seqlen_q, CFG.block_m)
+    batch_head, block = schedule(num_blocks, batch_heads, swizzle)
+    b, h = batch_head // CFG.num_heads, batch_head % CFG.num_heads
+    start_m = (num_blocks - 1 - block) * CFG.block_m
+    m, num_rows = start_m + tl.arange(0, CFG.block_m), batch_heads.to(tl.int64) * seqlen_q
+    row, row_mask = batch_head.to(tl.int64) * seqlen_q + m, m < seqlen_q
+    q_tile = load_tile(q, q_strides, (b, h, start_m), seqlen_q, CFG.block_m, CFG)
+    dout_tile = load_tile(dout, dout_strides, (b, h, start_m), seqlen_q, CFG.block_m, CFG)
+    out_tile = load_rows(out, out_strides, (b, h, start_m), seqlen_q, CFG.block_m, CFG)
+    if out_tile.dtype == tl.float32:  # by the same kind of matmul as dP, so that their errors cancel
+        gram = dot(dout_tile, tl.trans(out_tile), None, CFG.precision)
+        delta = tl.sum(tl.where(m[:, None] == m[None, :], gram, 0.0), 1)
     else:
-        delta = tl.sum(upstream.to(tl.float32) * result.to(tl.float32), 1)
-    peak = tl.load(record + row, mask=exists, other=0.0)
-    log_weight = tl.load(record + rows + row, mask=exists, other=0.0)
-    if S.raw:
-        peak = (peak + log_weight) * LOG2_E
-    room = tl.cdiv(queries, 16) * 16
-    for n in tl.static_range(2 if S.raw else 3):
-        tl.store(notes + (3 * pair + n).to(tl.int64) * room + i, (delta, peak, log_weight)[n], mask=i < room)
-    start, tiles, edges = walk(first, (queries, keys, before, after), documents, S)
+        delta = tl.sum(dout_tile.to(tl.float32) * out_tile.to(tl.float32), 1)
+    row_max = tl.load(lse + row, mask=row_mask, other=0.0)
+    log_sum = tl.load(lse + num_rows + row, mask=row_mask, other=0.0)
+    if CFG.fold_scale:
+        row_max = (row_max + log_sum) * LOG2_E
+    padded_len = tl.cdiv(seqlen_q, 16) * 16
+    for stat in tl.static_range(2 if CFG.fold_scale else 3):
+        value, mask = (delta, row_max, log_sum)[stat], m < padded_len
+        tl.store(row_stats + (3 * batch_head + stat).to(tl.int64) * padded_len + m, value, mask=mask)
+    band = (seqlen_q, seqlen_k, window_left, window_right)
+    loop_start, num_tiles, limits = loop_bounds(start_m, band, seq_bounds, CFG.block_m, CFG.block_n)
     if seed is not None:
-        hashes = row_keys(seed, row)[:, None]
+        dropout_keys = row_keys(seed, row)[:, None]
 
-    total = tl.zeros((S.own, S.padded), tl.float32)
-    for step in range(tiles):
-        at = (b, h // S.group, start + step * S.tile)
-        j = tl.multiple_of(at[2], 16) + tl.arange(0, S.tile)[None, :]
-        tile = load_tile(k, strides[1], at, keys, S.tile, S)
-        scores = dot(own, tl.trans(tile), None, S.precision)
-        pull = dot(upstream, tl.trans(load_tile(v, strides[2], at, keys, S.tile, S)), None, S.precision)
-        scores, slope = scores_of(
-            scores, scale, softcap, mask, mask_layout, (b, h, i[:, None], j, queries), S
+    dq_acc = tl.zeros((CFG.block_m, CFG.block_d), tl.float32)
+    for step in range(num_tiles):
+        kv_head, start_n = h // CFG.group_size, loop_start + step * CFG.block_n
+        n = tl.multiple_of(start_n, 16) + tl.arange(0, CFG.block_n)[None, :]
+        k_tile = load_tile(k, k_strides, (b, kv_head, start_n), seqlen_k, CFG.block_n, CFG)
+        qk = dot(q_tile, tl.trans(k_tile), None, CFG.precision)
+        v_tile = load_tile(v, v_strides, (b, kv_head, start_n), seqlen_k, CFG.block_n, CFG)
+        dp = dot(dout_tile, tl.trans(v_tile), None, CFG.precision)
+        index = (b, h, m[:, None], n)
+        scores, dsoftcap = score_mod(qk, scale, softcap, attn_mask, mask_layout, index, seqlen_q, CFG)
+        p = _recompute_p(
+            mask_boundary(scores, start_n, limits), row_max[:, None], log_sum[:, None], scale, CFG
         )
-        p = _softmax(within_edges(scores, at[2], edges), peak[:, None], log_weight[:, None], scale, S)
         if seed is not None:
-            pull = tl.where(is_kept(hashes, j, threshold), pull * kept_scale, 0.0)
-        pull = p * (pull - delta[:, None])
-        if grad_scores is not None:
-            tl.store(grad_scores + row[:, None] * keys + j, pull, mask=exists[:, None] & (j < keys))
-        total = dot((pull * slope).to(tile.dtype), tile, total, S.precision)
-    store_rows(grad_q, strides[5], (b, h, first), queries, total * scale, S)
+            dp = tl.where(is_kept(dropout_keys, n, dropout_threshold), dp * dropout_scale, 0.0)
+        ds = p * (dp - delta[:, None])
+        if dscores is not None:
+            tl.store(dscores + row[:, None] * seqlen_k + n, ds, mask=row_mask[:, None] & (n < seqlen_k))
+        dq_acc = dot((ds * dsoftcap).to(k_tile.dtype), k_tile, dq_acc, CFG.precision)
+    store_rows(dq, dq_strides, (b, h, start_m), seqlen_q, dq_acc * scale, CFG)
 
 
-@triton.jit(do_not_specialize=UNSPECIALISED)
+@triton.jit(do_not_specialize=DO_NOT_SPECIALIZE)
 def key_gradient_kernel(
-    q: Pointer, k: Pointer, v: Pointer, grad: Pointer, mask: Pointer, documents: Pointer, seed: Pointer,
-    notes: Pointer, grad_k: Pointer, grad_v: Pointer, queries: Scalar, keys: Scalar,
-    before: Scalar, after: Scalar, pairs: Scalar, together: Scalar, scale: Scalar,
-    softcap: Scalar, threshold: Scalar, kept_scale: Scalar, strides: tl.tuple, mask_layout: tl.tuple,
-    S: Constants, SUMMED: tl.constexpr,
+    q: Pointer, k: Pointer, v: Pointer, dout: Pointer, attn_mask: Pointer, seq_bounds: Pointer, seed: Pointer,
+    row_stats: Pointer, dk: Pointer, dv: Pointer, seqlen_q: Scalar, seqlen_k: Scalar, window_left: Scalar,
+    window_right: Scalar, batch_heads: Scalar, swizzle: Scalar, scale: Scalar, softcap: Scalar,
+    dropout_threshold: Scalar, dropout_scale: Scalar, strides: tl.tuple, mask_layout: tl.tuple,
+    CFG: Constants, HEADS_PER_PROGRAM: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`strides` are those of q, k, v, grad, grad_k and grad_v. A block sums over SUMMED query heads."""
-    pair, block = place(tl.cdiv(keys, S.own), pairs, together)
-    PARTS: tl.constexpr = S.heads // SUMMED
-    b, part, first = pair // PARTS, pair % PARTS, block * S.own
-    j = first + tl.arange(0, S.own)[:, None]
-    own = load_tile(k, strides[1], (b, part * SUMMED // S.group, first), keys, S.own, S)
-    values = load_tile(v, strides[2], (b, part * SUMMED // S.group, first), keys, S.own, S)
-    start, tiles, edges = walk(first, (keys, queries, after, before), documents, S)
+    """Each head of `dk` and `dv` is a sum over HEADS_PER_PROGRAM query heads. Scores are transposed here."""
+    q_strides, k_strides, v_strides, dout_strides, dk_strides, dv_strides = strides
+    batch_head, block = schedule(tl.cdiv(seqlen_k, CFG.block_n), batch_heads, swizzle)
+    OUT_HEADS: tl.constexpr = CFG.num_heads // HEADS_PER_PROGRAM
+    b, out_head, start_n = batch_head // OUT_HEADS, batch_head % OUT_HEADS, block * CFG.block_n
+    n = start_n + tl.arange(0, CFG.block_n)[:, None]
+    kv_head = out_head * HEADS_PER_PROGRAM // CFG.group_size
+    k_tile = load_tile(k, k_strides, (b, kv_head, start_n), seqlen_k, CFG.block_n, CFG)
+    v_tile = load_tile(v, v_strides, (b, kv_head, start_n), seqlen_k, CFG.block_n, CFG)
+    band = (seqlen_k, seqlen_q, window_right, window_left)
+    loop_start, num_tiles, limits = loop_bounds(start_n, band, seq_bounds, CFG.block_n, CFG.block_m)
 
-    total_k, total_v = tl.zeros((S.own, S.padded), tl.float32), tl.zeros((S.own, S.padded), tl.float32)
-    tl.assume(tiles * SUMMED > 0)
-    for step in range(tiles * SUMMED):
-        at = (b, part * SUMMED + step % SUMMED, start + step // SUMMED * S.tile)
-        i = at[2] + tl.arange(0, S.tile)[None, :]
-        tile = load_tile(q, strides[0], at, queries, S.tile, S)
-        upstream = load_tile(grad, strides[3], at, queries, S.tile, S)
-        delta, peak = _note(notes, 0, at, queries, S), _note(notes, 1, at, queries, S)
-        log_weight = 0.0 if S.raw else _note(notes, 2, at, queries, S)
-        scores = dot(own, tl.trans(tile), None, S.precision)
-        pull = dot(values, tl.trans(upstream), None, S.precision)
-        scores, slope = scores_of(scores, scale, softcap, mask, mask_layout, (b, at[1], i, j, queries), S)
-        p = _softmax(within_edges(scores, at[2], edges), peak, log_weight, scale, S)
-        kept = p
+    dk_acc = tl.zeros((CFG.block_n, CFG.block_d), tl.float32)
+    dv_acc = tl.zeros((CFG.block_n, CFG.block_d), tl.float32)
+    tl.assume(num_tiles * HEADS_PER_PROGRAM > 0)
+    for step in range(num_tiles * HEADS_PER_PROGRAM):
+        h = out_head * HEADS_PER_PROGRAM + step % HEADS_PER_PROGRAM
+        start_m = loop_start + step // HEADS_PER_PROGRAM * CFG.block_m
+        coords, m = (b, h, start_m), start_m + tl.arange(0, CFG.block_m)[None, :]
+        q_tile = load_tile(q, q_strides, coords, seqlen_q, CFG.block_m, CFG)
+        dout_tile = load_tile(dout, dout_strides, coords, seqlen_q, CFG.block_m, CFG)
+        delta = _load_row_stat(row_stats, 0, coords, seqlen_q, CFG)
+        row_max = _load_row_stat(row_stats, 1, coords, seqlen_q, CFG)
+        log_sum = 0.0 if CFG.fold_scale else _load_row_stat(row_stats, 2, coords, seqlen_q, CFG)
+        qk = dot(k_tile, tl.trans(q_tile), None, CFG.precision)
+        dp = dot(v_tile, tl.trans(dout_tile), None, CFG.precision)
+        scores, dsoftcap = score_mod(qk, scale, softcap, attn_mask, mask_layout, (b, h, m, n), seqlen_q, CFG)
+        p = _recompute_p(mask_boundary(scores, start_m, limits), row_max, log_sum, scale, CFG)
+        p_dropped = p
         if seed is not None:
-            stays = is_kept(row_keys(seed, (b * S.heads + at[1]).to(tl.int64) * queries + i), j, threshold)
-            kept, pull = tl.where(stays, p, 0.0), tl.where(stays, pull * kept_scale, 0.0)
-        total_v = dot(kept.to(tile.dtype), upstream, total_v, S.precision)
-        total_k = dot((p * (pull - delta) * slope).to(tile.dtype), tile, total_k, S.precision)
-    store_rows(grad_k, strides[4], (b, part, first), keys, total_k * scale, S)
-    store_rows(grad_v, strides[5], (b, part, first), keys, total_v * kept_scale, S)
+            dropout_keys = row_keys(seed, (b * CFG.num_heads + h).to(tl.int64) * seqlen_q + m)
+            keep = is_kept(dropout_keys, n, dropout_threshold)
+            p_dropped, dp = tl.where(keep, p, 0.0), tl.where(keep, dp * dropout_scale, 0.0)
+        dv_acc = dot(p_dropped.to(q_tile.dtype), dout_tile, dv_acc, CFG.precision)
+        dk_acc = dot((p * (dp - delta) * dsoftcap).to(q_tile.dtype), q_tile, dk_acc, CFG.precision)
+    store_rows(dk, dk_strides, (b, out_head, start_n), seqlen_k, dk_acc * scale, CFG)
+    store_rows(dv, dv_strides, (b, out_head, start_n), seqlen_k, dv_acc * dropout_scale, CFG)

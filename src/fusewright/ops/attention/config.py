@@ -1,4 +1,4 @@
-"""Tile sizes. Those for Hopper are measured on an H100; the others only fit 64 KiB of shared memory."""
+"""Tile sizes. Hopper's are tuned on an H100; the others are only chosen to fit 64 KiB of shared memory."""
 
 from typing import NamedTuple
 
@@ -6,49 +6,49 @@ from fusewright.runtime.target import Target
 
 
 class Tile(NamedTuple):
-    own: int
-    tile: int
-    warps: int
-    stages: int
-    registers: int | None = None  # a limit per thread
+    block_m: int  # queries
+    block_n: int  # keys
+    num_warps: int
+    num_stages: int
+    maxnreg: int | None = None
 
 
 class Tiles(NamedTuple):
     forward: Tile
-    queries: Tile
-    keys: Tile
-    described: bool = False
+    dq: Tile
+    dkdv: Tile
+    use_tma: bool = False
 
 
 def config(
-    channels: int, itemsize: int, target: Target, *, plain: bool, mask_rows: bool, tiny: bool = False
+    head_dim: int, itemsize: int, target: Target, *, plain: bool, per_query_mask: bool, tiny: bool = False
 ) -> Tiles:
-    """`plain` is without a mask, a cap or dropout. A `tiny` pass does without descriptors."""
+    """`plain` means no mask, softcap or dropout. A `tiny` problem does not use TMA."""
     if target.name != "sm_90":
-        return _portable(channels * itemsize)
+        return _portable(head_dim * itemsize)
     if itemsize == 4:
-        if channels <= 64:
-            return Tiles(Tile(64, 64, 4, 2), Tile(64, 32, 4, 2), Tile(64, 32, 4, 2))
-        if channels <= 128 and not mask_rows:
-            return Tiles(Tile(128, 32, 8, 2), Tile(32, 32, 4, 2), Tile(32, 16, 4, 2))
-    elif channels % 8 == 0 and not tiny:  # descriptors need rows of whole 16-byte vectors
-        # Two small blocks on a multiprocessor beat one large: one's products fill the other's softmax.
-        if channels <= 64:
-            return Tiles(
-                Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 64, 4, 2, 168 if plain else None), True
-            )
-        if channels <= 128:
-            return Tiles(Tile(64, 64, 4, 2 if mask_rows else 3), Tile(64, 64, 4, 2), Tile(64, 64, 4, 2), True)
+        if head_dim <= 64:
+            return Tiles(Tile(64, 64, 4, 2), Tile(64, 32, 4, 2), Tile(32, 64, 4, 2))
+        if head_dim <= 128 and not per_query_mask:
+            return Tiles(Tile(128, 32, 8, 2), Tile(32, 32, 4, 2), Tile(16, 32, 4, 2))
+    elif head_dim % 8 == 0 and not tiny:  # TMA needs rows that are a multiple of 16 bytes
+        # Two small CTAs per SM beat one large: one's matmuls overlap the other's softmax.
+        if head_dim <= 64:
+            dkdv = Tile(64, 64, 4, 2, maxnreg=168 if plain else None)
+            return Tiles(Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), dkdv, use_tma=True)
+        if head_dim <= 128:
+            forward = Tile(64, 64, 4, 2 if per_query_mask else 3)
+            return Tiles(forward, Tile(64, 64, 4, 2), Tile(64, 64, 4, 2), use_tma=True)
         if plain:
-            return Tiles(Tile(128, 64, 8, 2), Tile(128, 32, 8, 3), Tile(64, 64, 8, 2), True)
-        return Tiles(Tile(64, 64, 4, 2), Tile(64, 32, 4, 2), Tile(64, 32, 8, 2), True)
-    return _portable(channels * itemsize)
+            return Tiles(Tile(128, 64, 8, 2), Tile(128, 32, 8, 3), Tile(64, 64, 8, 2), use_tma=True)
+        return Tiles(Tile(64, 64, 4, 2), Tile(64, 32, 4, 2), Tile(32, 64, 8, 2), use_tma=True)
+    return _portable(head_dim * itemsize)
 
 
 def _portable(row_bytes: int) -> Tiles:
     if row_bytes <= 128:
-        return Tiles(Tile(64, 64, 4, 2), Tile(64, 64, 4, 2), Tile(64, 32, 4, 2))
+        return Tiles(Tile(64, 64, 4, 2), Tile(64, 64, 4, 2), Tile(32, 64, 4, 2))
     if row_bytes <= 256:
-        return Tiles(Tile(64, 64, 4, 2), Tile(64, 32, 4, 2), Tile(64, 32, 4, 1))
-    tile = Tile(32 if row_bytes <= 512 else 16, 16, 4, 1)
-    return Tiles(tile, tile, tile)
+        return Tiles(Tile(64, 64, 4, 2), Tile(64, 32, 4, 2), Tile(32, 64, 4, 1))
+    rows = 32 if row_bytes <= 512 else 16
+    return Tiles(Tile(rows, 16, 4, 1), Tile(rows, 16, 4, 1), Tile(16, rows, 4, 1))

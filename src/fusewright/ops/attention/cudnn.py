@@ -1,11 +1,10 @@
-"""The cases that `auto` hands to cuDNN, because it measured faster there.
+"""The cases that `auto` dispatches to cuDNN, where it measured faster.
 
-`forward` and `backward` stand in for the kernels inside the op and keep the same record, so either backward
-pass can follow either forward pass.
+`forward` and `backward` replace the Triton kernels inside the op and use the same `lse` layout, so either
+backward pass can follow either forward pass.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,18 +16,20 @@ from fusewright.runtime import compat
 from fusewright.runtime.op import Function
 from fusewright.runtime.target import target_of
 
-LEAST_WORK = 2**31  # batch × heads × queries × keys × channels; below it, the call costs more than it saves
-MOST_SIZES = 4  # per kind of layer. cuDNN plans anew for each, which takes as long as hundreds of calls.
+# batch × num_heads × seqlen_q × seqlen_k × head_dim. Below it, cuDNN's call overhead outweighs its gain.
+MIN_WORK = 2**31
+# Per layer configuration. cuDNN builds a plan for each shape, which takes as long as hundreds of calls.
+MAX_SHAPES = 4
 
-_sizes: dict[tuple[Any, ...], set[tuple[Any, ...]]] = defaultdict(set)
+_seen_shapes: dict[tuple[Any, ...], set[tuple[Any, ...]]] = defaultdict(set)
 _forward: Any
 _backward: Any
 _forward, _backward = compat.CUDNN_ATTENTION or (None, None)
 
 
-def or_else(
-    ours: Function,
-    theirs: Function,
+def dispatcher(
+    run_triton: Function,
+    run_cudnn: Function,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -36,34 +37,34 @@ def or_else(
     cu_seqlens: Any,
     options: Options,
 ) -> Function:
-    """A function that calls `theirs` when cuDNN should run, and else `ours`."""
-    if not suits(q, k, v, mask, cu_seqlens, options):
-        return ours
-    kind = (q.device, q.dtype, q.shape[1], k.shape[1], q.shape[3], options.causal)
-    size = (q.shape, k.shape, q.stride(), k.stride(), v.stride())
+    """A function that calls `run_cudnn` when cuDNN should run, and otherwise `run_triton`."""
+    if not is_eligible(q, k, v, mask, cu_seqlens, options):
+        return run_triton
+    layer_key = (q.device, q.dtype, q.shape[1], k.shape[1], q.shape[3], options.causal)
+    shape_key = (q.shape, k.shape, q.stride(), k.stride(), v.stride())
 
     def run(*args: Any) -> Any:
-        if not is_allowed():
-            return ours(*args)
+        if not is_enabled():
+            return run_triton(*args)
         for arg in args:
             if isinstance(arg, Tensor) and arg.data_ptr() % 16:
-                return ours(*args)
-        if len(sizes := _sizes[kind]) < MOST_SIZES:
-            sizes.add(size)
-        return (theirs if size in sizes else ours)(*args)
+                return run_triton(*args)
+        if len(shapes := _seen_shapes[layer_key]) < MAX_SHAPES:
+            shapes.add(shape_key)
+        return (run_cudnn if shape_key in shapes else run_triton)(*args)
 
     return run
 
 
-def is_allowed() -> bool:
-    """By PyTorch's switches, which may change from one call to the next."""
+def is_enabled() -> bool:
+    """According to PyTorch's global flags, which may change between calls."""
     deterministic = torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic
     return not deterministic and torch.backends.cuda.cudnn_sdp_enabled() and torch.backends.cudnn.enabled
 
 
-def suits(q: Tensor, k: Tensor, v: Tensor, mask: Any, cu_seqlens: Any, options: Options) -> bool:
-    queries, keys = q.shape[2], k.shape[2]
-    unbounded = options.window is None or options.window >= max(queries, keys)
+def is_eligible(q: Tensor, k: Tensor, v: Tensor, mask: Any, cu_seqlens: Any, options: Options) -> bool:
+    seqlen_q, seqlen_k = q.shape[2], k.shape[2]
+    no_window = options.window is None or options.window >= max(seqlen_q, seqlen_k)
     return (
         options.is_auto
         and compat.CUDNN_ATTENTION is not None
@@ -71,48 +72,36 @@ def suits(q: Tensor, k: Tensor, v: Tensor, mask: Any, cu_seqlens: Any, options: 
         and cu_seqlens is None
         and q.is_cuda
         and target_of(q.device).name == "sm_90"
-        and unbounded
+        and no_window
         and options.softcap is None
         and options.dropout_p == 0
         and options.scale > 0
-        and (queries == keys or not options.causal)  # it would line up the first query with the first key
-        and q.numel() * keys >= LEAST_WORK
+        and (seqlen_q == seqlen_k or not options.causal)  # its causal mask is top-left aligned
+        and q.numel() * seqlen_k >= MIN_WORK
         and q.shape[3] <= 128
-        and not any(Operand(x).copies for x in (q, k, v))
+        and not any(Operand(x).needs_copy for x in (q, k, v))
         and torch.backends.cuda.can_use_cudnn_attention(
             torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, options.causal, True)
         )
     )
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, ...]:
-    """The output, and what else cuDNN's backward pass takes: log Σ exp(scores), and dropout's two seeds."""
-    out, log_sum, *_, seed, offset, _ = _forward(
-        q, k, v, None, True, 0.0, options.causal, False, scale=options.scale
-    )
-    return out, log_sum, seed, offset
-
-
-def gradients(grad: Tensor, saved: Sequence[Tensor], options: Options) -> tuple[Tensor, ...]:
-    """`saved` is `q`, `k`, `v` and the results of `attend`. `grad` must have the output's strides."""
-    queries, keys = saved[0].shape[2], saved[1].shape[2]
-    return _backward(grad, *saved, None, None, None, queries, keys, 0.0, options.causal, scale=options.scale)
-
-
-def as_record(log_sum: Tensor) -> Tensor:
-    return torch.constant_pad_nd(log_sum.view(1, *log_sum.shape[:3]), (0, 0, 0, 0, 0, 0, 0, 1))
-
-
-def forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    out, log_sum, *_ = attend(q, k, v, Options(*rest[3:]))
-    return out, as_record(log_sum)
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, mask: None, cu_seqlens: None, seed: None, causal: bool,
+    window: int | None, scale: float, *_: Any,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    out, lse = _forward(q, k, v, None, True, 0.0, causal, False, scale=scale)[:2]
+    # The op's `lse` has two terms, so append one of zeros.
+    return out, torch.constant_pad_nd(lse.view(1, *lse.shape[:3]), (0, 0, 0, 0, 0, 0, 0, 1))
 
 
 def backward(
-    grad: Tensor, out: Tensor, record: Tensor, _: bool, q: Tensor, k: Tensor, v: Tensor, *rest: Any
-) -> tuple[Tensor, ...]:
-    if grad.stride() != out.stride():  # its plan is for the layout that it saw first
-        grad = torch.empty_like(out).copy_(grad)
-    unused = q.new_empty((), dtype=torch.int64)
-    saved = (q, k, v, out, record.sum(0).unsqueeze(-1), unused, unused)
-    return *gradients(grad, saved, Options(*rest[3:])), q.new_empty(0)
+    dout: Tensor, out: Tensor, lse: Tensor, needs_dmask: bool, q: Tensor, k: Tensor, v: Tensor, mask: None,
+    cu_seqlens: None, seed: None, causal: bool, window: int | None, scale: float, *_: Any,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    if dout.stride() != out.stride():  # cuDNN's cached plan assumes the layout that it saw first
+        dout = torch.empty_like(out).copy_(dout)
+    philox_seed = philox_offset = q.new_empty((), dtype=torch.int64)  # unused without dropout
+    saved = (q, k, v, out, lse.sum(0).unsqueeze(-1), philox_seed, philox_offset)
+    dq, dk, dv = _backward(dout, *saved, None, None, None, q.shape[2], k.shape[2], 0.0, causal, scale=scale)
+    return dq, dk, dv, q.new_empty(0)

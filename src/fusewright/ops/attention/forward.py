@@ -1,86 +1,92 @@
-"""out = softmax(scores) · v, with the softmax kept up to date tile by tile.
+"""out = softmax(scores) · v, by online softmax over tiles of keys.
 
-Scores never reach memory. They and all sums are float32; the weights are rounded to the inputs' dtype
-for their product with v. For the backward pass, each row's highest score and the log of its sum of
-weights are recorded apart, since a mask of -1e9 would swallow the second in a sum.
+Scores never reach global memory. They and all accumulators are float32; P is rounded to the input dtype for
+P · v. For the backward pass `lse` is stored as two terms, row_max and log(row_sum), because under a mask of
+-1e9 their sum would round the second away.
 """
 
 import triton
 import triton.language as tl
 
 from fusewright.ops.attention.tiles import (
+    DO_NOT_SPECIALIZE,
+    FLOAT32_MIN,
     LOG2_E,
-    LOWEST,
-    UNSPECIALISED,
     load_tile,
-    place,
-    scores_of,
+    loop_bounds,
+    mask_boundary,
+    schedule,
+    score_mod,
     store_rows,
-    walk,
-    within_edges,
 )
 from fusewright.ops.dropout_add.kernels import is_kept, row_keys
 from fusewright.runtime.language import Block, Constants, Pointer, Scalar, Strides, dot
 
 
 @triton.jit
-def _add_values(
-    total: Block, fade: Block, weights: Block, v: Pointer, strides: Strides, at: tl.tuple, keys: Scalar,
-    S: Constants,
+def _accumulate_pv(
+    acc: Block, alpha: Block, p: Block, v: Pointer, strides: Strides, coords: tl.tuple, seqlen_k: Scalar,
+    CFG: Constants,
 ) -> Block:  # fmt: skip
-    values = load_tile(v, strides, at, keys, S.tile, S)
-    return dot(weights.to(values.dtype), values, total * fade[:, None], S.precision)
+    v_tile = load_tile(v, strides, coords, seqlen_k, CFG.block_n, CFG)
+    return dot(p.to(v_tile.dtype), v_tile, acc * alpha[:, None], CFG.precision)
 
 
-@triton.jit(do_not_specialize=UNSPECIALISED)
+@triton.jit(do_not_specialize=DO_NOT_SPECIALIZE)
 def attention_kernel(
-    q: Pointer, k: Pointer, v: Pointer, mask: Pointer, documents: Pointer, seed: Pointer, out: Pointer,
-    record: Pointer, queries: Scalar, keys: Scalar, before: Scalar, after: Scalar, pairs: Scalar,
-    together: Scalar, scale: Scalar, softcap: Scalar, threshold: Scalar, kept_scale: Scalar,
-    strides: tl.tuple, mask_layout: tl.tuple, S: Constants,
+    q: Pointer, k: Pointer, v: Pointer, attn_mask: Pointer, seq_bounds: Pointer, seed: Pointer, out: Pointer,
+    lse: Pointer, seqlen_q: Scalar, seqlen_k: Scalar, window_left: Scalar, window_right: Scalar,
+    batch_heads: Scalar, swizzle: Scalar, scale: Scalar, softcap: Scalar, dropout_threshold: Scalar,
+    dropout_scale: Scalar, strides: tl.tuple, mask_layout: tl.tuple, CFG: Constants,
 ) -> None:  # fmt: skip
-    """`strides` are those of q, k, v and out."""
-    blocks = tl.cdiv(queries, S.own)
-    pair, block = place(blocks, pairs, together)
-    b, h, first = pair // S.heads, pair % S.heads, (blocks - 1 - block) * S.own  # the longest blocks first
-    i = first + tl.arange(0, S.own)
-    row = pair.to(tl.int64) * queries + i
-    own = load_tile(q, strides[0], (b, h, first), queries, S.own, S)
-    start, tiles, edges = walk(first, (queries, keys, before, after), documents, S)
+    q_strides, k_strides, v_strides, out_strides = strides
+    num_blocks = tl.cdiv(seqlen_q, CFG.block_m)
+    batch_head, block = schedule(num_blocks, batch_heads, swizzle)
+    b, h = batch_head // CFG.num_heads, batch_head % CFG.num_heads
+    start_m = (num_blocks - 1 - block) * CFG.block_m  # reversed, so that the longest loops start first
+    m = start_m + tl.arange(0, CFG.block_m)
+    row = batch_head.to(tl.int64) * seqlen_q + m
+    q_tile = load_tile(q, q_strides, (b, h, start_m), seqlen_q, CFG.block_m, CFG)
+    band = (seqlen_q, seqlen_k, window_left, window_right)
+    loop_start, num_tiles, limits = loop_bounds(start_m, band, seq_bounds, CFG.block_m, CFG.block_n)
     if seed is not None:
-        hashes = row_keys(seed, row)[:, None]
+        dropout_keys = row_keys(seed, row)[:, None]
 
-    peak, weight = tl.full((S.own,), LOWEST, tl.float32), tl.zeros((S.own,), tl.float32)
-    total = tl.zeros((S.own, S.padded), tl.float32)
-    weights, fade = tl.zeros((S.own, S.tile), tl.float32), tl.zeros((S.own,), tl.float32)
-    for step in range(tiles):
-        at = (b, h // S.group, start + step * S.tile)
-        j = tl.multiple_of(at[2], 16) + tl.arange(0, S.tile)[None, :]
-        scores = dot(own, tl.trans(load_tile(k, strides[1], at, keys, S.tile, S)), None, S.precision)
-        if S.described:  # one tile late, so that the tensor cores do this during the exponentials
-            previous = (b, at[1], tl.maximum(at[2] - S.tile, start))
-            total = _add_values(total, fade, weights, v, strides[2], previous, keys, S)
-        scores = scores_of(scores, scale, softcap, mask, mask_layout, (b, h, i[:, None], j, queries), S)[0]
-        scores = within_edges(scores, at[2], edges)
-        if S.raw:  # the peak is then scaled, and in base 2
-            highest = tl.maximum(peak, tl.max(scores, 1) * (scale * LOG2_E))
-            fade, weights = tl.exp2(peak - highest), tl.exp2(scores * (scale * LOG2_E) - highest[:, None])
+    row_max, row_sum = tl.full((CFG.block_m,), FLOAT32_MIN, tl.float32), tl.zeros((CFG.block_m,), tl.float32)
+    acc = tl.zeros((CFG.block_m, CFG.block_d), tl.float32)
+    p, alpha = tl.zeros((CFG.block_m, CFG.block_n), tl.float32), tl.zeros((CFG.block_m,), tl.float32)
+    for step in range(num_tiles):
+        kv_head, start_n = h // CFG.group_size, loop_start + step * CFG.block_n
+        n = tl.multiple_of(start_n, 16) + tl.arange(0, CFG.block_n)[None, :]
+        k_tile = load_tile(k, k_strides, (b, kv_head, start_n), seqlen_k, CFG.block_n, CFG)
+        qk = dot(q_tile, tl.trans(k_tile), None, CFG.precision)
+        if CFG.use_tma:  # the previous tile's P · v, so that it overlaps this tile's softmax
+            previous = (b, kv_head, tl.maximum(start_n - CFG.block_n, loop_start))
+            acc = _accumulate_pv(acc, alpha, p, v, v_strides, previous, seqlen_k, CFG)
+        scores = score_mod(qk, scale, softcap, attn_mask, mask_layout, (b, h, m[:, None], n), seqlen_q, CFG)[
+            0
+        ]
+        scores = mask_boundary(scores, start_n, limits)
+        if CFG.fold_scale:  # row_max is then scaled, and in base 2
+            new_max = tl.maximum(row_max, tl.max(scores, 1) * (scale * LOG2_E))
+            alpha, p = tl.exp2(row_max - new_max), tl.exp2(scores * (scale * LOG2_E) - new_max[:, None])
         else:
-            highest = tl.maximum(peak, tl.max(scores, 1))
-            fade, weights = tl.exp(peak - highest), tl.exp(scores - highest[:, None])
-        peak, weight = highest, weight * fade + tl.sum(weights, 1)
+            new_max = tl.maximum(row_max, tl.max(scores, 1))
+            alpha, p = tl.exp(row_max - new_max), tl.exp(scores - new_max[:, None])
+        row_max, row_sum = new_max, row_sum * alpha + tl.sum(p, 1)
         if seed is not None:
-            weights = tl.where(is_kept(hashes, j, threshold), weights, 0.0)
-        if not S.described:
-            total = _add_values(total, fade, weights, v, strides[2], at, keys, S)
-    if S.described:
-        last = (b, h // S.group, start + (tiles - 1) * S.tile)
-        total = _add_values(total, fade, weights, v, strides[2], last, keys, S)
+            p = tl.where(is_kept(dropout_keys, n, dropout_threshold), p, 0.0)
+        if not CFG.use_tma:
+            acc = _accumulate_pv(acc, alpha, p, v, v_strides, (b, kv_head, start_n), seqlen_k, CFG)
+    if CFG.use_tma:
+        last = (b, h // CFG.group_size, loop_start + (num_tiles - 1) * CFG.block_n)
+        acc = _accumulate_pv(acc, alpha, p, v, v_strides, last, seqlen_k, CFG)
 
-    peak, weight = tl.where(weight == 0, 0.0, peak), tl.where(weight == 0, 1.0, weight)
-    share = kept_scale / weight
-    if documents is not None:
-        share = tl.where(edges[1] < 0, float("nan"), share)
-    store_rows(out, strides[3], (b, h, first), queries, total * share[:, None], S)
-    tl.store(record + row, peak / LOG2_E if S.raw else peak, mask=i < queries)
-    tl.store(record + pairs.to(tl.int64) * queries + row, tl.log(weight), mask=i < queries)
+    row_max, row_sum = tl.where(row_sum == 0, 0.0, row_max), tl.where(row_sum == 0, 1.0, row_sum)
+    out_scale = dropout_scale / row_sum
+    if seq_bounds is not None:
+        min_stop = limits[1]  # -1 if cu_seqlens is invalid
+        out_scale = tl.where(min_stop < 0, float("nan"), out_scale)
+    store_rows(out, out_strides, (b, h, start_m), seqlen_q, acc * out_scale[:, None], CFG)
+    tl.store(lse + row, row_max / LOG2_E if CFG.fold_scale else row_max, mask=m < seqlen_q)
+    tl.store(lse + batch_heads.to(tl.int64) * seqlen_q + row, tl.log(row_sum), mask=m < seqlen_q)

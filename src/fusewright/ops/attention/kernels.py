@@ -1,4 +1,4 @@
-"""The launches of attention and of its gradients."""
+"""Launch plans for attention's forward and backward passes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,14 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusewright.ops.attention import cudnn, documents
-from fusewright.ops.attention.backward import key_gradient_kernel, query_gradient_kernel
+from fusewright.ops.attention import cudnn, gqa_reduce
+from fusewright.ops.attention.backward import attention_dq_kernel, key_gradient_kernel
 from fusewright.ops.attention.config import Tile, config
 from fusewright.ops.attention.forward import attention_kernel
-from fusewright.ops.attention.layout import Operand, grain, reader, steps, strides_like
-from fusewright.ops.attention.parts import parts_adder
+from fusewright.ops.attention.layout import (
+    Operand,
+    broadcast_strides,
+    plan_operands,
+    strides_like,
+    vector_size,
+)
 from fusewright.ops.attention.reference import Options
-from fusewright.ops.attention.tiles import Settings
+from fusewright.ops.attention.tiles import KernelConfig
+from fusewright.ops.attention.varlen import plan_seq_bounds
 from fusewright.ops.dropout_add.reference import threshold_and_scale
 from fusewright.runtime.allocation import allocator
 from fusewright.runtime.descriptors import DescriptorFactory, tma_descriptor
@@ -22,184 +28,204 @@ from fusewright.runtime.layout import cdiv, mma_size
 from fusewright.runtime.op import Function
 from fusewright.runtime.target import target_of
 
-CACHED = 24 * 2**20  # bytes of keys and values that the blocks running at one time should share
+L2_BUDGET = 24 * 2**20  # bytes of K and V that concurrent programs should share
 
 
 class _Problem:
-    """What the three launches have in common."""
+    """What the forward, dq and dk/dv launches have in common."""
 
     def __init__(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options, tiny: bool = False
     ) -> None:
-        self.batch, self.heads, self.queries, channels = q.shape
-        self.keys, self.group = k.shape[2], self.heads // k.shape[1]
+        self.batch, self.num_heads, self.seqlen_q, head_dim = q.shape
+        self.num_kv_heads, self.seqlen_k = k.shape[1:3]
+        self.group_size = self.num_heads // self.num_kv_heads
         self.device = q.device
         self.target = target_of(q.device)
-        self.operands = [Operand(x) for x in (q, k, v)]
-        padded, short, cap = mma_size(channels), q.element_size() == 2, options.softcap
-        mask_rows = mask is not None and mask.shape[2] > 1
-        plain = mask is None and not (cap or options.dropout_p)
+        self.operands = {"q": Operand(q), "k": Operand(k), "v": Operand(v)}
+        is_16bit, softcap = q.element_size() == 2, options.softcap
+        per_query_mask = mask is not None and mask.shape[2] > 1
+        plain = mask is None and not (softcap or options.dropout_p)
         self.tiles = config(
-            channels, q.element_size(), self.target, plain=plain, mask_rows=mask_rows, tiny=tiny
+            head_dim, q.element_size(), self.target, plain=plain, per_query_mask=per_query_mask, tiny=tiny
         )
-        self.head_bytes = 2 * max(self.keys, self.queries) * channels * q.element_size()
-        additive = mask is not None and mask.is_floating_point()
-        self.settings: dict[str, Any] = {
-            "heads": self.heads,
-            "group": self.group,
-            "channels": channels,
-            "padded": padded,
-            "grain": grain(q),
-            "precision": "ieee" if short else self.target.float32_precision,
-            "cap": "none" if cap is None else "quick" if short and cap <= 256 else "exact",
-            "raw": short and cap is None and not additive and options.scale > 1e-30,
-            "mask_rows": mask_rows,
-            "described": self.tiles.described,
+        self.head_bytes = 2 * max(self.seqlen_k, self.seqlen_q) * head_dim * q.element_size()
+        additive_mask = mask is not None and mask.is_floating_point()
+        self.constants: dict[str, Any] = {
+            "num_heads": self.num_heads,
+            "group_size": self.group_size,
+            "head_dim": head_dim,
+            "block_d": mma_size(head_dim),
+            "vector_size": vector_size(q),
+            "precision": "ieee" if is_16bit else self.target.float32_precision,
+            "softcap_mode": "none" if softcap is None else "fast" if is_16bit and softcap <= 256 else "exact",
+            "fold_scale": is_16bit and softcap is None and not additive_mask and options.scale > 1e-30,
+            "per_query_mask": per_query_mask,
+            "use_tma": self.tiles.use_tma,
         }
-        before, after = options.reach(self.queries, self.keys)
-        threshold, kept_scale = threshold_and_scale(options.dropout_p)
-        self.numbers = {
-            "queries": self.queries,
-            "keys": self.keys,
-            "before": before,
-            "after": after,
+        window_left, window_right = options.reach(self.seqlen_q, self.seqlen_k)
+        dropout_threshold, dropout_scale = threshold_and_scale(options.dropout_p)
+        mask_layout = None if mask is None else (*broadcast_strides(mask.shape, mask.stride()), self.seqlen_k)
+        self.scalars = {
+            "seqlen_q": self.seqlen_q,
+            "seqlen_k": self.seqlen_k,
+            "window_left": window_left,
+            "window_right": window_right,
             "scale": float(options.scale),
-            "softcap": float(cap or 1),
-            "threshold": threshold,
-            "kept_scale": float(kept_scale),
-            "mask_layout": None if mask is None else (*steps(mask.shape, mask.stride()), self.keys),
+            "softcap": float(softcap or 1),
+            "dropout_threshold": dropout_threshold,
+            "dropout_scale": float(dropout_scale),
+            "mask_layout": mask_layout,
         }
 
     def launcher(
-        self, kernel: Any, tile: Tile, operands: list[Operand], owns: tuple[int, ...], *, length: int,
-        pairs: int, sharing: float, strides: list[tuple[int, ...]], notes: DescriptorFactory | None = None,
-        **more: Any,
+        self, kernel: Any, tile: Tile, operands: dict[str, Operand], *, batch_heads: int, num_blocks: int,
+        l2_reuse: float, extra_strides: list[tuple[int, ...]], row_stats: DescriptorFactory | None = None,
+        **constexprs: Any,
     ) -> Launch:  # fmt: skip
-        """Blocks split the operands in `owns`, of that `length`. `sharing` pairs walk along one head."""
-        described = {} if notes is None else {kernel.arg_names.index("notes"): notes}
-        for i, operand in enumerate(operands):
-            block = (1, 1, tile.own if i in owns else tile.tile, self.settings["padded"])
-            described |= (
-                {i: tma_descriptor(operand.shape, operand.full, block)} if self.tiles.described else {}
-            )
+        """`num_blocks` programs for each of `batch_heads`, of which `l2_reuse` loop over the same head.
+
+        `operands` are the matmul inputs, by parameter name. `extra_strides` follow theirs in `strides`.
+        """
+        descriptors = {} if row_stats is None else {kernel.arg_names.index("row_stats"): row_stats}
+        if self.tiles.use_tma:
+            for name, operand in operands.items():
+                block = (
+                    1,
+                    1,
+                    tile.block_n if name in ("k", "v") else tile.block_m,
+                    self.constants["block_d"],
+                )
+                descriptors[kernel.arg_names.index(name)] = tma_descriptor(
+                    operand.shape, operand.strides, block
+                )
         return Launch(
             kernel,
-            (pairs * cdiv(length, tile.own),),
+            (batch_heads * num_blocks,),
             self.device,
-            described,
-            pairs=pairs,
-            together=min(max(int(CACHED // self.head_bytes * sharing), int(sharing), 1), pairs),
-            strides=(*[operand.strides for operand in operands], *strides),
-            S=Settings(tile.own, tile.tile, **self.settings),
-            num_warps=tile.warps,
-            num_stages=tile.stages,
-            **({"maxnreg": tile.registers} if tile.registers else {}),
-            **self.numbers,
-            **more,
+            descriptors,
+            batch_heads=batch_heads,
+            swizzle=min(max(int(L2_BUDGET // self.head_bytes * l2_reuse), int(l2_reuse), 1), batch_heads),
+            strides=(*[operand.kernel_strides for operand in operands.values()], *extra_strides),
+            CFG=KernelConfig(tile.block_m, tile.block_n, **self.constants),
+            num_warps=tile.num_warps,
+            num_stages=tile.num_stages,
+            **({"maxnreg": tile.maxnreg} if tile.maxnreg else {}),
+            **self.scalars,
+            **constexprs,
         )
 
 
-def _result(x: Tensor) -> tuple[Callable[[], Tensor], tuple[int, ...]]:
+def _output_like(x: Tensor) -> tuple[Callable[[], Tensor], tuple[int, ...]]:
+    """An allocator, and the strides to give the kernel."""
     strides = strides_like(x)
-    return allocator(x.shape, x.dtype, x.device, strides), steps(x.shape, strides)[:3]
+    return allocator(x.shape, x.dtype, x.device, strides), broadcast_strides(x.shape, strides)[:3]
 
 
 def plan(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None, _: Any, *rest: Any
-) -> Function:
-    options, (new_out, out_strides) = Options(*rest), _result(q)
-    new_record = allocator((2, *q.shape[:3]), torch.float32, q.device)
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None, seed: Tensor | None,
+    *option_values: Any,
+) -> Function:  # fmt: skip
+    options, (new_out, out_strides) = Options(*option_values), _output_like(q)
+    new_lse = allocator((2, *q.shape[:3]), torch.float32, q.device)
     if not q.numel() or not k.numel():
-        return lambda *args: (new_out().zero_(), new_record().zero_())
-    problem, find = _Problem(q, k, v, mask, options), documents.finder(cu_seqlens, k.shape[2])
-    read = reader(problem.operands)
+        return lambda *args: (new_out().zero_(), new_lse().zero_())
+    problem, seq_bounds = _Problem(q, k, v, mask, options), plan_seq_bounds(cu_seqlens, k.shape[2])
+    prepare = plan_operands([*problem.operands.values()])
     launch = problem.launcher(
         attention_kernel,
         problem.tiles.forward,
         problem.operands,
-        owns=(0,),
-        length=problem.queries,
-        pairs=problem.batch * problem.heads,
-        sharing=problem.group,
-        strides=[out_strides],
+        batch_heads=problem.batch * problem.num_heads,
+        num_blocks=cdiv(problem.seqlen_q, problem.tiles.forward.block_m),
+        l2_reuse=problem.group_size,
+        extra_strides=[out_strides],
     )
 
     def run(q: Tensor, k: Tensor, v: Tensor, mask: Any, cu_seqlens: Any, seed: Any, *_: Any) -> Any:
-        out, record = new_out(), new_record()
-        launch(*read(q, k, v), mask, find(cu_seqlens), seed, out, record)
-        return out, record
+        out, lse = new_out(), new_lse()
+        launch(*prepare(q, k, v), mask, seq_bounds(cu_seqlens), seed, out, lse)
+        return out, lse
 
-    return cudnn.or_else(run, cudnn.forward, q, k, v, mask, cu_seqlens, options)
+    return cudnn.dispatcher(run, cudnn.forward, q, k, v, mask, cu_seqlens, options)
+
+
+def _num_gqa_splits(problem: _Problem) -> int:
+    """How many dk/dv programs share a block of keys: 1, or one for each query head of the group.
+
+    It splits only if there are too few programs to fill the GPU, and each one's loop over the whole group
+    would take longer than the extra launch that reduces the splits.
+    """
+    block_n, num_sms = problem.tiles.dkdv.block_n, problem.target.num_sms
+    num_programs = problem.batch * problem.num_kv_heads * cdiv(problem.seqlen_k, block_n)
+    fills_gpu = num_programs * block_n >= 192 * num_sms
+    short_loop = problem.seqlen_q * problem.group_size <= 11 * num_sms
+    return 1 if fills_gpu or short_loop else problem.group_size
 
 
 def plan_backward(
-    grad: Tensor, out: Tensor, record: Tensor, for_mask: bool, q: Tensor, k: Tensor, v: Tensor, mask: Any,
-    cu_seqlens: Tensor | None, _: Any, *rest: Any,
+    dout: Tensor, out: Tensor, lse: Tensor, needs_dmask: bool, q: Tensor, k: Tensor, v: Tensor, mask: Any,
+    cu_seqlens: Tensor | None, seed: Tensor | None, *option_values: Any,
 ) -> Function:  # fmt: skip
-    options, results = Options(*rest), [_result(x) for x in (q, k, v)]
+    options = Options(*option_values)
+    (new_dq, dq_strides), (new_dk, dk_strides), (new_dv, dv_strides) = map(_output_like, (q, k, v))
     if not q.numel() or not k.numel():
-        new_mask = allocator(mask.shape if for_mask else (0,), (mask if for_mask else q).dtype, q.device)
-        return lambda *args: (*[new().zero_() for new, _ in results], new_mask().zero_())
-    # A tiny pass would only wait for the host to hand over its nine descriptors.
+        shape, dtype = (mask.shape, mask.dtype) if needs_dmask else ((0,), q.dtype)
+        new_dmask = allocator(shape, dtype, q.device)
+        return lambda *args: (new_dq().zero_(), new_dk().zero_(), new_dv().zero_(), new_dmask().zero_())
+    # A tiny backward pass would be host-bound on passing its nine TMA descriptors.
     tiny = options.is_auto and max(q.shape[2], k.shape[2]) <= 128 and q.numel() * k.shape[2] <= 2**26
-    problem, find = _Problem(q, k, v, mask, options, tiny), documents.finder(cu_seqlens, k.shape[2])
-    operands = [*problem.operands, Operand(grad)]
-    out_operand = Operand(out)
-    pairs = problem.batch * problem.heads
-    for_queries = problem.launcher(
-        query_gradient_kernel,
-        problem.tiles.queries,
+    problem, seq_bounds = _Problem(q, k, v, mask, options, tiny), plan_seq_bounds(cu_seqlens, k.shape[2])
+    operands, out_operand = {**problem.operands, "dout": Operand(dout)}, Operand(out)
+    prepare = plan_operands([*operands.values(), out_operand])
+    batch_heads, tiles = problem.batch * problem.num_heads, problem.tiles
+    launch_dq = problem.launcher(
+        attention_dq_kernel,
+        tiles.dq,
         operands,
-        owns=(0, 3),
-        length=problem.queries,
-        pairs=pairs,
-        sharing=problem.group,
-        strides=[out_operand.strides, results[0][1]],
+        batch_heads=batch_heads,
+        num_blocks=cdiv(problem.seqlen_q, tiles.dq.block_m),
+        l2_reuse=problem.group_size,
+        extra_strides=[out_operand.kernel_strides, dq_strides],
     )
 
-    # A block sums over a key head's whole group, unless that would leave too few blocks to fill the card,
-    # each with a longer walk than one more launch takes.
-    tile = problem.tiles.keys
-    blocks = problem.batch * k.shape[1] * cdiv(problem.keys, tile.own)
-    processors, walk = problem.target.num_sms, problem.queries * problem.group
-    parts = 1 if blocks * tile.own >= 192 * processors or walk <= 11 * processors else problem.group
-    shape = (problem.batch, k.shape[1] * parts, *k.shape[2:])
-    whole, decomposition = (
-        [results[1][1], results[2][1]],
-        [torch.empty(shape, device="meta").stride()[:3]] * 2,
-    )
-    new_part, add_parts = allocator(shape, torch.float32, q.device), parts_adder(k, parts, *whole)
-    room = cdiv(problem.queries, 16) * 16
-    new_notes, nothing = allocator((3 * pairs, room), torch.float32, q.device), q.new_empty(0)
-    for_keys = problem.launcher(
+    num_splits = _num_gqa_splits(problem)
+    partial_shape = (problem.batch, problem.num_kv_heads * num_splits, *k.shape[2:])
+    partial_strides = torch.empty(partial_shape, device="meta").stride()[:3]
+    new_partial = allocator(partial_shape, torch.float32, q.device)
+    reduce_splits = gqa_reduce.launcher(k, num_splits, dk_strides, dv_strides)
+    padded_len = cdiv(problem.seqlen_q, 16) * 16
+    stats_shape = (3 * batch_heads, padded_len)
+    new_row_stats, empty = allocator(stats_shape, torch.float32, q.device), q.new_empty(0)
+    launch_dkdv = problem.launcher(
         key_gradient_kernel,
-        tile,
+        tiles.dkdv,
         operands,
-        owns=(1, 2),
-        length=problem.keys,
-        pairs=shape[0] * shape[1],
-        sharing=parts / problem.group,
-        strides=whole if parts == 1 else decomposition,
-        notes=tma_descriptor((3 * pairs, room), (room, 1), (1, tile.tile))
-        if problem.tiles.described
+        batch_heads=problem.batch * problem.num_kv_heads * num_splits,
+        num_blocks=cdiv(problem.seqlen_k, tiles.dkdv.block_n),
+        l2_reuse=num_splits / problem.group_size,
+        extra_strides=[dk_strides, dv_strides] if num_splits == 1 else [partial_strides, partial_strides],
+        row_stats=tma_descriptor(stats_shape, (padded_len, 1), (1, tiles.dkdv.block_m))
+        if tiles.use_tma
         else None,
-        SUMMED=problem.group // parts,
+        HEADS_PER_PROGRAM=problem.group_size // num_splits,
     )
-    read, (new_q, new_k, new_v) = reader([*operands, out_operand]), [new for new, _ in results]
 
-    def run(grad: Tensor, out: Tensor, record: Tensor, _: bool, *args: Any) -> tuple[Tensor, ...]:
-        q, k, v, mask, cu_seqlens, seed = args[:6]
-        q, k, v, grad, out = read(q, k, v, grad, out)
-        inputs = (q, k, v, grad, mask, find(cu_seqlens), seed)
-        grad_q, grad_k, grad_v, notes = new_q(), new_k(), new_v(), new_notes()
-        grad_scores = record.new_zeros(*q.shape[:3], k.shape[2]) if for_mask else None
-        for_queries(*inputs, out, record.contiguous(), notes, grad_q, grad_scores)
-        if parts == 1:
-            for_keys(*inputs, notes, grad_k, grad_v)
+    def run(
+        dout: Tensor, out: Tensor, lse: Tensor, needs_dmask: bool, q: Tensor, k: Tensor, v: Tensor, mask: Any,
+        cu_seqlens: Any, seed: Any, *_: Any,
+    ) -> tuple[Tensor, ...]:  # fmt: skip
+        q, k, v, dout, out = prepare(q, k, v, dout, out)
+        inputs = (q, k, v, dout, mask, seq_bounds(cu_seqlens), seed)
+        dq, dk, dv, row_stats = new_dq(), new_dk(), new_dv(), new_row_stats()
+        dscores = lse.new_zeros(*q.shape[:3], k.shape[2]) if needs_dmask else None
+        launch_dq(*inputs, out, lse.contiguous(), row_stats, dq, dscores)
+        if num_splits == 1:
+            launch_dkdv(*inputs, row_stats, dk, dv)
         else:
-            for_keys(*inputs, notes, part_k := new_part(), part_v := new_part())
-            add_parts(part_k, part_v, grad_k, grad_v)
-        grad_mask = nothing if grad_scores is None else grad_scores.sum_to_size(mask.shape).to(mask.dtype)
-        return grad_q, grad_k, grad_v, grad_mask
+            launch_dkdv(*inputs, row_stats, dk_partial := new_partial(), dv_partial := new_partial())
+            reduce_splits(dk_partial, dv_partial, dk, dv)
+        dmask = empty if dscores is None else dscores.sum_to_size(mask.shape).to(mask.dtype)
+        return dq, dk, dv, dmask
 
-    return cudnn.or_else(run, cudnn.backward, q, k, v, mask, cu_seqlens, options)
+    return cudnn.dispatcher(run, cudnn.backward, q, k, v, mask, cu_seqlens, options)

@@ -1,4 +1,4 @@
-"""Attention in plain PyTorch, a strip of queries at a time, so that its memory is linear in the length."""
+"""Attention in plain PyTorch, chunked over queries so that memory is linear in the sequence length."""
 
 import math
 from collections.abc import Iterator
@@ -14,137 +14,141 @@ from fusewright.runtime.backend import requested_backend
 from fusewright.runtime.compat import is_transformed
 from fusewright.runtime.layout import cast_grads_or_empty, upcast, upcast_all, without_autocast
 
-SCORES = 2**26  # that exist at once, unless 16 queries have more
+MAX_CHUNK_SCORES = 2**26  # but a chunk has at least 16 queries
 
 
 class Options(NamedTuple):
-    """The op's arguments after its tensors."""
+    """The op's non-tensor arguments."""
 
     causal: bool
     window: int | None
     scale: float
     softcap: float | None
     dropout_p: float
-    backend: str  # that the forward pass was called under; empty in traced code
+    backend: str  # requested when the forward pass was called; empty in traced code
 
     @property
     def is_auto(self) -> bool:
         return (self.backend or requested_backend()) == "auto"
 
-    def reach(self, queries: int, keys: int) -> tuple[int, int]:
-        """How many keys before and after its own position a query sees."""
-        far = queries + keys if self.window is None else min(self.window - 1, queries + keys)
-        return far, 0 if self.causal else far
+    def reach(self, seqlen_q: int, seqlen_k: int) -> tuple[int, int]:
+        """(window_left, window_right): how many keys before and after its own position a query attends to."""
+        left = seqlen_q + seqlen_k if self.window is None else min(self.window - 1, seqlen_q + seqlen_k)
+        return left, 0 if self.causal else left
 
 
-class Strip(NamedTuple):
-    rows: slice
-    columns: slice  # the keys that causality and the window leave to these rows
+class Chunk(NamedTuple):
+    queries: slice
+    keys: slice  # those inside the causal and sliding window of these queries
 
     def positions(self, device: torch.device) -> list[Tensor]:
-        return [torch.arange(part.start, part.stop, device=device) for part in self]
+        return [torch.arange(span.start, span.stop, device=device) for span in self]
 
-    def cut(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> list[Tensor]:
-        parts = [q[:, :, self.rows], k[:, :, self.columns], v[:, :, self.columns]]
-        if mask is not None:
-            rows, columns = (slice(None) if n == 1 else s for s, n in zip(self, mask.shape[2:], strict=True))
-            parts.append(mask[:, :, rows, columns])
-        return parts
+    def slice_inputs(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> list[Tensor]:
+        """Views of q, k, v and, if there is one, the mask."""
+        views = [q[:, :, self.queries], k[:, :, self.keys], v[:, :, self.keys]]
+        return views if mask is None else [*views, self.slice_mask(mask)]
+
+    def slice_mask(self, mask: Tensor) -> Tensor:
+        rows, columns = (slice(None) if n == 1 else s for s, n in zip(self, mask.shape[2:], strict=True))
+        return mask[:, :, rows, columns]
 
 
 class Problem:
     def __init__(
-        self, q: Tensor, k: Tensor, cu_seqlens: Tensor | None, seed: Tensor | None, *rest: Any
+        self, q: Tensor, k: Tensor, cu_seqlens: Tensor | None, seed: Tensor | None, options: Options
     ) -> None:
-        self.options, self.seed = Options(*rest), seed
-        self.batch, self.heads, self.queries, _ = q.shape
-        self.keys = k.shape[2]
-        self.before, self.after = self.options.reach(self.queries, self.keys)
-        self.documents = self.sound = None
+        self.options, self.seed = options, seed
+        self.batch, self.num_heads, self.seqlen_q = q.shape[:3]
+        self.seqlen_k = k.shape[2]
+        self.window_left, self.window_right = options.reach(self.seqlen_q, self.seqlen_k)
+        self.seq_ids = self.cu_seqlens_valid = None
         if cu_seqlens is not None:
-            tokens = torch.arange(self.keys, device=q.device)
-            self.documents = torch.searchsorted(cu_seqlens.contiguous(), tokens, right=True)
-            self.sound = are_sound(cu_seqlens, self.keys)
+            positions = torch.arange(self.seqlen_k, device=q.device)
+            self.seq_ids = torch.searchsorted(cu_seqlens.contiguous(), positions, right=True)
+            self.cu_seqlens_valid = is_valid_cu_seqlens(cu_seqlens, self.seqlen_k)
 
-    def strips(self, step: int | None = None) -> Iterator[Strip]:
-        step = step or max(SCORES // max(self.batch * self.heads * self.keys, 1), 16)
-        for first in range(0, max(self.queries, 1), step):
-            last, shift = min(first + step, self.queries), self.keys - self.queries
-            stop = min(max(last + shift + self.after, 0), self.keys)
-            yield Strip(slice(first, last), slice(min(max(first + shift - self.before, 0), stop), stop))
+    def chunks(self, size: int | None = None) -> Iterator[Chunk]:
+        size = size or max(MAX_CHUNK_SCORES // max(self.batch * self.num_heads * self.seqlen_k, 1), 16)
+        offset = self.seqlen_k - self.seqlen_q
+        for q_start in range(0, max(self.seqlen_q, 1), size):
+            q_stop = min(q_start + size, self.seqlen_q)
+            k_stop = min(max(q_stop + offset + self.window_right, 0), self.seqlen_k)
+            k_start = min(max(q_start + offset - self.window_left, 0), k_stop)
+            yield Chunk(slice(q_start, q_stop), slice(k_start, k_stop))
 
-    def visible(self, strip: Strip, device: torch.device) -> Tensor:
-        """Which of the strip's keys causality, the window and the documents leave to each of its rows."""
-        rows, columns = strip.positions(device)
-        own = rows[:, None] + (self.keys - self.queries)
-        visible = (columns >= own - self.before) & (columns <= own + self.after)
-        if self.documents is None:
+    def position_mask(self, chunk: Chunk, device: torch.device) -> Tensor:
+        """The chunk's causal, sliding-window and varlen masks, combined. True keeps."""
+        rows, columns = chunk.positions(device)
+        diagonal = rows[:, None] + (self.seqlen_k - self.seqlen_q)
+        visible = (columns >= diagonal - self.window_left) & (columns <= diagonal + self.window_right)
+        if self.seq_ids is None:
             return visible
-        return visible & (self.documents[strip.rows, None] == self.documents[strip.columns])
+        return visible & (self.seq_ids[chunk.queries, None] == self.seq_ids[chunk.keys])
 
     @without_autocast
-    def attend(self, strip: Strip, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Any:
-        """The strip's output, and for each row the highest score and log Σ exp(score − highest)."""
+    def attend(self, chunk: Chunk, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Any:
+        """The chunk's `out` and `lse`."""
         q, k, v = upcast_all(q, k, v)
-        groups, o = (k.shape[1], q.shape[1] // max(k.shape[1], 1)), self.options
-        scores = torch.einsum("bhgqd,bhkd->bhgqk", q.unflatten(1, groups), k).flatten(1, 2) * o.scale
-        if o.softcap is not None:
-            scores = o.softcap * torch.tanh(scores / o.softcap)
-        visible = self.visible(strip, q.device)
+        groups, options = (k.shape[1], q.shape[1] // max(k.shape[1], 1)), self.options
+        scores = torch.einsum("bhgqd,bhkd->bhgqk", q.unflatten(1, groups), k).flatten(1, 2) * options.scale
+        if options.softcap is not None:
+            scores = options.softcap * torch.tanh(scores / options.softcap)
+        visible = self.position_mask(chunk, q.device)
         if mask is not None and mask.is_floating_point():
             scores = scores + mask
         elif mask is not None:
             visible = visible & mask
         scores = torch.where(visible, scores, -math.inf)
 
-        peak = scores.detach().amax(-1, keepdim=True) if scores.shape[-1] else scores.detach().sum(-1, True)
-        weights = (scores - (peak := peak.masked_fill(peak == -math.inf, 0))).exp()
-        total = weights.sum(-1, keepdim=True)
-        weights = weights / (total := total.masked_fill(total == 0, 1))
+        row_max = scores.detach().amax(-1, True) if scores.shape[-1] else scores.detach().sum(-1, True)
+        row_max = row_max.masked_fill(row_max == -math.inf, 0)
+        p = (scores - row_max).exp()
+        row_sum = p.sum(-1, keepdim=True)
+        row_sum = row_sum.masked_fill(row_sum == 0, 1)
+        p = p / row_sum
         if self.seed is not None:
-            rows, columns = strip.positions(q.device)
-            heads = torch.arange(self.batch * self.heads, device=q.device).view(self.batch, self.heads, 1, 1)
-            weights = drop(weights, self.seed, heads * self.queries + rows[:, None], columns, o.dropout_p)
-        out = torch.einsum("bhgqk,bhkd->bhgqd", weights.unflatten(1, groups), v).flatten(1, 2)
-        if self.sound is not None:
-            out = torch.where(self.sound, out, math.nan)
-        return out, torch.stack([peak, total.detach().log()])[..., 0]
+            rows, columns = chunk.positions(q.device)
+            batch_head = torch.arange(self.batch * self.num_heads, device=q.device)
+            first_row = batch_head.view(self.batch, self.num_heads, 1, 1) * self.seqlen_q
+            p = drop(p, self.seed, first_row + rows[:, None], columns, options.dropout_p)
+        out = torch.einsum("bhgqk,bhkd->bhgqd", p.unflatten(1, groups), v).flatten(1, 2)
+        if self.cu_seqlens_valid is not None:
+            out = torch.where(self.cu_seqlens_valid, out, math.nan)
+        return out, torch.stack([row_max, row_sum.detach().log()])[..., 0]
 
 
-def are_sound(cu_seqlens: Tensor, tokens: int) -> Tensor:
-    return (cu_seqlens[0] == 0) & (cu_seqlens[-1] == tokens) & (cu_seqlens[1:] >= cu_seqlens[:-1]).all()
+def is_valid_cu_seqlens(cu_seqlens: Tensor, total_tokens: int) -> Tensor:
+    return (cu_seqlens[0] == 0) & (cu_seqlens[-1] == total_tokens) & (cu_seqlens[1:] >= cu_seqlens[:-1]).all()
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
-    problem = Problem(q, k, *rest)
-    strips, attend = list(problem.strips()), problem.attend
-    if len(strips) > 1 and torch.is_grad_enabled() and not is_transformed():
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None, seed: Tensor | None,
+    *options: Any,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    problem, dtype = Problem(q, k, cu_seqlens, seed, Options(*options)), q.dtype
+    chunks, attend = list(problem.chunks()), problem.attend
+    if len(chunks) > 1 and torch.is_grad_enabled() and not is_transformed():
         attend = partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=False)
-    wide = upcast_all(q, k, v)  # here, so that the strips' gradients are summed before they are rounded
-    parts = [attend(strip, *strip.cut(wide[0], wide[1], wide[2], mask)) for strip in strips]
-    outs, records = zip(*parts, strict=True)
-    return torch.cat(outs, 2).to(q.dtype), torch.cat(records, 3)
+    q, k, v = upcast_all(q, k, v)  # before chunking, so that the chunks' gradients are summed before rounding
+    outs, lses = zip(*[attend(chunk, *chunk.slice_inputs(q, k, v, mask)) for chunk in chunks], strict=True)
+    return torch.cat(outs, 2).to(dtype), torch.cat(lses, 3)
 
 
 def gradients(
-    grad: Tensor,
-    out: Tensor,
-    record: Tensor,
-    for_mask: bool,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Any,
-    *rest: Any,
-) -> tuple[Tensor, ...]:
-    problem, args = Problem(q, k, *rest), (q, k, v, mask if for_mask else q)
-    wide = [upcast(arg) for arg in args]
-    totals = [torch.zeros_like(arg) for arg in wide]
-    for strip in problem.strips():
-        parts, varied = strip.cut(wide[0], wide[1], wide[2], wide[3] if for_mask else mask), 3 + for_mask
-        attend = partial(problem.attend, strip, **({"mask": parts[3]} if len(parts) > varied else {}))
-        pull = torch.func.vjp(attend, *parts[:varied], has_aux=True)[1]
-        places = strip.cut(totals[0], totals[1], totals[2], totals[3] if for_mask else None)
-        for place, part in zip(places, pull(upcast(grad[:, :, strip.rows])), strict=True):
-            place += part
-    return cast_grads_or_empty(totals, args, (True, True, True, for_mask))
+    dout: Tensor, out: Tensor, lse: Tensor, needs_dmask: bool, q: Tensor, k: Tensor, v: Tensor, mask: Any,
+    cu_seqlens: Tensor | None, seed: Tensor | None, *options: Any,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    problem = Problem(q, k, cu_seqlens, seed, Options(*options))
+    inputs = (q, k, v, mask if needs_dmask else q)  # q is a placeholder
+    primals = [upcast(x) for x in inputs]
+    grads = [torch.zeros_like(x) for x in primals]
+    num_primals = 4 if needs_dmask else 3
+    for chunk in problem.chunks():
+        constants = {} if needs_dmask or mask is None else {"mask": chunk.slice_mask(mask)}
+        attend = partial(problem.attend, chunk, **constants)
+        vjp = torch.func.vjp(attend, *chunk.slice_inputs(*primals[:num_primals]), has_aux=True)[1]
+        chunk_grads = vjp(upcast(dout[:, :, chunk.queries]))
+        for acc, chunk_grad in zip(chunk.slice_inputs(*grads[:num_primals]), chunk_grads, strict=True):
+            acc += chunk_grad
+    return cast_grads_or_empty(grads, inputs, (True, True, True, needs_dmask))

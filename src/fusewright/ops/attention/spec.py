@@ -8,15 +8,19 @@ from fusewright.runtime.spec import Random, Spec, Workload
 
 
 def inputs(
-    random: Random, batch: int, heads: int, kv: int, queries: int, keys: int, d: int
+    random: Random, batch: int, num_heads: int, num_kv_heads: int, seqlen_q: int, seqlen_k: int, head_dim: int
 ) -> tuple[Tensor, ...]:
-    sizes = ((queries, heads), (keys, kv), (keys, kv))
-    return tuple(random(batch, tokens, count, d).transpose(1, 2) for tokens, count in sizes)
+    sizes = ((seqlen_q, num_heads), (seqlen_k, num_kv_heads), (seqlen_k, num_kv_heads))
+    return tuple(random(batch, seqlen, heads, head_dim).transpose(1, 2) for seqlen, heads in sizes)
 
 
-def cost(size: int, batch: int, heads: int, kv: int, queries: int, keys: int, d: int) -> tuple[int, int]:
-    pairs = (seen := min(queries, keys)) * (2 * keys - seen + 1) // 2
-    return 2 * size * batch * d * (heads * queries + kv * keys), 4 * batch * heads * d * pairs
+def cost(
+    itemsize: int, batch: int, num_heads: int, num_kv_heads: int, seqlen_q: int, seqlen_k: int, head_dim: int
+) -> tuple[int, int]:
+    unmasked_rows = min(seqlen_q, seqlen_k)
+    num_scores = unmasked_rows * (2 * seqlen_k - unmasked_rows + 1) // 2  # under the causal mask
+    nbytes = 2 * itemsize * batch * head_dim * (num_heads * seqlen_q + num_kv_heads * seqlen_k)
+    return nbytes, 4 * batch * num_heads * head_dim * num_scores
 
 
 def eager(q: Tensor, k: Tensor, v: Tensor, *, causal: bool) -> Tensor:

@@ -1,8 +1,9 @@
-"""What the three attention kernels share: which tiles to visit, how to load them, and their scores.
+"""Device code that the forward, dq and dk/dv kernels share: scheduling, loop bounds, tile loads and masking.
 
-Causality, the window and the documents leave each query one run of keys, whose ends never move back
-from one query to the next. The same holds for a key's queries. So a block need only visit the tiles
-from its first row's start to its last row's stop, and compare positions only at either edge.
+A program holds one block of the outer side (queries, or keys in the dk/dv kernel) and loops over tiles of
+the inner side. Under causal, sliding-window and varlen masking each outer row attends to one contiguous range
+of inner rows, whose start and stop are non-decreasing from row to row. So a program visits only the tiles
+from its first row's start to its last row's stop, and masks only the tiles at either boundary.
 """
 
 from typing import NamedTuple
@@ -14,139 +15,157 @@ from fusewright.ops.common.activations import tanh_with_slope
 from fusewright.runtime.language import Block, Constants, Pointer, Scalar, Strides
 
 LOG2_E = tl.constexpr(1.4426950408889634)
-LOWEST = tl.constexpr(-3.4028234663852886e38)  # the highest score before any key; -inf would give inf - inf
-# Lengths and whatever follows from them, so that a new length compiles nothing.
-UNSPECIALISED = ("queries", "keys", "before", "after", "pairs", "together", "threshold")
+FLOAT32_MIN = tl.constexpr(-3.4028234663852886e38)  # the initial row_max; -inf would give inf - inf
+# Lengths and whatever is derived from them, so that a new length does not recompile.
+DO_NOT_SPECIALIZE = (
+    "seqlen_q", "seqlen_k", "window_left", "window_right", "batch_heads", "swizzle", "dropout_threshold",
+)  # fmt: skip
 
 
-class Settings(NamedTuple):
-    """A block holds `own` rows of one side, and walks along the other side `tile` rows at a time."""
-
-    own: int
-    tile: int
-    heads: int
-    group: int  # query heads for each key head
-    channels: int
-    padded: int  # channels, up to a power of two
-    grain: int  # what all strides are a multiple of
+class KernelConfig(NamedTuple):
+    block_m: int  # queries per tile
+    block_n: int  # keys per tile
+    num_heads: int
+    group_size: int  # query heads per KV head
+    head_dim: int
+    block_d: int  # head_dim, padded to a power of two
+    vector_size: int  # divides every stride
     precision: str
-    cap: str  # "none", "quick" or "exact"
-    raw: bool  # whether scores stay unscaled until the exponential, which saves two operations on each
-    mask_rows: bool  # whether the mask differs from query to query
-    described: bool  # whether tiles come through tensor descriptors, and products run in the background
+    softcap_mode: str  # "none", "fast" or "exact"
+    fold_scale: bool  # whether the scale is folded into exp2, which saves two operations per score
+    per_query_mask: bool  # whether the attention mask has a row for each query
+    use_tma: bool  # whether tiles are loaded through TMA descriptors, and matmuls are asynchronous
 
 
 @triton.jit
-def place(blocks: Scalar, pairs: Scalar, together: Scalar) -> tl.tuple:
-    """This program's (batch, head) pair and block.
+def schedule(num_blocks: Scalar, batch_heads: Scalar, swizzle: Scalar) -> tl.tuple:
+    """This program's flat (batch, head) index and block index.
 
-    As many pairs as the L2 cache can serve run `together`, and among them early blocks start first.
+    Heads run in sections of `swizzle`, as many as fit in L2. Within a section, low block indices start first.
     """
-    section, within = tl.program_id(0) // (together * blocks), tl.program_id(0) % (together * blocks)
-    size = tl.minimum(together, pairs - section * together)
-    return section * together + within % size, within // size
+    section, index = tl.program_id(0) // (swizzle * num_blocks), tl.program_id(0) % (swizzle * num_blocks)
+    section_size = tl.minimum(swizzle, batch_heads - section * swizzle)
+    return section * swizzle + index % section_size, index // section_size
 
 
 @triton.jit
-def run_of(rows: Block, band: tl.tuple, documents: Pointer) -> tl.tuple:
-    """Where the other side's rows that these see start and stop."""
-    own, other, before, after = band
-    rows = tl.minimum(rows, own - 1)
-    position = rows + (other - own)
-    start, stop = tl.maximum(position - before, 0), tl.minimum(position + after + 1, other)
-    if documents is not None:
-        start = tl.maximum(start, tl.load(documents + 2 * rows))
-        stop = tl.minimum(stop, tl.load(documents + 2 * rows + 1))
+def _attended_range(rows: Block, band: tl.tuple, seq_bounds: Pointer) -> tl.tuple:
+    """The start and stop of the inner rows that each of these outer rows attends to."""
+    outer_len, inner_len, left, right = band
+    rows = tl.minimum(rows, outer_len - 1)
+    diagonal = rows + (inner_len - outer_len)
+    start, stop = tl.maximum(diagonal - left, 0), tl.minimum(diagonal + right + 1, inner_len)
+    if seq_bounds is not None:
+        start = tl.maximum(start, tl.load(seq_bounds + 2 * rows))
+        stop = tl.minimum(stop, tl.load(seq_bounds + 2 * rows + 1))
     return start, stop
 
 
 @triton.jit
-def walk(first: Scalar, band: tl.tuple, documents: Pointer, S: Constants) -> tl.tuple:
-    """A block's first tile, their number, and the edges to hand to `within_edges`."""
-    top, bottom = run_of(first, band, documents), run_of(first + S.own - 1, band, documents)
-    start = top[0] // 16 * 16
-    # Never none: for a loop that may be skipped, ptxas makes each product wait for the one before.
-    tiles = tl.cdiv(tl.maximum(bottom[1] - start, 1), S.tile)
-    tl.assume(tiles > 0)
-    return start, tiles, (bottom[0], top[1], run_of(first + tl.arange(0, S.own), band, documents))
+def loop_bounds(
+    first_row: Scalar, band: tl.tuple, seq_bounds: Pointer, OUTER: tl.constexpr, INNER: tl.constexpr
+) -> tl.tuple:
+    """For a block of OUTER rows: where its first tile of INNER rows starts, the tile count, and `limits`.
+
+    `band` is (outer length, inner length, left window, right window). `limits` is for `mask_boundary`.
+    """
+    min_start, min_stop = _attended_range(first_row, band, seq_bounds)
+    max_start, max_stop = _attended_range(first_row + OUTER - 1, band, seq_bounds)
+    loop_start = min_start // 16 * 16
+    # At least one: if the loop may be skipped, ptxas serialises the matmuls.
+    num_tiles = tl.cdiv(tl.maximum(max_stop - loop_start, 1), INNER)
+    tl.assume(num_tiles > 0)
+    row_start, row_stop = _attended_range(first_row + tl.arange(0, OUTER), band, seq_bounds)
+    return loop_start, num_tiles, (max_start, min_stop, row_start, row_stop)
 
 
 @triton.jit
-def within_edges(scores: Block, first: Scalar, edges: tl.tuple) -> Block:
-    shared_start, shared_stop, runs = edges
-    if (first < shared_start) | (first + scores.shape[1] > shared_stop):
-        j = tl.arange(0, scores.shape[1])[None, :]
-        seen = (j >= (runs[0] - first)[:, None]) & (j < (runs[1] - first)[:, None])
-        scores = tl.where(seen, scores, float("-inf"))
+def mask_boundary(scores: Block, tile_start: Scalar, limits: tl.tuple) -> Block:
+    """Apply causal, sliding-window and varlen masking, unless every row attends to the whole tile."""
+    max_start, min_stop, row_start, row_stop = limits
+    if (tile_start < max_start) | (tile_start + scores.shape[1] > min_stop):
+        columns = tl.arange(0, scores.shape[1])[None, :]
+        visible = (columns >= (row_start - tile_start)[:, None]) & (
+            columns < (row_stop - tile_start)[:, None]
+        )
+        scores = tl.where(visible, scores, float("-inf"))
     return scores
 
 
 @triton.jit
-def _addresses(
-    x: Pointer, strides: Strides, at: tl.tuple, length: Scalar, ROWS: tl.constexpr, S: Constants
+def _tile_pointers(
+    x: Pointer, strides: Strides, coords: tl.tuple, seqlen: Scalar, ROWS: tl.constexpr, CFG: Constants
 ) -> tl.tuple:
-    b, h, first = at
-    i, d = tl.arange(0, ROWS), tl.arange(0, S.padded)[None, :]
-    corner = b.to(tl.int64) * strides[0] + h.to(tl.int64) * strides[1] + tl.cast(first, tl.int64) * strides[2]
-    inside = (i < length - first)[:, None]
-    if S.channels < S.padded:
-        inside &= d < S.channels
-    return x + tl.multiple_of(corner, S.grain) + (
-        tl.multiple_of(i * strides[2], S.grain)[:, None] + d
-    ), inside
+    b, h, start = coords
+    stride_b, stride_h, stride_row = strides
+    rows, d = tl.arange(0, ROWS), tl.arange(0, CFG.block_d)[None, :]
+    base = b.to(tl.int64) * stride_b + h.to(tl.int64) * stride_h + tl.cast(start, tl.int64) * stride_row
+    mask = (rows < seqlen - start)[:, None]
+    if CFG.head_dim < CFG.block_d:
+        mask &= d < CFG.head_dim
+    x += tl.multiple_of(base, CFG.vector_size)
+    return x + (tl.multiple_of(rows * stride_row, CFG.vector_size)[:, None] + d), mask
 
 
 @triton.jit
 def load_rows(
-    x: Pointer, strides: Strides, at: tl.tuple, length: Scalar, ROWS: tl.constexpr, S: Constants
+    x: Pointer, strides: Strides, coords: tl.tuple, seqlen: Scalar, ROWS: tl.constexpr, CFG: Constants
 ) -> Block:
-    """Rows of one head, from `at`, which is (batch, head, row). Past either end they are zero."""
-    addresses, inside = _addresses(x, strides, at, length, ROWS, S)
-    return tl.load(addresses, mask=inside, other=0.0)
+    """ROWS rows of one head, from `coords` = (batch, head, first row). Out-of-bounds elements are zero."""
+    pointers, mask = _tile_pointers(x, strides, coords, seqlen, ROWS, CFG)
+    return tl.load(pointers, mask=mask, other=0.0)
 
 
 @triton.jit
 def load_tile(
-    x: Pointer, strides: Strides, at: tl.tuple, length: Scalar, ROWS: tl.constexpr, S: Constants
+    x: Pointer, strides: Strides, coords: tl.tuple, seqlen: Scalar, ROWS: tl.constexpr, CFG: Constants
 ) -> Block:
-    """`load_rows` for an operand of a product, which may be a tensor descriptor."""
-    if S.described:
-        return x.load([at[0], at[1], at[2], 0]).reshape(ROWS, S.padded)
+    """`load_rows` for a matmul operand, which may be a TMA descriptor."""
+    if CFG.use_tma:
+        b, h, start = coords
+        return x.load([b, h, start, 0]).reshape(ROWS, CFG.block_d)
     else:
-        return load_rows(x, strides, at, length, ROWS, S)
+        return load_rows(x, strides, coords, seqlen, ROWS, CFG)
 
 
 @triton.jit
-def store_rows(x: Pointer, strides: Strides, at: tl.tuple, length: Scalar, rows: Block, S: Constants) -> None:
-    addresses, inside = _addresses(x, strides, at, length, rows.shape[0], S)
-    tl.store(addresses, rows, mask=inside)
+def store_rows(
+    x: Pointer, strides: Strides, coords: tl.tuple, seqlen: Scalar, rows: Block, CFG: Constants
+) -> None:
+    pointers, mask = _tile_pointers(x, strides, coords, seqlen, rows.shape[0], CFG)
+    tl.store(pointers, rows, mask=mask)
 
 
 @triton.jit
-def scores_of(
-    products: Block, scale: Scalar, softcap: Scalar, mask: Pointer, mask_layout: tl.tuple, at: tl.tuple,
-    S: Constants,
+def score_mod(
+    qk: Block, scale: Scalar, softcap: Scalar, attn_mask: Pointer, mask_layout: tl.tuple, index: tl.tuple,
+    seqlen_q: Scalar, CFG: Constants,
 ) -> tl.tuple:  # fmt: skip
-    """The scores, and their slope through the cap. `at` is (batch, head, query, key, number of queries)."""
-    scores, slope = products, 1.0
-    if S.cap == "exact":
-        scores, slope = tanh_with_slope(scores * (scale / softcap))
+    """Apply the scale, the softcap and `attn_mask`. Also returns the softcap's derivative.
+
+    `index` is (batch, head, queries, keys).
+    """
+    scores, dsoftcap = qk, 1.0
+    if CFG.softcap_mode == "exact":
+        scores, dsoftcap = tanh_with_slope(scores * (scale / softcap))
         scores *= softcap
-    elif S.cap == "quick":  # off by 1e-7 of the cap
+    elif CFG.softcap_mode == "fast":  # absolute error 1e-7 · softcap
         scores = 1 - 2 / (1 + tl.exp2(scores * (2 * LOG2_E * scale / softcap)))
-        scores, slope = scores * softcap, 1 - scores * scores
-    elif not S.raw:
+        scores, dsoftcap = scores * softcap, 1 - scores * scores
+    elif not CFG.fold_scale:
         scores *= scale
-    if mask is not None:
-        b, h, i, j, queries = at
-        strides, keys = mask_layout, mask_layout[4]
-        mask += b.to(tl.int64) * strides[0] + h.to(tl.int64) * strides[1] + j.to(tl.int64) * strides[3]
-        if S.mask_rows:
-            entries = tl.load(mask + i.to(tl.int64) * strides[2], mask=(i < queries) & (j < keys), other=0)
+    if attn_mask is not None:
+        b, h, m, n = index
+        stride_b, stride_h, stride_m, stride_n, seqlen_k = mask_layout
+        attn_mask += b.to(tl.int64) * stride_b + h.to(tl.int64) * stride_h + n.to(tl.int64) * stride_n
+        if CFG.per_query_mask:
+            bias = tl.load(
+                attn_mask + m.to(tl.int64) * stride_m, mask=(m < seqlen_q) & (n < seqlen_k), other=0
+            )
         else:
-            entries = tl.load(mask, mask=j < keys, other=0)
-        if entries.dtype.is_floating():
-            scores += entries.to(tl.float32)
+            bias = tl.load(attn_mask, mask=n < seqlen_k, other=0)
+        if bias.dtype.is_floating():
+            scores += bias.to(tl.float32)
         else:
-            scores = tl.where(entries != 0, scores, float("-inf"))
-    return scores, slope
+            scores = tl.where(bias != 0, scores, float("-inf"))
+    return scores, dsoftcap
