@@ -1,4 +1,4 @@
-"""Where `auto` leaves a call to PyTorch, because the sweep found a cliff there."""
+"""Where `auto` falls back to PyTorch, because the sweep found a performance cliff there."""
 
 from functools import partial
 
@@ -73,13 +73,13 @@ def test_either_side_of_a_cliff_is_right(name, shape, training, fused):
     [{}, {"reduction": "none", "label_smoothing": 0.1, "softcap": 5.0, "return_predictions": True}],
     ids=str,
 )
-@pytest.mark.parametrize(("tokens", "whole"), [(200, True), (201, False)])
-def test_a_head_holds_the_logits_of_few_tokens(tokens, whole, options):
+@pytest.mark.parametrize(("tokens", "materialised"), [(200, True), (201, False)])
+def test_the_lm_head_materialises_the_logits_of_few_tokens(tokens, materialised, options):
     dtype = torch.float32 if options else torch.bfloat16  # whose rounding would tie some predictions
     (x, weight, target), _ = inputs("linear_cross_entropy", (tokens, 200, 1001), dtype=dtype)
     target[3] = -100
     head = partial(fw.linear_cross_entropy, **options)
-    assert ("cross_entropy_kernel" in launched(head, x, weight, target)) == whole
+    assert ("cross_entropy_kernel" in launched(head, x, weight, target)) == materialised
     assert (comparison := fw.testing.compare(head, x, weight, target)), str(comparison)
     for count in (128, 129):  # with a frozen weight
         names = launched(head, x[:count], weight.detach(), target[:count])

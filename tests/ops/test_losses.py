@@ -13,29 +13,33 @@ from fusewright.runtime.spec import Random
 
 pytestmark = pytest.mark.kernels
 
-TOKENS, WIDTH, CLASSES = 300, 16, 37
+TOKENS, HIDDEN_SIZE, VOCAB_SIZE = 300, 16, 37
 
 
 @pytest.fixture(autouse=True)
 def three_chunks(monkeypatch):
-    home = "fusewright.ops.linear_cross_entropy"
-    monkeypatch.setattr(importlib.import_module(f"{home}.kernels"), "CHUNK_BYTES", 0)
-    monkeypatch.setattr(importlib.import_module(f"{home}.reference"), "LOGITS", 128 * CLASSES)
+    package = "fusewright.ops.linear_cross_entropy"
+    monkeypatch.setattr(importlib.import_module(f"{package}.kernels"), "MAX_CHUNK_BYTES", 0)
+    monkeypatch.setattr(importlib.import_module(f"{package}.reference"), "MAX_CHUNK_LOGITS", 128 * VOCAB_SIZE)
 
 
 def inputs(dtype=torch.float32, ignored=-100):
     random = Random(dtype, DEVICE)
-    target = random.labels(TOKENS, CLASSES)
+    target = random.labels(TOKENS, VOCAB_SIZE)
     target[::3] = ignored
-    floats = random(2, TOKENS // 2, WIDTH, scale=2.0), random.weight(CLASSES, WIDTH), random(CLASSES)
+    floats = (
+        random(2, TOKENS // 2, HIDDEN_SIZE, scale=2.0),
+        random.weight(VOCAB_SIZE, HIDDEN_SIZE),
+        random(VOCAB_SIZE),
+    )
     return *[t.requires_grad_() for t in floats], target.view(2, -1)
 
 
-def together(x, weight, bias, target, **options):
+def fused(x, weight, bias, target, **options):
     return fw.linear_cross_entropy(x, weight, target, linear_bias=bias, **options)
 
 
-def in_turn(x, weight, bias, target, **options):
+def unfused(x, weight, bias, target, **options):
     return fw.cross_entropy(F.linear(x, weight, bias), target, **options)
 
 
@@ -45,7 +49,7 @@ def by_pytorch(x, weight, bias, target, softcap=None, **options):
     return F.cross_entropy(logits.movedim(-1, 1), target, **options)
 
 
-both = pytest.mark.parametrize("loss", [in_turn, together])
+both = pytest.mark.parametrize("loss", [unfused, fused])
 
 
 @both
@@ -72,15 +76,15 @@ def test_16_bits_give_a_float32_loss(loss, dtype, reduction):
 
 @both
 @pytest.mark.parametrize("tokens", [0, 5])
-def test_with_no_label_that_counts_loss_and_gradients_are_zero(loss, tokens, path):
+def test_with_every_label_ignored_loss_and_gradients_are_zero(loss, tokens, path):
     x, weight, bias, target = inputs()
     out = loss(x[:, :tokens], weight, bias, torch.full_like(target[:, :tokens], -100))
     assert not any(t.any() for t in (out, *torch.autograd.grad(out, (x, weight, bias))))
 
 
 @both
-@pytest.mark.parametrize("label", [CLASSES, -1, 2**32, -(2**62)])
-def test_a_label_that_is_no_class_never_passes(loss, label, path, monkeypatch):
+@pytest.mark.parametrize("label", [VOCAB_SIZE, -1, 2**32, -(2**62)])
+def test_an_out_of_range_label_raises_or_gives_nan(loss, label, path, monkeypatch):
     x, weight, bias, target = inputs()
     target[1, 1] = label
     if not GPU:
@@ -101,14 +105,14 @@ def test_a_large_vocabulary_takes_one_pass_however_unlikely_the_label(dtype, opt
     bias[[10, 9000, 9001, 19_000, 20_000]] += torch.tensor([40, 80, 79, 120, 118], device=DEVICE, dtype=dtype)
     target = torch.tensor([0, 10, 9001, 19_000, 20_000, -100], device=DEVICE)
     for shift in (bias, random(20_001)):
-        with kernels("unnormalised_gradient_kernel"):
-            assert_right(together, *[t.requires_grad_() for t in (x, weight, shift)], target, **options)
+        with kernels("linear_cross_entropy_one_pass_kernel"):
+            assert_right(fused, *[t.requires_grad_() for t in (x, weight, shift)], target, **options)
 
 
 @pytest.mark.gpu
-def test_one_pass_does_not_let_a_label_that_is_no_class_pass():
+def test_one_pass_gives_nan_for_an_out_of_range_label():
     x, weight = (torch.randn(n, 8, device=DEVICE, requires_grad=True) for n in (3, 2000))
-    with kernels("unnormalised_gradient_kernel"):
+    with kernels("linear_cross_entropy_one_pass_kernel"):
         (loss := fw.linear_cross_entropy(x, weight, torch.tensor([1, 2000, -100], device=DEVICE))).backward()
     assert loss.isnan() and x.grad.isnan().all(1).tolist() == [False, True, False] and not x.grad[2].any()
 
@@ -141,59 +145,61 @@ def test_float16_gradients_do_not_underflow_before_the_loss_scale(reduction):
     with kernels("linear_cross_entropy_kernel"):
         (fw.linear_cross_entropy(x, weight, target, reduction=reduction).mean() * 65_536).backward()
     exact = torch.autograd.grad(
-        F.cross_entropy(F.linear(x.double(), wide := weight.double()), target) * 65_536, wide
+        F.cross_entropy(F.linear(x.double(), weight_fp64 := weight.double()), target) * 65_536, weight_fp64
     )[0]
-    assert (weight.grad - exact)[100:].norm() < 2e-3 * exact[100:].norm()  # of the classes that are no label
+    assert (weight.grad - exact)[100:].norm() < 2e-3 * exact[100:].norm()  # of the non-label classes
 
 
 def test_predictions_are_the_argmax_even_where_the_label_is_ignored(path):
     x, weight, bias, target = (arg.detach() for arg in inputs())
     weight[20], bias[20] = weight[3], bias[3]
-    loss, predictions = together(x, weight, bias, target.int(), return_predictions=True)
+    loss, predictions = fused(x, weight, bias, target.int(), return_predictions=True)
     assert torch.equal(predictions, F.linear(x, weight, bias).argmax(-1)) and (predictions == 3).any()
-    torch.testing.assert_close(loss, together(x, weight, bias, target))
+    torch.testing.assert_close(loss, fused(x, weight, bias, target))
 
 
-class Work(TorchDispatchMode):
+class OpCounter(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.products, self.largest = 0, 0
+        self.gemms, self.largest = 0, 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
-        self.products += function.__name__.startswith(("mm.", "addmm."))
+        self.gemms += function.__name__.startswith(("mm.", "addmm."))
         if isinstance(result, torch.Tensor) and result.is_floating_point():
             self.largest = max(self.largest, result.numel())
         return result
 
 
-def test_only_the_products_that_are_needed_are_made():
-    def products(x, weight, target):
-        with kernels("linear_cross_entropy_kernel"), Work() as work:
+def test_only_the_needed_gemms_run():
+    def gemms(x, weight, target):
+        with kernels("linear_cross_entropy_kernel"), OpCounter() as counter:
             if (loss := fw.linear_cross_entropy(x, weight, target)).requires_grad:
                 loss.backward()
-        return work.products
+        return counter.gemms
 
     x, weight, _, target = inputs()
-    assert (products(x, weight, target), products(x, weight.detach(), target)) == (9, 6)
+    assert (gemms(x, weight, target), gemms(x, weight.detach(), target)) == (9, 6)
     with torch.no_grad():
-        assert products(x, weight, target) == 3
+        assert gemms(x, weight, target) == 3
 
 
-def test_all_the_logits_are_never_held(path):
+def test_the_full_logits_are_never_materialised(path):
     saved, args = [], inputs()
-    with Work() as work:
+    with OpCounter() as counter:
         with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()) or t, lambda t: t):
-            loss = together(*args)
+            loss = fused(*args)
         loss.backward()
-    assert max(work.largest, sum(saved) - 2 * args[0].numel()) < 0.6 * TOKENS * CLASSES  # x, and its gradient
+    assert (
+        max(counter.largest, sum(saved) - 2 * args[0].numel()) < 0.6 * TOKENS * VOCAB_SIZE
+    )  # x, and its gradient
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_compiled_on_the_reference_path(reduction):
     torch.compiler.reset()
     args, results = inputs(), []
-    for run in (together, torch.compile(together, fullgraph=True, backend="aot_eager", dynamic=True)):
+    for run in (fused, torch.compile(fused, fullgraph=True, backend="aot_eager", dynamic=True)):
         with fw.backend("reference"):
             out = run(*args, reduction=reduction, label_smoothing=0.1, softcap=3.0)
             results.append((out, torch.autograd.grad(out.square().sum(), args[:3])))
@@ -214,7 +220,9 @@ def test_the_module_is_pytorchs(shape):
 
 def test_the_head_module_fuses_unless_its_linear_is_hooked():
     x, weight, bias, target = inputs()
-    module = fw.nn.LinearCrossEntropyLoss(WIDTH, CLASSES, bias=True, label_smoothing=0.1, device=DEVICE)
+    module = fw.nn.LinearCrossEntropyLoss(
+        HIDDEN_SIZE, VOCAB_SIZE, bias=True, label_smoothing=0.1, device=DEVICE
+    )
     module.load_state_dict({"linear.weight": weight, "linear.bias": bias})
     with kernels("linear_cross_entropy_kernel"):
         plain = module(x, target)

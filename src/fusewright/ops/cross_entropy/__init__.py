@@ -1,4 +1,4 @@
-"""Cross-entropy over the last dimension, without a tensor of probabilities."""
+"""Cross-entropy over the last dimension, without materialising the probabilities."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -26,7 +26,7 @@ def cross_entropy(
     """The float32 loss of `logits[..., classes]` for the integer labels `target[...]`.
 
     With `softcap`, the logits first become `softcap·tanh(logits / softcap)`. If every label is ignored,
-    the loss and gradients are 0. A label that is no class raises on the CPU, and gives NaN on a GPU.
+    the loss and gradients are 0. An out-of-range label raises on the CPU, and gives NaN on a GPU.
     """
     args = (logits, target, ignore_index, reduction, label_smoothing, softcap)
     if getattr(target, "is_cpu", False):
@@ -44,17 +44,18 @@ def _backward(needs: Sequence[bool], grads: Sequence[Tensor], *saved: Any) -> tu
     return mask_grads([_gradient(*saved, grads[0])], needs)
 
 
-OPTIONS = "int ignore_index, str reduction, float label_smoothing, float? softcap"
-# The other results are each row's peak and log Σ exp(logits − peak), and what the sum was divided by.
+OPTIONS_SCHEMA = "int ignore_index, str reduction, float label_smoothing, float? softcap"
+# The other outputs are `lse`, each row's logsumexp as two terms (row_max and log Σ exp(logits − row_max)),
+# and the reduction's divisor.
 _op = Op(
-    f"cross_entropy(Tensor logits, Tensor target, {OPTIONS}) -> (Tensor, Tensor, Tensor)",
+    f"cross_entropy(Tensor logits, Tensor target, {OPTIONS_SCHEMA}) -> (Tensor, Tensor, Tensor)",
     check=_check,
     reference=reference.cross_entropy,
     backward=_backward,
     saved_outputs=(1, 2),
 )
 _gradient = Op(
-    f"cross_entropy_gradient(Tensor logits, Tensor target, {OPTIONS}, Tensor record, Tensor divisor,"
+    f"cross_entropy_gradient(Tensor logits, Tensor target, {OPTIONS_SCHEMA}, Tensor lse, Tensor divisor,"
     " Tensor grad) -> Tensor",
     reference=reference.gradient,
     plan="cross_entropy.kernels:plan_backward",

@@ -1,4 +1,4 @@
-"""The checks that both losses make."""
+"""Argument checks shared by `cross_entropy` and `linear_cross_entropy`."""
 
 from typing import Any
 
@@ -19,9 +19,9 @@ def check_options(checks: Checks, ignore_index: Any, reduction: Any, smoothing: 
         checks.number("softcap", softcap, 1e-30, 1e30)
 
 
-def check_loss(checks: Checks, x: Tensor, classes: int, target: Any, *options: Any) -> None:
+def check_loss(checks: Checks, x: Tensor, num_classes: int, target: Any, *options: Any) -> None:
     """`target` has a label for each row of `x`."""
-    checks.integer("the number of classes", classes, 1, 2**30)
+    checks.integer("the number of classes", num_classes, 1, 2**30)
     if not isinstance(target, Tensor):
         checks.fail("target", "be a tensor", type(target).__name__, TypeError)
     if target.dtype not in (torch.int64, torch.int32):
@@ -32,10 +32,10 @@ def check_loss(checks: Checks, x: Tensor, classes: int, target: Any, *options: A
     check_options(checks, *options)
 
 
-def check_labels(checks: Checks, target: Tensor, classes: int, ignore_index: int) -> None:
-    """For labels on the CPU, where reading them costs no wait. Traced code gives NaN, as a GPU does."""
+def check_labels(checks: Checks, target: Tensor, num_classes: int, ignore_index: int) -> None:
+    """For CPU labels, which can be read without a device sync. Traced code gives NaN, as a GPU does."""
     if torch.compiler.is_compiling() or is_transformed() or type(target) is not Tensor:
         return
-    wrong = target[((target < 0) | (target >= classes)) & (target.long() != ignore_index)]
-    if len(wrong):
-        checks.fail("target", f"hold labels from 0 to {classes - 1}, or {ignore_index}", int(wrong[0]))
+    invalid = target[((target < 0) | (target >= num_classes)) & (target.long() != ignore_index)]
+    if len(invalid):
+        checks.fail("target", f"hold labels from 0 to {num_classes - 1}, or {ignore_index}", int(invalid[0]))

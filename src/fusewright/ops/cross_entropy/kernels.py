@@ -1,7 +1,7 @@
-"""loss = log Σ exp(z) − (1 − ε)·z[label] − ε·mean(z),   dz = softmax(z) − (1 − ε)·[label] − ε / classes
+"""loss = log Σ exp(z) − (1 − ε)·z[label] − ε·mean(z),   dz = softmax(z) − (1 − ε)·[label] − ε / num_classes
 
-The forward pass reads the logits once, and the backward pass reads them and writes their gradient:
-three transfers, where PyTorch makes over twenty. Ignored rows are not read. Float32 until the stores.
+The forward pass reads the logits once, and the backward pass reads them and writes their gradient: three
+passes over memory, where PyTorch makes over twenty. Ignored rows are not read. Float32 until the stores.
 """
 
 from collections.abc import Callable
@@ -20,197 +20,227 @@ from fusewright.runtime.layout import RowView, cdiv, clamp, next_power_of_2
 from fusewright.runtime.op import Function
 from fusewright.runtime.target import target_of
 
-LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
+FLOAT32_MIN = tl.constexpr(torch.finfo(torch.float32).min)
 
 
-class Loss(NamedTuple):
-    classes: int
-    room: int  # columns that may be touched; a buffer of our own has some to spare, for wide accesses
+class LossConfig(NamedTuple):
+    num_classes: int
+    n_cols: int  # that may be accessed: more than num_classes if a buffer is padded for vectorised access
     ignore_index: int
     smoothing: float
     softcap: float  # 0 for none
 
     @staticmethod
-    def of(classes: int, room: int, ignore_index: int, smoothing: float, softcap: float | None) -> "Loss":
-        return Loss(classes, room, int(ignore_index), float(smoothing), float(softcap or 0))
+    def of(
+        num_classes: int, n_cols: int, ignore_index: int, smoothing: float, softcap: float | None
+    ) -> "LossConfig":
+        return LossConfig(num_classes, n_cols, int(ignore_index), float(smoothing), float(softcap or 0))
 
 
 class Tile(NamedTuple):
-    rows: int
-    columns: int
-    warps: int
-
-    @staticmethod
-    def of(classes: int, widest: int, warps: int) -> "Tile":
-        columns = min(next_power_of_2(classes), widest)
-        return Tile(max(1, 1024 // columns), columns, clamp(columns // 256, 4, warps))
+    block_m: int
+    block_n: int
+    num_warps: int
 
 
-FORWARD, BACKWARD = (2048, 8), (2048, 4)  # the most columns and warps of a block, by a sweep on an H100
-FEW_ROWS = (8192, 16)  # forward, when each has a multiprocessor to itself
+class TileLimits(NamedTuple):
+    max_block_n: int
+    max_warps: int
+
+    def tile(self, num_classes: int) -> Tile:
+        block_n = min(next_power_of_2(num_classes), self.max_block_n)
+        return Tile(max(1, 1024 // block_n), block_n, clamp(block_n // 256, 4, self.max_warps))
 
 
-@triton.jit
-def load_labels(target: Pointer, m: Block, rows: Scalar, L: Constants) -> tl.tuple:
-    """The labels, whether each counts, and whether it is a class."""
-    labels = tl.load(target + m, mask=m < rows, other=0).to(tl.int64)
-    counted = (m < rows) & (labels != L.ignore_index)
-    return labels.to(tl.int32), counted, counted & (labels >= 0) & (labels < L.classes)
+FORWARD, BACKWARD = TileLimits(2048, 8), TileLimits(2048, 4)  # from a sweep on an H100
+FORWARD_FEW_ROWS = TileLimits(8192, 16)  # when each row has an SM to itself
 
 
 @triton.jit
-def scan_rows(
-    first: Pointer, step: Scalar, labels: tl.tuple, wanted: Block, L: Constants, TILE: Constants
-) -> tl.tuple:
-    """Of the `wanted` rows that begin at `first`: the loss, the peak, log Σ exp(z − peak), and the argmax.
+def load_labels(target: Pointer, m: Block, n_rows: Scalar, LOSS: Constants) -> tl.tuple:
+    """(label, active, valid). An active row is not ignored; a valid one also has its label in range."""
+    label = tl.load(target + m, mask=m < n_rows, other=0).to(tl.int64)
+    active = (m < n_rows) & (label != LOSS.ignore_index)
+    return label.to(tl.int32), active, active & (label >= 0) & (label < LOSS.num_classes)
 
-    Each lane keeps a peak and a sum of its own, so that threads need not meet until the end.
+
+@triton.jit
+def row_losses(
+    row_ptrs: Pointer, stride: Scalar, label: Block, active: Block, valid: Block, row_mask: Block,
+    LOSS: Constants, TILE: Constants,
+) -> tl.tuple:  # fmt: skip
+    """For the rows in `row_mask`: the loss, row_max, log_sum = log Σ exp(z − row_max), and the argmax.
+
+    Each lane runs its own online softmax, so there is no cross-thread reduction until the end.
     """
-    label, counted, known = labels
-    chosen = capped(tl.load(first + label.to(tl.int64) * step, mask=known, other=0.0), L)[0]
-    peaks = tl.full((TILE.rows, TILE.columns), LOWEST, tl.float32)
-    totals, plain, best = tl.zeros_like(peaks), tl.zeros_like(peaks), tl.zeros(peaks.shape, tl.int32)
-    lanes = tl.arange(0, TILE.columns)[None, :]
-    ahead = tl.load(first + lanes.to(tl.int64) * step, mask=wanted & (lanes < L.room), other=0.0)
-    for start in range(0, L.room, TILE.columns):
-        n, z = lanes + start, capped(ahead, L)[0]
-        # A step early, or the narrow loads of a misaligned row would wait for each other.
-        later = n.to(tl.int64) + TILE.columns
-        ahead = tl.load(first + later * step, mask=wanted & (later < L.room), other=0.0)
-        plain += tl.where(n < L.classes, z, 0.0)
-        z = tl.where(n < L.classes, z, -float("inf"))
-        higher, ratio = z > peaks, tl.exp(-tl.abs(z - peaks))
-        totals = tl.where(higher, totals * ratio + 1, totals + ratio)
-        peaks, best = tl.where(higher, z, peaks), tl.where(higher, n, best)
-    peak = tl.max(peaks, 1, keep_dims=True)
-    log_total = tl.log(tl.sum(totals * tl.exp(peaks - peak), 1, keep_dims=True))
-    below = peak - chosen
-    if L.smoothing > 0:
-        below = (
-            below * (1 - L.smoothing) + (peak - tl.sum(plain, 1, keep_dims=True) / L.classes) * L.smoothing
-        )
-    losses = tl.where(known, below + log_total, tl.where(counted, float("nan"), 0.0))
-    return losses, peak, log_total, tl.min(tl.where(peaks == peak, best, L.classes), 1, keep_dims=True)
-
-
-@triton.jit
-def slopes(
-    logits: Block, n: Block, labels: tl.tuple, peak: Block, log_total: Block, weight: Block, L: Constants
-) -> Block:
-    """`weight` times the gradient of each row's loss, at columns `n`."""
-    label, counted, known = labels
-    z, slope = capped(logits, L)
-    found = (
-        tl.exp(z - peak - log_total) - tl.where(n == label, 1 - L.smoothing, 0.0) - L.smoothing / L.classes
+    z_label = apply_softcap(tl.load(row_ptrs + label.to(tl.int64) * stride, mask=valid, other=0.0), LOSS)[0]
+    lane_max = tl.full((TILE.block_m, TILE.block_n), FLOAT32_MIN, tl.float32)
+    lane_sum, z_sum = tl.zeros_like(lane_max), tl.zeros_like(lane_max)
+    lane_argmax = tl.zeros(lane_max.shape, tl.int32)
+    lanes = tl.arange(0, TILE.block_n)[None, :]
+    prefetched = tl.load(
+        row_ptrs + lanes.to(tl.int64) * stride, mask=row_mask & (lanes < LOSS.n_cols), other=0.0
     )
-    return tl.where(counted, found * slope * tl.where(known, weight, float("nan")), 0.0)
+    for start in range(0, LOSS.n_cols, TILE.block_n):
+        n, z = lanes + start, apply_softcap(prefetched, LOSS)[0]
+        # Load one iteration ahead, or the narrow loads of a misaligned row would be serialised.
+        next_n = n.to(tl.int64) + TILE.block_n
+        prefetched = tl.load(row_ptrs + next_n * stride, mask=row_mask & (next_n < LOSS.n_cols), other=0.0)
+        z_sum += tl.where(n < LOSS.num_classes, z, 0.0)
+        z = tl.where(n < LOSS.num_classes, z, -float("inf"))
+        is_new_max, alpha = z > lane_max, tl.exp(-tl.abs(z - lane_max))
+        lane_sum = tl.where(is_new_max, lane_sum * alpha + 1, lane_sum + alpha)
+        lane_max, lane_argmax = tl.where(is_new_max, z, lane_max), tl.where(is_new_max, n, lane_argmax)
+    row_max = tl.max(lane_max, 1, keep_dims=True)
+    log_sum = tl.log(tl.sum(lane_sum * tl.exp(lane_max - row_max), 1, keep_dims=True))
+    margin = row_max - z_label
+    if LOSS.smoothing > 0:
+        margin *= 1 - LOSS.smoothing
+        margin += (row_max - tl.sum(z_sum, 1, keep_dims=True) / LOSS.num_classes) * LOSS.smoothing
+    loss = tl.where(valid, margin + log_sum, tl.where(active, float("nan"), 0.0))
+    argmax = tl.min(tl.where(lane_max == row_max, lane_argmax, LOSS.num_classes), 1, keep_dims=True)
+    return loss, row_max, log_sum, argmax
 
 
 @triton.jit
-def capped(logits: Block, L: Constants) -> tl.tuple:
-    """In float32, with the cap's derivative."""
-    if L.softcap > 0:
-        value, slope = tanh_with_slope(logits.to(tl.float32) * (1 / L.softcap))
-        return value * L.softcap, slope
+def logit_grads(
+    logits: Block, n: Block, label: Block, active: Block, valid: Block, row_max: Block, log_sum: Block,
+    grad_loss: Block, LOSS: Constants,
+) -> Block:  # fmt: skip
+    """`grad_loss` times the gradient of each row's loss, at columns `n`."""
+    z, dsoftcap = apply_softcap(logits, LOSS)
+    p = tl.exp(z - row_max - log_sum)
+    dz = p - tl.where(n == label, 1 - LOSS.smoothing, 0.0) - LOSS.smoothing / LOSS.num_classes
+    return tl.where(active, dz * dsoftcap * tl.where(valid, grad_loss, float("nan")), 0.0)
+
+
+@triton.jit
+def apply_softcap(logits: Block, LOSS: Constants) -> tl.tuple:
+    """The soft-capped logits in float32, and the softcap's derivative."""
+    if LOSS.softcap > 0:
+        tanh, derivative = tanh_with_slope(logits.to(tl.float32) * (1 / LOSS.softcap))
+        return tanh * LOSS.softcap, derivative
     else:
         return logits.to(tl.float32), 1.0
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["n_rows"])
 def cross_entropy_kernel(
-    logits: Pointer, target: Pointer, losses: Pointer, record: Pointer, rows: Scalar, strides: Strides,
-    L: Constants, TILE: Constants,
+    logits: Pointer, target: Pointer, losses: Pointer, lse: Pointer, n_rows: Scalar, strides: Strides,
+    LOSS: Constants, TILE: Constants,
 ) -> None:  # fmt: skip
-    m = block_indices(tl.program_id(0), TILE.rows)[:, None]
-    labels = load_labels(target, m, rows, L)
-    loss, peak, log_total, _ = scan_rows(logits + m * strides[0], strides[1], labels, labels[1], L, TILE)
-    tl.store(losses + m, loss, mask=m < rows)
-    tl.store(record + 2 * m, peak, mask=m < rows)
-    tl.store(record + 2 * m + 1, log_total, mask=m < rows)
+    stride_m, stride_n = strides
+    m = block_indices(tl.program_id(0), TILE.block_m)[:, None]
+    label, active, valid = load_labels(target, m, n_rows, LOSS)
+    loss, row_max, log_sum, _ = row_losses(
+        logits + m * stride_m, stride_n, label, active, valid, active, LOSS, TILE
+    )
+    tl.store(losses + m, loss, mask=m < n_rows)
+    tl.store(lse + 2 * m, row_max, mask=m < n_rows)
+    tl.store(lse + 2 * m + 1, log_sum, mask=m < n_rows)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["n_rows"])
 def cross_entropy_backward_kernel(
-    logits: Pointer, target: Pointer, record: Pointer, divisor: Pointer, grad: Pointer, out: Pointer,
-    rows: Scalar, strides: Strides, PER_ROW: tl.constexpr, L: Constants, TILE: Constants,
+    logits: Pointer, target: Pointer, lse: Pointer, divisor: Pointer, grad: Pointer, grad_logits: Pointer,
+    n_rows: Scalar, strides: Strides, GRAD_STRIDE: tl.constexpr, LOSS: Constants, TILE: Constants,
 ) -> None:  # fmt: skip
-    ACROSS: tl.constexpr = (L.classes + TILE.columns - 1) // TILE.columns
-    m = block_indices(tl.program_id(0) // ACROSS, TILE.rows)[:, None]
-    n = tl.arange(0, TILE.columns)[None, :] + tl.program_id(0) % ACROSS * TILE.columns
-    labels, inside = load_labels(target, m, rows, L), (m < rows) & (n < L.classes)
-    values = tl.load(logits + m * strides[0] + n.to(tl.int64) * strides[1], mask=inside)
-    peak, log_total = tl.load(record + 2 * m, mask=m < rows), tl.load(record + 2 * m + 1, mask=m < rows)
-    weight = tl.load(grad + m * PER_ROW, mask=m < rows) / tl.load(divisor)
-    tl.store(out + m * L.classes + n, slopes(values, n, labels, peak, log_total, weight, L), mask=inside)
+    stride_m, stride_n = strides
+    NUM_N_BLOCKS: tl.constexpr = (LOSS.num_classes + TILE.block_n - 1) // TILE.block_n
+    m = block_indices(tl.program_id(0) // NUM_N_BLOCKS, TILE.block_m)[:, None]
+    n = tl.arange(0, TILE.block_n)[None, :] + tl.program_id(0) % NUM_N_BLOCKS * TILE.block_n
+    label, active, valid = load_labels(target, m, n_rows, LOSS)
+    mask = (m < n_rows) & (n < LOSS.num_classes)
+    tile = tl.load(logits + m * stride_m + n.to(tl.int64) * stride_n, mask=mask)
+    row_max, log_sum = tl.load(lse + 2 * m, mask=m < n_rows), tl.load(lse + 2 * m + 1, mask=m < n_rows)
+    grad_loss = tl.load(grad + m * GRAD_STRIDE, mask=m < n_rows) / tl.load(divisor)
+    tl.store(
+        grad_logits + m * LOSS.num_classes + n,
+        logit_grads(tile, n, label, active, valid, row_max, log_sum, grad_loss, LOSS),
+        mask=mask,
+    )
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["n_rows"])
 def reduce_losses_kernel(
-    losses: Pointer, target: Pointer, loss: Pointer, divisor: Pointer, rows: Scalar, MEAN: tl.constexpr,
-    L: Constants, BLOCK: tl.constexpr,
+    losses: Pointer, target: Pointer, loss: Pointer, divisor: Pointer, n_rows: Scalar, MEAN: tl.constexpr,
+    LOSS: Constants, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    totals, counts = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.int64)
-    for block in range(tl.cdiv(rows, BLOCK)):
+    acc, counts = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.int64)
+    for block in range(tl.cdiv(n_rows, BLOCK)):
         m = block_indices(block, BLOCK)
-        totals += tl.load(losses + m, mask=m < rows, other=0.0)
-        counts += load_labels(target, m, rows, L)[1].to(tl.int64)
+        acc += tl.load(losses + m, mask=m < n_rows, other=0.0)
+        _label, active, _valid = load_labels(target, m, n_rows, LOSS)
+        counts += active.to(tl.int64)
     count = tl.maximum(tl.sum(counts) * MEAN, 1).to(tl.float32)
-    tl.store(loss, tl.div_rn(tl.sum(totals), count))
+    tl.store(loss, tl.div_rn(tl.sum(acc), count))
     tl.store(divisor, count)
 
 
-def reducer(target: Tensor, reduction: str, loss: Loss) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
-    """From each row's loss and contiguous labels, to the loss and what it was divided by."""
+def plan_reduction(
+    target: Tensor, reduction: str, config: LossConfig
+) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
+    """A function from the per-row losses and contiguous labels to the reduced loss and its divisor."""
     if reduction == "none":
         return lambda losses, _: (losses, losses.new_ones(()))
-    fixed = {
-        "rows": target.numel(),
-        "MEAN": int(reduction == "mean"),
-        "L": loss,
-        "BLOCK": 4096,
-        "num_warps": 16,
-    }
-    launch = Launch(reduce_losses_kernel, (1,), target.device, **fixed)
-    new_number = allocator((), torch.float32, target.device)
+    fixed = {"n_rows": target.numel(), "MEAN": int(reduction == "mean"), "LOSS": config, "BLOCK": 4096}
+    launch = Launch(reduce_losses_kernel, (1,), target.device, num_warps=16, **fixed)
+    new_scalar = allocator((), torch.float32, target.device)
 
     def run(losses: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        results = new_number(), new_number()
-        launch(losses, target, *results)
-        return results
+        loss, divisor = new_scalar(), new_scalar()
+        launch(losses, target, loss, divisor)
+        return loss, divisor
 
     return run
 
 
-def plan(logits: Tensor, target: Tensor, ignore_index: int, reduction: str, *options: Any) -> Function:
+def plan(
+    logits: Tensor, target: Tensor, ignore_index: int, reduction: str, smoothing: float, softcap: float | None
+) -> Function:
     device, rows = logits.device, RowView(logits)
-    loss = Loss.of(rows.width, rows.width, ignore_index, *options)
-    tile = Tile.of(rows.width, *(FEW_ROWS if rows.count <= target_of(device).num_sms else FORWARD))
-    fixed = {"rows": rows.count, "strides": rows.strides, "L": loss, "TILE": tile, "num_warps": tile.warps}
-    launch = Launch(cross_entropy_kernel, (cdiv(rows.count, tile.rows),), device, **fixed)
-    reduce = reducer(target, reduction, loss)
-    new_losses, new_record = (allocator((*target.shape, *more), torch.float32, device) for more in ((), (2,)))
+    config = LossConfig.of(rows.width, rows.width, ignore_index, smoothing, softcap)
+    tile = (FORWARD_FEW_ROWS if rows.count <= target_of(device).num_sms else FORWARD).tile(rows.width)
+    fixed = {"n_rows": rows.count, "strides": rows.strides, "LOSS": config, "TILE": tile}
+    grid = (cdiv(rows.count, tile.block_m),)
+    launch = Launch(cross_entropy_kernel, grid, device, num_warps=tile.num_warps, **fixed)
+    reduce = plan_reduction(target, reduction, config)
+    new_losses = allocator(target.shape, torch.float32, device)
+    new_lse = allocator((*target.shape, 2), torch.float32, device)
 
     def run(logits: Tensor, target: Tensor, *_: object) -> tuple[Tensor, ...]:
-        target, losses, record = target.contiguous(), new_losses(), new_record()
-        launch(rows(logits), target, losses, record)
-        result, divisor = reduce(losses, target)
-        return result, record, divisor
+        target, losses, lse = target.contiguous(), new_losses(), new_lse()
+        launch(rows(logits), target, losses, lse)
+        loss, divisor = reduce(losses, target)
+        return loss, lse, divisor
 
     return run
 
 
-def plan_backward(logits: Tensor, _: Tensor, ignore_index: int, reduction: str, *rest: Any) -> Function:
-    rows, new_out = RowView(logits), allocator(logits.shape, logits.dtype, logits.device)
-    loss, tile = Loss.of(rows.width, rows.width, ignore_index, *rest[:2]), Tile.of(rows.width, *BACKWARD)
-    fixed = {"rows": rows.count, "strides": rows.strides, "L": loss, "TILE": tile, "num_warps": tile.warps}
-    blocks = cdiv(rows.count, tile.rows) * cdiv(rows.width, tile.columns)
+def plan_backward(
+    logits: Tensor, target: Tensor, ignore_index: int, reduction: str, smoothing: float,
+    softcap: float | None, *_: Tensor,
+) -> Function:  # fmt: skip
+    rows, new_grad_logits = RowView(logits), allocator(logits.shape, logits.dtype, logits.device)
+    tile = BACKWARD.tile(rows.width)
     launch = Launch(
-        cross_entropy_backward_kernel, (blocks,), logits.device, PER_ROW=int(reduction == "none"), **fixed
+        cross_entropy_backward_kernel,
+        (cdiv(rows.count, tile.block_m) * cdiv(rows.width, tile.block_n),),
+        logits.device,
+        n_rows=rows.count,
+        strides=rows.strides,
+        GRAD_STRIDE=int(reduction == "none"),
+        LOSS=LossConfig.of(rows.width, rows.width, ignore_index, smoothing, softcap),
+        TILE=tile,
+        num_warps=tile.num_warps,
     )
 
-    def run(logits: Tensor, target: Tensor, *rest: Any) -> Tensor:
-        (record, divisor, grad), out = rest[-3:], new_out()
-        launch(rows(logits), target.contiguous(), record, divisor, grad.contiguous(), out)
-        return out
+    def run(
+        logits: Tensor, target: Tensor, ignore_index: int, reduction: str, smoothing: float, softcap: Any,
+        lse: Tensor, divisor: Tensor, grad: Tensor,
+    ) -> Tensor:  # fmt: skip
+        grad_logits = new_grad_logits()
+        launch(rows(logits), target.contiguous(), lse, divisor, grad.contiguous(), grad_logits)
+        return grad_logits
 
     return run

@@ -1,4 +1,4 @@
-"""A model's head and its loss together, a chunk of tokens at a time."""
+"""The LM head fused with cross-entropy, chunked over tokens."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, overload
@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from fusewright.ops.cross_entropy import OPTIONS, cross_entropy
+from fusewright.ops.cross_entropy import OPTIONS_SCHEMA, cross_entropy
 from fusewright.ops.cross_entropy.checks import check_labels, check_loss
 from fusewright.ops.linear_cross_entropy import reference
 from fusewright.runtime import compat, gradients
@@ -17,7 +17,7 @@ from fusewright.runtime.checks import Checks
 from fusewright.runtime.layout import matrix_shape
 from fusewright.runtime.op import Op
 
-LEAST_CHUNK = 128  # tokens
+MIN_CHUNK_SIZE = 128  # tokens
 
 _checks = Checks("linear_cross_entropy")
 
@@ -42,17 +42,17 @@ def linear_cross_entropy(  # type: ignore[misc]
     softcap: float | None = None,
     return_predictions: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Return `cross_entropy(x @ weight.T + linear_bias, target, ...)` without holding all the logits.
+    """Return `cross_entropy(x @ weight.T + linear_bias, target, ...)` without materialising all logits.
 
-    With `return_predictions` it returns the loss and each token's likeliest class, the lowest on ties.
-    A mean or sum works out its gradients at once, so call it under `no_grad` if none is wanted.
+    With `return_predictions` it returns the loss and each token's argmax, the lowest index on ties.
+    A mean or sum computes its gradients in the forward pass, so call it under `no_grad` if none is needed.
     """
     x, weight, bias = autocast_like_linear(x, weight, linear_bias)
     args = (x, weight, bias, target, None, ignore_index, reduction, label_smoothing, softcap)
     if getattr(target, "is_cpu", False):
         _check(*args)
         check_labels(_checks, target, len(weight), ignore_index)
-    if _has_few_tokens(x, weight):
+    if _should_materialize_logits(x, weight):
         _check(*args)
         logits = F.linear(x, weight, bias)
         loss = cross_entropy(
@@ -64,54 +64,66 @@ def linear_cross_entropy(  # type: ignore[misc]
             softcap=softcap,
         )
         return (loss, logits.argmax(-1)) if return_predictions else loss
-    early = [reduction != "none" and gradients.requires_grad(arg) for arg in (x, weight, bias)]
-    loss, predictions, *_ = _op(*args, bool(return_predictions), *early)
+    needs_grad = [reduction != "none" and gradients.requires_grad(arg) for arg in (x, weight, bias)]
+    loss, predictions, *_ = _op(*args, bool(return_predictions), *needs_grad)
     return (loss, predictions) if return_predictions else loss
 
 
-def _has_few_tokens(x: Any, weight: Any) -> bool:
-    """Whether `auto` should hold the logits: they fit any chunk, or are less than a float32 gradient."""
+def _should_materialize_logits(x: Any, weight: Any) -> bool:
+    """Under `auto`: if they fit in the smallest chunk, or are smaller than the weight's float32 gradient."""
     if is_compiling() or not (isinstance(x, Tensor) and x.is_cuda and x.ndim):
         return False
-    most = max(LEAST_CHUNK, x.shape[-1] * gradients.requires_grad(weight))
+    max_tokens = max(MIN_CHUNK_SIZE, x.shape[-1] * gradients.requires_grad(weight))
     return (
-        matrix_shape(x)[0] <= most and requested_backend() == "auto" and not compat.may_hook_saved_tensors()
+        matrix_shape(x)[0] <= max_tokens
+        and requested_backend() == "auto"
+        and not compat.may_hook_saved_tensors()
     )
 
 
-def _check(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, _: object, *options: Any) -> None:
+def _check(
+    x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, grad_losses: Tensor | None,
+    ignore_index: int, reduction: str, smoothing: float, softcap: float | None, *_: bool,
+) -> None:  # fmt: skip
     _checks.float_tensor("x", x)
     _checks.matching("weight", weight, x, ("classes", x.shape[-1]))
     if bias is not None:
         _checks.matching("linear_bias", bias, x, (weight.shape[0],))
-    check_loss(_checks, x, weight.shape[0], target, *options[:4])
+    check_loss(_checks, x, weight.shape[0], target, ignore_index, reduction, smoothing, softcap)
 
 
-def _backward(needs: Sequence[bool], grads: Sequence[Tensor], *saved: Any) -> tuple[Tensor | None, ...]:
-    tensors, options, (unit, *sums) = saved[:4], saved[5:9], saved[-4:]
-    if options[1] == "none":  # only now are the tokens' weights known
-        factor, *sums = _op(*tensors, grads[0], *options, False, *needs[:3])[2:]
+def _backward(
+    needs: Sequence[bool], grads: Sequence[Tensor], x: Tensor, weight: Tensor, bias: Tensor | None,
+    target: Tensor, grad_losses: Tensor | None, ignore_index: int, reduction: str, smoothing: float,
+    softcap: float | None, predict: bool, needs_grad_x: bool, needs_grad_weight: bool, needs_grad_bias: bool,
+    scale: Tensor, *accs: Tensor,
+) -> tuple[Tensor | None, ...]:  # fmt: skip
+    if reduction == "none":  # the per-token gradients are known only now, so run the op again
+        options = (ignore_index, reduction, smoothing, softcap)
+        outputs = _op(x, weight, bias, target, grads[0], *options, False, *needs[:3])
+        scale, accs = outputs[2], outputs[3:]
     else:
-        factor = unit * grads[0]
-    found = [
-        _scaled(total, factor, saved[0].dtype) if need else None
-        for total, need in zip(sums, needs, strict=False)
+        scale = scale * grads[0]
+    input_grads = [
+        _scale_gradient(acc, scale, x.dtype) if need else None for acc, need in zip(accs, needs, strict=False)
     ]
-    return gradients.mask_grads(found, needs)
+    return gradients.mask_grads(input_grads, needs)
 
 
-# The results are the loss, the predictions, a `unit`, and float32 sums which times the unit are the gradients
-# of x, weight and bias. Those not asked for are empty. `upstream` weighs each token's loss in the sums.
+# The outputs are the loss, the predictions, a scalar `scale`, and three float32 accumulators which, times
+# `scale`, are the gradients of x, weight and bias. Outputs that are not requested are empty. `grad_losses`
+# weights each token's loss in the accumulators.
 _op = Op(
-    f"linear_cross_entropy(Tensor x, Tensor weight, Tensor? bias, Tensor target, Tensor? upstream, {OPTIONS},"
-    f" bool predict, bool for_x, bool for_weight, bool for_bias) -> ({', '.join(['Tensor'] * 6)})",
+    "linear_cross_entropy(Tensor x, Tensor weight, Tensor? bias, Tensor target, Tensor? grad_losses,"
+    f" {OPTIONS_SCHEMA}, bool predict, bool needs_grad_x, bool needs_grad_weight, bool needs_grad_bias)"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     check=_check,
     reference=reference.linear_cross_entropy,
     backward=_backward,
     saved_outputs=(2, 3, 4, 5),
 )
-_scaled = Op(
-    "scaled_gradient(Tensor sums, Tensor factor, ScalarType dtype) -> Tensor",
-    reference=lambda sums, factor, dtype: (sums * factor).to(dtype),
-    plan="linear_cross_entropy.kernels:plan_scaled",
+_scale_gradient = Op(
+    "scaled_gradient(Tensor acc, Tensor scale, ScalarType dtype) -> Tensor",
+    reference=lambda acc, scale, dtype: (acc * scale).to(dtype),
+    plan="linear_cross_entropy.kernels:plan_scale_gradient",
 )

@@ -5,8 +5,12 @@ from fusewright.ops.linear_cross_entropy import linear_cross_entropy
 from fusewright.runtime.spec import Random, Spec, Workload
 
 
-def inputs(random: Random, tokens: int, width: int, classes: int) -> tuple[Tensor, ...]:
-    return random(tokens, width), random.weight(classes, width), random.labels(tokens, classes)
+def inputs(random: Random, num_tokens: int, hidden_size: int, vocab_size: int) -> tuple[Tensor, ...]:
+    return (
+        random(num_tokens, hidden_size),
+        random.weight(vocab_size, hidden_size),
+        random.labels(num_tokens, vocab_size),
+    )
 
 
 SPEC = Spec(
@@ -19,9 +23,9 @@ SPEC = Spec(
             (8192, 1536, 151_936), backward=True, targets={"loop, liger": 3.0, "loop, liger tuned": 0.95}
         ),
     ),
-    cost=lambda size, tokens, width, classes: (
-        size * width * (tokens + classes),
-        2 * tokens * width * classes,
+    cost=lambda itemsize, num_tokens, hidden_size, vocab_size: (
+        itemsize * hidden_size * (num_tokens + vocab_size),
+        2 * num_tokens * hidden_size * vocab_size,
     ),
     eager=lambda x, weight, target: F.cross_entropy(F.linear(x, weight).float(), target),
     differentiable=True,
