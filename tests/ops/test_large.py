@@ -41,14 +41,13 @@ def hyper_connection(x, w):
     return out.detach(), *torch.autograd.grad(out[-8:].square().sum(), (x, fn))
 
 
-def packed_attention(x, w):
-    """The result and the gradient, with the last 8 tokens as a document of their own."""
+def varlen_attention(x, w):
+    """The result and the gradient, with the last 8 tokens as a sequence of their own."""
     tokens, x = len(x), x.detach().requires_grad_()
     heads = x.view(1, tokens, 32, 128).transpose(1, 2)
-    borders = torch.tensor([0, tokens - 8, tokens], device=DEVICE)
-    out = fw.attention(heads, heads[:, :8], heads[:, 8:16], window=4, scale=0.02, cu_seqlens=borders)[
-        0
-    ].transpose(0, 1)
+    cu_seqlens = torch.tensor([0, tokens - 8, tokens], device=DEVICE)
+    out = fw.attention(heads, heads[:, :8], heads[:, 8:16], window=4, scale=0.02, cu_seqlens=cu_seqlens)
+    out = out[0].transpose(0, 1)
     return out.detach(), *torch.autograd.grad(out[-8:].square().sum(), x)
 
 
@@ -59,7 +58,7 @@ def static_mix(x, w):
 
 
 def gradient(op, x, *others):
-    """Of x, for the sum of the result."""
+    """The gradient of the output's sum with respect to x."""
     out = op(x := x.detach().requires_grad_(), *others)
     return torch.autograd.grad(out, x, torch.ones_like(out))[0]
 
@@ -70,13 +69,13 @@ def pinn(x, w):
     return fourier_derivatives(x[:, :4], w[:4, :16], *[16 * layer for layer in layers])[2]
 
 
-def turned(op, x, w, *gains):
+def with_rope(op, x, w, *norm_weights):
     heads = x.view(-1, 32, 1, 128)
-    return op(heads, heads[:, :1], *gains, 64 * w[:1, None, :128], 64 * w[1:2, None, :128])[0]
+    return op(heads, heads[:, :1], *norm_weights, 64 * w[:1, None, :128], 64 * w[1:2, None, :128])[0]
 
 
-def normed_and_turned(x, w):
-    return turned(qk_norm_rope, x, w, 64 * w[2, :128], 64 * w[3, :128])
+def with_norm_and_rope(x, w):
+    return with_rope(qk_norm_rope, x, w, 64 * w[2, :128], 64 * w[3, :128])
 
 
 def mlp(x, w):
@@ -87,7 +86,7 @@ def head_loss(x, w):
     return fw.linear_cross_entropy(x, w, labels(x), reduction="none")
 
 
-def wide_weight(x):
+def large_weight(x):
     """Its 8-bit codes alone pass 2³¹ bytes."""
     return fw.quantize(x.bfloat16(), "int8")
 
@@ -99,9 +98,9 @@ def labels(x):
 CALLS = {
     "rms_norm gradient": lambda x, w: gradient(rms_norm, x, 64 * w[0]),
     "add_rms_norm gradient": lambda x, w: gradient(lambda x: fw.add_rms_norm(x, x, 64 * w[0])[0], x),
-    "rope gradient": lambda x, w: gradient(partial(turned, rope), x, w),
-    "qk_norm_rope": normed_and_turned,
-    "qk_norm_rope gradient": lambda x, w: gradient(normed_and_turned, x, w),
+    "rope gradient": lambda x, w: gradient(partial(with_rope, rope), x, w),
+    "qk_norm_rope": with_norm_and_rope,
+    "qk_norm_rope gradient": lambda x, w: gradient(with_norm_and_rope, x, w),
     "swiglu_mlp": mlp,
     "swiglu_mlp gradient": lambda x, w: gradient(mlp, x, w),
     "linear_cross_entropy": head_loss,
@@ -110,8 +109,8 @@ CALLS = {
     "sinkhorn": lambda x, w: fw.sinkhorn(x.view(-1, 4, 4), iters=2),
     "sinkhorn gradient": lambda x, w: gradient(lambda m: fw.sinkhorn(m, iters=2)[:, 0], x.view(-1, 4, 4)),
     "fourier_derivatives": pinn,
-    "quantized_linear": lambda x, w: fw.quantized_linear(w[:1], wide_weight(x)).T,
-    "dequantize": lambda x, w: fw.dequantize(wide_weight(x), x.dtype),
+    "quantized_linear": lambda x, w: fw.quantized_linear(w[:1], large_weight(x)).T,
+    "dequantize": lambda x, w: fw.dequantize(large_weight(x), x.dtype),
     "add_rms_norm": lambda x, w: fw.add_rms_norm(x, x)[0],
     "swiglu gradient": lambda x, w: gradient(swiglu, x, x),
     "cross_entropy": lambda x, w: fw.cross_entropy(x, labels(x), reduction="none"),
@@ -120,7 +119,7 @@ CALLS = {
     ),
     **{f"mHC {i}": lambda x, w, i=i: hyper_connection(x, w)[i] for i in range(3)},
     **{f"stream_mix {i}": lambda x, w, i=i: static_mix(x, w)[i] for i in range(3)},
-    **{f"attention {i}": lambda x, w, i=i: packed_attention(x, w)[i] for i in range(2)},
+    **{f"attention {i}": lambda x, w, i=i: varlen_attention(x, w)[i] for i in range(2)},
     "fourier_features": lambda x, w: fw.fourier_features(x[:, :2], w[:2, :2048]),
     "qkv rows": lambda x, w: fw.qkv_projection(x, w, w, w)[2],
     "qkv weights, one row": lambda x, w: fw.qkv_projection(w[:1], w, w, x)[2].T,

@@ -112,7 +112,7 @@ def test_rope_is_that_of_transformers_and_its_angles_get_no_gradient(path):
     assert grads[0][2] is None
 
 
-def test_the_mlp_saves_two_tensors_of_the_hidden_size():
+def test_the_mlp_saves_two_tensors_of_the_intermediate_size():
     spec, saved = specs()["swiglu_mlp"], []
     args, _ = inputs(spec, shape=(5, 8, 24))
     with (
@@ -124,12 +124,12 @@ def test_the_mlp_saves_two_tensors_of_the_hidden_size():
 
 
 @pytest.mark.parametrize("layout", ["plain", "frozen w_down", "transposed", "misaligned"])
-def test_the_mlps_widest_tile(layout, monkeypatch):
-    """On a GPU, at a size that takes it. The interpreter is told to."""
+def test_the_mlps_large_tile(layout, monkeypatch):
+    """A GPU selects it by the shape. In the interpreter it is forced."""
     from fusewright.ops.swiglu_mlp import backward
 
     if not GPU:
-        monkeypatch.setattr(backward, "config", lambda *args: backward.WIDE._replace(stagger=1))
+        monkeypatch.setattr(backward, "config", lambda *args: backward.LARGE_TILE._replace(stagger=1))
     elif torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
     spec = specs()["swiglu_mlp"]
@@ -147,8 +147,8 @@ def test_the_mlps_widest_tile(layout, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_a_kernel_that_starts_early_waits_for_its_arguments():
-    """Each takes what the one before it wrote last. A graph leaves no gap between them."""
+def test_a_pdl_kernel_waits_for_its_inputs():
+    """Each kernel reads what the previous one wrote last. A CUDA graph leaves no gap between them."""
     start, graph = torch.randn(2048, 4096, device=DEVICE), torch.cuda.CUDAGraph()
 
     def layers(between):
@@ -160,7 +160,7 @@ def test_a_kernel_that_starts_early_waits_for_its_arguments():
 
     with kernels("rms_norm_kernel", "swiglu_kernel"):
         want = layers(lambda x: torch.cuda.synchronize() or x)
-    with torch.cuda.graph(graph):  # outside `kernels`, whose filling would come between them
+    with torch.cuda.graph(graph):  # outside `kernels`, whose NaN fills would run between them
         got = layers(lambda x: x)
     graph.replay()
     assert want.isfinite().all() and torch.equal(got, want)

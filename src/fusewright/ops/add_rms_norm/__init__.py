@@ -1,4 +1,4 @@
-"""A residual connection and the RMS norm after it."""
+"""A residual add fused with the RMS norm that follows it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fusewright.ops.rms_norm import (
-    WHOLE_ROW,
+    MAX_ONE_PASS_COLS,
     check,
     gradients,
     reference,
@@ -39,16 +39,19 @@ def _check(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float) -> No
     _checks.matching("residual", residual, x, tuple(x.shape), any_float=x.dtype != torch.float64)
 
 
-def _in_turn(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
-    total = x + residual
-    return rms_norm(total, weight, eps), total
+def _unfused(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
+    residual_out = x + residual
+    return rms_norm(residual_out, weight, eps), residual_out
 
 
-def _backward(needs: Sequence[bool], grads: Sequence[Any], *saved: Any) -> tuple[Tensor | None, ...]:
-    *_, weight, eps, total = saved
-    find = reference.gradients if torch.is_grad_enabled() else gradients
-    grad, grad_weight = find(grads[0], total, weight, grads[1], eps, needs[2])
-    return mask_grads((grad, grad, grad_weight), needs)
+def _backward(
+    needs: Sequence[bool], grads: Sequence[Any], x: None, residual: None, weight: Tensor | None, eps: float,
+    residual_out: Tensor,
+) -> tuple[Tensor | None, ...]:  # fmt: skip
+    (grad_out, grad_residual), needs_grad_weight = grads, needs[2]
+    norm_backward = reference.gradients if torch.is_grad_enabled() else gradients
+    grad_x, grad_weight = norm_backward(grad_out, residual_out, weight, grad_residual, eps, needs_grad_weight)
+    return mask_grads((grad_x, grad_x, grad_weight), needs)
 
 
 _op = Op(
@@ -59,6 +62,6 @@ _op = Op(
     backward=_backward,
     unsaved_args=(0, 1),
     backward_uses_result=True,
-    is_supported=lambda x, *_: x.shape[-1] <= WHOLE_ROW,
-    decomposition=_in_turn,
+    is_supported=lambda x, *_: x.shape[-1] <= MAX_ONE_PASS_COLS,
+    decomposition=_unfused,
 )

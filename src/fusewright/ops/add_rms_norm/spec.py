@@ -6,8 +6,8 @@ from fusewright.runtime.spec import Random, Spec, memory_bound
 
 
 def eager(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    total = x + residual
-    return F.rms_norm(total, weight.shape, weight, eps), total
+    residual_out = x + residual
+    return F.rms_norm(residual_out, weight.shape, weight, eps), residual_out
 
 
 def inputs(random: Random, rows: int, width: int) -> tuple[Tensor, Tensor, Tensor, float]:
@@ -20,7 +20,7 @@ SPEC = Spec(
     inputs=inputs,
     cases=((1, 2), (300, 80), (3, 1536), (2, 16_385), (2, 8192)),
     workloads=memory_bound(large=(32_768, 4096), small=(512, 4096)),
-    cost=lambda size, rows, width: (4 * size * rows * width, 0),
+    cost=lambda itemsize, rows, width: (4 * itemsize * rows * width, 0),
     eager=eager,
     differentiable=True,
     with_backward=2,

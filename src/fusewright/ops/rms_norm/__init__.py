@@ -12,7 +12,7 @@ from fusewright.runtime.gradients import mask_grads
 from fusewright.runtime.layout import upcast
 from fusewright.runtime.op import Op
 
-WHOLE_ROW = 16_384  # the widest that a block holds at once
+MAX_ONE_PASS_COLS = 16_384  # the widest row that one program holds
 
 _checks = Checks("rms_norm")
 
@@ -25,15 +25,15 @@ def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tens
 
 
 def rms_norm_and_input(x: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
-    """Also returns `x`, for a residual connection whose gradient the backward pass then adds in."""
-    result = _passing_on(x, weight, eps)
+    """Also returns `x` as the residual, so that the backward kernel can add the residual's gradient."""
+    result = _op_with_input(x, weight, eps)
     return result if isinstance(result, tuple) else (result, x)
 
 
 def widened_if_unlike(weight: Any, x: Any) -> Any:
-    """Autocast can bring any two dtypes together. Float32 weights go with every one."""
-    unlike = isinstance(weight, Tensor) and isinstance(x, Tensor) and weight.dtype != x.dtype
-    return upcast(weight) if unlike and weight.is_floating_point() else weight
+    """Upcast a weight whose dtype differs from that of `x`, as under autocast. Float32 works with any."""
+    mismatched = isinstance(weight, Tensor) and isinstance(x, Tensor) and weight.dtype != x.dtype
+    return upcast(weight) if mismatched and weight.is_floating_point() else weight
 
 
 def check(checks: Checks, x: Tensor, weight: Tensor | None, eps: float) -> None:
@@ -47,8 +47,9 @@ def check(checks: Checks, x: Tensor, weight: Tensor | None, eps: float) -> None:
 def _backward(
     needs: Sequence[bool], grads: Sequence[Any], x: Tensor, weight: Tensor | None, eps: float
 ) -> tuple[Tensor | None, ...]:
-    carried = grads[1] if len(grads) > 1 else None
-    return mask_grads(gradients(grads[0], x, weight, carried, eps, needs[1]), needs)
+    grad_residual = grads[1] if len(grads) > 1 else None
+    needs_grad_weight = needs[1]
+    return mask_grads(gradients(grads[0], x, weight, grad_residual, eps, needs_grad_weight), needs)
 
 
 _op = Op(
@@ -57,7 +58,7 @@ _op = Op(
     reference=reference.rms_norm,
     backward=_backward,
 )
-_passing_on = Op(
+_op_with_input = Op(
     "rms_norm_and_input(Tensor x, Tensor? weight, float eps) -> Tensor",
     check=_op.check,
     reference=reference.rms_norm,
@@ -65,10 +66,10 @@ _passing_on = Op(
     backward=_backward,
     returns_input=True,
 )
-# `carried` is added to the gradient of x. That of the weight is empty unless it is asked for.
+# `grad_residual` is added to the gradient of x. The weight's gradient is empty unless it is requested.
 gradients = Op(
-    "rms_norm_gradients(Tensor grad, Tensor x, Tensor? weight, Tensor? carried, float eps, bool for_weight)"
-    " -> (Tensor, Tensor)",
+    "rms_norm_gradients(Tensor grad, Tensor x, Tensor? weight, Tensor? grad_residual, float eps,"
+    " bool needs_grad_weight) -> (Tensor, Tensor)",
     reference=reference.gradients,
     plan="rms_norm.backward:plan",
 )

@@ -32,8 +32,8 @@ def swiglu_kernel(
     BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_wait(EARLY)
-    place, inside, g, u = _load(gate, up, tl.program_id(0), width, gate_strides, up_strides, BLOCK)
-    tl.store(out + place, silu(g) * u, mask=inside)
+    offsets, mask, g, u = _load_gate_up(gate, up, tl.program_id(0), width, gate_strides, up_strides, BLOCK)
+    tl.store(out + offsets, silu(g) * u, mask=mask)
 
 
 @triton.jit
@@ -41,36 +41,38 @@ def swiglu_backward_kernel(
     grad: Pointer, gate: Pointer, up: Pointer, grad_gate: Pointer, grad_up: Pointer, out: Pointer,
     width: Scalar, gate_strides: Strides, up_strides: Strides, BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`out`, which may be None or `grad` itself, gets the forward's result again."""
+    """`out`, which may be None or `grad` itself, receives the recomputed forward output."""
     pdl_wait(EARLY)
-    block = tl.num_programs(0) - 1 - tl.program_id(0)  # the last rows written are the likeliest to be cached
-    place, inside, g, u = _load(gate, up, block, width, gate_strides, up_strides, BLOCK)
-    for_gate, for_up, again = through_swiglu(tl.load(grad + place, mask=inside).to(tl.float32), g, u)
-    tl.store(grad_gate + place, for_gate, mask=inside)
-    tl.store(grad_up + place, for_up, mask=inside)
+    block = tl.num_programs(0) - 1 - tl.program_id(0)  # the last rows written are most likely cached
+    offsets, mask, g, u = _load_gate_up(gate, up, block, width, gate_strides, up_strides, BLOCK)
+    dg, du, recomputed = swiglu_backward(tl.load(grad + offsets, mask=mask).to(tl.float32), g, u)
+    tl.store(grad_gate + offsets, dg, mask=mask)
+    tl.store(grad_up + offsets, du, mask=mask)
     if out is not None:
-        tl.debug_barrier()  # a thread might else overwrite what another has yet to read
-        tl.store(out + place, again, mask=inside)
+        tl.debug_barrier()  # or one thread could overwrite `grad` before another has read it
+        tl.store(out + offsets, recomputed, mask=mask)
 
 
 @triton.jit
-def through_swiglu(grad: Block, gate: Block, up: Block) -> tl.tuple:
-    """The gradients of `gate` and `up`, and the result."""
-    share = sigmoid(gate)
-    active = gate * share
-    return grad * up * (share + active * (1 - share)), grad * active, active * up
+def swiglu_backward(grad: Block, gate: Block, up: Block) -> tl.tuple:
+    """The gradients of `gate` and `up`, and the forward output."""
+    sig = sigmoid(gate)
+    silu_gate = gate * sig
+    return grad * up * (sig + silu_gate * (1 - sig)), grad * silu_gate, silu_gate * up
 
 
 @triton.jit
-def _load(
+def _load_gate_up(
     gate: Pointer, up: Pointer, block: Scalar, width: Scalar, gate_strides: Strides, up_strides: Strides,
     BLOCK: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """A block's offsets in a contiguous tensor, their mask, and its share of both inputs."""
-    across = tl.cdiv(width, BLOCK)
-    m, n = (block // across).to(tl.int64), block_indices(block % across, BLOCK)
-    g = tl.load(gate + m * gate_strides[0] + n * gate_strides[1], mask=n < width)
-    u = tl.load(up + m * up_strides[0] + n * up_strides[1], mask=n < width)
+    """A block's offsets in a contiguous tensor, their mask, and its `gate` and `up` in float32."""
+    blocks_per_row = tl.cdiv(width, BLOCK)
+    m, n = (block // blocks_per_row).to(tl.int64), block_indices(block % blocks_per_row, BLOCK)
+    stride_gm, stride_gn = gate_strides
+    stride_um, stride_un = up_strides
+    g = tl.load(gate + m * stride_gm + n * stride_gn, mask=n < width)
+    u = tl.load(up + m * stride_um + n * stride_un, mask=n < width)
     return m * width + n, n < width, g.to(tl.float32), u.to(tl.float32)
 
 
@@ -99,13 +101,13 @@ def plan(gate: Tensor, up: Tensor) -> Function:
     return run
 
 
-def plan_backward(_: Tensor, gate: Tensor, up: Tensor) -> Function:
+def plan_backward(grad: Tensor, gate: Tensor, up: Tensor) -> Function:
     gate_rows, up_rows, new_grad = RowView(gate), RowView(up), allocator(gate.shape, gate.dtype, gate.device)
     launch = launcher(swiglu_backward_kernel, gate, up)
 
     def run(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-        found = new_grad(), new_grad()
-        launch(grad.contiguous(), gate_rows(gate), up_rows(up), *found, None)
-        return found
+        grad_gate, grad_up = new_grad(), new_grad()
+        launch(grad.contiguous(), gate_rows(gate), up_rows(up), grad_gate, grad_up, None)
+        return grad_gate, grad_up
 
     return run

@@ -8,7 +8,8 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
-def gradients(*args: Tensor) -> tuple[Tensor, Tensor]:
-    (grad, gate, up), dtype = upcast_all(*args), args[1].dtype
-    share = gate.sigmoid()
-    return (grad * up * share * (1 + gate * (1 - share))).to(dtype), (grad * gate * share).to(dtype)
+def gradients(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    dtype = gate.dtype
+    grad, gate, up = upcast_all(grad, gate, up)
+    sig = gate.sigmoid()
+    return (grad * up * sig * (1 + gate * (1 - sig))).to(dtype), (grad * gate * sig).to(dtype)

@@ -7,7 +7,7 @@ SPEC = Spec(
     inputs=lambda random, rows, width: (random(rows, width, scale=3.0), random(rows, width)),
     cases=((1, 1), (5, 77), (3, 2500)),
     workloads=memory_bound(large=(16_384, 8960), small=(512, 8960)),
-    cost=lambda size, rows, width: (3 * size * rows * width, 0),
+    cost=lambda itemsize, rows, width: (3 * itemsize * rows * width, 0),
     eager=reference.swiglu,
     differentiable=True,
     with_backward=8 / 3,

@@ -1,4 +1,4 @@
-"""A Llama's whole MLP, which works its activation out again instead of saving it. For `patch`."""
+"""The whole Llama MLP, which recomputes its activation instead of saving it. Used by `patch`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -31,7 +31,7 @@ def _backward(needs: Sequence[bool], grads: Sequence[Tensor], *saved: Any) -> tu
 
 
 _TENSORS = "Tensor x, Tensor w_gate, Tensor w_up, Tensor w_down"
-# The last two results are the gate and up projections.
+# The last two outputs are the gate and up projections.
 _op = Op(
     f"swiglu_mlp({_TENSORS}) -> (Tensor, Tensor, Tensor)",
     check=_check,
@@ -40,8 +40,9 @@ _op = Op(
     saved_outputs=(1, 2),
 )
 _gradients = Op(
-    f"swiglu_mlp_gradients(Tensor grad, {_TENSORS}, Tensor gate, Tensor up, bool for_x, bool for_gate,"
-    " bool for_up, bool for_down) -> (Tensor, Tensor, Tensor, Tensor)",
+    f"swiglu_mlp_gradients(Tensor grad, {_TENSORS}, Tensor gate, Tensor up, bool needs_grad_x,"
+    " bool needs_grad_w_gate, bool needs_grad_w_up, bool needs_grad_w_down)"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
     reference=reference.gradients,
     plan="swiglu_mlp.kernels:plan_backward",
 )

@@ -1,12 +1,11 @@
 """out = (silu(gate) * up) @ w_down.T, where gate = x @ w_gate.T and up = x @ w_up.T
 
-cuBLAS around the SwiGLU kernels. Of the hidden layer's size it saves two tensors, where PyTorch saves
-four: the backward pass works the activation out again. Where it pays, that pass also does the first of its
-products itself. Fusing the forward's gained an H100 nothing in a whole step, which its power limit bounds.
+cuBLAS GEMMs around the SwiGLU kernels. It saves two `[tokens, intermediate_size]` tensors for backward, where
+PyTorch saves four, because the activation is recomputed. Where it is faster, the backward pass also fuses its
+first GEMM. Fusing the forward GEMMs gained nothing over a whole step on an H100, which is power-limited.
 """
 
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +14,7 @@ from torch import Tensor
 from fusewright.ops.common.linear import as_matrix
 from fusewright.ops.swiglu import kernels as swiglu
 from fusewright.ops.swiglu_mlp import backward
-from fusewright.ops.swiglu_mlp.reference import gradients_by
+from fusewright.ops.swiglu_mlp.reference import gradients_with
 from fusewright.runtime.layout import without_autocast
 from fusewright.runtime.op import Function
 from fusewright.runtime.target import target_of
@@ -33,16 +32,20 @@ def plan(x: Tensor, w_gate: Tensor, *_: Tensor) -> Function:
     return run
 
 
-def plan_backward(*args: Any) -> Function:
-    w_down, gate, up, for_down = args[4], as_matrix(args[5]), as_matrix(args[6]), args[-1]
+def plan_backward(
+    grad: Tensor, x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, gate: Tensor, up: Tensor,
+    needs_grad_x: bool, needs_grad_w_gate: bool, needs_grad_w_up: bool, needs_grad_w_down: bool,
+) -> Function:  # fmt: skip
+    gate, up = as_matrix(gate), as_matrix(up)
     launch = swiglu.launcher(swiglu.swiglu_backward_kernel, gate, up)
 
-    def after_cublas(grad: Tensor, w_down: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, ...]:
-        hidden = grad @ w_down
-        found = torch.empty_like(hidden), torch.empty_like(hidden)
-        launch(hidden, gate, up, *found, hidden if for_down else None)
-        return *found, hidden
+    def unfused(grad: Tensor, w_down: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, ...]:
+        buffer = grad @ w_down  # the activation's gradient, which the kernel overwrites with the activation
+        grad_gate, grad_up = torch.empty_like(buffer), torch.empty_like(buffer)
+        launch(buffer, gate, up, grad_gate, grad_up, buffer if needs_grad_w_down else None)
+        return grad_gate, grad_up, buffer
 
-    if tile := backward.config(len(gate), len(w_down), gate.shape[1], gate.itemsize, target_of(gate.device)):
-        return partial(gradients_by, backward.plan(gate, w_down, for_down, tile, after_cublas))
-    return partial(gradients_by, after_cublas)
+    (M, N), K = gate.shape, len(w_down)
+    if tile := backward.config(M, N, K, gate.itemsize, target_of(gate.device)):
+        return partial(gradients_with, backward.plan(gate, w_down, needs_grad_w_down, tile, unfused))
+    return partial(gradients_with, unfused)

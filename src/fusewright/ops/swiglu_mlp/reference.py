@@ -8,8 +8,8 @@ from fusewright.ops.common.linear import as_matrix, linear_gradients
 from fusewright.ops.swiglu import reference as swiglu
 from fusewright.runtime.layout import grads_or_empty, without_autocast
 
-# From the result's gradient, w_down, gate and up, to the gradients of those two, and the activation.
-ThroughActivation = Callable[[Tensor, Tensor, Tensor, Tensor], Sequence[Tensor]]
+# (grad_out, w_down, gate, up) -> (grad_gate, grad_up, the recomputed activation)
+ActivationBackward = Callable[[Tensor, Tensor, Tensor, Tensor], Sequence[Tensor]]
 
 
 @without_autocast
@@ -19,19 +19,22 @@ def swiglu_mlp(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor) -> tuple
 
 
 def gradients(*args: Any) -> tuple[Tensor, ...]:
-    return gradients_by(_through_activation, *args)
+    return gradients_with(_activation_backward, *args)
 
 
 @without_autocast
-def gradients_by(through: ThroughActivation, grad: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    (w_gate, w_up, w_down, gate, up), needs, grad = rest[:5], rest[5:], as_matrix(grad)
-    grad_gate, grad_up, hidden = through(grad, w_down, as_matrix(gate), as_matrix(up))
-    grad_down = grad.T @ hidden if needs[3] else None
-    del hidden
-    return grads_or_empty(
-        (*linear_gradients(needs, (grad_gate, grad_up), x, (w_gate, w_up)), grad_down), (x, *rest[:3])
-    )
+def gradients_with(
+    activation_backward: ActivationBackward, grad: Tensor, x: Tensor, w_gate: Tensor, w_up: Tensor,
+    w_down: Tensor, gate: Tensor, up: Tensor, *needs: bool,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """`needs` says which of x, w_gate, w_up and w_down need a gradient."""
+    grad, needs_grad_w_down = as_matrix(grad), needs[3]
+    grad_gate, grad_up, activation = activation_backward(grad, w_down, as_matrix(gate), as_matrix(up))
+    grad_w_down = grad.T @ activation if needs_grad_w_down else None
+    del activation
+    grads = (*linear_gradients(needs, (grad_gate, grad_up), x, (w_gate, w_up)), grad_w_down)
+    return grads_or_empty(grads, (x, w_gate, w_up, w_down))
 
 
-def _through_activation(grad: Tensor, w_down: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, ...]:
+def _activation_backward(grad: Tensor, w_down: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, ...]:
     return *swiglu.gradients(grad @ w_down, gate, up), swiglu.swiglu(gate, up)

@@ -5,9 +5,13 @@ from fusewright.ops.swiglu_mlp import swiglu_mlp
 from fusewright.runtime.spec import Random, Spec, Workload
 
 
-def inputs(random: Random, rows: int, width: int, hidden: int) -> tuple[Tensor, ...]:
-    weights = random.weight(hidden, width), random.weight(hidden, width), random.weight(width, hidden)
-    return random(rows, width), *weights
+def inputs(random: Random, num_tokens: int, hidden_size: int, intermediate_size: int) -> tuple[Tensor, ...]:
+    weights = (
+        random.weight(intermediate_size, hidden_size),
+        random.weight(intermediate_size, hidden_size),
+        random.weight(hidden_size, intermediate_size),
+    )
+    return random(num_tokens, hidden_size), *weights
 
 
 SPEC = Spec(
@@ -16,9 +20,9 @@ SPEC = Spec(
     inputs=inputs,
     cases=((2, 4, 5), (37, 50, 70), (70, 40, 200), (5, 136, 72)),
     workloads=(Workload((8192, 1536, 8960), backward=True),),
-    cost=lambda size, rows, width, hidden: (
-        size * width * (2 * rows + 3 * hidden),
-        6 * rows * width * hidden,
+    cost=lambda itemsize, num_tokens, hidden_size, intermediate_size: (
+        itemsize * hidden_size * (2 * num_tokens + 3 * intermediate_size),
+        6 * num_tokens * hidden_size * intermediate_size,
     ),
     eager=lambda x, gate, up, down: F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down),
     differentiable=True,
