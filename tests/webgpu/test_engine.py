@@ -17,14 +17,14 @@ pytestmark = pytest.mark.webgpu
 DTYPES = ["float32", "float16", "int32", "uint8", "bool"]
 
 
-def numbers(*shape, dtype="float32"):
+def random_array(*shape, dtype="float32"):
     return np.random.default_rng(0).integers(0, 2 if dtype == "bool" else 200, shape).astype(dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("shape", [(), (0, 3), (3, 1, 5), (3, 2, 16)], ids=str)
 def test_round_trip_reshape_and_permute(engine, shape, dtype):
-    array = numbers(*shape, dtype=dtype)
+    array = random_array(*shape, dtype=dtype)
     x = engine.tensor(array)
     order = (1, 0, 2)[: len(shape)]
     for got, want in (
@@ -35,8 +35,8 @@ def test_round_trip_reshape_and_permute(engine, shape, dtype):
         np.testing.assert_array_equal(got.numpy(), want, strict=True)
 
 
-def test_what_else_becomes_a_tensor(engine):
-    array = numbers(4, 6)
+def test_other_inputs_convert_to_tensors(engine):
+    array = random_array(4, 6)
     for given, dtype in (
         (array.astype(">f8"), "float32"),
         (np.asfortranarray(array.astype("int64")), "int32"),
@@ -52,7 +52,7 @@ def test_what_else_becomes_a_tensor(engine):
 def test_copy_and_write_touch_nothing_else(engine, dtype, count, offset):
     want = np.full(40, 7, dtype)
     copied, written = engine.tensor(want), engine.tensor(want)
-    want[offset : offset + count] = new = numbers(count, dtype=dtype)
+    want[offset : offset + count] = new = random_array(count, dtype=dtype)
     engine.copy(engine.tensor(new), copied, offset)
     engine.write(written, new, offset)
     assert np.array_equal(copied, want) and np.array_equal(written, want)
@@ -84,7 +84,7 @@ def test_a_long_loop_does_not_grow_memory():
         x = engine.add(engine.relu(x), engine.tensor([1.0]) if i % 100 == 0 else 1.0)
         sizes |= {(engine.reserved_bytes, len(engine.queue._bind_groups) < 50)} if i > 200 else set()
     assert len(sizes) == 1 and sizes.pop()[1] and x.numpy()[-1] == 1500
-    for rows in range(1, 200):  # nor do sizes that never come again pile up
+    for rows in range(1, 200):  # buffers of sizes that never recur must not accumulate either
         engine.empty((rows, 2**16))
         assert engine.reserved_bytes < 4 * rows * 2**18 + 65 * 2**20
     engine.release_memory()
@@ -129,22 +129,22 @@ def test_threads_share_an_engine(engine):
 
 
 def test_more_workgroups_than_one_dimension_holds(baseline):
-    x = numbers(65_537, 2) + 1
+    x = random_array(65_537, 2) + 1
     want = x / np.sqrt((x * x).mean(1, keepdims=True))
     np.testing.assert_allclose(baseline.rms_norm(baseline.tensor(x)).numpy(), want, rtol=1e-5)
 
 
-def test_long_work_is_cut_into_submissions(engine, monkeypatch):
+def test_long_work_is_split_into_submissions(engine, monkeypatch):
     for module in (core, queue):
         monkeypatch.setattr(module, "MAX_WORK", 1e5)
-    x, before = engine.tensor(array := numbers(5000)), engine.queue.submit()
+    x, before = engine.tensor(array := random_array(5000)), engine.queue.submit()
     with engine.watched() as names:
         assert np.array_equal(engine.add(x, 1, out=x), array + 1)
     assert len(names) == 5 and engine.queue.submit() - before > 5
 
 
-def test_the_public_calls_of_wgpu_will_do(engine, monkeypatch):
-    monkeypatch.setattr(sys.modules["fusewright.webgpu.device"], "DIRECT", False)
+def test_the_fallback_to_the_public_wgpu_api(engine, monkeypatch):
+    monkeypatch.setattr(sys.modules["fusewright.webgpu.device"], "USE_C_API", False)
     x = engine.add(engine.mul(engine.tensor([1.0, 2.0]), 3), 1)
     engine.synchronize()
     assert x.numpy().tolist() == [4, 7]
@@ -154,7 +154,8 @@ def test_the_public_calls_of_wgpu_will_do(engine, monkeypatch):
 def test_weights_past_the_binding_limit_are_split(rows):
     engine = fw.webgpu.ComputeEngine(baseline=True)
     engine.limits = engine.limits._replace(binding_bytes=8192)
-    w, x, wide = numbers(101, 64, dtype="float16") / 128, numbers(rows, 64) / 128, numbers(rows, 101)
+    w = random_array(101, 64, dtype="float16") / 128
+    x, wide = random_array(rows, 64) / 128, random_array(rows, 101)
     weight, ours, ids = engine.tensor(w), engine.tensor(x), [100, 0, 63, 64]
     assert len(weight.parts) == 2 and np.array_equal(weight, w)
     assert np.array_equal(engine.embedding(engine.tensor(ids), weight), w[ids])
@@ -173,7 +174,7 @@ def test_weights_past_the_binding_limit_are_split(rows):
     for refused in (
         lambda: engine.relu(weight),
         lambda: engine.zeros(3000),
-        lambda: engine.tensor(numbers(3000)),
+        lambda: engine.tensor(random_array(3000)),
     ):
         with pytest.raises(ValueError, match="only weights are split"):
             refused()
@@ -227,12 +228,12 @@ def test_a_real_embedding_under_the_default_limits(baseline):
         ("x.permute(0, 0)", "name each of the 2 dimensions once"),
     ],
 )
-def test_a_mistake_is_named_before_anything_is_queued(engine, call, message):
+def test_bad_arguments_raise_before_anything_is_queued(engine, call, message):
     shapes = {"x": (2, 3), "v": (4,), "h": (1, 1, 2, 3)}
-    scope = {name: engine.tensor(numbers(*shape)) for name, shape in shapes.items()}
+    scope = {name: engine.tensor(random_array(*shape)) for name, shape in shapes.items()}
     with engine.watched() as names, pytest.raises((TypeError, ValueError), match=message):
         eval(call, {"e": engine, "ids": engine.tensor([0, 1]), "np": np, "fw": fw, **scope})
-    assert set(names) <= {"clear"} and np.array_equal(scope["x"], numbers(2, 3))
+    assert set(names) <= {"clear"} and np.array_equal(scope["x"], random_array(2, 3))
 
 
 def test_without_an_adapter_the_error_says_what_to_install(monkeypatch):
@@ -252,12 +253,11 @@ def test_triton_can_be_imported_after_an_engine_was_made():
     assert (done := python("-c", script)).returncode == 0 and done.stdout == "0.0\n", done.stderr
 
 
-def test_the_training_example_follows_pytorch(engine):
+def test_the_training_example_matches_pytorch(engine):
     sys.path.append(str(ROOT / "examples"))
-    from train_webgpu import Sizes, train
+    from train_webgpu import Config, train
 
-    ours, theirs = np.array(
-        list(train(engine, Sizes(width=24, heads=2, layers=1, tokens=16, batch=2), steps=25))
-    ).T
+    config = Config(hidden_size=24, num_heads=2, num_layers=1, seqlen=16, batch_size=2)
+    ours, theirs = np.array(list(train(engine, config, steps=25))).T
     np.testing.assert_allclose(ours, theirs, rtol=1e-4)
     assert ours[-5:].mean() < 0.8 * ours[0]

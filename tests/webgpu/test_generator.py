@@ -62,14 +62,14 @@ def test_the_default_limits_split_weights_and_bound_the_context(monkeypatch):
         fw.load(model, device="webgpu", max_context=129)
 
 
-def test_far_positions_in_several_splits(monkeypatch):
+def test_split_kv_at_large_positions(monkeypatch):
     monkeypatch.setattr(steps, "PER_SPLIT", 400)
     assert "merge_splits" in assert_matches(
         *load({**SMALLEST, "rope_theta": 1234.5}), token_ids(803), prefill=800
     )
 
 
-def test_batches_chats_streams_and_a_growing_cache():
+def test_batches_chats_streams_and_a_growing_kv_cache():
     model, llm = load()
     prompts = [token_ids(count, seed=count) for count in (1, 5, 20, *range(2, 17))]
     got = llm.generate_batch(prompts, max_new_tokens=4, repetition_penalty=1.5)
@@ -107,7 +107,7 @@ def draws(logits, temperature=1.0, top_k=None, top_p=None, min_p=None, generator
     ],
     ids=str,
 )
-def test_draws_follow_the_distribution(filters, monkeypatch):
+def test_samples_follow_the_distribution(filters, monkeypatch):
     logits = torch.randn(300, 100) * 2
     logits[::3] = logits[::3].round()  # ties
     logits[:, 3], logits[:, 50], logits[7] = -torch.inf, torch.nan, torch.nan
@@ -115,7 +115,7 @@ def test_draws_follow_the_distribution(filters, monkeypatch):
     assert (comparison := fw.testing.compare(draws, logits, **filters)), str(comparison)
 
 
-def test_auto_takes_hardware_and_never_software(monkeypatch, engine):
+def test_auto_picks_hardware_and_never_software(monkeypatch, engine):
     model, module = random_model(SMALLEST, torch.float32, "cpu"), sys.modules["fusewright.webgpu.adapters"]
     if GPU:
         assert fw.load(model).backend == "triton"

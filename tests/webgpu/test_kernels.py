@@ -19,7 +19,7 @@ from fusewright.bench.webgpu.check import check_method, compare
 from fusewright.ops.attention import reference as attention_reference
 from fusewright.ops.quantized_linear.format import Layout
 from fusewright.runtime.spec import Random
-from fusewright.webgpu.linear import Projection
+from fusewright.webgpu.ops.gemm import Projection
 
 pytestmark = pytest.mark.webgpu
 
@@ -32,7 +32,7 @@ def random():
     return Random(torch.float32, "cpu")
 
 
-def assert_right(engine, name, *args, reference=None, gradients=None, **options):
+def assert_matches_reference(engine, name, *args, reference=None, gradients=None, **options):
     method = replace(METHODS[name], reference=reference or METHODS[name].reference)
     method = method if gradients is None else replace(method, gradients=gradients)
     with engine.watched() as names:
@@ -43,7 +43,7 @@ def assert_right(engine, name, *args, reference=None, gradients=None, **options)
 
 @pytest.mark.parametrize("name", METHODS)
 def test_every_method(name, each_engine):
-    """The default limits get float32, and the adapter's own the 16-bit types in turn."""
+    """float32 under the default limits, and alternating 16-bit dtypes under the adapter's own."""
     method, baseline = METHODS[name], each_engine.limits == fw.webgpu.limits.DEFAULT_LIMITS
     for i, shape in enumerate(method.shapes):
         dtype = torch.float32 if baseline else (torch.float16, torch.bfloat16)[i % 2]
@@ -51,7 +51,7 @@ def test_every_method(name, each_engine):
             assert verdict.comparison, f"{verdict.label}\n{verdict.comparison}"
 
 
-def test_those_are_all_the_methods_and_shaders(engine):
+def test_every_backward_and_shader_is_covered(engine):
     """A shader is validated when it first runs, so each must be one that some test runs."""
     assert {name for name in dir(engine) if name.endswith("_backward")} == {
         f"{name}_backward" for name, method in METHODS.items() if method.gradients
@@ -88,10 +88,10 @@ def test_another_subgroup_size(engine):
     "shapes", [((3, 5, 7), (7,)), ((3, 1, 7), (5, 1)), ((), (2, 3)), ((2, 1, 3, 1), (1, 300, 1, 2))], ids=str
 )
 def test_broadcasting(engine, random, name, shapes):
-    assert_right(engine, name, random(*shapes[0]), random(*shapes[1]))
+    assert_matches_reference(engine, name, random(*shapes[0]), random(*shapes[1]))
 
 
-def test_numbers_and_outputs_that_are_inputs(engine):
+def test_scalar_operands_and_aliased_outputs(engine):
     x = engine.tensor([1.0, -2, 3, 4, 5])
     assert engine.add(x, x, out=x) is x
     engine.sub(1, x, out=x)
@@ -111,15 +111,17 @@ def test_extreme_values(engine, random):
         torch.testing.assert_close(
             torch.from_numpy(getattr(engine, name)(engine.tensor(x)).numpy()), reference(x), equal_nan=True
         )
-    assert_right(
+    assert_matches_reference(
         engine, "softmax", torch.tensor([[-math.inf, 3e38, -3e38, 0], [-1e9, -1e9, -math.inf, -1e9]])
     )
     assert np.isnan(engine.softmax(engine.tensor([[1, math.nan], [-math.inf] * 2])).numpy()).all()
     for approximate in ("none", "tanh"):
-        assert_right(engine, "linear_gelu", x[:, 1:9].T, torch.ones(1, 1), approximate=approximate)
+        assert_matches_reference(
+            engine, "linear_gelu", x[:, 1:9].T, torch.ones(1, 1), approximate=approximate
+        )
     large = torch.full((2, 4096), 32_768.0).half()  # whose sums would overflow in float16
-    assert_right(engine, "rms_norm", large, gradients=0)
-    assert_right(engine, "matmul", large, large.T, gradients=0)
+    assert_matches_reference(engine, "rms_norm", large, gradients=0)
+    assert_matches_reference(engine, "matmul", large, large.T, gradients=0)
 
 
 def transposed(a, b, transpose_a=False, transpose_b=False):
@@ -131,18 +133,20 @@ def transposed(a, b, transpose_a=False, transpose_b=False):
 def test_matmul_transposes_and_broadcasts(engine, random, flags, batches):
     a = random(*batches[0], *(9, 70)[:: -1 if flags[0] else 1])
     b = random(*batches[1], *(70, 5)[:: -1 if flags[1] else 1])
-    assert_right(engine, "matmul", a, b, reference=transposed, transpose_a=flags[0], transpose_b=flags[1])
+    assert_matches_reference(
+        engine, "matmul", a, b, reference=transposed, transpose_a=flags[0], transpose_b=flags[1]
+    )
 
 
 @pytest.mark.parametrize(
     "shapes", [((5,), (5,)), ((5,), (2, 5, 3)), ((3, 5), (5,)), ((3, 0), (0, 2))], ids=str
 )
-def test_matmul_of_vectors_and_of_nothing(engine, random, shapes):
-    assert_right(engine, "matmul", random(*shapes[0]), random(*shapes[1]))
+def test_matmul_of_vectors_and_empty_matrices(engine, random, shapes):
+    assert_matches_reference(engine, "matmul", random(*shapes[0]), random(*shapes[1]))
 
 
 @pytest.mark.parametrize("rows", [1, 16, 17])
-def test_few_rows_read_the_weights_once(each_engine, random, rows):
+def test_few_rows_use_gemv(each_engine, random, rows):
     args = (
         random(rows, 2056),
         *[random.weight(n, 2056).half() for n in (10, 3, 3)],
@@ -150,23 +154,29 @@ def test_few_rows_read_the_weights_once(each_engine, random, rows):
         None,
         random(3),
     )
-    names = [name for name in assert_right(each_engine, "qkv_projection", *args) if name != "elementwise"]
+    names = [
+        name
+        for name in assert_matches_reference(each_engine, "qkv_projection", *args)
+        if name != "elementwise"
+    ]
     assert names == (
         ["matmul"] * 3 if rows > 16 else ["gemv"] * (1 if each_engine.limits.bindings > 8 else 3)
     )
 
 
 @pytest.mark.parametrize("width", [1000, 8970])  # in one step, and in several
-def test_a_normed_row_times_quantised_weights(each_engine, random, width):
-    x, gain, weight = random(1, width), random(width), fw.quantize(random.weight(11, width), "int4")
+def test_gemv_with_rms_norm_and_quantised_weights(each_engine, random, width):
+    x, norm_weight, weight = random(1, width), random(width), fw.quantize(random.weight(11, width), "int4")
     raw = weight.data.numpy().view("uint8").reshape(-1)
-    placed = Projection(each_engine.upload(weight.shape, Layout.of(weight.format, width), raw))
-    (ours,) = each_engine.project(each_engine.tensor(x), [placed], norm=(each_engine.tensor(gain), 1e-6))
-    exact = F.rms_norm(x.double(), (width,), gain.double(), 1e-6) @ fw.dequantize(weight).double().T
+    projection = Projection(each_engine.upload(weight.shape, Layout.of(weight.format, width), raw))
+    (ours,) = each_engine.project(
+        each_engine.tensor(x), [projection], norm=(each_engine.tensor(norm_weight), 1e-6)
+    )
+    exact = F.rms_norm(x.double(), (width,), norm_weight.double(), 1e-6) @ fw.dequantize(weight).double().T
     np.testing.assert_allclose(ours.numpy(), exact, rtol=0, atol=1e-5)
 
 
-def our_attention(q, k, v, causal_offset=None, seed=None, dropout_p=0.0, **options):
+def reference_attention(q, k, v, causal_offset=None, seed=None, dropout_p=0.0, **options):
     if causal_offset is not None:
         i, j = torch.arange(q.shape[2])[:, None] + causal_offset, torch.arange(k.shape[2])
         return fw.attention(q, k, v, mask=(j <= i) & (j > i - options["window"]))
@@ -180,9 +190,9 @@ def our_attention(q, k, v, causal_offset=None, seed=None, dropout_p=0.0, **optio
 ATTENTION = {
     "two-sided window": (130, 140, {"window": 20}),
     "offset": (70, 200, {"causal": True, "window": 100, "causal_offset": -5}),
-    "packed": (200, 200, {"causal": True, "cu_seqlens": torch.tensor([0, 0, 3, 70, 70, 199, 200]).int()}),
+    "varlen": (200, 200, {"causal": True, "cu_seqlens": torch.tensor([0, 0, 3, 70, 70, 199, 200]).int()}),
     "sparse": (20, 70, {"mask": torch.rand(4, 20, 70, generator=torch.Generator().manual_seed(0)) > 0.97}),
-    "capped": (20, 70, {"softcap": 0.05, "scale": -2.0, "mask": torch.arange(70.0).log()}),
+    "softcap": (20, 70, {"softcap": 0.05, "scale": -2.0, "mask": torch.arange(70.0).log()}),
     "dropout": (20, 70, {"dropout_p": 0.3, "seed": 2**61 + 2**31 + 5, "scale": 0.5}),
 }
 
@@ -191,10 +201,12 @@ ATTENTION = {
 def test_attention(baseline, random, name):
     queries, keys, options = ATTENTION[name]
     args = random(1, 4, queries, 6), random(1, 2, keys, 6), random(1, 2, keys, 6)
-    assert "attention_keys" in assert_right(baseline, "attention", *args, reference=our_attention, **options)
+    assert "attention_backward_dkdv" in assert_matches_reference(
+        baseline, "attention", *args, reference=reference_attention, **options
+    )
 
 
-def test_attention_takes_saved_results_and_gives_nan_for_bad_borders(baseline, random):
+def test_attention_takes_saved_results_and_gives_nan_for_invalid_cu_seqlens(baseline, random):
     q, grad = (baseline.tensor(random(1, 2, 9, 6)) for _ in range(2))
     out, record = baseline.attention(q, q, q, with_record=True)
     with baseline.watched() as names:
@@ -209,11 +221,13 @@ def test_attention_takes_saved_results_and_gives_nan_for_bad_borders(baseline, r
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 def test_losses(engine, random, reduction):
     logits, labels = random(2, 3, 77, scale=30.0), torch.tensor([[5, -100, 76], [0, 0, -100]]).int()
-    assert_right(
+    assert_matches_reference(
         engine, "cross_entropy", logits, labels, reduction=reduction, label_smoothing=0.1, softcap=2.0
     )
-    assert_right(engine, "cross_entropy", logits, labels * 0 + 7, reduction=reduction, ignore_index=7)
-    assert_right(engine, "mse_loss", random(9000), random(9000), reduction=reduction)
+    assert_matches_reference(
+        engine, "cross_entropy", logits, labels * 0 + 7, reduction=reduction, ignore_index=7
+    )
+    assert_matches_reference(engine, "mse_loss", random(9000), random(9000), reduction=reduction)
 
 
 def test_an_index_out_of_range_gives_nan(engine, random):
@@ -239,7 +253,9 @@ def test_causal_conv1d(engine, random):
     def reference(x, weight, padding):
         return F.conv1d(F.pad(x, (3, 0)), weight, groups=5)
 
-    assert_right(engine, "conv1d", random(5, 9), random(5, 1, 4), reference=reference, padding="causal")
+    assert_matches_reference(
+        engine, "conv1d", random(5, 9), random(5, 1, 4), reference=reference, padding="causal"
+    )
 
 
 @pytest.mark.parametrize(
@@ -254,12 +270,12 @@ def test_causal_conv1d(engine, random):
 def test_many_clipped_steps_of_one_plan(engine, random, name, optimizer, options):
     params = [random(7, 5).requires_grad_(), random(3).requires_grad_()]
     ours = [engine.tensor(param) for param in params]
-    grads, first, second = ([engine.zeros(param.shape) for param in ours] for _ in range(3))
+    grads, exp_avgs, exp_avg_sqs = ([engine.zeros(param.shape) for param in ours] for _ in range(3))
     theirs, step, lr = optimizer(params, **options), engine.zeros(()), engine.zeros(1)
     with engine.record() as plan:
         engine.add(step, 1, out=step)
         norm = engine.clip_grad_norm(grads, 6.0)
-        for param, grad, m, v in zip(ours, grads, first, second, strict=True):
+        for param, grad, m, v in zip(ours, grads, exp_avgs, exp_avg_sqs, strict=True):
             state = (
                 {"momentum_buffer": m}
                 if name == "sgd_update"
@@ -280,8 +296,8 @@ def test_many_clipped_steps_of_one_plan(engine, random, name, optimizer, options
 
 
 @pytest.mark.parametrize("name", METHODS)
-def test_nothing_in_the_first_dimension(engine, name):
+def test_an_empty_first_dimension(engine, name):
     method = METHODS[name]
     args = method.inputs(Random(torch.float32, "cpu"), 0, *method.shapes[1][1:])
     reference = partial(F.mse_loss, reduction="sum") if name == "mse_loss" else None  # PyTorch's mean is NaN
-    assert_right(engine, name, *args, reference=reference, **method.options)
+    assert_matches_reference(engine, name, *args, reference=reference, **method.options)

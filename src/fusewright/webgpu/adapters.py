@@ -1,4 +1,4 @@
-"""Finding a GPU."""
+"""Listing and choosing WebGPU adapters."""
 
 import contextlib
 import functools
@@ -11,9 +11,9 @@ import torch
 
 from fusewright.runtime.backend import triton_unavailable_reason
 
-VARIABLE = "FUSEWRIGHT_WEBGPU_ADAPTER"
-_KINDS = ("DiscreteGPU", "IntegratedGPU", "Unknown", "VirtualGPU", "CPU")  # the best first
-_SOFTWARE = ("llvmpipe", "swiftshader", "basic render")
+ADAPTER_ENV_VAR = "FUSEWRIGHT_WEBGPU_ADAPTER"
+_KINDS = ("DiscreteGPU", "IntegratedGPU", "Unknown", "VirtualGPU", "CPU")  # in order of preference
+_SOFTWARE_NAMES = ("llvmpipe", "swiftshader", "basic render")
 
 
 class NoAdapterError(RuntimeError):
@@ -30,7 +30,7 @@ class Adapter:
 
     @property
     def is_software(self) -> bool:
-        return self.kind == "CPU" or any(name in self.name.lower() for name in _SOFTWARE)
+        return self.kind == "CPU" or any(name in self.name.lower() for name in _SOFTWARE_NAMES)
 
     def __str__(self) -> str:
         return f"{self.name}, {self.api} {self.driver}".strip() + " (software)" * self.is_software
@@ -57,8 +57,8 @@ def adapters() -> tuple[Adapter, ...]:
     )
 
 
-def find_adapter(wanted: str | None = None) -> Adapter:
-    """The best adapter whose description holds `wanted`, which by default the environment gives."""
+def find_adapter(query: str | None = None) -> Adapter:
+    """The best adapter whose description contains `query`, by default `FUSEWRIGHT_WEBGPU_ADAPTER`."""
     if importlib.util.find_spec("wgpu") is None:
         raise NoAdapterError("WebGPU needs the wgpu package: pip install 'fusewright[webgpu]'")
     if not (found := adapters()):
@@ -66,14 +66,14 @@ def find_adapter(wanted: str | None = None) -> Adapter:
             "no WebGPU adapter was found. Install your GPU's driver; on Linux also the Vulkan loader"
             " (libvulkan1), and for AMD and Intel mesa-vulkan-drivers. Without a GPU, lavapipe will do."
         )
-    wanted = wanted or os.environ.get(VARIABLE, "")
-    if matches := [adapter for adapter in found if wanted.lower() in str(adapter).lower()]:
+    query = query or os.environ.get(ADAPTER_ENV_VAR, "")
+    if matches := [adapter for adapter in found if query.lower() in str(adapter).lower()]:
         return matches[0]
-    raise NoAdapterError(f"no WebGPU adapter matches {wanted!r}; there are: {'; '.join(map(str, found))}")
+    raise NoAdapterError(f"no WebGPU adapter matches {query!r}; there are: {'; '.join(map(str, found))}")
 
 
 def prefers_webgpu() -> bool:
-    """What `auto` asks: is there a hardware adapter, and no CUDA GPU on which Triton works?"""
+    """Whether `auto` picks WebGPU: there is a hardware adapter, and no CUDA GPU on which Triton works."""
     if (
         torch.cuda.is_available()
         and triton_unavailable_reason(torch.device("cuda", torch.cuda.current_device())) is None

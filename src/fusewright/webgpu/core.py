@@ -1,23 +1,24 @@
-"""What every method of the engine is built on: checks, fresh tensors, and running a shader."""
+"""What every op is built on: the device and its queue, argument checks, allocation and shader dispatch."""
 
 import contextlib
 import math
 import struct
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.layout import cdiv
 from fusewright.webgpu.adapters import find_adapter
-from fusewright.webgpu.limits import MAX_GRID, SLOT
+from fusewright.webgpu.dispatch import Dispatch
+from fusewright.webgpu.limits import MAX_GRID, UNIFORM_SLOT_BYTES, Limits
 from fusewright.webgpu.queue import MAX_WORK, Plan, Queue
-from fusewright.webgpu.source import Binding, source
-from fusewright.webgpu.tensor import FLOATS, ITEM_BYTES, Shape, Tensor
+from fusewright.webgpu.source import Binding, render
+from fusewright.webgpu.tensor import FLOATS, ITEM_BYTES, Shape, Tensor, coalesce_dims
 
 MAX_DIMS = 8
-UNROLL = 32  # steps of a product's inner loop
-FLOPS_PER_BYTE = 20  # of a typical GPU, for judging how long a dispatch takes
-_NAN, _LARGEST = 0x7FC00000, 3.4028234e38
+UNROLL = 32  # iterations of a GEMM's K loop
+FLOPS_PER_BYTE = 20  # of a typical GPU, to estimate how long a dispatch takes
+_NAN_BITS, _FLOAT32_MAX = 0x7FC00000, 3.4028234e38
 
 Tensors = Mapping[str, Tensor | None]
 
@@ -27,13 +28,13 @@ class Core:
         if not isinstance(adapter, (str, type(None))):
             Checks("ComputeEngine").fail("adapter", "be part of an adapter's name", repr(adapter), TypeError)
         self.adapter = find_adapter(adapter)
-        from fusewright.webgpu import device  # imports wgpu
+        from fusewright.webgpu.device import open_device  # imports wgpu
 
-        self._device, self._dispatch = device.open_device(self.adapter, bool(baseline)), device.Dispatch
+        self._device = open_device(self.adapter, bool(baseline))
         self.limits, self.queue = self._device.limits, Queue(self._device)
 
     def record(self) -> contextlib.AbstractContextManager[Plan]:
-        """`with engine.record() as plan:` keeps the calls inside it and does not run them. `plan()` does."""
+        """`with engine.record() as plan:` captures the calls inside it, unexecuted. `plan()` replays them."""
         return self.queue.record()
 
     def synchronize(self) -> None:
@@ -41,12 +42,12 @@ class Core:
         self._device.wait(self.queue.submit())
 
     def release_memory(self) -> None:
-        """Give the buffers that no tensor uses back to the driver."""
+        """Return the buffers that no tensor uses to the driver."""
         self.queue.release()
 
     @property
     def reserved_bytes(self) -> int:
-        """Of the engine's buffers, in use or idle, outside plans."""
+        """The size of the engine's buffers, allocated or free, without those that plans own."""
         return self.queue.pool.reserved
 
     @contextlib.contextmanager
@@ -61,9 +62,12 @@ class Core:
 
     def check(
         self, op: str, name: str, value: Any, shape: Sequence[int | str] | None = None, *,
-        dtypes: Sequence[str] | None = FLOATS, least_dims: int = 0, decomposition: bool = False,
+        dtypes: Sequence[str] | None = FLOATS, least_dims: int = 0, in_parts: bool = False,
     ) -> None:  # fmt: skip
-        """A tensor of this engine. Strings in `shape` stand for free sizes."""
+        """Raise unless `value` is a tensor of this engine with this shape and one of these dtypes.
+
+        A string in `shape` matches any size. `in_parts` also accepts a matrix that is split across bindings.
+        """
         if not isinstance(value, Tensor):
             Checks(op).fail(name, "be a tensor made by engine.tensor", type(value).__name__, TypeError)
         if value.engine.queue is not self.queue:
@@ -76,67 +80,108 @@ class Core:
             )
         if shape is not None and value.shape != shape:
             Checks(op).shape(name, value.shape, shape)
-        if value.parts and not decomposition:
-            self._too_large(op, name, value.nbytes)
-
-    def _too_large(self, op: str, name: str, size: int) -> None:
-        limit = f"fit this device's {self.limits.binding_bytes / 2**20:,.0f} MiB a binding"
-        Checks(op).fail(name, f"{limit} (only weights are split)", f"{size / 2**20:,.1f} MiB")
+        if value.parts and not in_parts:
+            fail_too_large(self.limits, op, name, value.nbytes)
 
     def empty(self, shape: Shape, dtype: str = "float32", op: str = "empty") -> Tensor:
-        """A tensor that holds garbage."""
+        """An uninitialised tensor."""
         if len(shape) > MAX_DIMS or max(shape, default=0) >= 2**31:
             Checks(op).fail("the result", f"have at most {MAX_DIMS} dimensions, each under 2³¹", list(shape))
-        if (size := math.prod(shape) * ITEM_BYTES[dtype]) > self.limits.binding_bytes:
-            self._too_large(op, "the result", size)
-        return Tensor(self, tuple(shape), dtype, self.queue.allocate(size))  # type: ignore[arg-type]
+        if (nbytes := math.prod(shape) * ITEM_BYTES[dtype]) > self.limits.binding_bytes:
+            fail_too_large(self.limits, op, "the result", nbytes)
+        return Tensor(self, tuple(shape), dtype, self.queue.allocate(nbytes))
+
+    def gather(self, src: Tensor, shape: Shape, strides: Sequence[int], start: int = 0) -> Tensor:
+        """A contiguous copy of a strided view."""
+        out = self.empty(shape, src.dtype)
+        dims = [(size, stride) for size, (stride,) in coalesce_dims(shape, strides)]
+        strided_copy(self, src, start, dims, out, 0, out.size)
+        return out
 
     def run(
         self, shader: str, groups: int, reads: Tensors, writes: Tensors, numbers: Mapping[str, float], *,
         flops: float = 0, THREADS: int = 256, **constants: Any,
     ) -> None:  # fmt: skip
-        """Queue `groups` workgroups of a shader. Tensors that are None are left out, and ints become i32.
+        """Queue `groups` workgroups of a shader, which is compiled on first use.
 
-        WebGPU refuses one buffer under two bindings if either is written. So an input that is also an
-        output is read through the output's binding, and the shader must bind the two alike.
+        `numbers` are its uniforms: ints become i32, and floats f32. Tensors that are None are not bound.
+
+        WebGPU rejects one buffer under two bindings if either is writable. So an input that aliases an
+        output is read through the output's binding, and the shader must bind both with the same type.
         """
         if not groups:
             return
-        bound: dict[str, Binding] = {}
-        storages, size = list[Any](), 0
+        bindings: dict[str, Binding] = {}
+        storages, nbytes = list[Any](), 0
         for name, tensor in (*writes.items(), *reads.items()):
             if tensor is not None:
-                twin = next(
-                    (b for b in bound.values() if b.written and storages[b.number - 1] is tensor.storage),
+                alias = next(
+                    (b for b in bindings.values() if b.writable and storages[b.number - 1] is tensor.storage),
                     None,
                 )
-                if twin is None:
+                if alias is None:
                     storages.append(tensor.storage)
-                bound[name] = twin or Binding(len(storages), tensor.dtype, name in writes, name)
-                size += tensor.nbytes
-        kinds = "".join(["f" if isinstance(value, float) else "i" for value in numbers.values()])
-        key = (shader, THREADS, kinds, *bound.items(), *constants.items(), *numbers)
+                bindings[name] = alias or Binding(len(storages), tensor.dtype, name in writes, name)
+                nbytes += tensor.nbytes
+        type_codes = "".join(["f" if isinstance(value, float) else "i" for value in numbers.values()])
+        key = (shader, THREADS, type_codes, *bindings.items(), *constants.items(), *numbers)
         if (pipeline := self._device.pipelines.get(key)) is None:
-            types = {name: f"{kind}32" for name, kind in zip(numbers, kinds, strict=True)}
+            uniform_types = {name: f"{code}32" for name, code in zip(numbers, type_codes, strict=True)}
             constants |= {"THREADS": THREADS, "SUBGROUPS": self.limits.subgroups}
             constants["UNROLL"] = 2 if self.adapter.is_software else UNROLL  # lavapipe would take minutes
-            written = tuple(binding.written for name, binding in bound.items() if binding.variable == name)
+            writable = tuple(b.writable for name, b in bindings.items() if b.variable == name)
             pipeline = self._device.pipelines[key] = self._device.compile(
-                shader, source(shader, bound, types, constants), written
+                shader, render(shader, bindings, uniform_types, constants), writable
             )
 
-        values = [max(-_LARGEST, min(v, _LARGEST)) if isinstance(v, float) else v for v in numbers.values()]
-        work = flops + size * FLOPS_PER_BYTE
-        step, dispatches = cdiv(groups, max(math.ceil(work / MAX_WORK), 1)), []
+        values = [
+            max(-_FLOAT32_MAX, min(v, _FLOAT32_MAX)) if isinstance(v, float) else v for v in numbers.values()
+        ]
+        work = flops + nbytes * FLOPS_PER_BYTE
+        groups_per_dispatch, dispatches = cdiv(groups, max(math.ceil(work / MAX_WORK), 1)), []
         with self.queue.lock:
-            group = self.queue.bind(pipeline, storages)
-            for first in range(0, groups, step):
-                count = min(step, groups - first)
-                across = cdiv(count, down := cdiv(count, MAX_GRID))
-                packed = struct.pack(f"<iiiI{kinds}", first, first + count, across, _NAN, *values)
+            bind_group = self.queue.bind(pipeline, storages)
+            for first in range(0, groups, groups_per_dispatch):
+                count = min(groups_per_dispatch, groups - first)
+                grid_x = cdiv(count, grid_y := cdiv(count, MAX_GRID))
+                packed = struct.pack(f"<iiiI{type_codes}", first, first + count, grid_x, _NAN_BITS, *values)
+                uniforms = packed.ljust(UNIFORM_SLOT_BYTES, b"\0")
                 dispatches.append(
-                    self._dispatch(
-                        pipeline, group, (across, down), packed.ljust(SLOT, b"\0"), work * count / groups
-                    )
+                    Dispatch(pipeline, bind_group, (grid_x, grid_y), uniforms, work * count / groups)
                 )
             self.queue.extend(dispatches)
+
+
+def fail_too_large(limits: Limits, op: str, name: str, nbytes: int) -> NoReturn:
+    expected = f"fit this device's {limits.binding_bytes / 2**20:,.0f} MiB a binding"
+    Checks(op).fail(name, f"{expected} (only weights are split)", f"{nbytes / 2**20:,.1f} MiB")
+
+
+def strided_copy(
+    core: Core, src: Tensor, src_offset: int, dims: list[tuple[int, int]], dst: Tensor, dst_offset: int,
+    count: int,
+) -> None:  # fmt: skip
+    """Copy `count` elements into a contiguous range of `dst`. `dims` is `(size, stride)`, innermost first."""
+    per_vector, per_word = 16 // ITEM_BYTES[src.dtype], 4 // ITEM_BYTES[src.dtype]
+    (inner_size, inner_stride), *outer = dims or [(1, 1)]
+    vectorized = inner_stride == 1 and not any(
+        n % per_vector for n in (src_offset, dst_offset, inner_size, *[stride for _, stride in outer])
+    )
+    if vectorized:
+        src_offset, dst_offset = src_offset // per_vector, dst_offset // per_vector
+        count, per_word = count // per_vector, 1
+        dims = [(inner_size // per_vector, 1), *[(size, stride // per_vector) for size, stride in outer]]
+    uniforms = {"src_offset": src_offset, "dst_offset": dst_offset, "count": count}
+    for i, (size, stride) in enumerate(dims):
+        uniforms |= {f"size{i}": size, f"stride{i}": stride}
+    words = cdiv(dst_offset + count, per_word) - dst_offset // per_word if count else 0
+    core.run(
+        "strided_copy",
+        cdiv(words, 256),
+        {"src": src},
+        {"dst": dst},
+        uniforms,
+        DIMS=len(dims),
+        PER_WORD=per_word,
+        WORD="vec4u" if vectorized else "u32",
+    )

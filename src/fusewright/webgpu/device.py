@@ -1,28 +1,28 @@
-"""A wgpu device, and every call that is made to it.
+"""The wgpu device. Every call to it is made here.
 
 wgpu's Python layer adds 4 µs to each dispatch, and can only wait for everything submitted so far. So for
-the version whose C interface is known, compiling, encoding and waiting go straight to that.
+the wgpu version whose C API is known, compiling, encoding and waiting call the C API directly.
 """
 
 import functools
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import wgpu
 from wgpu.backends.wgpu_native._api import GPUShaderModule, libf
 from wgpu.backends.wgpu_native._ffi import ffi, lib
 
 from fusewright.webgpu.adapters import Adapter
-from fusewright.webgpu.limits import DEFAULT_LIMITS, SLOT, Limits
+from fusewright.webgpu.dispatch import Dispatch, Pipeline
+from fusewright.webgpu.limits import DEFAULT_LIMITS, UNIFORM_SLOT_BYTES, Limits
 
-DIRECT = wgpu.version_info[:2] == (0, 33)
+USE_C_API = wgpu.version_info[:2] == (0, 33)
 _BOUNDS_CHECKS = 1
 _USAGES = {
     "storage": "STORAGE|COPY_SRC|COPY_DST",
-    "numbers": "UNIFORM|COPY_DST",
-    "reading": "MAP_READ|COPY_DST",
+    "uniform": "UNIFORM|COPY_DST",
+    "readback": "MAP_READ|COPY_DST",
 }
 _LIMITS = {
     "binding_bytes": "max-storage-buffer-binding-size",
@@ -32,38 +32,25 @@ _LIMITS = {
 }
 
 
-@dataclass(frozen=True, eq=False)
-class Pipeline:
-    name: str
-    native: Any
-    layout: Any
-
-
-class Dispatch(NamedTuple):
-    pipeline: Pipeline
-    bind_group: Any
-    grid: tuple[int, int]
-    numbers: bytes  # one slot
-    work: float
-
-
 @functools.cache
 def open_device(adapter: Adapter, baseline: bool) -> "Device":
-    """Engines share it, and so their compiled shaders."""
+    """Cached, so that engines share the device and its compiled pipelines."""
     return Device(adapter, baseline)
 
 
 class Device:
     def __init__(self, adapter: Adapter, baseline: bool) -> None:
-        offered = {field: adapter.native.limits[name] for field, name in _LIMITS.items()}
+        supported = {field: adapter.native.limits[name] for field, name in _LIMITS.items()}
         if baseline:
-            offered = {field: min(value, getattr(DEFAULT_LIMITS, field)) for field, value in offered.items()}
+            supported = {
+                field: min(value, getattr(DEFAULT_LIMITS, field)) for field, value in supported.items()
+            }
         features = [] if baseline else list({"subgroup", "subgroups"} & set(adapter.native.features))
-        required = {_LIMITS[field]: value for field, value in offered.items()}
+        required = {_LIMITS[field]: value for field, value in supported.items()}
         self.native = adapter.native.request_device_sync(required_features=features, required_limits=required)
         # Shaders index with 32-bit signed integers.
-        offered["binding_bytes"] = min(offered["binding_bytes"], offered["buffer_bytes"], 2**31 - 2**20)
-        self.limits = Limits(**offered, subgroups=bool(features))
+        supported["binding_bytes"] = min(supported["binding_bytes"], supported["buffer_bytes"], 2**31 - 2**20)
+        self.limits = Limits(**supported, subgroups=bool(features))
         self.pipelines: dict[Any, Pipeline] = {}
         self._layouts: dict[tuple[bool, ...], Any] = {}
         self._lock = threading.Lock()  # a poll in one thread would run another's mapping callback late
@@ -76,86 +63,91 @@ class Device:
                 f"too little memory on the WebGPU device for {size / 2**20:,.0f} MiB more"
             ) from error
 
-    def compile(self, name: str, source: str, written: tuple[bool, ...]) -> Pipeline:
-        """Binding 0 is the numbers. The others are tensors, each `written` or not."""
-        if written not in self._layouts:
+    def compile(self, name: str, source: str, writable: tuple[bool, ...]) -> Pipeline:
+        """Binding 0 is the uniform buffer. The others are storage buffers, each `writable` or not."""
+        if writable not in self._layouts:
             kinds: list[Any] = [{"type": "uniform", "has_dynamic_offset": True}]
-            kinds += [{"type": "storage" if writes else "read-only-storage"} for writes in written]
+            kinds += [{"type": "storage" if is_output else "read-only-storage"} for is_output in writable]
             entries = [
                 {"binding": i, "visibility": "COMPUTE", "buffer": kind} for i, kind in enumerate(kinds)
             ]
-            self._layouts[written] = self.native.create_bind_group_layout(entries=entries)
-        layout = self._layouts[written]
+            self._layouts[writable] = self.native.create_bind_group_layout(entries=entries)
+        layout = self._layouts[writable]
         native = self.native.create_compute_pipeline(
             label=name,
             layout=self.native.create_pipeline_layout(bind_group_layouts=[layout]),
-            compute={
-                "module": self._module(name, source),
-                "entry_point": "main",
-            },
+            compute={"module": self._shader_module(name, source), "entry_point": "main"},
         )
         return Pipeline(name, native, layout)
 
-    def _module(self, name: str, source: str) -> Any:
-        """Bounds checks stay on, as shaders rely on them. wgpu's counter in each loop would cost 7%."""
-        if not DIRECT:
+    def _shader_module(self, name: str, source: str) -> Any:
+        """Keeps bounds checks, which the shaders rely on, but not wgpu's loop bounding, which costs 7%."""
+        if not USE_C_API:
             return self.native.create_shader_module(label=name, code=source)
         text = ffi.new("char[]", source.encode())
         code = {"chain": {"sType": lib.WGPUSType_ShaderSourceWGSL}, "code": [text, len(text) - 1]}
         chain = ffi.new("WGPUShaderSourceWGSL *", code)
-        request = ffi.new(
+        descriptor = ffi.new(
             "WGPUShaderModuleDescriptor *", {"nextInChain": ffi.cast("WGPUChainedStruct *", chain)}
         )
-        handle = libf.wgpuDeviceCreateShaderModuleTrusted(self.native._internal, request, _BOUNDS_CHECKS)
+        handle = libf.wgpuDeviceCreateShaderModuleTrusted(self.native._internal, descriptor, _BOUNDS_CHECKS)
         return GPUShaderModule(name, handle, self.native)
 
-    def bind(self, layout: Any, numbers: Any, buffers: Sequence[Any]) -> Any:
-        resources = [{"buffer": numbers, "offset": 0, "size": SLOT}, *buffers]
+    def bind(self, layout: Any, uniforms: Any, buffers: Sequence[Any]) -> Any:
+        resources = [{"buffer": uniforms, "offset": 0, "size": UNIFORM_SLOT_BYTES}, *buffers]
         entries = [{"binding": i, "resource": resource} for i, resource in enumerate(resources)]
         return self.native.create_bind_group(layout=layout, entries=entries)
 
     def write(self, buffer: Any, offset: int, data: Any) -> None:
-        """Takes effect after what has been submitted, and before what will be."""
+        """Ordered after earlier submissions, and before later ones."""
         try:
             self.native.queue.write_buffer(buffer, offset, data)
         except wgpu.GPUOutOfMemoryError as error:
             raise MemoryError("too little memory to send data to the WebGPU device") from error
 
     def submit(self, dispatches: Sequence[Dispatch], copy: tuple[Any, Any, int] | None = None) -> int:
-        """One pass, whose dispatch i reads slot i of the numbers, and then a copy. Returns a ticket."""
+        """Submit one compute pass and then `copy`, which is `(src, dst, size)`. Returns the submission index.
+
+        Dispatch i reads slot i of the uniform buffer.
+        """
         encoder = self.native.create_command_encoder()
         if dispatches:
-            compute = encoder.begin_compute_pass()
-            (_encode_directly if DIRECT else _encode)(compute, dispatches)
-            compute.end()
+            compute_pass = encoder.begin_compute_pass()
+            (_encode_with_c_api if USE_C_API else _encode)(compute_pass, dispatches)
+            compute_pass.end()
         if copy is not None:
-            encoder.copy_buffer_to_buffer(copy[0], 0, copy[1], 0, copy[2])
+            src, dst, size = copy
+            encoder.copy_buffer_to_buffer(src, 0, dst, 0, size)
         commands = encoder.finish()
-        if not DIRECT:
+        if not USE_C_API:
             self.native.queue.submit([commands])
             return 0
         handles = ffi.new("WGPUCommandBuffer[]", [commands._internal])
         with self._lock:
             return libf.wgpuQueueSubmitForIndex(self.native.queue._internal, 1, handles)
 
-    def wait(self, ticket: int) -> None:
-        if DIRECT:
-            libf.wgpuDevicePoll(self.native._internal, True, ffi.new("WGPUSubmissionIndex *", ticket))
+    def wait(self, submission: int) -> None:
+        if USE_C_API:
+            libf.wgpuDevicePoll(self.native._internal, True, ffi.new("WGPUSubmissionIndex *", submission))
         else:
             self.native.queue.on_submitted_work_done_sync()
 
-    def read(self, buffer: Any, size: int, ticket: int) -> bytearray:
-        """From a `reading` buffer, which the submission with this ticket fills."""
-        if not DIRECT:
+    def read(self, buffer: Any, size: int, submission: int) -> bytearray:
+        """Wait for the submission that fills a readback buffer, and return its contents."""
+        if not USE_C_API:
             buffer.map_sync("READ")
             data = bytearray(buffer.read_mapped(0, size, copy=False))
             buffer.unmap()
             return data
-        self.wait(ticket)
+        self.wait(submission)
         status = ffi.new("int *", 0)
-        request = {"mode": lib.WGPUCallbackMode_AllowProcessEvents, "callback": _mapped, "userdata1": status}
+        callback = {
+            "mode": lib.WGPUCallbackMode_AllowProcessEvents,
+            "callback": _on_mapped,
+            "userdata1": status,
+        }
         with self._lock:
-            libf.wgpuBufferMapAsync(buffer._internal, lib.WGPUMapMode_Read, 0, size, request)
+            libf.wgpuBufferMapAsync(buffer._internal, lib.WGPUMapMode_Read, 0, size, callback)
             while not status[0]:
                 libf.wgpuDevicePoll(self.native._internal, False, ffi.NULL)
         if status[0] != lib.WGPUMapAsyncStatus_Success:
@@ -167,24 +159,25 @@ class Device:
 
 
 @ffi.callback("void(WGPUMapAsyncStatus, WGPUStringView, void *, void *)")
-def _mapped(status: int, message: Any, result: Any, _: Any) -> None:
+def _on_mapped(status: int, message: Any, result: Any, _userdata2: Any) -> None:
     ffi.cast("int *", result)[0] = status
 
 
-def _encode(compute: Any, dispatches: Sequence[Dispatch]) -> None:
-    for i, (pipeline, group, grid, _, _) in enumerate(dispatches):
-        compute.set_pipeline(pipeline.native)
-        compute.set_bind_group(0, group, [i * SLOT])
-        compute.dispatch_workgroups(*grid)
+def _encode(compute_pass: Any, dispatches: Sequence[Dispatch]) -> None:
+    for i, dispatch in enumerate(dispatches):
+        compute_pass.set_pipeline(dispatch.pipeline.native)
+        compute_pass.set_bind_group(0, dispatch.bind_group, [i * UNIFORM_SLOT_BYTES])
+        compute_pass.dispatch_workgroups(*dispatch.grid)
 
 
-def _encode_directly(compute: Any, dispatches: Sequence[Dispatch]) -> None:
+def _encode_with_c_api(compute_pass: Any, dispatches: Sequence[Dispatch]) -> None:
     """These calls only record. wgpu validates them when the encoder is finished."""
-    handle, offset = compute._internal, ffi.new("uint32_t *")
-    use, bind = lib.wgpuComputePassEncoderSetPipeline, lib.wgpuComputePassEncoderSetBindGroup
-    run = lib.wgpuComputePassEncoderDispatchWorkgroups
-    for i, (pipeline, group, (x, y), _, _) in enumerate(dispatches):
-        offset[0] = i * SLOT
-        use(handle, pipeline.native._internal)
-        bind(handle, 0, group._internal, 1, offset)
-        run(handle, x, y, 1)
+    handle, offset = compute_pass._internal, ffi.new("uint32_t *")
+    set_pipeline = lib.wgpuComputePassEncoderSetPipeline
+    set_bind_group = lib.wgpuComputePassEncoderSetBindGroup
+    dispatch_workgroups = lib.wgpuComputePassEncoderDispatchWorkgroups
+    for i, (pipeline, bind_group, (grid_x, grid_y), _uniforms, _work) in enumerate(dispatches):
+        offset[0] = i * UNIFORM_SLOT_BYTES
+        set_pipeline(handle, pipeline.native._internal)
+        set_bind_group(handle, 0, bind_group._internal, 1, offset)
+        dispatch_workgroups(handle, grid_x, grid_y, 1)

@@ -1,15 +1,15 @@
-"""What a device allows, as far as the shaders care."""
+"""The device limits that shaders depend on."""
 
 from typing import NamedTuple
 
-SLOT = 256  # bytes for the numbers of one dispatch: the coarsest alignment that a device may ask for
+UNIFORM_SLOT_BYTES = 256  # per dispatch: the largest offset alignment that a device may require
 MAX_GRID = 65_535  # workgroups in one dimension
 
 
 class Limits(NamedTuple):
     binding_bytes: int
     buffer_bytes: int
-    bindings: int  # tensors in one shader
+    bindings: int  # storage buffers per shader
     workgroup_bytes: int
     subgroups: bool
 

@@ -1,6 +1,6 @@
-"""Buffers, handed out again once their tensors are gone.
+"""A caching allocator: a buffer is reused once its tensors are gone.
 
-Dispatches run in order, so a buffer can have a new owner while work on its old contents is still queued.
+Dispatches run in order, so a buffer can be reused while work on its old contents is still queued.
 """
 
 from collections import defaultdict
@@ -9,34 +9,36 @@ from typing import Any
 
 from fusewright.runtime.layout import cdiv
 
-SPARE = 64 * 2**20  # bytes that may lie idle, on top of as many as were ever in use at once
+SLACK_BYTES = 64 * 2**20  # the pool may reserve this much more than twice its peak usage
 
 
 class Storage:
+    """Owns a buffer, and returns it to its pool when collected."""
+
     __slots__ = ("buffer", "pool", "size")
 
     def __init__(self, pool: "Pool", buffer: Any, size: int) -> None:
         self.pool, self.buffer, self.size = pool, buffer, size
 
     def __del__(self) -> None:
-        self.pool.idle[self.size].append(self.buffer)
+        self.pool.free_lists[self.size].append(self.buffer)
 
 
 class Pool:
-    def __init__(self, create: Callable[[int], Any], largest: int, on_release: Callable[[], None]) -> None:
-        self._create, self._largest, self._on_release = create, largest, on_release
-        self.idle: dict[int, list[Any]] = defaultdict(list)
-        self.reserved = 0  # bytes, in use or idle
-        self._peak = 0
+    def __init__(self, create: Callable[[int], Any], max_size: int, on_release: Callable[[], None]) -> None:
+        self._create, self._max_size, self._on_release = create, max_size, on_release
+        self.free_lists: dict[int, list[Any]] = defaultdict(list)  # by size
+        self.reserved = 0  # bytes, allocated or free
+        self._peak_allocated = 0
 
-    def take(self, size: int, *, exact: bool = False) -> Storage:
-        """Sizes go up in eighths, so that similar tensors share buffers. Weights are `exact`."""
-        grain = 256 if exact and size > 2**16 else max(1 << max(size.bit_length() - 4, 0), 256)
-        size = min(cdiv(max(size, 1), grain) * grain, self._largest)
-        if self.idle[size]:
-            return Storage(self, self.idle[size].pop(), size)
-        self._peak = max(self._peak, self.reserved - self._idle_bytes() + size)
-        if self.reserved + size > 2 * self._peak + SPARE:
+    def allocate(self, size: int, *, exact: bool = False) -> Storage:
+        """Rounds up to one of eight size classes per power of two, for reuse. Weights are `exact`."""
+        granularity = 256 if exact and size > 2**16 else max(1 << max(size.bit_length() - 4, 0), 256)
+        size = min(cdiv(max(size, 1), granularity) * granularity, self._max_size)
+        if self.free_lists[size]:
+            return Storage(self, self.free_lists[size].pop(), size)
+        self._peak_allocated = max(self._peak_allocated, self.reserved - self._free_bytes() + size)
+        if self.reserved + size > 2 * self._peak_allocated + SLACK_BYTES:
             self.release()
         try:
             buffer = self._create(size)
@@ -47,12 +49,12 @@ class Pool:
         return Storage(self, buffer, size)
 
     def release(self) -> None:
-        """Give the idle buffers back to the driver."""
-        for size, buffers in list(self.idle.items()):
+        """Return the free buffers to the driver."""
+        for size, buffers in list(self.free_lists.items()):
             while buffers:
                 buffers.pop()
                 self.reserved -= size
         self._on_release()
 
-    def _idle_bytes(self) -> int:
-        return sum(size * len(buffers) for size, buffers in list(self.idle.items()))
+    def _free_bytes(self) -> int:
+        return sum(size * len(buffers) for size, buffers in list(self.free_lists.items()))

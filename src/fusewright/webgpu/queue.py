@@ -1,4 +1,4 @@
-"""Dispatches on their way to the device: batched into one pass, or recorded in a plan."""
+"""The command queue: batches dispatches into one compute pass, or records them in a plan."""
 
 import contextlib
 import threading
@@ -7,26 +7,27 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from fusewright.runtime.layout import cdiv
-from fusewright.webgpu.limits import SLOT
+from fusewright.webgpu.dispatch import Dispatch, Pipeline
+from fusewright.webgpu.limits import UNIFORM_SLOT_BYTES
 from fusewright.webgpu.memory import Pool, Storage
 
 if TYPE_CHECKING:
-    from fusewright.webgpu.device import Device, Dispatch, Pipeline
+    from fusewright.webgpu.device import Device
 
-BATCH = 512  # dispatches in one submission
-MAX_WORK = 2e11  # FLOPs in one submission: drivers kill one that takes seconds
-IN_FLIGHT = 32  # submissions that the host may be ahead, which bounds what the driver holds
-UPLOAD = 32 * 2**20  # bytes sent at once, for the same reason
+MAX_BATCH = 512  # dispatches per submission
+MAX_WORK = 2e11  # FLOPs per submission: drivers kill one that takes seconds
+MAX_IN_FLIGHT = 32  # submissions that the host may run ahead, which bounds the driver's memory
+UPLOAD_CHUNK_BYTES = 32 * 2**20  # for the same reason
 MAX_BIND_GROUPS = 8192
 
 
 class Plan:
-    """Recorded work. Calling it queues that work again, on the same tensors, without any checks."""
+    """Recorded work, like a CUDA graph. Calling it replays that work on the same tensors, without checks."""
 
     def __init__(self, queue: "Queue") -> None:
         self._queue = queue
         self.dispatches: list[Dispatch] = []
-        # Its results and temporaries have buffers of their own, and it keeps every other tensor alive.
+        # Results and temporaries come from a private pool. `kept` keeps every other tensor alive.
         self.pool = Pool(queue.device.buffer, queue.device.limits.binding_bytes, lambda: None)
         self.kept: set[Storage] = set()
         self.bind_groups: dict[tuple[Any, ...], Any] = {}
@@ -50,41 +51,43 @@ class Queue:
         self.watchers: list[list[str]] = []  # each gets the names of the shaders that are queued
         self._bind_groups: dict[tuple[Any, ...], Any] = {}
         self.pool = Pool(device.buffer, device.limits.binding_bytes, self._bind_groups.clear)
-        self._numbers = device.buffer(BATCH * SLOT, "numbers")
-        self._readers = Pool(
-            lambda size: device.buffer(size, "reading"), device.limits.binding_bytes, lambda: None
+        self._uniforms = device.buffer(MAX_BATCH * UNIFORM_SLOT_BYTES, "uniform")
+        self._readback_pool = Pool(
+            lambda size: device.buffer(size, "readback"), device.limits.binding_bytes, lambda: None
         )
         self._pending: list[Dispatch] = []
-        self._work, self._unsent = 0.0, 0
-        self._tickets: deque[int] = deque()
+        self._pending_work, self._staged_bytes = 0.0, 0
+        self._in_flight: deque[int] = deque()
 
     def allocate(self, size: int) -> Storage:
         with self.lock:
-            return (self.pool if self.recording is None else self.recording.pool).take(size)
+            return (self.pool if self.recording is None else self.recording.pool).allocate(size)
 
-    def bind(self, pipeline: "Pipeline", storages: Sequence[Storage]) -> Any:
-        groups = self._bind_groups
+    def bind(self, pipeline: Pipeline, storages: Sequence[Storage]) -> Any:
+        cache = self._bind_groups
         if (plan := self.recording) is not None:
             plan.kept.update(storage for storage in storages if storage.pool is not plan.pool)
-            groups = plan.bind_groups
+            cache = plan.bind_groups
         key = (pipeline.layout, *[storage.buffer for storage in storages])
-        if (group := groups.get(key)) is None:
-            if len(groups) >= MAX_BIND_GROUPS:
-                groups.clear()
-            group = groups[key] = self.device.bind(pipeline.layout, self._numbers, key[1:])
-        return group
+        if (bind_group := cache.get(key)) is None:
+            if len(cache) >= MAX_BIND_GROUPS:
+                cache.clear()
+            bind_group = cache[key] = self.device.bind(pipeline.layout, self._uniforms, key[1:])
+        return bind_group
 
-    def extend(self, dispatches: Sequence["Dispatch"]) -> None:
+    def extend(self, dispatches: Sequence[Dispatch]) -> None:
         if self.recording is not None:
             self.recording.dispatches += dispatches
             return
         for names in self.watchers:
             names += [dispatch.pipeline.name for dispatch in dispatches]
         for dispatch in dispatches:
-            if len(self._pending) == BATCH or (self._pending and self._work + dispatch.work > MAX_WORK):
+            if len(self._pending) == MAX_BATCH or (
+                self._pending and self._pending_work + dispatch.work > MAX_WORK
+            ):
                 self.submit()
             self._pending.append(dispatch)
-            self._work += dispatch.work
+            self._pending_work += dispatch.work
 
     @contextlib.contextmanager
     def record(self) -> Iterator[Plan]:
@@ -100,36 +103,37 @@ class Queue:
 
     def submit(self, copy: tuple[Any, Any, int] | None = None) -> int:
         with self.lock:
-            batch, self._pending, self._work, self._unsent = self._pending, [], 0.0, 0
+            batch, self._pending, self._pending_work, self._staged_bytes = self._pending, [], 0.0, 0
             if batch:
-                self.device.write(self._numbers, 0, b"".join([dispatch.numbers for dispatch in batch]))
-            self._tickets.append(ticket := self.device.submit(batch, copy))
-            if len(self._tickets) > IN_FLIGHT:
-                self.device.wait(self._tickets.popleft())
-            return ticket
+                self.device.write(self._uniforms, 0, b"".join([dispatch.uniforms for dispatch in batch]))
+            self._in_flight.append(submission := self.device.submit(batch, copy))
+            if len(self._in_flight) > MAX_IN_FLIGHT:
+                self.device.wait(self._in_flight.popleft())
+            return submission
 
     def write(self, storage: Storage, offset: int, data: memoryview) -> None:
-        """Whole words, after the work that has been queued."""
+        """Upload whole 4-byte words, ordered after the work queued so far."""
         with self.lock:
             if self._pending:
                 self.submit()
-            for start in range(0, len(data), UPLOAD):
-                if self._unsent >= UPLOAD:
+            for start in range(0, len(data), UPLOAD_CHUNK_BYTES):
+                if self._staged_bytes >= UPLOAD_CHUNK_BYTES:
                     self.device.wait(self.submit())
-                self.device.write(storage.buffer, offset + start, piece := data[start : start + UPLOAD])
-                self._unsent += max(len(piece), 2**16)
+                chunk = data[start : start + UPLOAD_CHUNK_BYTES]
+                self.device.write(storage.buffer, offset + start, chunk)
+                self._staged_bytes += max(len(chunk), 2**16)
 
-    def read_later(self, storage: Storage, size: int) -> Callable[[], bytearray]:
-        """Take a copy after the work that has been queued. The returned function waits for it."""
+    def read_async(self, storage: Storage, size: int) -> Callable[[], bytearray]:
+        """Queue a copy to a readback buffer. The returned function waits for it, and returns its bytes."""
         with self.lock:
             if self.recording is not None:
                 raise RuntimeError("a tensor cannot be read while a plan is being recorded")
-            reader = self._readers.take(words := max(cdiv(size, 4) * 4, 4))
-            ticket = self.submit((storage.buffer, reader.buffer, words))
-        return lambda: self.device.read(reader.buffer, words, ticket)
+            readback = self._readback_pool.allocate(padded := max(cdiv(size, 4) * 4, 4))
+            submission = self.submit((storage.buffer, readback.buffer, padded))
+        return lambda: self.device.read(readback.buffer, padded, submission)
 
     def release(self) -> None:
         with self.lock:
             self.pool.release()
-            self._readers.release()
+            self._readback_pool.release()
             self.device.wait(self.submit())

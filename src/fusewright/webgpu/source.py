@@ -1,7 +1,7 @@
-"""From a file in `shaders/` to WGSL for one choice of dtypes and constants.
+"""Renders a template in `shaders/` to WGSL, specialised for its dtypes and constants.
 
-The files are Jinja templates: a line that starts with `#` is a statement. That unrolls the loops over
-registers, which drivers will not do, and gives each tensor its accessors (see `shaders/common/tensors.wgsl`).
+The templates are Jinja, and a line that starts with `#` is a statement. They unroll the loops over register
+tiles, which drivers will not do, and generate each tensor's accessors (see `shaders/common/tensors.wgsl`).
 """
 
 import functools
@@ -13,8 +13,8 @@ import jinja2
 class Binding(NamedTuple):
     number: int
     dtype: Any
-    written: bool
-    variable: str  # its own name, or that of the output whose memory it shares
+    writable: bool
+    variable: str  # its own name, or that of the output that it aliases
 
 
 @functools.cache
@@ -27,10 +27,9 @@ def _templates() -> jinja2.Environment:
     )
 
 
-def source(name: str, tensors: dict[str, Binding], numbers: dict[str, str], constants: dict[str, Any]) -> str:
-    """`numbers` gives the WGSL type of each field of the uniform `p`."""
-    return (
-        _templates()
-        .get_template("main.wgsl")
-        .render(shader=name, tensors=tensors, numbers=numbers, **constants)
-    )
+def render(
+    shader: str, tensors: dict[str, Binding], uniform_types: dict[str, str], constants: dict[str, Any]
+) -> str:
+    """`uniform_types` gives the WGSL type of each field of the uniform struct `p`."""
+    template = _templates().get_template("main.wgsl")
+    return template.render(shader=shader, tensors=tensors, uniform_types=uniform_types, **constants)

@@ -3,15 +3,13 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from fusewright.runtime.checks import Checks
 from fusewright.webgpu.memory import Storage
-
-if TYPE_CHECKING:
-    from fusewright.webgpu.data import Data
+from fusewright.webgpu.queue import Queue
 
 ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int32": 4, "uint8": 1, "bool": 1}
 FLOATS = ("float32", "float16", "bfloat16")
@@ -19,10 +17,20 @@ FLOATS = ("float32", "float16", "bfloat16")
 Shape = tuple[int, ...]
 
 
+class Engine(Protocol):
+    """What a tensor needs from the engine that owns it."""
+
+    queue: Queue
+
+    def check(self, op: str, name: str, value: Any, *, dtypes: Sequence[str] | None) -> None: ...
+
+    def gather(self, src: "Tensor", shape: Shape, strides: Sequence[int]) -> "Tensor": ...
+
+
 class Tensor:
     """Made by `ComputeEngine.tensor` and the engine's other methods. `dtype` is a name, such as "float32".
 
-    A matrix too large for one binding has no storage of its own, but `parts` that each hold some rows.
+    A matrix too large for one binding has no storage of its own: it is split by rows into `parts`.
     The generator's quantised matrices have a `Layout` for their dtype, and serve as weights only.
     """
 
@@ -30,7 +38,7 @@ class Tensor:
 
     def __init__(
         self,
-        engine: "Data",
+        engine: Engine,
         shape: Shape,
         dtype: Any,
         storage: Storage | None,
@@ -49,23 +57,24 @@ class Tensor:
 
     @property
     def is_plain(self) -> bool:
+        """False for a quantised matrix."""
         return isinstance(self.dtype, str)
 
     def pieces(self) -> list[tuple[int, "Tensor"]]:
-        """Each part with its first row, or else the tensor itself."""
-        step = self.parts[0].shape[0] if self.parts else 0
-        return [(i * step, part) for i, part in enumerate(self.parts or [self])]
+        """`(first row, part)` for each part. A tensor that is not split is its own only part."""
+        rows_per_part = self.parts[0].shape[0] if self.parts else 0
+        return [(i * rows_per_part, part) for i, part in enumerate(self.parts or [self])]
 
     def numpy(self) -> np.ndarray:
         """Wait for the work queued so far, and copy to the host. bfloat16 comes back as float32."""
         return self.numpy_later()()
 
     def numpy_later(self) -> Callable[[], np.ndarray]:
-        """Take the copy now without waiting. The returned function waits for it, and not for later work."""
+        """Start an asynchronous copy to the host. The returned function waits for it, not for later work."""
         if self.storage is None:
             reads = [part.numpy_later() for part in self.parts]
             return lambda: np.concatenate([read() for read in reads])
-        read, shape, dtype = self.engine.queue.read_later(self.storage, self.nbytes), self.shape, self.dtype
+        read, shape, dtype = self.engine.queue.read_async(self.storage, self.nbytes), self.shape, self.dtype
 
         def wait() -> np.ndarray:
             stored = np.frombuffer(read(), "uint16" if dtype == "bfloat16" else dtype, math.prod(shape))
@@ -81,24 +90,24 @@ class Tensor:
         return self.numpy().item()
 
     def reshape(self, *shape: Any) -> "Tensor":
-        """The same memory under another shape, in which one size may be -1."""
-        sizes = _integers("reshape", "shape", shape)
+        """A view of the same memory with another shape, in which one size may be -1."""
+        sizes = _parse_ints("reshape", "shape", shape)
         known = math.prod(size for size in sizes if size != -1)
-        full = tuple(self.size // known if size == -1 and known > 0 else size for size in sizes)
-        if math.prod(full) != self.size or min(full, default=0) < 0 or sizes.count(-1) > 1:
+        resolved = tuple(self.size // known if size == -1 and known > 0 else size for size in sizes)
+        if math.prod(resolved) != self.size or min(resolved, default=0) < 0 or sizes.count(-1) > 1:
             Checks("reshape").fail(
                 "shape", f"hold the {self.size} elements of {list(self.shape)}", list(sizes)
             )
         self.engine.check("reshape", "the tensor", self, dtypes=None)
-        return Tensor(self.engine, full, self.dtype, self.storage)
+        return Tensor(self.engine, resolved, self.dtype, self.storage)
 
     def permute(self, *dims: Any) -> "Tensor":
         """A copy with its dimensions in this order."""
-        order = [dim + self.ndim if dim < 0 else dim for dim in _integers("permute", "dims", dims)]
+        order = [dim + self.ndim if dim < 0 else dim for dim in _parse_ints("permute", "dims", dims)]
         if sorted(order) != list(range(self.ndim)):
             Checks("permute").fail("dims", f"name each of the {self.ndim} dimensions once", order)
         self.engine.check("permute", "the tensor", self, dtypes=None)
-        strides = strides_of(self.shape)
+        strides = contiguous_strides(self.shape)
         return self.engine.gather(self, tuple(self.shape[i] for i in order), [strides[i] for i in order])
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
@@ -108,26 +117,33 @@ class Tensor:
         return f"webgpu.Tensor({list(self.shape)}, {self.dtype})"
 
 
-def strides_of(shape: Shape, within: Shape | None = None) -> list[int]:
-    """Contiguous strides, as seen when broadcast to `within`: 0 for a dimension of size 1."""
+def contiguous_strides(shape: Shape, broadcast_to: Shape | None = None) -> list[int]:
+    """Row-major strides, with 0 for a dimension of size 1 and for each that `broadcast_to` adds."""
     strides = [0 if size == 1 else math.prod(shape[i + 1 :]) for i, size in enumerate(shape)]
-    return [0] * (len(within or shape) - len(shape)) + strides
+    return [0] * (len(broadcast_to or shape) - len(shape)) + strides
 
 
-def merged(shape: Shape, *strides: Sequence[int]) -> list[tuple[int, ...]]:
-    """`(size, *strides)` for each dimension, innermost first, joining those that all walk evenly."""
-    dims: list[tuple[int, ...]] = []
-    for size, *steps in reversed([dim for dim in zip(shape, *strides, strict=True) if dim[0] != 1]):
-        if dims and all(step == inner * dims[-1][0] for step, inner in zip(steps, dims[-1][1:], strict=True)):
-            dims[-1] = (dims[-1][0] * size, *dims[-1][1:])
-        else:
-            dims.append((size, *steps))
+def coalesce_dims(shape: Shape, *operand_strides: Sequence[int]) -> list[tuple[int, list[int]]]:
+    """Merge adjacent dimensions that are contiguous in every operand, and drop those of size 1.
+
+    Returns `(size, each operand's stride)` for each dimension, innermost first.
+    """
+    dims: list[tuple[int, list[int]]] = []
+    for size, *strides in reversed(list(zip(shape, *operand_strides, strict=True))):
+        if size == 1:
+            continue
+        if dims:
+            inner_size, inner_strides = dims[-1]
+            if strides == [stride * inner_size for stride in inner_strides]:
+                dims[-1] = (inner_size * size, inner_strides)
+                continue
+        dims.append((size, strides))
     return dims
 
 
-def _integers(owner: str, name: str, given: tuple[Any, ...]) -> Shape:
-    values = given[0] if len(given) == 1 and isinstance(given[0], (tuple, list)) else given
+def _parse_ints(op: str, name: str, args: tuple[Any, ...]) -> Shape:
+    values = args[0] if len(args) == 1 and isinstance(args[0], (tuple, list)) else args
     try:
         return tuple(map(operator.index, values))
     except TypeError:
-        Checks(owner).fail(name, "be integers", values, TypeError)
+        Checks(op).fail(name, "be integers", values, TypeError)

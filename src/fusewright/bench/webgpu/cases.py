@@ -4,7 +4,7 @@ Where Triton has the same op, the reference is that op's own.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -19,28 +19,29 @@ from fusewright.runtime.spec import Random, Shape
 class Method:
     reference: Callable[..., Any]
     dims: tuple[str, ...]
-    inputs: Callable[..., tuple[Any, ...]]  # (random, *shape) to its arguments
+    inputs: Callable[..., tuple[Any, ...]]  # makes its arguments from (random, *shape)
     shapes: Sequence[Shape]
     options: Mapping[str, Any] = field(default_factory=dict)
-    gradients: int = 0  # how many of the leading float arguments `<name>_backward` serves
-    updates: tuple[int, ...] = ()  # the arguments that it changes in place
+    gradients: int = 0  # how many leading float arguments get a gradient from `<name>_backward`
+    updates: tuple[int, ...] = ()  # indices of the arguments that it updates in place
 
 
-def _like(name: str, **changes: Any) -> Method:
+def _from_spec(name: str, **overrides: Any) -> Method:
     spec = ops.specs()[name]
-    own = {"reference": spec.op, "dims": spec.dims, "inputs": spec.inputs, "options": spec.options}
-    return Method(**{**own, "shapes": spec.cases, **changes})
+    return replace(Method(spec.op, spec.dims, spec.inputs, spec.cases, spec.options), **overrides)
 
 
-def _alike(reference: Callable[..., Any], count: int, **more: Any) -> Method:
+def _same_shape(reference: Callable[..., Any], num_inputs: int, **fields: Any) -> Method:
+    """A method whose inputs all have one shape, `[rows, width]`."""
+
     def inputs(random: Random, rows: int, width: int) -> tuple[Tensor, ...]:
-        return tuple(random(rows, width, scale=3.0) for _ in range(count))
+        return tuple(random(rows, width, scale=3.0) for _ in range(num_inputs))
 
-    return Method(reference, ("rows", "width"), inputs, ((1, 1), (3, 77), (2, 1028), (2, 8200)), **more)
+    return Method(reference, ("rows", "width"), inputs, ((1, 1), (3, 77), (2, 1028), (2, 8200)), **fields)
 
 
-def _labels(random: Random, count: int, rows: int) -> Tensor:
-    return random.labels(count, rows).int()
+def _labels(random: Random, count: int, num_classes: int) -> Tensor:
+    return random.labels(count, num_classes).int()
 
 
 def _bytes(random: Random, rows: int, width: int) -> Tensor:
@@ -52,7 +53,7 @@ def _conv1d(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return F.conv1d(F.pad(x, ((taps - 1) // 2, taps // 2)), weight[:, None], bias, groups=len(weight))
 
 
-def _affine(q: Tensor, scale: Tensor, offset: Tensor, group_size: int) -> Tensor:
+def _affine_dequantize(q: Tensor, scale: Tensor, offset: Tensor, group_size: int) -> Tensor:
     scale, offset = (x.repeat_interleave(group_size, -1)[..., : q.shape[-1]] for x in (scale, offset))
     return q * scale + offset
 
@@ -64,28 +65,29 @@ def _sgd(param: Tensor, grad: Tensor, **options: Any) -> Tensor:
 
 
 def _adamw(
-    param: Tensor, grad: Tensor, first: Tensor, second: Tensor, step: int, **options: Any
+    param: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, step: int, **options: Any
 ) -> tuple[Tensor, ...]:
-    param, first, second = param.clone(), first.clone(), second.clone()
+    param, exp_avg, exp_avg_sq = param.clone(), exp_avg.clone(), exp_avg_sq.clone()
     param.grad, optimizer = grad, torch.optim.AdamW([param], **options)
-    optimizer.state[param] = {"step": torch.tensor(step - 1.0), "exp_avg": first, "exp_avg_sq": second}
+    optimizer.state[param] = {"step": torch.tensor(step - 1.0), "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
     optimizer.step()
-    return param, first, second
+    return param, exp_avg, exp_avg_sq
 
 
-def _clip(grad: Tensor, max_norm: float) -> Tensor:
+def _clip_grad_norm(grad: Tensor, max_norm: float) -> Tensor:
     return grad * (max_norm / (grad.norm() + 1e-6)).clamp(max=1)
 
 
 def methods() -> dict[str, Method]:
-    table, projections = ((1, 1), (7, 33), (70, 260)), ((1, 77, 9), (5, 136, 70), (70, 72, 130))
+    matrix_shapes = ((1, 1), (7, 33), (70, 260))
+    linear_shapes = ((1, 77, 9), (5, 136, 70), (70, 72, 130))
     return {
-        "add": _alike(torch.add, 2, gradients=2),
-        "sub": _alike(torch.sub, 2, gradients=2),
-        "mul": _alike(torch.mul, 2, gradients=2),
-        "relu": _alike(F.relu, 1, gradients=1),
-        "silu": _alike(F.silu, 1, gradients=1),
-        "swiglu": _alike(ops.swiglu, 2, gradients=2),
+        "add": _same_shape(torch.add, 2, gradients=2),
+        "sub": _same_shape(torch.sub, 2, gradients=2),
+        "mul": _same_shape(torch.mul, 2, gradients=2),
+        "relu": _same_shape(F.relu, 1, gradients=1),
+        "silu": _same_shape(F.silu, 1, gradients=1),
+        "swiglu": _same_shape(ops.swiglu, 2, gradients=2),
         "matmul": Method(
             torch.matmul,
             ("batch", "m", "k", "n"),
@@ -93,9 +95,11 @@ def methods() -> dict[str, Method]:
             ((1, 1, 1, 1), (2, 70, 33, 67), (24, 132, 20, 136)),
             gradients=2,
         ),
-        "qkv_projection": _like("qkv_projection", shapes=((1, 77, 9, 3), (5, 136, 70, 20), (70, 72, 130, 8))),
-        "gate_up_swiglu": _like("gate_up_swiglu", shapes=projections),
-        "linear_gelu": _like("linear_gelu", shapes=projections),
+        "qkv_projection": _from_spec(
+            "qkv_projection", shapes=((1, 77, 9, 3), (5, 136, 70, 20), (70, 72, 130, 8))
+        ),
+        "gate_up_swiglu": _from_spec("gate_up_swiglu", shapes=linear_shapes),
+        "linear_gelu": _from_spec("linear_gelu", shapes=linear_shapes),
         "embedding": Method(
             F.embedding,
             ("tokens", "rows", "width"),
@@ -109,13 +113,15 @@ def methods() -> dict[str, Method]:
             lambda random, batch, c, length, taps: (random(batch, c, length), random(c, taps), random(c)),
             ((1, 1, 2, 5), (2, 5, 77, 4)),
         ),
-        "rms_norm": _like("rms_norm", shapes=((3, 77), (300, 8), (2, 8200)), gradients=2),
-        "add_rms_norm": _like("add_rms_norm", shapes=((3, 77), (2, 8200)), gradients=3),
-        "softmax": _alike(lambda x: x.softmax(-1), 1, gradients=1),
-        "rope": _like("rope", gradients=2),
-        "top_k": _like("top_k"),
-        "attention": _like("attention", shapes=((1, 2, 1, 150, 70, 80), (2, 4, 2, 19, 140, 6)), gradients=3),
-        "mse_loss": _alike(F.mse_loss, 2, gradients=2),
+        "rms_norm": _from_spec("rms_norm", shapes=((3, 77), (300, 8), (2, 8200)), gradients=2),
+        "add_rms_norm": _from_spec("add_rms_norm", shapes=((3, 77), (2, 8200)), gradients=3),
+        "softmax": _same_shape(lambda x: x.softmax(-1), 1, gradients=1),
+        "rope": _from_spec("rope", gradients=2),
+        "top_k": _from_spec("top_k"),
+        "attention": _from_spec(
+            "attention", shapes=((1, 2, 1, 150, 70, 80), (2, 4, 2, 19, 140, 6)), gradients=3
+        ),
+        "mse_loss": _same_shape(F.mse_loss, 2, gradients=2),
         "cross_entropy": Method(
             ops.cross_entropy,
             ("rows", "classes"),
@@ -127,30 +133,30 @@ def methods() -> dict[str, Method]:
             lambda q, scale, zero_point: (q.float() - zero_point) * scale,
             ("rows", "width"),
             lambda random, rows, width: (_bytes(random, rows, width),),
-            table,
+            matrix_shapes,
             {"scale": 0.125, "zero_point": 128},
         ),
         "affine_dequantize": Method(
-            _affine,
+            _affine_dequantize,
             ("rows", "width"),
             lambda random, rows, width: (_bytes(random, rows, width), *random(2, rows, (width + 31) // 32)),
-            table,
+            matrix_shapes,
             {"group_size": 32},
         ),
-        "sgd_update": _alike(_sgd, 2, options={"lr": 0.1, "weight_decay": 0.2}, updates=(0,)),
+        "sgd_update": _same_shape(_sgd, 2, options={"lr": 0.1, "weight_decay": 0.2}, updates=(0,)),
         "adamw_update": Method(
             _adamw,
             ("rows", "width"),
             lambda random, *shape: (*random(3, *shape), random(*shape).square(), 3),
-            table,
+            matrix_shapes,
             {"lr": 0.1},
             updates=(0, 2, 3),
         ),
-        "grad_norm": _alike(torch.linalg.vector_norm, 1),
-        "clip_grad_norm": _alike(_clip, 1, options={"max_norm": 30.0}, updates=(0,)),
-        "grad_accumulate": _alike(
+        "grad_norm": _same_shape(torch.linalg.vector_norm, 1),
+        "clip_grad_norm": _same_shape(_clip_grad_norm, 1, options={"max_norm": 30.0}, updates=(0,)),
+        "grad_accumulate": _same_shape(
             lambda total, grad, scale: total + scale * grad, 2, options={"scale": 0.3}, updates=(0,)
         ),
-        "grad_scale": _alike(lambda grad, scale: scale * grad, 1, options={"scale": 0.3}, updates=(0,)),
-        "copy": _alike(lambda src, dst: src, 2, updates=(1,)),
+        "grad_scale": _same_shape(lambda grad, scale: scale * grad, 1, options={"scale": 0.3}, updates=(0,)),
+        "copy": _same_shape(lambda src, dst: src, 2, updates=(1,)),
     }

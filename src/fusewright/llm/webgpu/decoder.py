@@ -12,7 +12,7 @@ from fusewright.llm.webgpu.model import WebGPUModel
 from fusewright.llm.webgpu.steps import DecodeSteps, PromptSteps
 from fusewright.runtime.layout import cdiv
 from fusewright.webgpu import Plan
-from fusewright.webgpu.rows import CHUNK, survey
+from fusewright.webgpu.ops.selection import CHUNK, chunk_max
 
 
 class WebGPUDecoder:
@@ -74,9 +74,8 @@ class WebGPUDecoder:
 
     def sample(self, logits: Any) -> None:
         width = logits.shape[1]
-        common: dict[str, Any] = {"SAMPLING": True, "ALIGNED": width % 4 == 0}
-        peaks = survey(self.engine, logits, {"seen": self.seen, "settings": self.settings}, **common)
-        numbers = {"width": width, "chunks": peaks.size}
-        reads = {"x": logits, "peaks": peaks, "settings": self.settings, "draws": self.draws}
+        maxima = chunk_max(self.engine, logits, {"seen": self.seen, "sampling_params": self.settings})
+        numbers = {"width": width, "total_chunks": maxima.size}
+        reads = {"x": logits, "maxima": maxima, "sampling_params": self.settings, "seeds_top_k": self.draws}
         writes = {"tokens": self.tokens, "positions": self.positions, "seen": self.seen}
-        self.engine.run("next_token", self.rows, reads, writes, numbers, **common)
+        self.engine.run("sample", self.rows, reads, writes, numbers, SAMPLING=True, ALIGNED=width % 4 == 0)

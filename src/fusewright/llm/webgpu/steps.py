@@ -9,8 +9,8 @@ from fusewright.llm.weights import Layer, Linear
 from fusewright.ops.attention.reference import Options
 from fusewright.runtime.layout import cdiv, clamp
 from fusewright.webgpu import Tensor
-from fusewright.webgpu.attention import Heads, Pattern
-from fusewright.webgpu.linear import Projection
+from fusewright.webgpu.ops.flash_attention import AttentionParams, HeadsView
+from fusewright.webgpu.ops.gemm import Projection
 
 PER_SPLIT = 512  # positions of a cache that one workgroup takes. More splits cost a dispatch to merge them.
 
@@ -51,8 +51,18 @@ class _Steps:
         self, q: Tensor, k: Tensor, v: Tensor, layer: Layer
     ) -> tuple[dict[str, Any], dict[str, float]]:
         """The tensors and numbers of `shaders/common/rotary.wgsl`."""
-        reads = {"q": q, "k": k, "v": v, "gains": self.model.qk_gains[layer.index], "waves": self.waves}
-        return reads, {"heads": self.config.heads, "kv_heads": self.config.kv_heads, "eps": self.config.eps}
+        reads = {
+            "q": q,
+            "k": k,
+            "v": v,
+            "norm_weight": self.model.qk_gains[layer.index],
+            "cos_sin": self.waves,
+        }
+        return reads, {
+            "num_heads": self.config.heads,
+            "num_kv_heads": self.config.kv_heads,
+            "eps": self.config.eps,
+        }
 
 
 class PromptSteps(_Steps):
@@ -65,24 +75,24 @@ class PromptSteps(_Steps):
         c, engine, offset = self.config, self.engine, 0
         queries, out = engine.empty(q.shape), engine.empty(q.shape)
         reads, numbers = self._rotary(q, k, v, layer)
-        pattern = Pattern(Options(True, c.windows[layer.index], c.head_dim**-0.5, None, 0.0, ""))
+        pattern = AttentionParams(Options(True, c.windows[layer.index], c.head_dim**-0.5, None, 0.0, ""))
         for span in self.spans:
             cache, length = span.cache.layers[layer.index], len(span.tokens)
             padded, width = cache.shape[3], c.heads * c.head_dim
             groups = cdiv(length * (c.heads + c.kv_heads) * padded // 4, 256)
-            where = {"offset": offset, "start": span.start, "length": length}
+            where = {"first_token": offset, "start_position": span.start, "num_tokens": length}
             engine.run(
-                "extend_cache",
+                "append_kv_cache",
                 groups,
                 reads,
-                {"queries": queries, "cache": cache},
+                {"q_out": queries, "cache": cache},
                 numbers | where,
-                D=c.head_dim,
+                HEAD_DIM=c.head_dim,
             )
             own = ((1, c.heads, length, c.head_dim), (0, c.head_dim, width), offset * width)
             cached = ((1, c.kv_heads, span.end, c.head_dim), (0, padded, 2 * c.kv_heads * padded))
-            keys, values = Heads(cache, *cached), Heads(cache, *cached, c.kv_heads * padded)
-            engine.attend(Heads(queries, *own), keys, values, Heads(out, *own), pattern=pattern)
+            keys, values = HeadsView(cache, *cached), HeadsView(cache, *cached, c.kv_heads * padded)
+            engine.attend(HeadsView(queries, *own), keys, values, HeadsView(out, *own), pattern=pattern)
             offset += length
         return out
 
@@ -104,20 +114,26 @@ class DecodeSteps(_Steps):
         for row, owner in self.caches.items():
             cache, window = owner.layers[layer.index], c.windows[layer.index]
             splits = clamp(cdiv(min(owner.capacity, window), PER_SPLIT), 1, 64)
-            numbers = common | {"row": row, "splits": splits, "window": window, "scale": c.head_dim**-0.5}
+            numbers = common | {"row": row, "num_splits": splits, "window": window, "scale": c.head_dim**-0.5}
             parts = out if splits == 1 else engine.empty((splits, c.heads, cache.shape[3] + 4))
             inputs, writes = reads | {"positions": self.positions}, {"cache": cache, "out": parts}
             engine.run(
-                "decode_attention", splits * c.heads, inputs, writes, numbers, D=c.head_dim, SPLIT=splits > 1
+                "decode_attention",
+                splits * c.heads,
+                inputs,
+                writes,
+                numbers,
+                HEAD_DIM=c.head_dim,
+                SPLIT=splits > 1,
             )
             if splits > 1:
                 engine.run(
                     "merge_splits",
                     c.heads,
-                    {"splits": parts},
+                    {"partials": parts},
                     {"out": out},
                     numbers,
                     THREADS=64,
-                    D=c.head_dim,
+                    HEAD_DIM=c.head_dim,
                 )
         return out

@@ -1,102 +1,106 @@
-// out = softmax(scores) · v, with the softmax kept up to date tile by tile. For the backward pass, `record` gets
-// each query's highest score, the log of its sum of weights, and where its keys start and stop.
+// out = softmax(scores) · v, with an online softmax over tiles of keys. For the backward pass, `stats` gets each
+// query's row max, the log of its row sum, and the start and end of its key range.
 #from "common/tensors.wgsl" import bind with context
 #include "common/attention.wgsl"
-#set SLABS = range((CHANNELS + 63) // 64)
+#set DIM_TILES = range((HEAD_DIM + 63) // 64)
 {{ bind("out", ALIGNED) }}
-{{ bind("record", true) }}
-{{ bind("borders") }}
+{{ bind("stats", true) }}
+{{ bind("cu_seqlens") }}
 
-// The keys that causality, the window and the documents leave to a query.
-fn run_of(query: i32) -> vec2i {
-    let i = min(query, p.queries - 1);
-    var keys = vec2i(max(i + p.shift - p.before, 0), min(i + p.shift + p.after + 1, p.keys));
-#if "borders" in tensors
-    var range = vec2i(0, p.documents);
+// The range of keys that the causal mask, the sliding window and the query's sequence allow.
+fn key_range(query: i32) -> vec2i {
+    let i = min(query, p.seqlen_q - 1);
+    var keys = vec2i(
+        max(i + p.causal_offset - p.window_left, 0),
+        min(i + p.causal_offset + p.window_right + 1, p.seqlen_k),
+    );
+#if "cu_seqlens" in tensors
+    var range = vec2i(0, p.num_seqs);
     while range.y - range.x > 1 {
         let middle = (range.x + range.y) / 2;
-        range = select(vec2i(range.x, middle), vec2i(middle, range.y), borders_one(middle) <= i);
+        range = select(vec2i(range.x, middle), vec2i(middle, range.y), cu_seqlens_load(middle) <= i);
     }
-    keys = vec2i(max(keys.x, borders_one(range.x)), min(keys.y, borders_one(range.y)));
+    keys = vec2i(max(keys.x, cu_seqlens_load(range.x)), min(keys.y, cu_seqlens_load(range.y)));
 #endif
     return keys;
 }
 
-// Over the 16 threads that share these four rows.
-fn across_row(own: vec4f, adding: bool) -> vec4f {
-    put(quad_x(), quad_y(), own);
+// Sum or max over the 16 threads that share these four rows.
+fn row_reduce(value: vec4f, is_sum: bool) -> vec4f {
+    smem_store(thread_col(), thread_row(), value);
     workgroupBarrier();
-    var result = stage[0][0][quad_y()];
+    var result = smem[0][0][thread_row()];
 #for i in range(1, 16)
-    let other{{ i }} = stage[{{ i }} / DEPTHS][{{ i }} % DEPTHS][quad_y()];
-    result = select(max(result, other{{ i }}), result + other{{ i }}, adding);
+    let other{{ i }} = smem[{{ i }} / K_UNROLL][{{ i }} % K_UNROLL][thread_row()];
+    result = select(max(result, other{{ i }}), result + other{{ i }}, is_sum);
 #endfor
     workgroupBarrier();
     return result;
 }
 
-// NaN unless the borders climb from 0 to the number of tokens, and else 1.
-fn poison() -> vec4f {
-#if "borders" in tensors
-    var faulty = borders_one(0) != 0 || borders_one(p.documents) != p.keys;
-    for (var n = quad_x(); n < p.documents; n += 16) {
-        faulty |= borders_one(n) > borders_one(n + 1);
+// NaN unless cu_seqlens is non-decreasing from 0 to the number of tokens, and else 1.
+fn nan_if_invalid() -> vec4f {
+#if "cu_seqlens" in tensors
+    var invalid = cu_seqlens_load(0) != 0 || cu_seqlens_load(p.num_seqs) != p.seqlen_k;
+    for (var n = thread_col(); n < p.num_seqs; n += 16) {
+        invalid |= cu_seqlens_load(n) > cu_seqlens_load(n + 1);
     }
-    return select(vec4f(1.0), vec4f(nan()), across_row(vec4f(f32(faulty)), false).x > 0.0);
+    return select(vec4f(1.0), vec4f(nan()), row_reduce(vec4f(f32(invalid)), false).x > 0.0);
 #else
     return vec4f(1.0);
 #endif
 }
 
-fn run(group: i32, t: i32) {
-    let pair = group % (p.batch * p.heads);
-    let batch = pair / p.heads;
-    let head = pair % p.heads;
-    let first = (ceil_div(p.queries, 64) - 1 - group / (p.batch * p.heads)) * 64;  // the longest first
-    let i = first + 4 * quad_y();
+fn run(group: i32, tid: i32) {
+    let batch_head = group % (p.batch_size * p.num_heads);
+    let batch = batch_head / p.num_heads;
+    let head = batch_head % p.num_heads;
+    // The last queries go first: under a causal mask they have the most keys.
+    let first = (ceil_div(p.seqlen_q, 64) - 1 - group / (p.batch_size * p.num_heads)) * 64;
+    let i = first + 4 * thread_row();
 #for r in range(4)
-    let run{{ r }} = run_of(i + {{ r }});
+    let keys{{ r }} = key_range(i + {{ r }});
 #endfor
-    var peak = vec4f(LOWEST);
-    var weight = vec4f();  // of this thread's columns
-#for slab in SLABS
-    var total{{ slab }} = mat4x4f();
+    var row_max = vec4f(LOWEST);
+    var row_sum = vec4f();  // partial: over this thread's columns
+#for d in DIM_TILES
+    var acc{{ d }} = mat4x4f();
 #endfor
 
-    let stop = run_of(first + 63).y;
-    for (var tile = run_of(first).x; tile < stop; tile += 64) {
-        var weights = q_by_k(rows_of_q(batch, head, first), rows_of_k(batch, head / p.sharing, tile));
-        let j = tile + 4 * quad_x() + LANES;
-        var highest = peak;
+    let end = key_range(first + 63).y;
+    for (var tile = key_range(first).x; tile < end; tile += 64) {
+        var probs = q_dot_k(rows_q(batch, head, first), rows_k(batch, head / p.q_per_kv, tile));
+        let j = tile + 4 * thread_col() + LANES;
+        var new_max = row_max;
 #for r in range(4)
-        let s{{ r }} = scores_of(weights[{{ r }}], batch, head, vec4i(i + {{ r }}), j, vec4i(run{{ r }}.x), vec4i(run{{ r }}.y));
-        highest[{{ r }}] = max(highest[{{ r }}], max4(select(vec4f(LOWEST), s{{ r }}.value, s{{ r }}.seen)));
+        let s{{ r }} = compute_scores(probs[{{ r }}], batch, head, vec4i(i + {{ r }}), j, vec4i(keys{{ r }}.x), vec4i(keys{{ r }}.y));
+        new_max[{{ r }}] = max(new_max[{{ r }}], max4(select(vec4f(LOWEST), s{{ r }}.value, s{{ r }}.visible)));
 #endfor
-        highest = across_row(highest, false);
-        let fade = decay(peak - highest);
-        peak = highest;
+        new_max = row_reduce(new_max, false);
+        let alpha = safe_exp(row_max - new_max);
+        row_max = new_max;
 #for r in range(4)
-        weights[{{ r }}] = select(vec4f(), decay(s{{ r }}.value - peak[{{ r }}]), s{{ r }}.seen);
-        weight[{{ r }}] = weight[{{ r }}] * fade[{{ r }}] + sum4(weights[{{ r }}]);
-        weights[{{ r }}] *= s{{ r }}.kept;
-#for slab in SLABS
-        total{{ slab }}[{{ r }}] *= fade[{{ r }}];
+        probs[{{ r }}] = select(vec4f(), safe_exp(s{{ r }}.value - row_max[{{ r }}]), s{{ r }}.visible);
+        row_sum[{{ r }}] = row_sum[{{ r }}] * alpha[{{ r }}] + sum4(probs[{{ r }}]);
+        probs[{{ r }}] *= s{{ r }}.dropout;
+#for d in DIM_TILES
+        acc{{ d }}[{{ r }}] *= alpha[{{ r }}];
 #endfor
 #endfor
-#for slab in SLABS
-        total{{ slab }} = weigh_v(total{{ slab }}, weights, rows_of_v(batch, head / p.sharing, tile), {{ 64 * slab }});
+#for d in DIM_TILES
+        acc{{ d }} = gemm_v(acc{{ d }}, probs, rows_v(batch, head / p.q_per_kv, tile), {{ 64 * d }});
 #endfor
     }
 
-    weight = across_row(weight, true);
-    weight = select(weight, vec4f(1.0), weight == vec4f());  // a query without keys gives 0
-    let share = poison() / weight;
-#for slab in SLABS
-    write_out(rows_of_out(batch, head, first), {{ 64 * slab }}, total{{ slab }}, share);
+    row_sum = row_reduce(row_sum, true);
+    row_sum = select(row_sum, vec4f(1.0), row_sum == vec4f());  // a fully masked query gives 0
+    let out_scale = nan_if_invalid() / row_sum;
+#for d in DIM_TILES
+    store_out(rows_out(batch, head, first), {{ 64 * d }}, acc{{ d }}, out_scale);
 #endfor
-#for r in range(4 if "record" in tensors else 0)
-    if quad_x() == 0 && i + {{ r }} < p.queries {
-        record_put(4 * (pair * p.queries + i + {{ r }}), 4, vec4f(peak[{{ r }}], log(weight[{{ r }}]), vec2f(run{{ r }})));
+#for r in range(4 if "stats" in tensors else 0)
+    if thread_col() == 0 && i + {{ r }} < p.seqlen_q {
+        stats_store4(4 * (batch_head * p.seqlen_q + i + {{ r }}), 4, vec4f(row_max[{{ r }}], log(row_sum[{{ r }}]), vec2f(keys{{ r }})));
     }
 #endfor
 }

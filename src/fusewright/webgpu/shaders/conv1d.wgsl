@@ -1,19 +1,19 @@
-// out[c, i] = bias[c] + Σ weight[c, j] · x[c, i + j − left]
+// out[c, i] = bias[c] + Σ weight[c, j] · x[c, i + j − pad_left]
 #from "common/tensors.wgsl" import bind with context
 #for name in ("x", "weight", "bias", "out")
 {{ bind(name) }}
 #endfor
 
-fn run(group: i32, t: i32) {
-    let i = group * THREADS + t;
+fn run(group: i32, tid: i32) {
+    let i = group * THREADS + tid;
     if i >= p.count {
         return;
     }
     let channel = i / p.length % p.channels;
-    let first = i % p.length - p.left;
-    var total = {{ "bias_one(channel)" if "bias" in tensors else "0.0" }};
-    for (var j = max(-first, 0); j < min(p.taps, p.length - first); j++) {
-        total += weight_one(channel * p.taps + j) * x_one(i - p.left + j);
+    let first = i % p.length - p.pad_left;
+    var acc = {{ "bias_load(channel)" if "bias" in tensors else "0.0" }};
+    for (var j = max(-first, 0); j < min(p.kernel_size, p.length - first); j++) {
+        acc += weight_load(channel * p.kernel_size + j) * x_load(i - p.pad_left + j);
     }
-    out_set(i, total);
+    out_store(i, acc);
 }

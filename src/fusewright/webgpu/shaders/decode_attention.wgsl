@@ -1,93 +1,94 @@
-// Attention for one new token: QK norm, RoPE, the cache write, and one head over one split of the cache.
+// Split-KV decode attention for one new token, fused with QK norm, RoPE and the KV cache write. A workgroup takes one
+// head over one split.
 //
-// Splits take turns at tiles of THREADS positions. The new token joins from workgroup memory, so no group reads
-// what another has just written. With several splits, `merge_splits` finishes the work.
+// Tiles of THREADS positions go to the splits round-robin. The new token is read from workgroup memory, so no workgroup
+// reads what another has just written. With several splits, `merge_splits.wgsl` combines their results.
 #from "common/tensors.wgsl" import bind with context
 #include "common/rotary.wgsl"
 #include "common/reduce.wgsl"
-#include "common/functions.wgsl"
-#set QUADS = (D + 3) // 4
-#set LINES = THREADS // QUADS
+#include "common/math.wgsl"
+#set VECS = (HEAD_DIM + 3) // 4
+#set V_ROWS = THREADS // VECS
 {{ bind("positions") }}
-{{ bind("out", D % 4 == 0 or SPLIT) }}
+{{ bind("out", HEAD_DIM % 4 == 0 or SPLIT) }}
 
-const QUADS = {{ QUADS }};
-const LINES = {{ LINES }};  // positions whose values are weighed at once
-var<workgroup> fresh: array<vec4f, 3 * QUADS>;  // the token's q, k and v
-var<workgroup> weights: array<f32, THREADS>;
-var<workgroup> totals: array<vec4f, THREADS>;
+const VECS = {{ VECS }};
+const V_ROWS = {{ V_ROWS }};  // rows of V that are accumulated in parallel
+var<workgroup> new_qkv: array<vec4f, 3 * VECS>;  // the new token's q, k and v
+var<workgroup> probs: array<f32, THREADS>;
+var<workgroup> partial_accs: array<vec4f, THREADS>;
 
-fn run(group: i32, t: i32) {
-    let head = group % p.heads;
-    let split = group / p.heads;
-    let kv_head = head / (p.heads / p.kv_heads);
-    let position = positions_one(p.row);
-    let d = t % QUADS * 4;
-    let line = t / QUADS;
-    let own = (p.row * p.heads + head) * D;
-    let shared_own = (p.row * p.kv_heads + kv_head) * D;
-    let stores = split == 0 && head % (p.heads / p.kv_heads) == 0;
-    if line == 0 {
-        fresh[t] = rotated_q(own, d, position) * (norm_of_q(own) * p.scale);
-    } else if line <= 2 {
-        var value = v_at(shared_own + d, D - d);
-        if line == 1 {
-            value = rotated_k(shared_own, d, position) * norm_of_k(shared_own);
+fn run(group: i32, tid: i32) {
+    let head = group % p.num_heads;
+    let split = group / p.num_heads;
+    let kv_head = head / (p.num_heads / p.num_kv_heads);
+    let position = positions_load(p.row);
+    let d = tid % VECS * 4;
+    let v_row = tid / VECS;
+    let q_base = (p.row * p.num_heads + head) * HEAD_DIM;
+    let kv_base = (p.row * p.num_kv_heads + kv_head) * HEAD_DIM;
+    let writes_cache = split == 0 && head % (p.num_heads / p.num_kv_heads) == 0;
+    if v_row == 0 {
+        new_qkv[tid] = rope_q(q_base, d, position) * (inv_rms_q(q_base) * p.scale);
+    } else if v_row <= 2 {
+        var value = v_load4(kv_base + d, HEAD_DIM - d);
+        if v_row == 1 {
+            value = rope_k(kv_base, d, position) * inv_rms_k(kv_base);
         }
-        fresh[t] = value;
-        cache_put(cached(position, line - 1, kv_head) + d, select(0, 4, stores), value);
+        new_qkv[tid] = value;
+        cache_store4(cache_offset(position, v_row - 1, kv_head) + d, select(0, 4, writes_cache), value);
     }
     workgroupBarrier();
 
-    // The first split starts from the new token. The others start from nothing.
-    var peak = LOWEST;
-    var weight = f32(split == 0 && t == 0);  // this thread's part of it
-    var total = select(vec4f(), fresh[2 * QUADS + t % QUADS], split == 0 && line == 0);
+    // The first split starts its online softmax from the new token. The others start empty.
+    var row_max = LOWEST;
+    var row_sum = f32(split == 0 && tid == 0);  // partial: over this thread's keys
+    var acc = select(vec4f(), new_qkv[2 * VECS + tid % VECS], split == 0 && v_row == 0);
     if split == 0 {
-        var products = vec4f();
-#for i in range(QUADS)
-        products += fresh[{{ i }}] * fresh[{{ QUADS + i }}];
+        var qk = vec4f();
+#for i in range(VECS)
+        qk += new_qkv[{{ i }}] * new_qkv[{{ VECS + i }}];
 #endfor
-        peak = sum4(products);
+        row_max = sum4(qk);
     }
-    for (var tile = max(position + 1 - p.window, 0) + split * THREADS; tile < position; tile += p.splits * THREADS) {
-        let key = cached(min(tile + t, position - 1), 0, kv_head);
-        var products = vec4f();
-#for i in range(QUADS)
-        products += fresh[{{ i }}] * cache_at(key + {{ 4 * i }}, 4);
+    for (var tile = max(position + 1 - p.window, 0) + split * THREADS; tile < position; tile += p.num_splits * THREADS) {
+        let key = cache_offset(min(tile + tid, position - 1), 0, kv_head);
+        var qk = vec4f();
+#for i in range(VECS)
+        qk += new_qkv[{{ i }}] * cache_load4(key + {{ 4 * i }}, 4);
 #endfor
-        let score = sum4(products);
-        let highest = max(peak, group_max(vec4f(score, 0.0, 0.0, 0.0)).x);
-        let shares = decay(vec4f(peak - highest, score - highest, 0.0, 0.0));
-        weights[t] = select(0.0, shares.y, tile + t < position);
-        weight = weight * shares.x + weights[t];
-        total *= shares.x;
-        peak = highest;
+        let score = sum4(qk);
+        let new_max = max(row_max, workgroup_max(vec4f(score, 0.0, 0.0, 0.0)).x);
+        let alpha_prob = safe_exp(vec4f(row_max - new_max, score - new_max, 0.0, 0.0));
+        probs[tid] = select(0.0, alpha_prob.y, tile + tid < position);
+        row_sum = row_sum * alpha_prob.x + probs[tid];
+        acc *= alpha_prob.x;
+        row_max = new_max;
         workgroupBarrier();
-        for (var first = line; first < min(THREADS, position - tile); first += 8 * LINES) {
+        for (var first = v_row; first < min(THREADS, position - tile); first += 8 * V_ROWS) {
 #for u in range(8)
             {
-                let j = first + {{ u }} * LINES;
-                let value = cache_at(cached(min(tile + j, position - 1), 1, kv_head) + d, 4);
-                total += select(0.0, weights[j % THREADS], j < THREADS) * value;
+                let j = first + {{ u }} * V_ROWS;
+                let value = cache_load4(cache_offset(min(tile + j, position - 1), 1, kv_head) + d, 4);
+                acc += select(0.0, probs[j % THREADS], j < THREADS) * value;
             }
 #endfor
         }
         workgroupBarrier();
     }
 
-    totals[t] = total;
-    weight = total_of(vec4f(weight, 0.0, 0.0, 0.0));
+    partial_accs[tid] = acc;
+    row_sum = workgroup_sum_all(vec4f(row_sum, 0.0, 0.0, 0.0));
     workgroupBarrier();
-    if line == 0 {
-        for (var i = 1; i < LINES; i++) {
-            total += totals[i * QUADS + t];
+    if v_row == 0 {
+        for (var i = 1; i < V_ROWS; i++) {
+            acc += partial_accs[i * VECS + tid];
         }
 #if SPLIT
-        out_put(group * (PADDED + 4) + d, 4, total);
-        out_put(group * (PADDED + 4) + PADDED, select(0, 4, t == 0), vec4f(peak, weight, 0.0, 0.0));
+        out_store4(group * (PADDED_DIM + 4) + d, 4, acc);
+        out_store4(group * (PADDED_DIM + 4) + PADDED_DIM, select(0, 4, tid == 0), vec4f(row_max, row_sum, 0.0, 0.0));
 #else
-        out_put(own + d, D - d, total / weight);
+        out_store4(q_base + d, HEAD_DIM - d, acc / row_sum);
 #endif
     }
 }

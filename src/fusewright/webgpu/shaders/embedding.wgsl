@@ -1,5 +1,5 @@
-// out[token] = w[ids[token]], for those ids that lie in this part of the matrix. A thread moves one chunk.
-// Without ids it writes out a run of rows.
+// out[token] = w[ids[token]], for the ids that lie in this part of the matrix. A thread copies one chunk.
+// Without ids it dequantises consecutive rows, from p.first_row on.
 #from "common/tensors.wgsl" import bind with context
 #from "common/weights.wgsl" import weights with context
 {{ weights("w") }}
@@ -8,16 +8,16 @@
 
 const CHUNKS = {{ (WIDTH + CHUNK - 1) // CHUNK }};
 
-fn run(group: i32, t: i32) {
-    let token = (group * THREADS + t) / CHUNKS;
-    let c = (group * THREADS + t) % CHUNKS;
-    let id = {{ "ids_one(token)" if "ids" in tensors else "p.skipped + token" }};
+fn run(group: i32, tid: i32) {
+    let token = (group * THREADS + tid) / CHUNKS;
+    let c = (group * THREADS + tid) % CHUNKS;
+    let id = {{ "ids_load(token)" if "ids" in tensors else "p.first_row + token" }};
     let valid = id >= 0 && id < p.rows;
-    if token >= p.tokens || (valid && (id < p.from_row || id >= p.to_row)) {
+    if token >= p.num_tokens || (valid && (id < p.part_start || id >= p.part_end)) {
         return;
     }
-    let chunk = w_chunk(select(0, id - p.from_row, valid), c);
+    let chunk = w_chunk(select(0, id - p.part_start, valid), c);
 #for i in range(0, CHUNK, 4)
-    out_put(token * {{ WIDTH }} + c * {{ CHUNK }} + {{ i }}, {{ WIDTH - i }} - c * {{ CHUNK }}, select(vec4f(nan()), w_quad{{ i // 4 }}(chunk), valid));
+    out_store4(token * {{ WIDTH }} + c * {{ CHUNK }} + {{ i }}, {{ WIDTH - i }} - c * {{ CHUNK }}, select(vec4f(nan()), w_quad{{ i // 4 }}(chunk), valid));
 #endfor
 }

@@ -1,115 +1,115 @@
-// out = activation(a · b + bias), one TILE × TILE block for each workgroup.
+// out = activation(a · b + bias), with one TILE × TILE output tile for each workgroup.
 //
-// Slices DEPTH deep pass through workgroup memory, stored depth first. Each thread keeps SIDE × SIDE blocks of
-// 4 × 4 results in registers, and fetches the next slice while it multiplies the present one.
+// Tiles of a and b, BLOCK_K deep, are staged in workgroup memory with K outermost. Each thread accumulates
+// THREAD_TILES × THREAD_TILES tiles of 4 × 4 in registers, and prefetches the next K tile while it multiplies this one.
 #from "common/tensors.wgsl" import bind with context
-#include "common/functions.wgsl"
-#set ACROSS = TILE // 4 // SIDE
-#set BLOCKS = TILE * DEPTH // 16
-#set DEPTHS = [UNROLL, DEPTH] | min
-{{ bind("a", ALIGNED[0]) }}
-{{ bind("b", ALIGNED[1]) }}
+#include "common/math.wgsl"
+#set SIDE_THREADS = TILE // 4 // THREAD_TILES
+#set FRAGMENTS = TILE * BLOCK_K // 16
+#set K_UNROLL = [UNROLL, BLOCK_K] | min
+{{ bind("a", ALIGNED_A) }}
+{{ bind("b", ALIGNED_B) }}
 {{ bind("bias") }}
 {{ bind("out", ALIGNED_OUT) }}
 
 const TILE = {{ TILE }};
-const DEPTH = {{ DEPTH }};
-const ACROSS = {{ ACROSS }};  // threads along either side
+const BLOCK_K = {{ BLOCK_K }};
+const SIDE_THREADS = {{ SIDE_THREADS }};  // threads along each side of the tile
 
-// [depth][side][thread]. Nested, so that constant indices need no bounds check.
-alias Slices = array<array<array<vec4f, ACROSS>, {{ SIDE }}>, DEPTH>;
+// [k][thread tile][thread]. The arrays are nested, so that constant indices need no bounds check.
+alias SharedTile = array<array<array<vec4f, SIDE_THREADS>, {{ THREAD_TILES }}>, BLOCK_K>;
 
 #for x in "ab"
-#set along_k = ALONG_K[loop.index0]
-var<workgroup> slices_{{ x }}: Slices;
+#set k_major = K_MAJOR[loop.index0]
+var<workgroup> smem_{{ x }}: SharedTile;
 
-// A thread fetches 4 × 4 elements. This is which: the quad of rows of a or columns of b, and the first depth.
-// Neighbours in memory go to neighbouring threads, without bank conflicts.
-fn share_{{ x }}() -> vec2i {
-    let i = thread % {{ BLOCKS }};
-#if along_k
-    return vec2i(i / (2 * DEPTH) * 8 + i % 8, i / 8 % (DEPTH / 4) * 4);
+// The 4 × 4 fragment that this thread loads: the index of its four rows of a or columns of b, and its first k.
+// Adjacent threads load adjacent memory, and store it without bank conflicts.
+fn fragment_of_{{ x }}() -> vec2i {
+    let i = thread % {{ FRAGMENTS }};
+#if k_major
+    return vec2i(i / (2 * BLOCK_K) * 8 + i % 8, i / 8 % (BLOCK_K / 4) * 4);
 #else
     return vec2i(i % (TILE / 4), i / (TILE / 4) * 4);
 #endif
 }
 
-// Nothing here may use the values, or the thread would wait for them.
-fn fetch_{{ x }}(batch: i32, corner: i32, k: i32) -> mat4x4f {
-    let own = vec2i(corner + 4 * share_{{ x }}().x, k + share_{{ x }}().y).{{ "xy" if along_k else "yx" }};
-    let first = p.{{ x }}_start + batch * p.{{ x }}_batch + own.x * p.{{ x }}_stride + own.y;
-    return mat4x4f({% for j in range(4) %}{{ x }}_at(first + {{ j }} * p.{{ x }}_stride, 4), {% endfor %});
+// Nothing here may use the loaded values, or the thread would stall on them.
+fn prefetch_{{ x }}(batch: i32, origin: i32, k: i32) -> mat4x4f {
+    let coord = vec2i(origin + 4 * fragment_of_{{ x }}().x, k + fragment_of_{{ x }}().y).{{ "xy" if k_major else "yx" }};
+    let first = p.{{ x }}_offset + batch * p.{{ x }}_batch_stride + coord.x * p.{{ x }}_stride + coord.y;
+    return mat4x4f({% for j in range(4) %}{{ x }}_load4(first + {{ j }} * p.{{ x }}_stride, 4), {% endfor %});
 }
 
-// Depths past the end become 0. Rows and columns past it give results that are not stored.
-fn stage_{{ x }}(fetched: mat4x4f, k: i32) {
-    let own = share_{{ x }}();
-    let by_depth = {{ "transpose(fetched)" if along_k else "fetched" }};
+// Elements past K become 0. Rows past M and columns past N give results that are not stored.
+fn stage_{{ x }}(fragment: mat4x4f, k: i32) {
+    let coord = fragment_of_{{ x }}();
+    let by_k = {{ "transpose(fragment)" if k_major else "fragment" }};
 #for j in range(4)
-    slices_{{ x }}[own.y + {{ j }}][own.x / ACROSS][own.x % ACROSS] =
-        {{ "select(vec4f(), by_depth[%d], k + own.y + %d < p.k)" % (j, j) if RAGGED else "by_depth[%d]" % j }};
+    smem_{{ x }}[coord.y + {{ j }}][coord.x / SIDE_THREADS][coord.x % SIDE_THREADS] =
+        {{ "by_k[%d]" % j if EVEN_K else "select(vec4f(), by_k[%d], k + coord.y + %d < p.k)" % (j, j) }};
 #endfor
 }
 #endfor
 
-#macro fetch(k)
-#if BLOCKS == THREADS
-        fetched = fetch_a(batch, top, {{ k }});
-        fetched_b = fetch_b(batch, side, {{ k }});
+#macro prefetch(k)
+#if FRAGMENTS == THREADS
+        fragment = prefetch_a(batch, m_start, {{ k }});
+        fragment_b = prefetch_b(batch, n_start, {{ k }});
 #else
-        if t < {{ BLOCKS }} {
-            fetched = fetch_a(batch, top, {{ k }});
-        } else if t < {{ 2 * BLOCKS }} {
-            fetched = fetch_b(batch, side, {{ k }});
+        if tid < {{ FRAGMENTS }} {
+            fragment = prefetch_a(batch, m_start, {{ k }});
+        } else if tid < {{ 2 * FRAGMENTS }} {
+            fragment = prefetch_b(batch, n_start, {{ k }});
         }
 #endif
 #endmacro
 
-fn run(group: i32, t: i32) {
-    // Eight rows of tiles advance together, to share b in the cache.
+fn run(group: i32, tid: i32) {
+    // Grouped ordering: eight rows of tiles advance together, to reuse b in the cache.
     let tiles = vec2i(ceil_div(p.m, TILE), ceil_div(p.n, TILE));
     let batch = group / (tiles.x * tiles.y);
-    let within = group % (tiles.x * tiles.y);
-    let band = within / (8 * tiles.y) * 8;
-    let height = min(tiles.x - band, 8);
-    let top = (band + within % (8 * tiles.y) % height) * TILE;
-    let side = within % (8 * tiles.y) / height * TILE;
-    // A warp covers 4 × 8 threads' blocks, so that its reads of a slice are mostly broadcasts.
-    let y = t / (4 * ACROSS) * 4 + t % 32 / 8;
-    let x = t / 32 % (ACROSS / 8) * 8 + t % 8;
+    let tile_id = group % (tiles.x * tiles.y);
+    let first_tile_m = tile_id / (8 * tiles.y) * 8;
+    let group_size_m = min(tiles.x - first_tile_m, 8);
+    let m_start = (first_tile_m + tile_id % (8 * tiles.y) % group_size_m) * TILE;
+    let n_start = tile_id % (8 * tiles.y) / group_size_m * TILE;
+    // A warp covers 4 × 8 thread tiles, so that most of its reads of workgroup memory are broadcasts.
+    let y = tid / (4 * SIDE_THREADS) * 4 + tid % 32 / 8;
+    let x = tid / 32 % (SIDE_THREADS / 8) * 8 + tid % 8;
 
-#for i in range(4 * SIDE)
-#for j in range(SIDE)
-    var total{{ i }}{{ j }} = vec4f();
+#for i in range(4 * THREAD_TILES)
+#for j in range(THREAD_TILES)
+    var acc{{ i }}{{ j }} = vec4f();
 #endfor
 #endfor
-    var fetched: mat4x4f;
-    var fetched_b: mat4x4f;
-{{ fetch("0") }}
-    for (var k = 0; k < p.k; k += DEPTH) {
+    var fragment: mat4x4f;
+    var fragment_b: mat4x4f;
+{{ prefetch("0") }}
+    for (var k = 0; k < p.k; k += BLOCK_K) {
         workgroupBarrier();
-#if BLOCKS == THREADS
-        stage_a(fetched, k);
-        stage_b(fetched_b, k);
+#if FRAGMENTS == THREADS
+        stage_a(fragment, k);
+        stage_b(fragment_b, k);
 #else
-        if t < {{ BLOCKS }} {
-            stage_a(fetched, k);
-        } else if t < {{ 2 * BLOCKS }} {
-            stage_b(fetched, k);
+        if tid < {{ FRAGMENTS }} {
+            stage_a(fragment, k);
+        } else if tid < {{ 2 * FRAGMENTS }} {
+            stage_b(fragment, k);
         }
 #endif
         workgroupBarrier();
-{{ fetch("k + DEPTH") }}
-        {{ "for (var first = 0; first < DEPTH; first += %d) {" % DEPTHS if DEPTHS < DEPTH else "{ const first = 0;" }}
-#for depth in range(DEPTHS)
+{{ prefetch("k + BLOCK_K") }}
+        {{ "for (var first = 0; first < BLOCK_K; first += %d) {" % K_UNROLL if K_UNROLL < BLOCK_K else "{ const first = 0;" }}
+#for kk in range(K_UNROLL)
             {
-#for s in range(SIDE)
-                let left{{ s }} = slices_a[first + {{ depth }}][{{ s }}][y];
-                let right{{ s }} = slices_b[first + {{ depth }}][{{ s }}][x];
+#for s in range(THREAD_TILES)
+                let a_vec{{ s }} = smem_a[first + {{ kk }}][{{ s }}][y];
+                let b_vec{{ s }} = smem_b[first + {{ kk }}][{{ s }}][x];
 #endfor
-#for i in range(4 * SIDE)
-#for j in range(SIDE)
-                total{{ i }}{{ j }} = fma(vec4f(left{{ i // 4 }}[{{ i % 4 }}]), right{{ j }}, total{{ i }}{{ j }});
+#for i in range(4 * THREAD_TILES)
+#for j in range(THREAD_TILES)
+                acc{{ i }}{{ j }} = fma(vec4f(a_vec{{ i // 4 }}[{{ i % 4 }}]), b_vec{{ j }}, acc{{ i }}{{ j }});
 #endfor
 #endfor
             }
@@ -117,18 +117,18 @@ fn run(group: i32, t: i32) {
         }
     }
 
-#for i in range(4 * SIDE)
-#for j in range(SIDE)
-    finish(batch, top + {{ i // 4 * 4 * ACROSS + i % 4 }} + 4 * y, side + {{ 4 * ACROSS * j }} + 4 * x, total{{ i }}{{ j }});
+#for i in range(4 * THREAD_TILES)
+#for j in range(THREAD_TILES)
+    epilogue(batch, m_start + {{ i // 4 * 4 * SIDE_THREADS + i % 4 }} + 4 * y, n_start + {{ 4 * SIDE_THREADS * j }} + 4 * x, acc{{ i }}{{ j }});
 #endfor
 #endfor
 }
 
-fn finish(batch: i32, row: i32, column: i32, total: vec4f) {
-    let left = p.n - column;
-    if row < p.m && left > 0 {
-        let place = (batch * p.m + row) * p.stride + p.column + column;
-        let result = {{ ACTIVATION or "" }}(total{{ " + bias_at(p.column + column, left)" if "bias" in tensors }});
-        out_put(place, left, result{{ " + out_at(place, left)" if ADDS }});
+fn epilogue(batch: i32, row: i32, column: i32, acc: vec4f) {
+    let remaining = p.n - column;
+    if row < p.m && remaining > 0 {
+        let index = (batch * p.m + row) * p.out_stride + p.n_offset + column;
+        let result = {{ ACTIVATION or "" }}(acc{{ " + bias_load4(p.n_offset + column, remaining)" if "bias" in tensors }});
+        out_store4(index, remaining, result{{ " + out_load4(index, remaining)" if ACCUMULATE }});
     }
 }

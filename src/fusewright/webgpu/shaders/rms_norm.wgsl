@@ -1,25 +1,25 @@
 // out = v · weight / sqrt(mean(v²) + eps), where v = x + residual.
-#from "common/tensors.wgsl" import along_row, bind with context
+#from "common/tensors.wgsl" import for_each_vec4, bind with context
 #include "common/reduce.wgsl"
-#for name in ("x", "residual", "weight", "out", "total")
+#for name in ("x", "residual", "weight", "out", "residual_out")
 {{ bind(name, ALIGNED) }}
 #endfor
 
-fn input(i: i32, left: i32) -> vec4f {
-    return x_at(i, left){{ " + residual_at(i, left)" if "residual" in tensors }};
+fn input(i: i32, remaining: i32) -> vec4f {
+    return x_load4(i, remaining){{ " + residual_load4(i, remaining)" if "residual" in tensors }};
 }
 
-fn run(row: i32, t: i32) {
+fn run(row: i32, tid: i32) {
     let base = row * p.width;
     var squares = vec4f();
-#call along_row("input(base + c, left)")
+#call for_each_vec4("input(base + c, remaining)")
     squares += value * value;
 #endcall
-    let scale = inverseSqrt(total_of(squares) / f32(p.width) + p.eps);
-#call along_row("input(base + c, left)", again=true)
-    out_put(base + c, left, value * scale{{ " * weight_at(c, left)" if "weight" in tensors }});
-#if "total" in tensors
-    total_put(base + c, left, value);
+    let inv_rms = inverseSqrt(workgroup_sum_all(squares) / f32(p.width) + p.eps);
+#call for_each_vec4("input(base + c, remaining)", reuse=true)
+    out_store4(base + c, remaining, value * inv_rms{{ " * weight_load4(c, remaining)" if "weight" in tensors }});
+#if "residual_out" in tensors
+    residual_out_store4(base + c, remaining, value);
 #endif
 #endcall
 }

@@ -1,27 +1,27 @@
-// out = x · cos + partner · sin, where channel d pairs with d ± rotated / 2. The gradient is its transpose.
+// out = x · cos + rotate_half(x) · sin, where element d pairs with d ± rotary_dim / 2. BACKWARD applies the transpose.
 #from "common/tensors.wgsl" import bind with context
 #for name in ("x", "cosines", "sines", "out")
 {{ bind(name) }}
 #endfor
 
-fn run(group: i32, t: i32) {
-    let i = group * THREADS + t;
+fn run(group: i32, tid: i32) {
+    let i = group * THREADS + tid;
     if i >= p.count {
         return;
     }
-    let d = i % p.channels;
-    var value = x_one(i);
-    if d < p.rotated {
-        let line = i / p.channels;
-        let angle = (line / (p.heads * p.tokens) % p.batches * p.tokens + line % p.tokens) * p.rotated + d;
-        let early = d < p.rotated / 2;
-        let apart = select(-p.rotated / 2, p.rotated / 2, early);
-#if TRANSPOSED
-        let sine = select(-1.0, 1.0, early) * sines_one(angle + apart);
+    let d = i % p.head_dim;
+    var value = x_load(i);
+    if d < p.rotary_dim {
+        let row = i / p.head_dim;
+        let angle = (row / (p.num_heads * p.seqlen) % p.cos_batch_size * p.seqlen + row % p.seqlen) * p.rotary_dim + d;
+        let first_half = d < p.rotary_dim / 2;
+        let partner_offset = select(-p.rotary_dim / 2, p.rotary_dim / 2, first_half);
+#if BACKWARD
+        let sine = select(-1.0, 1.0, first_half) * sines_load(angle + partner_offset);
 #else
-        let sine = select(1.0, -1.0, early) * sines_one(angle);
+        let sine = select(1.0, -1.0, first_half) * sines_load(angle);
 #endif
-        value = value * cosines_one(angle) + x_one(i + apart) * sine;
+        value = value * cosines_load(angle) + x_load(i + partner_offset) * sine;
     }
-    out_set(i, value);
+    out_store(i, value);
 }

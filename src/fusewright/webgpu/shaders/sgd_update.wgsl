@@ -1,21 +1,21 @@
-// One step of SGD, as PyTorch takes it.
+// One step of PyTorch's SGD.
 #from "common/tensors.wgsl" import bind with context
 {{ bind("param", true) }}
 {{ bind("grad", true) }}
 {{ bind("momentum_buffer", true) }}
 {{ bind("lr") }}
 
-fn run(group: i32, t: i32) {
-    let i = 4 * (group * THREADS + t);
+fn run(group: i32, tid: i32) {
+    let i = 4 * (group * THREADS + tid);
     if i >= p.count {
         return;
     }
-    let old = param_at(i, 4);
-    var direction = grad_at(i, 4) + p.decay * old;
+    let param_value = param_load4(i, 4);
+    var update = grad_load4(i, 4) + p.weight_decay * param_value;
 #if "momentum_buffer" in tensors
-    let velocity = p.momentum * momentum_buffer_at(i, 4) + direction;
-    momentum_buffer_put(i, 4, velocity);
-    direction = {{ "direction + p.momentum * velocity" if NESTEROV else "velocity" }};
+    let velocity = p.momentum * momentum_buffer_load4(i, 4) + update;
+    momentum_buffer_store4(i, 4, velocity);
+    update = {{ "update + p.momentum * velocity" if NESTEROV else "velocity" }};
 #endif
-    param_put(i, 4, old - {{ "lr_one(0)" if "lr" in tensors else "p.lr" }} * direction);
+    param_store4(i, 4, param_value - {{ "lr_load(0)" if "lr" in tensors else "p.lr" }} * update);
 }

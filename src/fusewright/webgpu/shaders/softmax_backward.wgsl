@@ -1,18 +1,18 @@
-// out = x · (grad − Σ grad x), where x is the softmax.
-#from "common/tensors.wgsl" import along_row, bind with context
+// out = x · (grad − Σ grad x), where x is the softmax's output.
+#from "common/tensors.wgsl" import for_each_vec4, bind with context
 #include "common/reduce.wgsl"
 #for name in ("x", "grad", "out")
 {{ bind(name, ALIGNED) }}
 #endfor
 
-fn run(row: i32, t: i32) {
+fn run(row: i32, tid: i32) {
     let base = row * p.width;
     var products = vec4f();
-#call along_row("x_at(base + c, left)")
-    products += value * grad_at(base + c, left);
+#call for_each_vec4("x_load4(base + c, remaining)")
+    products += value * grad_load4(base + c, remaining);
 #endcall
-    let mean = total_of(products);
-#call along_row("x_at(base + c, left)", again=true)
-    out_put(base + c, left, value * (grad_at(base + c, left) - mean));
+    let delta = workgroup_sum_all(products);
+#call for_each_vec4("x_load4(base + c, remaining)", reuse=true)
+    out_store4(base + c, remaining, value * (grad_load4(base + c, remaining) - delta));
 #endcall
 }

@@ -1,14 +1,14 @@
-// The sum and the maximum over a workgroup, of four numbers at once. Every thread must call these
-// together, and every thread gets the result. Subgroups may have any size from 4 up.
+// Workgroup-wide sum and max, of four values at once. Every thread must call these together, and every thread gets
+// the result. Subgroups may have any size from 4 up.
 
 var<workgroup> partials: array<vec4f, {{ THREADS // 4 if SUBGROUPS else THREADS }}>;
 
 fn plus(a: vec4f, b: vec4f) -> vec4f { return a + b; }
 
-#for name, combine, within_subgroup in (("sum", "plus", "subgroupAdd"), ("max", "max", "subgroupMax"))
-fn group_{{ name }}(own: vec4f) -> vec4f {
+#for name, combine, subgroup_op in (("sum", "plus", "subgroupAdd"), ("max", "max", "subgroupMax"))
+fn workgroup_{{ name }}(value: vec4f) -> vec4f {
 #if SUBGROUPS
-    var result = {{ within_subgroup }}(own);
+    var result = {{ subgroup_op }}(value);
     if subgroup.z == 1u {
         return result;
     }
@@ -21,15 +21,15 @@ fn group_{{ name }}(own: vec4f) -> vec4f {
         result = {{ combine }}(result, partials[i]);
     }
 #else
-    // Two steps, of eight numbers and then of an eighth of the threads, take fewer barriers than a tree.
-    partials[thread] = own;
+    // Two levels, over 8 and then THREADS / 8 values, take fewer barriers than a tree.
+    partials[thread] = value;
     workgroupBarrier();
     if thread < THREADS / 8 {
-        var eight = own;
+        var partial = value;
         for (var i = 1; i < 8; i++) {
-            eight = {{ combine }}(eight, partials[thread + i * (THREADS / 8)]);
+            partial = {{ combine }}(partial, partials[thread + i * (THREADS / 8)]);
         }
-        partials[thread] = eight;
+        partials[thread] = partial;
     }
     workgroupBarrier();
     var result = partials[0];
@@ -42,4 +42,4 @@ fn group_{{ name }}(own: vec4f) -> vec4f {
 }
 #endfor
 
-fn total_of(own: vec4f) -> f32 { return group_sum(vec4f(sum4(own), 0.0, 0.0, 0.0)).x; }
+fn workgroup_sum_all(value: vec4f) -> f32 { return workgroup_sum(vec4f(sum4(value), 0.0, 0.0, 0.0)).x; }

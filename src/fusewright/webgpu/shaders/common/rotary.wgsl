@@ -1,46 +1,46 @@
-// The QK norm and RoPE of a generator. `waves` holds, for each position, D / 2 cosines and then as many sines.
-// A cache is [positions, keys and values, KV heads, PADDED channels].
+// QK norm and RoPE for the generator. For each position, `cos_sin` holds HEAD_DIM / 2 cosines and then as many sines.
+// `norm_weight` holds q's weight and then k's. The KV cache is [positions, 2, num_kv_heads, PADDED_DIM].
 #from "common/tensors.wgsl" import bind with context
-#for name in ("q", "k", "v", "gains", "waves")
+#for name in ("q", "k", "v", "norm_weight", "cos_sin")
 {{ bind(name) }}
 #endfor
 {{ bind("cache", true) }}
 
-const D = {{ D }};
-const PADDED = {{ (D + 3) // 4 * 4 }};
+const HEAD_DIM = {{ HEAD_DIM }};
+const PADDED_DIM = {{ (HEAD_DIM + 3) // 4 * 4 }};
 
-fn cached(position: i32, values: i32, kv_head: i32) -> i32 {
-    return ((2 * position + values) * p.kv_heads + kv_head) * PADDED;
+fn cache_offset(position: i32, is_value: i32, kv_head: i32) -> i32 {
+    return ((2 * position + is_value) * p.num_kv_heads + kv_head) * PADDED_DIM;
 }
 
 #for x in "qk"
-// Channels d to d + 3 of the head at `base`. They are not yet divided by its RMS.
-fn rotated_{{ x }}(base: i32, d: i32, position: i32) -> vec4f {
+// Elements d to d + 3 of the head at `base`, weighted and rotated, but not yet divided by its RMS.
+fn rope_{{ x }}(base: i32, d: i32, position: i32) -> vec4f {
     var result = vec4f();
 #for j in range(4)
     {
-        let own = min(d + {{ j }}, D - 1);
-        let other = (own + D / 2) % D;
-        var pair = vec2f({{ x }}_one(base + own), select(1.0, -1.0, own < D / 2) * {{ x }}_one(base + other));
-#if "gains" in tensors
-        pair *= vec2f(gains_one({{ "D + " if x == "k" }}own), gains_one({{ "D + " if x == "k" }}other));
+        let dim = min(d + {{ j }}, HEAD_DIM - 1);
+        let partner = (dim + HEAD_DIM / 2) % HEAD_DIM;
+        var pair = vec2f({{ x }}_load(base + dim), select(1.0, -1.0, dim < HEAD_DIM / 2) * {{ x }}_load(base + partner));
+#if "norm_weight" in tensors
+        pair *= vec2f(norm_weight_load({{ "HEAD_DIM + " if x == "k" }}dim), norm_weight_load({{ "HEAD_DIM + " if x == "k" }}partner));
 #endif
-        let angle = position * D + own % (D / 2);
-        result[{{ j }}] = pair.x * waves_one(angle) + pair.y * waves_one(angle + D / 2);
+        let angle = position * HEAD_DIM + dim % (HEAD_DIM / 2);
+        result[{{ j }}] = pair.x * cos_sin_load(angle) + pair.y * cos_sin_load(angle + HEAD_DIM / 2);
     }
 #endfor
-    return select(vec4f(), result, d + LANES < vec4i(D));
+    return select(vec4f(), result, d + LANES < vec4i(HEAD_DIM));
 }
 
 // 1 / RMS, or 1 if the model has no QK norm.
-fn norm_of_{{ x }}(base: i32) -> f32 {
-#if "gains" in tensors
+fn inv_rms_{{ x }}(base: i32) -> f32 {
+#if "norm_weight" in tensors
     var squares = vec4f();
-    for (var d = 0; d < D; d += 4) {
-        let value = {{ x }}_at(base + d, D - d);
+    for (var d = 0; d < HEAD_DIM; d += 4) {
+        let value = {{ x }}_load4(base + d, HEAD_DIM - d);
         squares += value * value;
     }
-    return inverseSqrt(sum4(squares) / f32(D) + p.eps);
+    return inverseSqrt(sum4(squares) / f32(HEAD_DIM) + p.eps);
 #else
     return 1.0;
 #endif

@@ -1,16 +1,17 @@
-// `find_peak_and_weight()` declares `found`: a row's highest score and its Σ exp(score − highest), from one pass.
-// The shader defines `score(i, left)`, and the row's `base`.
-#from "common/tensors.wgsl" import along_row with context
+// `online_softmax()` declares `max_sum`: the row's max score and its Σ exp(score − max), computed in one pass.
+// The shader defines `score(i, remaining)`, and the row's offset `base`.
+#from "common/tensors.wgsl" import for_each_vec4 with context
 
-#macro find_peak_and_weight()
-    var peak = LOWEST;
-    var weight = 0.0;
-#call along_row("score(base + c, left)")
-    let inside = LANES < vec4i(left);
-    let highest = max(peak, max4(select(vec4f(LOWEST), value, inside)));
-    weight = weight * decay(vec4f(peak - highest)).x + sum4(select(vec4f(), decay(value - highest), inside));
-    peak = highest;
+#macro online_softmax()
+    var thread_max = LOWEST;
+    var thread_sum = 0.0;
+#call for_each_vec4("score(base + c, remaining)")
+    let mask = LANES < vec4i(remaining);
+    let new_max = max(thread_max, max4(select(vec4f(LOWEST), value, mask)));
+    thread_sum = thread_sum * safe_exp(vec4f(thread_max - new_max)).x
+        + sum4(select(vec4f(), safe_exp(value - new_max), mask));
+    thread_max = new_max;
 #endcall
-    let overall = group_max(vec4f(peak, 0.0, 0.0, 0.0)).x;
-    let found = vec2f(overall, total_of(vec4f(weight * decay(vec4f(peak - overall)).x, 0.0, 0.0, 0.0)));
+    let row_max = workgroup_max(vec4f(thread_max, 0.0, 0.0, 0.0)).x;
+    let max_sum = vec2f(row_max, workgroup_sum_all(vec4f(thread_sum * safe_exp(vec4f(thread_max - row_max)).x, 0.0, 0.0, 0.0)));
 #endmacro

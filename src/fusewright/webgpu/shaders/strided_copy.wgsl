@@ -1,5 +1,5 @@
-// A strided view of src goes to dst, from p.offset on. Only whole words can be stored, so a thread makes one.
-// Where everything is aligned, an element and a word are both 16 bytes.
+// Copies a strided view of src to dst, from p.dst_offset on. Only whole words can be stored, so a thread assembles one.
+// When everything is aligned, an element and a word are both a 16-byte vector.
 #from "common/tensors.wgsl" import declare with context
 {{ declare("src", WORD) }}
 {{ declare("dst", WORD) }}
@@ -7,9 +7,9 @@
 const PER_WORD = {{ PER_WORD }};
 const BITS = {{ 32 // PER_WORD }}u;
 
-fn element(position: i32) -> {{ WORD }} {
+fn load_element(position: i32) -> {{ WORD }} {
     var rest = position;
-    var i = p.start;
+    var i = p.src_offset;
 #for d in range(DIMS)
 #if loop.last
     i += rest * p.stride{{ d }};
@@ -21,18 +21,18 @@ fn element(position: i32) -> {{ WORD }} {
     return src[i / PER_WORD]{{ " >> (BITS * u32(i % PER_WORD))" if PER_WORD > 1 }};
 }
 
-fn run(group: i32, t: i32) {
-    let word = p.offset / PER_WORD + group * THREADS + t;
-    let first = word * PER_WORD - p.offset;
+fn run(group: i32, tid: i32) {
+    let word = p.dst_offset / PER_WORD + group * THREADS + tid;
+    let first = word * PER_WORD - p.dst_offset;
     if first >= p.count {
         return;
     }
 #if PER_WORD == 1
-    dst[word] = element(first);
+    dst[word] = load_element(first);
 #else
     var value = dst[word];
     for (var j = max(-first, 0); j < min(PER_WORD, p.count - first); j++) {
-        value = insertBits(value, element(first + j), BITS * u32(j), BITS);
+        value = insertBits(value, load_element(first + j), BITS * u32(j), BITS);
     }
     dst[word] = value;
 #endif

@@ -3,9 +3,9 @@
 {{ bind("labels") }}
 {{ bind("out") }}
 
-fn run(group: i32, t: i32) {
-    let i = group * THREADS + t;
+fn run(group: i32, tid: i32) {
+    let i = group * THREADS + tid;
     if i < p.count {
-        out_set(i, f32(labels_one(i) != p.ignored));
+        out_store(i, f32(labels_load(i) != p.ignore_index));
     }
 }

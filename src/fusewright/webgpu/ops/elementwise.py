@@ -1,0 +1,141 @@
+"""Elementwise ops. They broadcast as PyTorch's do, and either operand of add, sub or mul may be a number."""
+
+import numbers
+from typing import Any
+
+import numpy as np
+
+from fusewright.runtime.checks import Checks
+from fusewright.runtime.layout import cdiv
+from fusewright.webgpu.core import Core
+from fusewright.webgpu.ops.reduce import sum_to_size
+from fusewright.webgpu.tensor import Shape, Tensor, coalesce_dims, contiguous_strides
+
+Operand = Tensor | float
+Gradients = tuple[Tensor | None, Tensor | None]  # None for an operand that is a number
+
+
+def add(self: Core, a: Operand, b: Operand, *, out: Tensor | None = None) -> Tensor:
+    return pointwise(self, "add", _broadcast_shape(self, "add", out, a=a, b=b), a, b, out=out)
+
+
+def sub(self: Core, a: Operand, b: Operand, *, out: Tensor | None = None) -> Tensor:
+    return pointwise(self, "sub", _broadcast_shape(self, "sub", out, a=a, b=b), a, b, out=out)
+
+
+def mul(self: Core, a: Operand, b: Operand, *, out: Tensor | None = None) -> Tensor:
+    return pointwise(self, "mul", _broadcast_shape(self, "mul", out, a=a, b=b), a, b, out=out)
+
+
+def relu(self: Core, x: Tensor, *, out: Tensor | None = None) -> Tensor:
+    return pointwise(self, "relu", same_shape(self, "relu", out, x=x), x, out=out)
+
+
+def silu(self: Core, x: Tensor, *, out: Tensor | None = None) -> Tensor:
+    return pointwise(self, "silu", same_shape(self, "silu", out, x=x), x, out=out)
+
+
+def swiglu(self: Core, gate: Tensor, up: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """`silu(gate) * up`"""
+    return pointwise(self, "swiglu", same_shape(self, "swiglu", out, gate=gate, up=up), gate, up, out=out)
+
+
+def add_backward(self: Core, grad_out: Tensor, a: Operand, b: Operand) -> Gradients:
+    return _binary_backward(self, "add_backward", grad_out, a, b, (1.0, 1.0))
+
+
+def sub_backward(self: Core, grad_out: Tensor, a: Operand, b: Operand) -> Gradients:
+    return _binary_backward(self, "sub_backward", grad_out, a, b, (1.0, -1.0))
+
+
+def mul_backward(self: Core, grad_out: Tensor, a: Operand, b: Operand) -> Gradients:
+    return _binary_backward(self, "mul_backward", grad_out, a, b, (b, a))
+
+
+def relu_backward(self: Core, grad_out: Tensor, x: Tensor) -> Tensor:
+    shape = same_shape(self, "relu_backward", None, x=x, grad_out=grad_out)
+    return pointwise(self, "relu_backward", shape, x, grad_out)
+
+
+def silu_backward(self: Core, grad_out: Tensor, x: Tensor) -> Tensor:
+    shape = same_shape(self, "silu_backward", None, x=x, grad_out=grad_out)
+    return pointwise(self, "silu_backward", shape, x, grad_out, 1.0)
+
+
+def swiglu_backward(self: Core, grad_out: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    shape = same_shape(self, "swiglu_backward", None, gate=gate, up=up, grad_out=grad_out)
+    grad_gate = pointwise(self, "silu_backward", shape, gate, grad_out, up)
+    grad_up = pointwise(self, "swiglu", shape, gate, grad_out)
+    return grad_gate, grad_up
+
+
+def pointwise(
+    core: Core, formula: str, shape: Shape, *operands: Operand, out: Tensor | None = None
+) -> Tensor:
+    """Apply one of the formulas in `elementwise.wgsl`, which calls the operands a, b and c. No checks."""
+    out = core.empty(shape, op=formula) if out is None else out
+    named = dict(zip("abc", operands, strict=False))
+    tensors = {name: x for name, x in named.items() if isinstance(x, Tensor)}
+    uniforms = {name: float(x) for name, x in named.items() if not isinstance(x, Tensor)}
+    uniforms["count"] = out.size
+    broadcast = tuple(name for name, x in tensors.items() if x.size != out.size)
+    dims = []
+    if broadcast:
+        dims = coalesce_dims(shape, *[contiguous_strides(tensors[name].shape, shape) for name in broadcast])
+    for i, (size, strides) in enumerate(dims):
+        uniforms[f"size{i}"] = size
+        uniforms |= {f"{name}_stride{i}": stride for name, stride in zip(broadcast, strides, strict=True)}
+    core.run(
+        "elementwise",
+        cdiv(out.size, 4 * 256),
+        tensors,
+        {"out": out},
+        uniforms,
+        FORMULA=formula,
+        OPERANDS="".join(named),
+        BROADCAST=broadcast,
+        DIMS=len(dims),
+    )
+    return out
+
+
+def same_shape(core: Core, op: str, out: Tensor | None, **tensors: Tensor) -> Shape:
+    """Check that the tensors and `out` have one shape, and return it."""
+    shape = None
+    for name, tensor in tensors.items():
+        core.check(op, name, tensor, shape)
+        shape = tensor.shape
+    return _broadcast_shape(core, op, out, **tensors)
+
+
+def _broadcast_shape(core: Core, op: str, out: Tensor | None, **operands: Any) -> Shape:
+    """Check that the operands broadcast, to the shape of `out` if it is given, and return that shape."""
+    shapes = []
+    for name, x in operands.items():
+        if not isinstance(x, numbers.Real):
+            core.check(op, name, x)
+            shapes.append(x.shape)
+    try:
+        shape = shapes[0] if len(set(shapes)) == 1 else np.broadcast_shapes(*shapes)
+    except ValueError:
+        Checks(op).fail(
+            " and ".join(operands), "broadcast together", " and ".join(str(list(s)) for s in shapes)
+        )
+    if out is not None:
+        core.check(op, "out", out, shape, dtypes=("float32",))
+    return shape
+
+
+def _binary_backward(
+    core: Core, op: str, grad_out: Tensor, a: Operand, b: Operand, derivatives: tuple[Operand, Operand]
+) -> Gradients:
+    """The gradients never alias `grad_out` or each other, since they may be updated in place."""
+    shape = _broadcast_shape(core, op, None, a=a, b=b)
+    core.check(op, "grad_out", grad_out, shape)
+    grad_a, grad_b = (
+        sum_to_size(core, pointwise(core, "mul", shape, grad_out, derivative), x.shape)
+        if isinstance(x, Tensor)
+        else None
+        for x, derivative in zip((a, b), derivatives, strict=True)
+    )
+    return grad_a, grad_b

@@ -1,0 +1,185 @@
+"""The GEMV and GEMM launches, and the choice between them. Nothing here checks its arguments.
+
+With few rows a projection is bound by reading the weights, and `gemv.wgsl` reads them once. With more,
+`matmul.wgsl` runs a tiled GEMM. Both take weights in any float dtype, also when split into parts.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from fusewright.runtime.layout import cdiv, clamp, next_power_of_2
+from fusewright.webgpu.core import Core
+from fusewright.webgpu.ops.elementwise import swiglu
+from fusewright.webgpu.ops.embeddings import look_up, weight_chunk_size
+from fusewright.webgpu.ops.rowwise import rms_norm
+from fusewright.webgpu.tensor import Tensor
+
+MAX_GEMV_ROWS = 16
+MAX_DEQUANTIZED_BYTES = 64 * 2**20
+MIN_LARGE_TILES = 96  # with fewer tiles of 128, tiles of 64 occupy more of the GPU
+
+
+class Projection(NamedTuple):
+    weight: Tensor  # [out_features, in_features]
+    bias: Tensor | None = None
+
+
+class GemmOperand(NamedTuple):
+    """A batch of matrices within a tensor."""
+
+    tensor: Tensor
+    stride: int  # the leading dimension: elements between stored rows
+    transposed: bool  # whether it is stored as the transpose of its role in `a @ b`
+    batch_stride: int = 0
+    offset: int = 0
+
+
+class Epilogue(NamedTuple):
+    """What happens to a result between the bias and the store."""
+
+    activation: str | None = None
+    accumulate: bool = False  # add it to the output, in place of overwriting that
+
+
+PLAIN_STORE = Epilogue()
+
+
+def project(
+    self: Core, x: Tensor, projections: Sequence[Projection], *, norm: tuple[Tensor, float] | None = None,
+    activation: str | None = None, residual: Tensor | None = None, op: str = "linear",
+) -> list[Tensor]:  # fmt: skip
+    """`activation(rms_norm(x) @ weight.T + bias)` for each projection, without checks.
+
+    `norm` is the norm's `(weight, eps)`. The activation "swiglu" makes one result of two projections.
+    If `residual` is given, the result is added to it in place.
+    """
+    *leading, in_features = x.shape
+    problems = [projections] if activation == "swiglu" else [[projection] for projection in projections]
+    outs = [residual or self.empty((*leading, problem[0].weight.shape[0]), op=op) for problem in problems]
+    m = max(out.size // max(out.shape[-1], 1) for out in outs)
+    is_split = any(weight.parts for weight, _ in projections)
+    bindings = 1 + (norm is not None) + len(outs) + sum(1 + (bias is not None) for _, bias in projections)
+    use_gemv, epilogue = m <= MAX_GEMV_ROWS and in_features > 0, Epilogue(activation, residual is not None)
+    if use_gemv and not is_split and bindings <= self.limits.bindings:
+        _gemv(self, x, norm, problems, outs, m, 0, epilogue)
+        return outs
+    if activation == "swiglu":
+        gate, up = project(self, x, projections, norm=norm, op=op)
+        return [swiglu(self, gate, up, out=outs[0])]
+    if norm is not None and not use_gemv:
+        x = rms_norm(self, x, *norm)
+    for (weight, bias), out in zip(projections, outs, strict=True):
+        for n_offset, part in weight.pieces():
+            if use_gemv:
+                _gemv(self, x, norm, [[Projection(part, bias)]], [out], m, n_offset, epilogue)
+            else:
+                linear = _dense_linear if part.is_plain else _quantized_linear
+                linear(self, x, part, bias, out, m, n_offset, epilogue)
+    return outs
+
+
+def gemm(
+    core: Core, a: GemmOperand, b: GemmOperand, out: Tensor, batch_size: int, m: int, n: int, k: int, *,
+    n_offset: int = 0, bias: Tensor | None = None, epilogue: Epilogue = PLAIN_STORE,
+) -> None:  # fmt: skip
+    """`a @ b + bias` goes through the epilogue into `out`, from column `n_offset` on."""
+    tile, thread_tiles, block_k = gemm_config(batch_size, m, n, core.limits.workgroup_bytes)
+    uniforms = {"m": m, "n": n, "k": k, "n_offset": n_offset, "out_stride": out.shape[-1]}
+    for name, x in (("a", a), ("b", b)):
+        uniforms[f"{name}_stride"] = x.stride
+        uniforms[f"{name}_batch_stride"] = x.batch_stride
+        uniforms[f"{name}_offset"] = x.offset
+    core.run(
+        "matmul",
+        batch_size * cdiv(m, tile) * cdiv(n, tile),
+        {"a": a.tensor, "b": b.tensor, "bias": bias},
+        {"out": out},
+        uniforms,
+        flops=2.0 * batch_size * m * n * k,
+        TILE=tile,
+        THREAD_TILES=thread_tiles,
+        BLOCK_K=block_k,
+        EVEN_K=k % block_k == 0,
+        K_MAJOR=(not a.transposed, b.transposed),
+        ALIGNED_A=(a.stride | a.offset | (m if a.transposed else k)) % 4 == 0,
+        ALIGNED_B=(b.stride | b.offset | (k if b.transposed else n)) % 4 == 0,
+        ALIGNED_OUT=(n | n_offset | out.shape[-1]) % 4 == 0,
+        ACTIVATION=epilogue.activation,
+        ACCUMULATE=epilogue.accumulate,
+    )
+
+
+def gemm_config(batch_size: int, m: int, n: int, workgroup_bytes: int) -> tuple[int, int, int]:
+    """The side of a workgroup's square tile, a thread's 4 × 4 tiles along each side, and `block_k`."""
+    if min(m, n) > 64 and batch_size * cdiv(m, 128) * cdiv(n, 128) >= MIN_LARGE_TILES:
+        return 128, 2, 32 if workgroup_bytes >= 2**15 else 16
+    return 64, 1, 32
+
+
+def gemv_config(
+    m: int, num_chunks: int, chunk: int, out_features: Sequence[int], num_weights: int
+) -> tuple[int, int, int]:
+    """A workgroup's threads, `block_m` and `block_n`. `out_features` has an entry for each problem."""
+    threads = clamp(next_power_of_2(cdiv(num_chunks, 4)), 32 if num_chunks <= 32 else 64, 256)
+    if m > 1:
+        return threads, min(next_power_of_2(m), 4), 4 // num_weights
+    if chunk == 8 or num_weights > 1 or len(out_features) > 1:
+        return threads, 1, 2
+    return threads, 1, 8 if out_features[0] >= 2**15 else 4  # reuses each load of x for more packed weights
+
+
+def _dense_linear(
+    core: Core, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, m: int, n_offset: int,
+    epilogue: Epilogue,
+) -> None:  # fmt: skip
+    n, k = weight.shape
+    a, b = GemmOperand(x, k, transposed=False), GemmOperand(weight, k, transposed=True)
+    gemm(core, a, b, out, 1, m, n, k, n_offset=n_offset, bias=bias, epilogue=epilogue)
+
+
+def _quantized_linear(
+    core: Core, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, m: int, n_offset: int,
+    epilogue: Epilogue,
+) -> None:  # fmt: skip
+    """Dequantise the weight to float32 a chunk of rows at a time, and run a dense GEMM on each."""
+    n, k = weight.shape
+    chunk_rows = max(min(MAX_DEQUANTIZED_BYTES, core.limits.binding_bytes) // (16 * k), 1) * 4
+    for first_row in range(0, n, chunk_rows):
+        dequantized = core.empty((min(chunk_rows, n - first_row), k))
+        look_up(core, None, weight, dequantized, first_row)
+        _dense_linear(core, x, dequantized, bias, out, m, n_offset + first_row, epilogue)
+
+
+def _gemv(
+    core: Core, x: Tensor, norm: tuple[Tensor, float] | None, problems: Sequence[Sequence[Projection]],
+    outs: list[Tensor], m: int, n_offset: int, epilogue: Epilogue,
+) -> None:  # fmt: skip
+    """A grouped GEMV in one dispatch. A problem has one output and one weight, or two for SwiGLU."""
+    k, num_weights = x.shape[-1], len(problems[0])
+    chunk = weight_chunk_size([weight for problem in problems for weight, _ in problem])
+    out_features = [problem[0].weight.shape[0] for problem in problems]
+    threads, block_m, block_n = gemv_config(m, cdiv(k, chunk), chunk, out_features, num_weights)
+    norm_weight, eps = norm or (None, 0.0)
+    reads: dict[str, Any] = {"x": x, "norm_weight": norm_weight}
+    uniforms, num_blocks = {"m": m, "n_offset": n_offset, "eps": float(eps)}, 0
+    for j, (problem, n, out) in enumerate(zip(problems, out_features, outs, strict=True)):
+        for i, (weight, bias) in enumerate(problem):
+            reads |= {f"w{j}{i}": weight, f"bias{j}{i}": bias}
+        uniforms |= {f"first_block{j}": num_blocks, f"n{j}": n, f"out_stride{j}": out.shape[-1]}
+        num_blocks += cdiv(n, block_n)
+    core.run(
+        "gemv",
+        num_blocks * cdiv(m, block_m),
+        reads,
+        {f"out{j}": out for j, out in enumerate(outs)},
+        uniforms,
+        THREADS=threads,
+        WIDTH=k,
+        CHUNK=chunk,
+        BLOCK_M=block_m,
+        BLOCK_N=block_n,
+        NUM_PROBLEMS=len(problems),
+        NUM_WEIGHTS=num_weights,
+        ACTIVATION=epilogue.activation,
+        ACCUMULATE=epilogue.accumulate,
+    )

@@ -1,0 +1,131 @@
+"""`matmul`, its gradients, and the fused linear layers. `gemm.py` launches their kernels."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fusewright.runtime.checks import Checks
+from fusewright.webgpu.core import Core
+from fusewright.webgpu.ops.gemm import Epilogue, GemmOperand, Projection, gemm, project
+from fusewright.webgpu.ops.reduce import sum_to_size
+from fusewright.webgpu.tensor import Shape, Tensor, contiguous_strides
+
+
+def matmul(
+    self: Core, a: Tensor, b: Tensor, *, transpose_a: bool = False, transpose_b: bool = False
+) -> Tensor:
+    """As `torch.matmul`. The flags swap an operand's last two dimensions, at no cost."""
+    lhs, rhs, out_shape = _check_matmul(self, "matmul", a, b, transpose_a, transpose_b)
+    trans_a, trans_b = bool(transpose_a) and a.ndim > 1, bool(transpose_b) and b.ndim > 1
+    return _bmm(self, lhs, rhs, trans_a, trans_b).reshape(out_shape)
+
+
+def matmul_backward(
+    self: Core, grad_out: Tensor, a: Tensor, b: Tensor, *, transpose_a: bool = False,
+    transpose_b: bool = False,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    lhs, rhs, out_shape = _check_matmul(self, "matmul_backward", a, b, transpose_a, transpose_b)
+    self.check("matmul_backward", "grad_out", grad_out, out_shape)
+    trans_a, trans_b = bool(transpose_a) and a.ndim > 1, bool(transpose_b) and b.ndim > 1
+    if rhs.ndim == 2 and not trans_a:  # a linear layer: its weight's gradient is one GEMM over all rows
+        lhs = lhs.reshape(math.prod(lhs.shape[:-1]), lhs.shape[-1])
+    batch_shape, m, n = _out_dims(lhs, rhs, trans_a, trans_b)
+    grad = grad_out.reshape(*batch_shape, m, n)
+    grad_a = _bmm(self, rhs, grad, trans_b, True) if trans_a else _bmm(self, grad, rhs, False, not trans_b)
+    grad_b = _bmm(self, grad, lhs, True, trans_a) if trans_b else _bmm(self, lhs, grad, not trans_a, False)
+    return (
+        sum_to_size(self, grad_a, lhs.shape).reshape(a.shape),
+        sum_to_size(self, grad_b, rhs.shape).reshape(b.shape),
+    )
+
+
+def qkv_projection(
+    self: Core, x: Tensor, wq: Tensor, wk: Tensor, wv: Tensor, bq: Tensor | None = None,
+    bk: Tensor | None = None, bv: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    projections = [
+        _check_projection(self, "qkv_projection", x, weight, bias, f"w{name}", f"b{name}")
+        for name, weight, bias in (("q", wq, bq), ("k", wk, bk), ("v", wv, bv))
+    ]
+    q, k, v = project(self, x, projections, op="qkv_projection")
+    return q, k, v
+
+
+def gate_up_swiglu(self: Core, x: Tensor, w_gate: Tensor, w_up: Tensor) -> Tensor:
+    gate = _check_projection(self, "gate_up_swiglu", x, w_gate, None, "w_gate")
+    self.check("gate_up_swiglu", "w_up", w_up, w_gate.shape, in_parts=True)
+    return project(self, x, [gate, Projection(w_up)], activation="swiglu", op="gate_up_swiglu")[0]
+
+
+def linear_gelu(
+    self: Core, x: Tensor, weight: Tensor, bias: Tensor | None = None, *, approximate: str = "none"
+) -> Tensor:
+    projection = _check_projection(self, "linear_gelu", x, weight, bias)
+    Checks("linear_gelu").choice("approximate", approximate, ("none", "tanh"))
+    activation = "gelu" if approximate == "none" else "gelu_tanh"
+    return project(self, x, [projection], activation=activation, op="linear_gelu")[0]
+
+
+def _check_projection(
+    core: Core, op: str, x: Tensor, weight: Tensor, bias: Any, weight_name: str = "weight",
+    bias_name: str = "bias",
+) -> Projection:  # fmt: skip
+    core.check(op, "x", x, least_dims=1)
+    core.check(op, weight_name, weight, ("outputs", x.shape[-1]), in_parts=True)
+    if bias is not None:
+        core.check(op, bias_name, bias, weight.shape[:1])
+    return Projection(weight, bias)
+
+
+def _check_matmul(
+    core: Core, op: str, a: Tensor, b: Tensor, trans_a: bool, trans_b: bool
+) -> tuple[Tensor, Tensor, Shape]:
+    """Returns both operands with at least two dimensions, and the shape of the result."""
+    core.check(op, "a", a, least_dims=1)
+    core.check(op, "b", b, least_dims=1, in_parts=op == "matmul")
+    *m, k = a.shape[-2:][:: -1 if trans_a else 1]  # for a vector, m or n is empty
+    b_k, *n = b.shape[-2:][:: -1 if trans_b else 1]
+    got = f"{list(a.shape)}{' transposed' * bool(trans_a)} and {list(b.shape)}{' transposed' * bool(trans_b)}"
+    if k != b_k:
+        Checks(op).fail("a and b", "have the same inner size", got)
+    try:
+        batch_shape = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    except ValueError:
+        Checks(op).fail("a and b", "have leading dimensions that broadcast together", got)
+    return a if m else a.reshape(1, k), b if n else b.reshape(k, 1), (*batch_shape, *m, *n)
+
+
+def _out_dims(a: Tensor, b: Tensor, trans_a: bool, trans_b: bool) -> tuple[Shape, int, int]:
+    """The batch shape, M and N."""
+    batch_shape = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    return batch_shape, a.shape[-1 if trans_a else -2], b.shape[-2 if trans_b else -1]
+
+
+def _bmm(core: Core, a: Tensor, b: Tensor, trans_a: bool, trans_b: bool) -> Tensor:
+    """A batched matmul with broadcasting. A `b` that is split into parts takes one GEMM for each."""
+    if b.ndim == 2 and trans_b and not trans_a:
+        return project(core, a, [Projection(b)], op="matmul")[0]
+    batch_shape, m, n = _out_dims(a, b, trans_a, trans_b)
+    out, batch_size = core.empty((*batch_shape, m, n), op="matmul"), math.prod(batch_shape)
+    lhs = _batched_operand(core, a, batch_shape, trans_a)
+    if b.ndim == 2 and not trans_a:  # fold the batch into M
+        batch_size, m = 1, batch_size * m
+    for first_row, part in b.pieces():
+        rhs = _batched_operand(core, part, batch_shape, trans_b)
+        if trans_b:  # the parts split N
+            part_n, k = part.shape[-2:]
+            gemm(core, lhs, rhs, out, batch_size, m, part_n, k, n_offset=first_row)
+        else:  # the parts split K
+            lhs_part = lhs._replace(offset=first_row * lhs.stride if trans_a else first_row)
+            epilogue = Epilogue(accumulate=first_row > 0)
+            gemm(core, lhs_part, rhs, out, batch_size, m, n, part.shape[-2], epilogue=epilogue)
+    return out
+
+
+def _batched_operand(core: Core, x: Tensor, batch_shape: Shape, transposed: bool) -> GemmOperand:
+    """A single matrix is broadcast with a batch stride of 0. Any other broadcast is materialised."""
+    num_matrices, shape = math.prod(x.shape[:-2]), (*batch_shape, *x.shape[-2:])
+    if num_matrices not in (1, math.prod(batch_shape)):
+        x = core.gather(x, shape, contiguous_strides(x.shape, shape))
+    return GemmOperand(x, x.shape[-1], transposed, 0 if num_matrices == 1 else math.prod(x.shape[-2:]))

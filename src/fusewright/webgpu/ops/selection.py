@@ -1,0 +1,66 @@
+"""Top-k selection without sorting the row."""
+
+import math
+
+from fusewright.runtime.checks import Checks
+from fusewright.runtime.layout import cdiv
+from fusewright.webgpu.core import Core, Tensors
+from fusewright.webgpu.tensor import Tensor
+
+MAX_WIDTH = 2**24  # the shaders count elements in float32
+CHUNK = 32  # elements per maximum in `chunk_max`
+
+
+def top_k(self: Core, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """As `fusewright.top_k`, with int32 indices. Its time grows with k²."""
+    self.check("top_k", "x", x, least_dims=1)
+    *leading, width = x.shape
+    Checks("top_k").integer("the last dimension of x", width, 0, MAX_WIDTH)
+    Checks("top_k").integer("k", k, 0, width)
+    values, indices, selected = (
+        self.empty((*leading, int(k)), dtype, "top_k") for dtype in ("float32", "int32", "int32")
+    )
+    if values.size:
+        uniforms, aligned = {"width": width, "k": int(k)}, width % 4 == 0
+        self.run(
+            "top_k",
+            math.prod(leading),
+            {"x": x, "maxima": chunk_max(self, x)},
+            {"selected": selected},
+            uniforms,
+            flops=200.0 * x.size,
+            SAMPLING=False,
+            ALIGNED=aligned,
+        )
+        self.run(
+            "top_k_sort",
+            cdiv(values.size, 256),
+            {"x": x, "selected": selected},
+            {"values": values, "indices": indices},
+            uniforms | {"count": values.size},
+            flops=50.0 * k * values.size,
+            SAMPLING=False,
+            ALIGNED=aligned,
+        )
+    return values, indices
+
+
+def chunk_max(core: Core, x: Tensor, penalty_inputs: Tensors | None = None) -> Tensor:
+    """The largest sort key in each chunk of each row.
+
+    The sampler passes `penalty_inputs`, with which the repetition penalty is first applied to `x` in place.
+    """
+    width = x.shape[-1]
+    maxima = core.empty((x.size // width, cdiv(width, CHUNK)), "int32")
+    reads, writes = ({"x": x}, {}) if penalty_inputs is None else (penalty_inputs, {"x": x})
+    core.run(
+        "chunk_max",
+        cdiv(maxima.size, 64),
+        reads,
+        {**writes, "maxima": maxima},
+        {"width": width, "total_chunks": maxima.size},
+        THREADS=64,
+        SAMPLING=penalty_inputs is not None,
+        ALIGNED=width % 4 == 0,
+    )
+    return maxima
