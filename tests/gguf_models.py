@@ -12,7 +12,8 @@ import pytest
 import torch
 
 from fusewright.bench import gguf_files
-from fusewright.llm.gguf.checkpoint import LAYER_NAMES, NAMES
+from fusewright.llm.models.dense import GGUF_NAMES, HF_NAMES
+from fusewright.llm.models.family import translate
 
 
 def vocabulary(tokenizer, pre):
@@ -59,9 +60,7 @@ def with_weights_of(path, model):
         if model.config.model_type == "llama" and re.search(r"attn_[qk]\.", tensor.name):
             pairs = values.unflatten(0, (-1, model.config.head_dim))
             values = torch.cat((pairs[:, 0::2], pairs[:, 1::2]), 1).flatten(0, 1)
-        name = ".".join(
-            ({"blk": "model.layers"} | NAMES | LAYER_NAMES).get(part, part) for part in tensor.name.split(".")
-        )
+        name = translate(tensor.name, GGUF_NAMES, HF_NAMES)
         model.get_parameter(name).data.copy_(values)
         kinds.add(tensor.tensor_type.name)
     return model, kinds

@@ -57,17 +57,25 @@ def pretend(card):
 
 
 def meta_model(settings, dtype, quantize=None):
+    """The CUDA back end, for one layer."""
     import transformers
 
-    from fusewright.llm.config import read_config
-    from fusewright.llm.placing import place, to_be_quantized
-    from fusewright.llm.weights import expected_shapes
+    from fusewright.llm.backends.device import TorchDeviceModel
+    from fusewright.llm.loader.weights import HostWeights
+    from fusewright.llm.models.registry import family_of
+    from fusewright.llm.models.weights import weight_shapes
 
-    config = read_config(transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(dict(settings)))
-    config = dataclasses.replace(config, windows=config.windows[:1])
-    tensors = {name: torch.empty(shape, device="meta") for name, shape in expected_shapes(config).items()}
-    tensors = to_be_quantized(tensors, quantize) if quantize else tensors
-    return place(config, tensors, torch.device("meta"), dtype, share=False)
+    family = family_of(settings["model_type"])
+    spec = family.build_spec(transformers.CONFIG_MAPPING[family.model_type].from_dict(dict(settings)))
+    spec = dataclasses.replace(spec, layers=spec.layers[:1])
+    shapes = weight_shapes(spec, family.names)
+    weights = HostWeights(
+        spec, family.names, {name: torch.zeros(()).expand(shape) for name, shape in shapes.items()}
+    )
+    weights.tensors = {name: tensor.to("meta") for name, tensor in weights.tensors.items()}
+    if quantize:
+        weights.quantize(quantize)
+    return TorchDeviceModel(weights, torch.device("meta"), dtype, share=False).new_backend("triton")
 
 
 def run_op(spec, shape, dtype):
@@ -85,20 +93,18 @@ def run_optimizer(dtype):
     fw.optim.AdamW([param]).step()
 
 
-def run_prompt(model, length):
-    from fusewright.llm.cache import Cache, Span
-    from fusewright.llm.forward import forward
-    from fusewright.llm.fused.short_prompt import prompt_steps
+def run_prefill(backend, length):
+    from fusewright.llm.backends.cuda.runner import CudaRunner
+    from fusewright.llm.engine.request import Request, SamplingParams
+    from fusewright.llm.engine.runner import WorkItem
+    from fusewright.llm.models.forward import forward
 
-    cache = Cache(model)
-    cache.reserve(length + 256)
-    forward(model, prompt_steps(model, [Span(cache, length % 3, [0] * length)]))
+    item = WorkItem(Request([0] * (length + 3), 256, SamplingParams()), length % 3, length)
+    forward(backend.model, CudaRunner(backend, 1)._prefill_steps([item]))
 
 
-def run_decode(model, rows):
-    from fusewright.llm.fused.decoder import FusedDecoder
-
-    FusedDecoder(model, rows).launch_step()
+def run_decode(backend, rows):
+    backend.new_runner(rows).steps.run()
 
 
 def run_every_kernel(qwen):
@@ -118,15 +124,15 @@ def run_every_kernel(qwen):
     run_optimizer(torch.bfloat16)
     for rows in (16, 512):
         run_op(specs()["quantized_linear"], (rows, 1536, 1536, 4), torch.bfloat16)
-    run_prompt(qwen, 100)
-    run_prompt(qwen, 1000)
+    run_prefill(qwen, 100)
+    run_prefill(qwen, 1000)
     run_attention(128, torch.bfloat16)  # whose keys sum over whole groups
     run_attention(128, torch.bfloat16, cu_seqlens=torch.empty(9, dtype=torch.int32, device="meta"))
 
 
-def run_attention(channels, dtype, **options):
+def run_attention(head_dim, dtype, **options):
     spec = dataclasses.replace(specs()["attention"], options=options)
-    run_op(spec, (1, 32, 8, 4096, 4096, channels), dtype)
+    run_op(spec, (1, 32, 8, 4096, 4096, head_dim), dtype)
 
 
 def run_training_ops(tokens):
@@ -147,10 +153,10 @@ def run_every_variant(limits):
         run_op(specs()["ffn"], (rows, width, 2048), dtype)
     for n, dtype in itertools.product((4, 16), (torch.bfloat16, torch.float32)):
         run_op(specs()["mhc_pre"], (8192, n, 1024), dtype)
-    for channels, dtype in itertools.product((64, 128, 256), (torch.bfloat16, torch.float32)):
-        run_attention(channels, dtype)
+    for head_dim, dtype in itertools.product((64, 128, 256), (torch.bfloat16, torch.float32)):
+        run_attention(head_dim, dtype)
         run_attention(
-            channels, dtype, mask=torch.empty(4096, 4096, device="meta"), softcap=30.0, dropout_p=0.1
+            head_dim, dtype, mask=torch.empty(4096, 4096, device="meta"), softcap=30.0, dropout_p=0.1
         )
     mlp = specs()["swiglu_mlp"]
     frozen_w_down = dataclasses.replace(mlp, op=lambda *args: mlp.op(*args[:3], args[3].detach()))
@@ -162,13 +168,13 @@ def run_every_variant(limits):
             run_decode(meta_model(SHAPES["qwen2.5-1.5b"], torch.bfloat16, format), rows)
     widest = meta_model({**SHAPES["qwen3-0.6b"], "head_dim": 256}, torch.float16)
     for model in (widest, meta_model(SHAPES["smollm2-135m"], torch.float32)):
-        run_prompt(model, 100)
+        run_prefill(model, 100)
         run_decode(model, 1)
         run_decode(model, 8)
 
 
 def before_its_wait(kernel):
-    """How a chained kernel touches global memory while the one ahead of it may still be running."""
+    """How a PDL kernel touches global memory while the previous one may still be running."""
     start, waits, _ = kernel.asm.get("ptx", "").partition("griddepcontrol.wait")
     return sorted(set(re.findall(r"\b(ld|st|atom|red)\.\S*global", start))) if waits else []
 
@@ -193,7 +199,7 @@ def main(card, exhaustive):
 
         before = len(compiled)
         for length in (*range(1, 40), 64, 255, 256, 300, 313, 2048):
-            run_prompt(qwen, length)
+            run_prefill(qwen, length)
         for rows in range(2, 17):
             run_decode(qwen, rows)
         for tokens in (1, 16, 17):

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fusewright.ops.common.activations import activate_with_slope
+from fusewright.ops.common.activations import activate_with_grad
 from fusewright.ops.sample.kernels import multinomial
 
 
@@ -15,7 +15,7 @@ def multinomial_kernel(weights, out, uniform):
 @triton.jit
 def activation_probe(x, values, derivatives, ACTIVATION):
     i = tl.program_id(0) * 4096 + tl.arange(0, 4096)
-    value, derivative = activate_with_slope(tl.load(x + i).to(tl.float32), ACTIVATION)
+    value, derivative = activate_with_grad(tl.load(x + i).to(tl.float32), ACTIVATION)
     tl.store(values + i, value)
     tl.store(derivatives + i, derivative)
 

@@ -1,6 +1,7 @@
 """What the source may import."""
 
 import ast
+import graphlib
 import re
 import sys
 import tomllib
@@ -31,6 +32,37 @@ def test_imports_run_one_way():
         assert package != "fusewright" or other == part or DEPTH[other] < DEPTH[part], (
             f"{file} imports {other}"
         )
+
+
+def module_graph():
+    """From each module to the modules of ours that it imports, also lazily or only for typing."""
+    modules = {
+        ".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): file
+        for file in PACKAGE.rglob("*.py")
+    }
+    names, graph = {file: name for name, file in modules.items()}, {name: set() for name in modules}
+    for file, _, parts in imports():
+        prefixes = (".".join(parts[:count]) for count in range(len(parts), 0, -1))
+        graph[names[file]].add(next((name for name in prefixes if name in modules), parts[0]))
+    return graph
+
+
+def test_there_is_no_import_cycle():
+    graph = module_graph()
+    graphlib.TopologicalSorter({name: used - {name} for name, used in graph.items()}).prepare()
+
+
+def test_the_generators_parts_import_one_way():
+    order = ["engine", "text", "models", "loader", "backends", "api"]
+    for name, used in module_graph().items():
+        own, *others = (re.match(r"fusewright\.llm\.(\w+)|", module)[1] for module in (name, *used))
+        assert not own or all(order.index(other) <= order.index(own) for other in others if other), name
+
+
+def test_the_engine_imports_only_itself_and_the_standard_library():
+    engine = {name: used for name, used in module_graph().items() if name.startswith("fusewright.llm.engine")}
+    assert "fusewright.llm.engine.scheduler" in engine
+    assert set().union(*engine.values()) <= {*engine, *sys.stdlib_module_names}
 
 
 def test_every_package_that_is_imported_is_declared():

@@ -1,6 +1,9 @@
 """Backend choice, imports, and whether `compare` can tell wrong from right."""
 
+import gc
 import threading
+import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -151,3 +154,39 @@ def test_compare_catches_a_wrong_sampler(wrong, monkeypatch):
 
     monkeypatch.setattr(fw.testing, "sample", faulty)
     assert not fw.testing.compare(faulty, torch.randn(4000, 30) * 2, top_k=20)
+
+
+@pytest.mark.kernels
+def test_a_direct_launch_keeps_its_compiled_kernel_alive():
+    from fusewright.runtime.launch import direct
+
+    class Compiled:
+        function = packed_metadata = None
+        run = SimpleNamespace(global_scratch_size=1)
+
+    compiled, site = Compiled(), direct.CallSite("probe", (1, 1, 1), 0, [], {})
+    alive, launch = weakref.ref(compiled), direct.bind(compiled, site, [torch.ones(4)], print, [])
+    del compiled
+    gc.collect()
+    assert launch is not print and alive() is not None
+    del launch
+    gc.collect()
+    assert alive() is None
+    assert direct.bind(object(), site, [torch.ones(4)], print, []) is print  # as if Triton had changed
+
+
+@pytest.mark.gpu
+def test_a_launch_outlives_tritons_cache():
+    """As when two threads compile one kernel, and the second replaces the first's entry."""
+    from probes import copy_probe
+
+    from fusewright.runtime.launch import Launch
+
+    source, out = torch.randn(8, device=DEVICE), torch.zeros(2, 8, device=DEVICE)
+    launch = Launch(copy_probe, (1,), DEVICE, read_from=0, write_from=0, write_step=8)
+    alive = weakref.ref(launch.through_triton((source, out[0])))
+    launch(source, out[0])
+    copy_probe.device_caches.clear()
+    gc.collect()
+    launch(source, out[1])
+    assert alive() is not None and torch.equal(out[1], source)

@@ -11,7 +11,7 @@ from torch import Tensor
 from fusewright.ops.fourier_derivatives import fourier_derivatives
 from fusewright.ops.sample import sample
 from fusewright.ops.sample.filters import Filters
-from fusewright.ops.sample.reference import ranked_weights
+from fusewright.ops.sample.reference import sorted_weights
 from fusewright.runtime.backend import backend
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.spec import Random
@@ -146,7 +146,7 @@ def _compare_samples(
     filters = Filters.checked(Checks("sample"), temperature, top_k, top_p, min_p)
     if filters.temperature == 0:
         filters = Filters(temperature=1.0, top_p=0.0)  # only the first token is kept
-    weights, ids = ranked_weights(logits.detach().double().reshape(-1, logits.shape[-1]), *filters)
+    weights, ids = sorted_weights(logits.detach().double().reshape(-1, logits.shape[-1]), *filters)
     probs = weights / weights.sum(-1, keepdim=True)
     hit = ids == sampled.reshape(-1, 1)
     token_prob, token_cdf = (probs * hit).sum(-1).cpu(), (probs.cumsum(-1) * hit).sum(-1).cpu()

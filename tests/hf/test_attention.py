@@ -38,9 +38,9 @@ def test_padding_windows_and_packing(settings, name):
     twin.load_state_dict(model.state_dict())
     want = logits_and_grad(model, **INPUTS[name])
     assert "flash attention" in fw.patch(model).fused["model.layers.0.self_attn"]
-    with kernels("attention_kernel", "key_gradient_kernel") as names:
+    with kernels("attention_kernel", "attention_dkdv_kernel") as names:
         torch.testing.assert_close(logits_and_grad(model, **INPUTS[name]), want, rtol=1e-4, atol=1e-5)
-        assert ("find_documents_kernel" in names) == name.startswith("packed")
+        assert ("seq_bounds_kernel" in names) == name.startswith("packed")
         count = len(names)
         torch.testing.assert_close(logits_and_grad(twin, **INPUTS[name]), want)
         assert len(names) == count
@@ -48,7 +48,7 @@ def test_padding_windows_and_packing(settings, name):
 
 def test_packed_sequences_do_not_attend_to_each_other():
     fw.patch(model := build())
-    with kernels("find_documents_kernel"), torch.no_grad():
+    with kernels("seq_bounds_kernel"), torch.no_grad():
         packed = model(IDS, position_ids=POSITIONS, use_cache=False).logits
         torch.testing.assert_close(packed[1, 2:], model(IDS[1:, 2:]).logits[0], rtol=1e-4, atol=1e-5)
 

@@ -101,7 +101,9 @@ def test_deepseek_v4():
     patched.gradient_checkpointing_enable()
     assert assert_matches(patched, plain, rtol=1e-3, **batch()).count("mhc_project_kernel") == 4
     patched.model.layers[0].ffn_hc.register_forward_hook(lambda module, args, out: None)
-    assert "mhc_post_kernel" not in assert_matches(patched, plain, "mhc_weigh_kernel", rtol=1e-3, **batch())
+    assert "mhc_post_kernel" not in assert_matches(
+        patched, plain, "mhc_coefficients_kernel", rtol=1e-3, **batch()
+    )
 
 
 def test_one_instance_changes_keeps_its_parameters_and_can_be_restored():

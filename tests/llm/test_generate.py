@@ -11,8 +11,9 @@ from support import DEVICE, GPU, kernels
 
 import fusewright as fw
 from fusewright.bench.shapes import SHAPES, random_model
-from fusewright.llm import cache, decoder, engine, request
-from fusewright.llm.weights import Model
+from fusewright.llm.backends import kv_cache, torch_backend
+from fusewright.llm.backends.reference.steps import TorchSteps
+from fusewright.llm.engine.request import Request
 
 NEW = 40 if GPU else 4
 PROMPT = token_ids(5)
@@ -47,19 +48,19 @@ def test_the_context_ends_generation(path):
     )
 
 
-def test_the_cache_grows_under_way(path, monkeypatch):
-    monkeypatch.setattr(cache, "GRAIN", 1)
-    monkeypatch.setattr(cache, "HEADROOM", 0)
+def test_the_kv_cache_grows_while_decoding(path, monkeypatch):
+    monkeypatch.setattr(kv_cache, "GRANULARITY", 1)
+    monkeypatch.setattr(kv_cache, "HEADROOM", 0)
     model, llm = load()
     assert llm.generate([1, 2], max_new_tokens=NEW + 2).token_ids == their_tokens(model, [1, 2], NEW + 2)
 
 
 def test_a_batch_with_different_lengths_and_ends_queues_for_rows(path, monkeypatch):
     if path == "triton" and not GPU:
-        monkeypatch.setattr(engine, "MAX_ROWS", 2)
-    monkeypatch.setattr(Model, "prompt_chunk", 16)
+        monkeypatch.setattr(torch_backend, "MAX_BATCH", 2)
+    monkeypatch.setattr(torch_backend, "MAX_PREFILL_TOKENS", 16)
     model = build(FAMILIES["qwen3"] if GPU else SMALLEST)
-    prompts = [token_ids(1 + i * 11 % 30, seed=i) for i in range(engine.MAX_ROWS * 2 + 1)]
+    prompts = [token_ids(1 + i * 11 % 30, seed=i) for i in range(torch_backend.MAX_BATCH * 2 + 1)]
     model.generation_config.eos_token_id = [their_tokens(model, prompts[i], i + 1)[-1] for i in (0, 1)]
     llm = fw.load(model, device=DEVICE, max_context=50)
     completions = llm.generate_batch(prompts, max_new_tokens=NEW, repetition_penalty=1.3)
@@ -114,7 +115,7 @@ def test_streams_interleave_and_may_be_abandoned(path):
     assert llm.generate([7], max_new_tokens=2).token_ids == their_tokens(model, [7], 2)
     assert opening + "".join(first) == first.completion.text
     assert first.completion.token_ids == their_tokens(model, PROMPT, NEW)
-    held = weakref.ref(second._request.cache)
+    held = weakref.ref(second._request.kv_cache)
     del second
     assert held() is None
     assert llm.generate([7], max_new_tokens=2).token_ids == their_tokens(model, [7], 2)
@@ -123,8 +124,8 @@ def test_streams_interleave_and_may_be_abandoned(path):
 @pytest.mark.parametrize(
     ("where", "name", "raised", "seen"),
     [
-        (request.Request, "accept", KeyboardInterrupt(), KeyboardInterrupt),
-        (cache.Cache, "reserve", torch.OutOfMemoryError("CUDA out of memory"), MemoryError),
+        (Request, "append", KeyboardInterrupt(), KeyboardInterrupt),
+        (kv_cache.KVCache, "reserve", torch.OutOfMemoryError("CUDA out of memory"), MemoryError),
     ],
 )
 def test_the_model_works_after(where, name, raised, seen, path, monkeypatch):
@@ -171,13 +172,9 @@ def test_a_chat_reads_only_what_is_new(path, monkeypatch):
         next(dropped)
     assert [message["role"] for message in chat.messages] == ["system", "user", "assistant"]
 
-    forward = decoder.forward
+    embed = TorchSteps.embed
     with monkeypatch.context() as patch:
-        patch.setattr(
-            decoder,
-            "forward",
-            lambda model, steps, **how: (read.append(len(steps.tokens)), forward(model, steps, **how))[1],
-        )
+        patch.setattr(TorchSteps, "embed", lambda steps: read.append(len(steps.tokens)) or embed(steps))
         answer = chat.send("Go on", max_new_tokens=2)
     assert answer == llm.generate(chat.messages[:-1], max_new_tokens=2)
     assert 0 < read[0] < 20

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from support import DEVICE
 
 import fusewright as fw
-from fusewright.llm import memory
+from fusewright.llm.loader import memory
 
 IDS = token_ids(40)
 UP = "model.layers.1.mlp.up_proj.weight"

@@ -1,4 +1,4 @@
-"""Our logits against transformers', through the prompt path and the decode step."""
+"""Our logits against transformers', through prefill and the decode step."""
 
 import copy
 import dataclasses
@@ -11,7 +11,7 @@ from support import DEVICE, DTYPES, GPU, kernels
 import fusewright as fw
 from fusewright.bench.check import poisoned_outputs
 from fusewright.bench.shapes import SHAPES, random_model, shape
-from fusewright.llm.weights import Model
+from fusewright.llm.backends import torch_backend
 from fusewright.testing import Difference
 
 DECODE_KERNELS = (
@@ -50,11 +50,11 @@ def test_16_bit(family, dtype, path):
 @pytest.mark.kernels
 @pytest.mark.parametrize("short", [True, False])
 def test_either_side_of_a_short_prompt(short, monkeypatch):
-    from fusewright.llm.fused import short_prompt
+    from fusewright.llm.backends.cuda import projections
 
     model, ids = build({**FAMILIES["llama-biased"], "num_hidden_layers": 1}, DTYPES[-1]), token_ids(67)
     work = 2 * 66 * model.config.hidden_size * model.config.intermediate_size
-    monkeypatch.setattr(short_prompt, "MOST_WORK", work if short else work - 1)
+    monkeypatch.setattr(projections, "MAX_SHORT_PREFILL_WORK", work if short else work - 1)
     assert_matches(model, ids, prefill=66)
     with kernels("swiglu_kernel" if not short else "gate_up_swiglu_kernel") as names:
         fw.load(model, device=DEVICE, dtype=model.dtype).logits(ids[:66], prefill=66)
@@ -72,7 +72,7 @@ def test_far_positions_with_many_tiles_a_split(path):
 
 @pytest.mark.parametrize("window", [None, 1, 12])
 def test_a_prompt_in_chunks(window, path, monkeypatch):
-    monkeypatch.setattr(Model, "prompt_chunk", 17)
+    monkeypatch.setattr(torch_backend, "MAX_PREFILL_TOKENS", 17)
     assert_matches(
         build({**SMALLEST, "model_type": "mistral", "sliding_window": window}), token_ids(41), prefill=40
     )
@@ -116,16 +116,18 @@ def test_rope_holds_at_position_100_000():
 
 @pytest.mark.gpu
 def test_dependent_launch_changes_no_bit(monkeypatch):
-    from fusewright.llm.fused import steps
+    from fusewright.llm.backends.cuda import decode
 
-    target = steps.target_of(DEVICE)
+    target = decode.target_of(DEVICE)
     if not target.supports_pdl:
         pytest.skip("this GPU has no dependent launch")
     model = random_model({**SHAPES["qwen2.5-1.5b"], "num_hidden_layers": 4}, torch.bfloat16, DEVICE)
     prompts, results = [token_ids(20 + 90 * i, seed=i) for i in range(5)], []
     sampling = {"max_new_tokens": 300, "temperature": 1.0, "top_p": 0.9, "repetition_penalty": 1.2, "seed": 0}
     for on in (True, False):
-        monkeypatch.setattr(steps, "target_of", lambda _, on=on: dataclasses.replace(target, supports_pdl=on))
+        monkeypatch.setattr(
+            decode, "target_of", lambda _, on=on: dataclasses.replace(target, supports_pdl=on)
+        )
         llm = fw.load(model)
         with kernels(*DECODE_KERNELS):
             texts = llm.generate(prompts[0], **sampling), llm.generate_batch(prompts, **sampling)

@@ -19,9 +19,9 @@ from support import DEVICE, DTYPES, GPU, ROOT, SMOLLM, kernels
 import fusewright as fw
 from fusewright.bench.shapes import SHAPES, random_model, shape
 from fusewright.cli import main
-from fusewright.llm import placing
-from fusewright.llm.gguf.vocabulary import build_tokenizer
-from fusewright.llm.rotary import read_rotary
+from fusewright.llm.loader import weights as loader_weights
+from fusewright.llm.loader.gguf.tokenizer import build_tokenizer
+from fusewright.llm.models.rope import rope_spec
 from fusewright.testing import Difference
 
 PATHS = [
@@ -117,7 +117,7 @@ def test_the_example_compares_formats(tmp_path, monkeypatch, capsys):
 
 
 def test_progress_is_shown_on_a_terminal(monkeypatch):
-    monkeypatch.setattr(placing, "Console", lambda **_: Console(file=shown, force_terminal=True))
+    monkeypatch.setattr(loader_weights, "Console", lambda **_: Console(file=shown, force_terminal=True))
     shown = io.StringIO()
     fw.load(tiny(), device="cpu", quantize="int8")
     assert "Packing quantised weights" in shown.getvalue() and "100%" in shown.getvalue()
@@ -181,7 +181,7 @@ def test_config_and_rope_scaling_come_from_the_file(family, tmp_path):
         more = {"type": rope["rope_type"], "factor": 4.0, "original_context_length": 256}
     if rope["rope_type"] == "llama3":
         plain = 5000.0 ** -torch.arange(0, 1, 1 / 8)
-        divisors = plain / torch.tensor(read_rotary(model.config, 16).frequencies[:8])
+        divisors = plain / torch.tensor(rope_spec(model.config, 16).inv_freq)
         model.add_module("rope_freqs", torch.nn.ParameterDict({"weight": divisors}))
     file = write(tmp_path / "m.gguf", model, "F32", **{f"llama.rope.scaling.{k}": v for k, v in more.items()})
     llm = fw.load(file, device="cpu")

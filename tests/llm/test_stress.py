@@ -53,7 +53,7 @@ def refused(llm, draw, longest, **options):
 def bytes_held(llm):
     gc.collect()
     if llm.backend == "webgpu":
-        return llm._engine.model.engine.reserved_bytes
+        return llm._frontend.model.model.engine.reserved_bytes
     if GPU:
         return torch.cuda.memory_allocated()
     return sum(x.nbytes for x in gc.get_objects() if type(x) is torch.Tensor and x.is_inference())
@@ -71,7 +71,7 @@ def test_memory_stays_flat_and_the_first_answer_comes_again(device):
 
     answer, held = first(), []
     for number in range(rounds):
-        kinds, draw = random.Random(0), random.Random(number)  # so every round needs the same decoders
+        kinds, draw = random.Random(0), random.Random(number)  # so every round needs the same runners
         for _ in range(ROUND):
             options = draw.choice([{}, {"temperature": 0.9, "top_p": 0.9}, {"repetition_penalty": 1.5}])
             request = kinds.choice([one, one, batch, abandoned, chat, refused])

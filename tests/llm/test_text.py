@@ -12,8 +12,10 @@ from models import VOCABULARY, build, byte_tokenizer, load, their_tokens
 from support import DEVICE
 
 import fusewright as fw
-from fusewright.llm.options import resolve
-from fusewright.llm.text import Transcript
+from fusewright.llm.api.options import resolve
+from fusewright.llm.engine.request import SamplingParams
+from fusewright.llm.text.detokenizer import IncrementalDetokenizer
+from fusewright.llm.text.prompts import PromptProcessor
 
 
 @pytest.fixture(scope="module")
@@ -21,26 +23,26 @@ def loaded():
     return load()
 
 
-def transcribe(text, stop=(), tokenizer=None, preceding=""):
-    """The transcript's text after each token."""
+def detokenize(text, stop=(), tokenizer=None, preceding=""):
+    """The detokenizer's text after each token."""
     tokenizer = tokenizer or byte_tokenizer()
     before, ids = (tokenizer.encode(part, add_special_tokens=False) for part in (preceding, text))
-    transcript, history = Transcript(tokenizer, stop, before), []
+    detokenizer, history = IncrementalDetokenizer(PromptProcessor(tokenizer, 0, 0).decode, stop, before), []
     for count, token in enumerate(ids, 1):
-        transcript.extend([token], last=count == len(ids))
-        history.append(transcript.text)
-        if transcript.stopped:
+        detokenizer.extend([token], last=count == len(ids))
+        history.append(detokenizer.text)
+        if detokenizer.stopped:
             break
     return history
 
 
 def test_a_character_over_several_tokens_comes_whole():
-    assert transcribe("a🙂b") == ["a", "a", "a", "a", "a🙂", "a🙂b"]
+    assert detokenize("a🙂b") == ["a", "a", "a", "a", "a🙂", "a🙂b"]
 
 
 def test_no_part_of_a_stop_string_gets_out():
-    assert transcribe("xEyEND!", stop=["END"]) == ["x", "x", "xEy", "xEy", "xEy", "xEy"]
-    assert transcribe("xEN", stop=["END"])[-1] == "xEN"
+    assert detokenize("xEyEND!", stop=["END"]) == ["x", "x", "xEy", "xEy", "xEy", "xEy"]
+    assert detokenize("xEN", stop=["END"])[-1] == "xEN"
 
 
 @settings(max_examples=200)
@@ -48,7 +50,7 @@ def test_no_part_of_a_stop_string_gets_out():
     st.text("ab é🙂", min_size=1, max_size=20), st.lists(st.text("ab🙂", min_size=1, max_size=3), max_size=2)
 )
 def test_text_only_grows_and_ends_at_the_first_stop_to_be_completed(text, stop):
-    history = transcribe(text, stop)
+    history = detokenize(text, stop)
     said = next((text[:n] for n in range(len(text) + 1) if any(s in text[:n] for s in stop)), text)
     assert history[-1] == said[: min((said.find(s) for s in stop if s in said), default=None)]
     assert all(history[-1].startswith(earlier) for earlier in history)
@@ -58,8 +60,8 @@ def test_spaces_survive_a_tokenizer_that_drops_the_opening_one():
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁one": 0, "▁two": 1, "?": 2}, unk_token="?"))
     core.pre_tokenizer, core.decoder = tokenizers.pre_tokenizers.Metaspace(), tokenizers.decoders.Metaspace()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core)
-    assert transcribe("one two one", tokenizer=tokenizer)[-1] == "one two one"
-    assert transcribe("two one", tokenizer=tokenizer, preceding="one")[-1] == " two one"
+    assert detokenize("one two one", tokenizer=tokenizer)[-1] == "one two one"
+    assert detokenize("two one", tokenizer=tokenizer, preceding="one")[-1] == " two one"
 
 
 def test_a_stop_string_ends_generation(loaded):
@@ -149,17 +151,14 @@ def test_options_follow_the_checkpoint_and_then_transformers():
         "eos_token_id": 2,
     }
     default_top_k = transformers.GenerationConfig._get_default_generation_params()["top_k"]
-    options = resolve({"top_p": None}, stored)
-    assert (options.filters, options.repetition_penalty, options.end_tokens) == (
-        (0.6, default_top_k, 0.9, 0),
-        1.1,
-        {2},
+    assert resolve({"top_p": None}, stored).sampling == SamplingParams(
+        0.6, default_top_k, 0.9, 0, 1.1, stop_token_ids={2}
     )
-    assert resolve({"temperature": 0}, stored).filters.temperature == 0
-    assert resolve({}, {**stored, "do_sample": False}).filters.temperature == 0
-    assert resolve({"temperature": 2, "top_k": 0}, {}).filters == (2, 0, 1, 0)
+    assert resolve({"temperature": 0}, stored).sampling.temperature == 0
+    assert resolve({}, {**stored, "do_sample": False}).sampling.temperature == 0
+    assert resolve({"temperature": 2, "top_k": 0}, {}).sampling == SamplingParams(2, 0, 1, 0)
     with pytest.warns(UserWarning, match="do nothing in greedy"):
-        assert resolve({"top_p": 0.5}, {}).filters.temperature == 0
+        assert resolve({"top_p": 0.5}, {}).sampling.temperature == 0
 
 
 @pytest.mark.parametrize(("stored", "count"), [({"max_new_tokens": 3}, 3), ({"max_length": 6}, 4), ({}, 10)])

@@ -25,7 +25,7 @@ def test_deepseek_parameters_load_and_give_the_same_results(n, dtype):
     post, comb, collapsed = theirs(x_float32)
     want = post[..., None] * collapsed.tanh()[..., None, :] + comb.mT @ x_float32
     wanted = torch.autograd.grad(want, [x_float32, *theirs.parameters()], grad_out.float())
-    with kernels("mhc_weigh_kernel", "mhc_post_kernel", "mhc_streams_backward_kernel"):
+    with kernels("mhc_coefficients_kernel", "mhc_post_kernel", "mhc_streams_backward_kernel"):
         got = ours(x)
         grads = torch.autograd.grad(
             got, [x, *[getattr(ours, name) for name in theirs.state_dict()]], grad_out

@@ -15,7 +15,7 @@ from fusewright.ops.attention.spec import inputs
 from fusewright.runtime.spec import Random
 from fusewright.runtime.target import Target
 
-KERNELS = ("attention_kernel", "attention_dq_kernel", "key_gradient_kernel")
+KERNELS = ("attention_kernel", "attention_dq_kernel", "attention_dkdv_kernel")
 
 
 def qkv(seqlen_q, seqlen_k=None, *, batch=1, num_heads=2, num_kv_heads=1, head_dim=16, dtype=torch.float32):

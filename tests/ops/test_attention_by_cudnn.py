@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(
     not GPU or torch.cuda.get_device_capability() != (9, 0), reason="needs an H100"
 )
 
-KERNELS = ["attention_kernel", "attention_dq_kernel", "key_gradient_kernel"]
+KERNELS = ["attention_kernel", "attention_dq_kernel", "attention_dkdv_kernel"]
 without_cudnn = partial(sdpa_kernel, SDPBackend.MATH)
 deterministic_cudnn = partial(torch.backends.cudnn.flags, enabled=True, deterministic=True)
 

@@ -9,7 +9,7 @@ from support import DEVICE, DTYPES, GPU, assert_right, kernels
 
 import fusewright as fw
 from fusewright.bench.gguf_files import random_blocks
-from fusewright.llm.gguf.blocks import KINDS, repack
+from fusewright.llm.loader.gguf.blocks import QUANT_TYPES, repack
 from fusewright.runtime.spec import Random
 
 
@@ -23,14 +23,14 @@ def from_ggml(kind, rows, in_features):
     )
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", QUANT_TYPES)
 def test_ggml_values_are_kept_exactly_in_little_more_memory(kind, path):
     ours, theirs, size = from_ggml(kind, 7, 768 if "K" in kind else 608)
     assert torch.equal(fw.dequantize(ours), theirs) and ours.nbytes < 1.06 * size
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", QUANT_TYPES)
 @pytest.mark.parametrize("rows", [2, 3, *[8, 9, 16] * GPU])
 def test_matmul_with_every_ggml_type(kind, rows):
     weight, random = from_ggml(kind, 21, 1280)[0], Random(DTYPES[-1], DEVICE)

@@ -207,7 +207,7 @@ def test_compiles_as_one_graph(spec, dynamic):
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(
     ("name", "shape"),
-    [("linear_gelu", (17, 32, 48)), ("qkv_projection", (3, 40, 24, 8)), ("ffn", (1, 21, 40))],
+    [("linear_gelu", (17, 32, 48)), ("qkv_projection", (3, 40, 24, 8)), ("ffn", (1, 257, 40))],
 )
 def test_a_small_layer_compiles_with_its_gradient_kernel(name, shape, dynamic):
     torch.compiler.reset()

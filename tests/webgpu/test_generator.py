@@ -12,10 +12,9 @@ from support import GPU, SMOLLM
 import fusewright as fw
 from fusewright.bench.shapes import random_model
 from fusewright.cli import main
-from fusewright.llm import loading
-from fusewright.llm.webgpu import steps
-from fusewright.llm.webgpu.decoder import WebGPUDecoder
-from fusewright.llm.webgpu.model import WebGPUModel
+from fusewright.llm.api import loading
+from fusewright.llm.backends.webgpu import runner, steps
+from fusewright.llm.backends.webgpu.sampler import Sampler
 from fusewright.testing import Difference
 
 pytestmark = pytest.mark.webgpu
@@ -27,7 +26,7 @@ def load(settings=SMALLEST, dtype=torch.float32):
 
 
 def assert_matches(model, llm, ids, prefill):
-    with llm._engine.model.engine.watched() as names:
+    with llm._frontend.model.model.engine.watched() as names:
         ours = llm.logits(ids, prefill=prefill).to(model.dtype)
     exact = their_logits(copy.deepcopy(model).double(), ids)
     difference = Difference.between("logits", ours, their_logits(model, ids), exact)
@@ -54,16 +53,16 @@ def test_the_default_limits_split_weights_and_bound_the_context(monkeypatch):
     engine = fw.webgpu.ComputeEngine(baseline=True)
     engine.limits = engine.limits._replace(binding_bytes=16_384)
     monkeypatch.setattr(loading, "ComputeEngine", lambda: engine)
-    monkeypatch.setattr(WebGPUModel, "prompt_chunk", 7)
+    monkeypatch.setattr(runner, "MAX_PREFILL_TOKENS", 7)
     model, llm = load({**FAMILIES["qwen3"], "head_dim": 6, "attention_bias": True})
-    assert llm._engine.model.head.parts and llm.max_context == 128
+    assert llm._frontend.model.weights.lm_head.weight.parts and llm.max_context == 128
     assert_matches(model, llm, token_ids(20), prefill=16)
     with pytest.raises(ValueError, match="max_context must be at most 128 on"):
         fw.load(model, device="webgpu", max_context=129)
 
 
 def test_split_kv_at_large_positions(monkeypatch):
-    monkeypatch.setattr(steps, "PER_SPLIT", 400)
+    monkeypatch.setattr(steps, "SPLIT_SIZE", 400)
     assert "merge_splits" in assert_matches(
         *load({**SMALLEST, "rope_theta": 1234.5}), token_ids(803), prefill=800
     )
@@ -86,14 +85,13 @@ def test_batches_chats_streams_and_a_growing_kv_cache():
 
 
 def draws(logits, temperature=1.0, top_k=None, top_p=None, min_p=None, generator=None):
-    model = load()[1]._engine.model
-    rows, width = logits.shape
-    decoder = WebGPUDecoder(replace(model, config=replace(model.config, vocabulary=width)), rows)
-    model.engine.write(decoder.settings, [[temperature, 1 if top_p is None else top_p, min_p or 0, 1]] * rows)
-    model.engine.write(decoder.draws, [[row // 2, 7, top_k or 0, 0] for row in range(rows)])
-    model.engine.write(decoder.positions, [row % 2 for row in range(rows)])
-    decoder.sample(model.engine.tensor(logits))
-    return torch.from_numpy(decoder.tokens.numpy()).long()
+    engine, (rows, vocab_size) = load()[1]._frontend.model.model.engine, logits.shape
+    sampler = Sampler(engine, rows, vocab_size)
+    engine.write(sampler.params, [[temperature, 1 if top_p is None else top_p, min_p or 0, 1]] * rows)
+    engine.write(sampler.seeds_top_k, [[row // 2, 7, top_k or 0, 0] for row in range(rows)])
+    engine.write(sampler.positions, [row % 2 for row in range(rows)])
+    sampler(engine.tensor(logits))
+    return torch.from_numpy(sampler.tokens.numpy()).long()
 
 
 @pytest.mark.parametrize(

@@ -124,7 +124,7 @@ def _time(name: str, dtype: torch.dtype, device: torch.device, baselines: bool) 
                     f"{name}, {batch}×{seq_len} tokens{', with backward' * backward}",
                     device,
                     backward,
-                    timing.ceiling(device, dtype).least_time(0, total_flops),
+                    timing.roofline(device, dtype).min_time(0, total_flops),
                     _targets(path, backward) if has_targets else {},
                     f"{path if fused else 'reference path'}; {total_flops / 1e9:,.0f} GFLOP",
                 )

@@ -18,7 +18,7 @@ from fusewright.testing import Comparison, Difference, compare
 
 
 @dataclass(frozen=True)
-class Verdict:
+class CheckResult:
     label: str
     dtype: torch.dtype
     comparison: Comparison
@@ -36,22 +36,22 @@ def poisoned_outputs() -> Iterator[None]:
         compat.set_deterministic(enabled, warn_only=warn_only)
 
 
-def check_op(spec: Spec, shape: Shape, dtype: torch.dtype, device: torch.device) -> Iterator[Verdict]:
+def check_op(spec: Spec, shape: Shape, dtype: torch.dtype, device: torch.device) -> Iterator[CheckResult]:
     args = spec.inputs(Random(dtype, device), *shape)
     spec.leaves(args)
     with poisoned_outputs():
         comparison = compare(spec.op, *args, **spec.options)
-    yield Verdict(spec.label(shape), dtype, comparison)
+    yield CheckResult(spec.label(shape), dtype, comparison)
 
 
-def check_varlen(dtype: torch.dtype, device: torch.device) -> Iterator[Verdict]:
+def check_varlen(dtype: torch.dtype, device: torch.device) -> Iterator[CheckResult]:
     spec, cu_seqlens = specs()["attention"], torch.tensor([0, 3, 3, 70, 150], device=device)
     varlen = replace(spec, options={**spec.options, "cu_seqlens": cu_seqlens})
     for verdict in check_op(varlen, (1, 2, 1, 150, 150, 32), dtype, device):
         yield replace(verdict, label="attention, packed")
 
 
-def check_after_cublas(dtype: torch.dtype, device: torch.device) -> Iterator[Verdict]:
+def check_after_cublas(dtype: torch.dtype, device: torch.device) -> Iterator[CheckResult]:
     """`linear_gelu`'s training path in `auto`, cuBLAS and then our kernel, which `triton` never takes."""
     if requested_backend() != "triton":
         return
@@ -63,10 +63,10 @@ def check_after_cublas(dtype: torch.dtype, device: torch.device) -> Iterator[Ver
         ours = plan_after_cublas(x, weight, "gelu")(x, weight, bias)[0]
     exact = spec.eager(*[arg.double() for arg in args])
     difference = Difference.between("output 0", ours, spec.eager(*args), exact)
-    yield Verdict("linear_gelu, after cuBLAS", dtype, Comparison((difference,)))
+    yield CheckResult("linear_gelu, after cuBLAS", dtype, Comparison((difference,)))
 
 
-def check_adamw(dtype: torch.dtype, device: torch.device) -> Iterator[Verdict]:
+def check_adamw(dtype: torch.dtype, device: torch.device) -> Iterator[CheckResult]:
     """Two steps, of which the first is clipped. The large `lr` makes an error visible in 16 bits."""
 
     def trained(*initial: Tensor) -> list[Tensor]:
@@ -82,7 +82,7 @@ def check_adamw(dtype: torch.dtype, device: torch.device) -> Iterator[Verdict]:
     random = Random(dtype, device)
     with poisoned_outputs():
         comparison = compare(trained, random(3), random(77, 5), random(33_001))
-    yield Verdict("adamw", dtype, comparison)
+    yield CheckResult("adamw", dtype, comparison)
 
 
 # Checks of kernels that no spec's cases reach, keyed by their command-line NAME.
@@ -91,7 +91,7 @@ EXTRA_CHECKS = {"attention": check_varlen, "linear_gelu": check_after_cublas, "a
 
 def check_decode(
     name: str, settings: dict[str, Any], dtype: torch.dtype, target: torch.device | str
-) -> Iterator[Verdict]:
+) -> Iterator[CheckResult]:
     """Prefill, decode and batched generation, against transformers in float64."""
     from fusewright.bench.shapes import random_model
     from fusewright.llm import load
@@ -120,4 +120,4 @@ def check_decode(
         chosen = scores.gather(1, torch.tensor(completion.token_ids)[:, None])[:, 0]
         logit_gap = max(logit_gap, float((scores.amax(1) - chosen).max()))
     batch = Difference("greedy tokens of a batch, below the best logit", logit_gap, logits.allowed)
-    yield Verdict(f"decode {name}", dtype, Comparison((logits, batch)))
+    yield CheckResult(f"decode {name}", dtype, Comparison((logits, batch)))

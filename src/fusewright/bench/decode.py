@@ -28,31 +28,31 @@ SAMPLING = {"temperature": 0.7, "top_k": 50, "top_p": 0.9, "repetition_penalty":
 class Case:
     label: str
     prompt: int = 128
-    new: int = 256  # 1 makes it a test of the prompt path
+    new: int = 256  # 1 makes it a test of prefill
     rows: int = 1
     decode_only: bool = False  # leaves out the time to the first token
     options: Mapping[str, Any] = field(default_factory=dict)
-    rivals: tuple[str, ...] = ("eager", "compiled")
+    baselines: tuple[str, ...] = ("eager", "compiled")
 
 
 GREEDY = Case("greedy")
 SAMPLED = Case("sampled", options=SAMPLING)
-NUCLEUS = Case("top-p alone", options={"temperature": 0.7, "top_k": 0, "top_p": 0.9}, rivals=())
+NUCLEUS = Case("top-p alone", options={"temperature": 0.7, "top_k": 0, "top_p": 0.9}, baselines=())
 SHORT = Case("decode only", decode_only=True)
 LONG = Case("decode only after 8,192", prompt=8192, decode_only=True)
 BATCH = Case("batch of 8", rows=8)
 PROMPT = Case("2,048-token prompt", prompt=2048, new=1)
-CASES = (GREEDY, SAMPLED, NUCLEUS, replace(SHORT, rivals=()), LONG, BATCH, PROMPT)
+CASES = (GREEDY, SAMPLED, NUCLEUS, replace(SHORT, baselines=()), LONG, BATCH, PROMPT)
 
-# Shapes that no tile was chosen for. They are there to show a cliff, for which a brief run will do.
+# Shapes that no tile was tuned for. A brief run is enough to show a performance cliff.
 UNTUNED = ("qwen3-0.6b", "llama-3.1-8b", "smollm2-135m")
 BRIEF = (
-    Case("decode only, 64 tokens", new=64, decode_only=True, rivals=("eager",)),
-    Case("batch of 8, decode only, 64 tokens", new=64, rows=8, decode_only=True, rivals=("eager",)),
-    replace(PROMPT, rivals=("eager",)),
+    Case("decode only, 64 tokens", new=64, decode_only=True, baselines=("eager",)),
+    Case("batch of 8, decode only, 64 tokens", new=64, rows=8, decode_only=True, baselines=("eager",)),
+    replace(PROMPT, baselines=("eager",)),
 )
 
-# Tokens a second. Sampling's target is a share of what greedy decoding has just measured.
+# Tokens per second. Sampling's target is a share of what greedy decoding has just measured.
 TARGETS = {
     "qwen2.5-1.5b": {GREEDY.label: 750, LONG.label: 640, BATCH.label: 4000, PROMPT.label: 100_000},
     "llama-3.2-1b": {SHORT.label: 1030},
@@ -62,23 +62,23 @@ STARTUP_SECONDS = {"empty": 30, "warm": 5}
 
 
 def jobs(
-    shape: tuple[str, dict[str, Any]] | None, dtype: torch.dtype, device: torch.device, rivals: bool
+    shape: tuple[str, dict[str, Any]] | None, dtype: torch.dtype, device: torch.device, baselines: bool
 ) -> list[Job]:
     if device.type == "cpu":
         name, settings = shape or ("smollm2-135m", SHAPES["smollm2-135m"])
         cases = [replace(case, label=f"{case.label}, 16 tokens", new=16) for case in (GREEDY, SAMPLED, BATCH)]
-        return Bench(name, settings, dtype, device, rivals).jobs(cases)
+        return Bench(name, settings, dtype, device, baselines).jobs(cases)
     name, settings = shape or ("qwen2.5-1.5b", SHAPES["qwen2.5-1.5b"])
-    main = Bench(name, settings, dtype, device, rivals)
+    main = Bench(name, settings, dtype, device, baselines)
     planned = [
         Job(f"decode {name} memory", main.memory),
         *main.jobs(CASES),
         Job("decode start-up", main.startup),
     ]
     if shape is None:
-        planned += Bench("llama-3.2-1b", SHAPES["llama-3.2-1b"], dtype, device, rivals).jobs([SHORT])
+        planned += Bench("llama-3.2-1b", SHAPES["llama-3.2-1b"], dtype, device, baselines).jobs([SHORT])
         for other in UNTUNED:
-            planned += Bench(other, SHAPES[other], dtype, device, rivals).jobs(BRIEF)
+            planned += Bench(other, SHAPES[other], dtype, device, baselines).jobs(BRIEF)
     return planned
 
 
@@ -90,7 +90,7 @@ class Bench:
     settings: dict[str, Any]
     dtype: torch.dtype
     device: torch.device
-    rivals: bool
+    baselines: bool
     measured: dict[str, float] = field(default_factory=dict)
 
     @functools.cached_property
@@ -113,20 +113,20 @@ class Bench:
         return llm
 
     @property
-    def aimed(self) -> bool:
+    def has_targets(self) -> bool:
         """Whether the targets were set for this model and dtype."""
         return self.name in TARGETS and self.dtype == torch.bfloat16 and self.device.type == "cuda"
 
     @property
     def targets(self) -> Mapping[str, float]:
-        if not self.aimed:
+        if not self.has_targets:
             return {}
         greedy = self.measured.get(GREEDY.label)
         return {**TARGETS[self.name], **({SAMPLED.label: SAMPLED_SHARE * greedy} if greedy else {})}
 
     @property
-    def ceiling(self) -> timing.Ceiling:
-        return timing.ceiling(self.device, self.dtype)
+    def roofline(self) -> timing.Roofline:
+        return timing.roofline(self.device, self.dtype)
 
     def jobs(self, cases: Sequence[Case]) -> list[Job]:
         return [
@@ -134,11 +134,11 @@ class Bench:
         ]
 
     def speed(self, case: Case) -> Iterator[Result]:
-        rate = self.measured[case.label] = rate_of(self.llm, case, self.device)
-        share, target = self._least_time(case) * rate or None, self.targets.get(case.label)
-        rivals = self._transformers(case) if self.rivals and case.rivals else {}
+        rate = self.measured[case.label] = throughput(self.llm, case, self.device)
+        share, target = self._min_time(case) * rate or None, self.targets.get(case.label)
+        baselines = self._transformers(case) if self.baselines and case.baselines else {}
         note = "" if case.new == 1 else self._launches(case.rows)
-        yield Result(self.name, case.label, "tokens/s", rate, rivals, share, target, note)
+        yield Result(self.name, case.label, "tokens/s", rate, baselines, share, target, note)
 
     def _transformers(self, case: Case) -> dict[str, float]:
         ids = self._prompts(case)
@@ -152,7 +152,7 @@ class Bench:
 
         rates = {"eager": _rate(case, self.device, generate, repeats=1)}
         # Given a static cache, it compiles its decode step into a CUDA graph.
-        if self.device.type == "cuda" and "compiled" in case.rivals:
+        if self.device.type == "cuda" and "compiled" in case.baselines:
             if case != SAMPLED:  # which has the shapes of the case before it
                 # Give it a cache of just the right length, and a compilation for just these shapes.
                 for kept in ("_cache", "_previous_max_cache_length"):
@@ -186,7 +186,7 @@ class Bench:
                 env = {**os.environ, "TRITON_CACHE_DIR": cache}
                 seconds = float(subprocess.run(command, env=env, check=True, stdout=subprocess.PIPE).stdout)
                 case = f"to first token, {state} kernel cache"
-                yield Result(self.name, case, "s", seconds, target=target if self.aimed else None)
+                yield Result(self.name, case, "s", seconds, target=target if self.has_targets else None)
 
     def _prompts(self, case: Case) -> torch.Tensor:
         return _prompts(case, self.settings["vocab_size"]).to(self.device)
@@ -198,26 +198,26 @@ class Bench:
         c = self.llm.config
         return 2 * c.layers * c.kv_heads * c.head_dim * positions * self.dtype.itemsize
 
-    def _least_time(self, case: Case) -> float:
-        """Per token: reading the weights and the cache, or for a prompt the layers' products."""
-        c, ceiling = self.llm.config, self.ceiling
+    def _min_time(self, case: Case) -> float:
+        """Per token: reading the weights and the KV cache, or for prefill the layers' GEMMs."""
+        c, roofline = self.llm.config, self.roofline
         head = c.vocabulary * c.width
         layers = self._weights() - head * (1 if c.tied else 2)
         if case.new == 1:
-            return ceiling.least_time(0, 2 * layers + 2 * c.layers * c.heads * c.head_dim * case.prompt)
+            return roofline.min_time(0, 2 * layers + 2 * c.layers * c.heads * c.head_dim * case.prompt)
         size = (layers + head) * self.dtype.itemsize / case.rows + self._cache_bytes(
             case.prompt + case.new / 2
         )
-        return ceiling.least_time(size, 2 * (layers + head))
+        return roofline.min_time(size, 2 * (layers + head))
 
     def _launches(self, rows: int) -> str:
         if self.llm.backend == "reference":
             return "reference path"
-        return f"{self.llm._engine.launches_per_step(rows)} launches a step"
+        return f"{self.llm._frontend.engine().idle_runners[rows].num_launches} launches a step"
 
 
-def rate_of(llm: LLM, case: Case, device: torch.device) -> float:
-    """Our tokens a second."""
+def throughput(llm: LLM, case: Case, device: torch.device) -> float:
+    """Our throughput, in tokens per second."""
     prompts = _prompts(case, llm.config.vocabulary).tolist()
 
     def generate(new: int) -> int:

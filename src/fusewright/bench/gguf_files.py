@@ -9,12 +9,14 @@ import gguf
 import numpy as np
 import torch
 
-from fusewright.llm.gguf.blocks import KINDS
-from fusewright.llm.gguf.checkpoint import FLOATS, LAYER_NAMES, NAMES, SIZES
+from fusewright.llm.loader.gguf.blocks import QUANT_TYPES
+from fusewright.llm.loader.gguf.checkpoint import FLOAT_TYPES, SIZE_KEYS
+from fusewright.llm.models.dense import GGUF_NAMES, HF_NAMES
+from fusewright.llm.models.family import translate
 from fusewright.runtime.layout import cdiv
 
-# For each type, where its float16 factors lie in a block, and values that make weights of spread 1.
-_FACTORS = {
+# For each type, where its float16 scales lie in a block, and values that make weights of unit variance.
+_SCALES = {
     "Q8_0": (0, [1 / 74]),
     **{f"Q{bits}_0": (0, [3.5 / 2**bits]) for bits in (4, 5)},
     **{f"Q{bits}_1": (0, [3.5 / 2**bits, -1.7]) for bits in (4, 5)},
@@ -23,14 +25,14 @@ _FACTORS = {
 }
 
 
-def random_blocks(kind: str, rows: int, width: int, seed: int = 0) -> np.ndarray:
-    """The bytes of a matrix that keeps its input's scale."""
-    count, size = width // (256 if kind.endswith("K") else 32), KINDS[kind].size
-    generator, (start, factors) = np.random.default_rng(seed), _FACTORS[kind]
+def random_blocks(ggml_type: str, rows: int, width: int, seed: int = 0) -> np.ndarray:
+    """The bytes of a matrix that preserves its input's variance."""
+    count, size = width // (256 if ggml_type.endswith("K") else 32), QUANT_TYPES[ggml_type].block_bytes
+    generator, (start, scales) = np.random.default_rng(seed), _SCALES[ggml_type]
     raw = generator.bit_generator.random_raw(cdiv(rows * count * size, 8)).view("uint8")
     raw = raw[: rows * count * size].reshape(rows, count, size)
-    halves = (generator.uniform(0.8, 1.2, (rows, count, 1)) * factors / width**0.5).astype("float16")
-    raw[..., start : start + 2 * len(factors)] = halves.view("uint8")
+    halves = (generator.uniform(0.8, 1.2, (rows, count, 1)) * scales / width**0.5).astype("float16")
+    raw[..., start : start + 2 * len(scales)] = halves.view("uint8")
     return raw.reshape(rows, -1)
 
 
@@ -44,12 +46,12 @@ def q4_k_m(name: str, layers: int) -> str:
 
 
 def write(
-    path: Path, model: Any, kind_of: Callable[[str], str], more: Mapping[str, Any] | None = None
+    path: Path, model: Any, type_of: Callable[[str], str], more: Mapping[str, Any] | None = None
 ) -> None:
-    """A matrix whose kind is F32, F16 or BF16 keeps its values. A quantised one gets random blocks."""
+    """A matrix whose ggml_type is F32, F16 or BF16 keeps its values. A quantised one gets random blocks."""
     config, family = model.config, model.config.model_type
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    own = {key: getattr(config, name) for name, key in SIZES.items()} | {
+    hparams = {key: getattr(config, name) for name, key in SIZE_KEYS.items()} | {
         "attention.head_count_kv": config.num_key_value_heads,
         "attention.key_length": head_dim,
         "attention.value_length": head_dim,
@@ -57,23 +59,23 @@ def write(
         "rope.freq_base": float(config.rope_parameters["rope_theta"]),
     }
     writer = gguf.GGUFWriter(path, family)
-    for key, value in ({f"{family}.{key}": value for key, value in own.items()} | dict(more or {})).items():
+    for key, value in (
+        {f"{family}.{key}": value for key, value in hparams.items()} | dict(more or {})
+    ).items():
         unsigned = type(value) is int
         writer.add_key_value(
             key, value, gguf.GGUFValueType.UINT32 if unsigned else gguf.GGUFValueType.get_type(value)
         )
     for seed, (name, weight) in enumerate(model.named_parameters()):
-        for theirs, ours in (NAMES | LAYER_NAMES).items():
-            name = re.sub(rf"(^|\.){ours}\.", rf"\g<1>{theirs}.", name)
-        name = name.replace("model.layers", "blk")
-        kind = kind_of(name) if weight.ndim == 2 else "F32"
-        if kind in KINDS:
-            raw = random_blocks(kind, len(weight), weight.shape[1], seed)
+        name = translate(name, HF_NAMES, GGUF_NAMES)
+        ggml_type = type_of(name) if weight.ndim == 2 else "F32"
+        if ggml_type in QUANT_TYPES:
+            raw = random_blocks(ggml_type, len(weight), weight.shape[1], seed)
         else:
             if family == "llama" and re.search(r"\.attn_[qk]\.", name):
                 weight = weight.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
-            raw = weight.detach().to("cpu", FLOATS[kind]).view(torch.uint8).numpy()
-        writer.add_tensor(name, raw, raw_dtype=gguf.GGMLQuantizationType[kind])
+            raw = weight.detach().to("cpu", FLOAT_TYPES[ggml_type]).view(torch.uint8).numpy()
+        writer.add_tensor(name, raw, raw_dtype=gguf.GGMLQuantizationType[ggml_type])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -133,7 +133,7 @@ def _time_pre_post(
     # The forward pass reads the streams twice and writes them once; the backward, three times and once.
     rows_moved = (3 * n + 2) + backward * (4 * n + 3)
     nbytes = rows_moved * tokens * hidden_size * dtype.itemsize
-    roofline_time = timing.ceiling(device, dtype).least_time(nbytes, 0)
+    roofline_time = timing.roofline(device, dtype).min_time(nbytes, 0)
     fused = uses_kernels(NAME, device, dtype)
     targets = _PRE_POST_TARGETS[backward] if fused and fn_dtype == torch.bfloat16 else {}
     case = f"pre and post, {'×'.join(map(str, SHAPE))}"

@@ -57,7 +57,7 @@ def time_op(
     )
     if not on_gpu and flops > 2e10:
         return []  # minutes of work for a CPU
-    roofline_time = timing.ceiling(device, dtype).least_time(nbytes, flops)
+    roofline_time = timing.roofline(device, dtype).min_time(nbytes, flops)
     num_calls = clamp(int(0.005 / roofline_time), 2, 64 if on_gpu else 4)
 
     # Rotate through inputs that total three times the L2 size, so that none is still cached.

@@ -34,9 +34,8 @@ def _sweep(results: Sequence[Result]) -> list[str]:
         for op_results in by_op.values()
     ]
     behind, missed = sum(r.is_behind for r in results), sum(r.met is False for r in results)
-    summary = (
-        f"Of {len(results):,} timings, {behind:,} are behind eager PyTorch, and {missed:,} miss their target."
-    )
+    summary = f"Of {len(results):,} timings, {behind:,} are behind eager PyTorch"
+    summary += f", and {missed:,} miss their target." if any(r.target for r in results) else "."
     return [f"{summary} Each op's worst against it:", _table(worst, skip_columns=1)]
 
 

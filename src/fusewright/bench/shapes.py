@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import transformers
 
-from fusewright.llm.config import FAMILIES
+from fusewright.llm.models.registry import FAMILIES
 from fusewright.runtime.spec import parse_sizes
 
 DIMS = ("width", "hidden", "layers", "heads", "kv_heads", "vocabulary")
@@ -21,16 +21,23 @@ _LLAMA3_ROPE = {
 
 
 def shape(
-    family: str, width: int, hidden: int, layers: int, heads: int, kv_heads: int, vocabulary: int, **more: Any
+    family: str,
+    hidden_size: int,
+    intermediate_size: int,
+    num_layers: int,
+    num_heads: int,
+    num_kv_heads: int,
+    vocab_size: int,
+    **more: Any,
 ) -> dict[str, Any]:
     return {
         "model_type": family,
-        "hidden_size": width,
-        "intermediate_size": hidden,
-        "num_hidden_layers": layers,
-        "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads,
-        "vocab_size": vocabulary,
+        "hidden_size": hidden_size,
+        "intermediate_size": intermediate_size,
+        "num_hidden_layers": num_layers,
+        "num_attention_heads": num_heads,
+        "num_key_value_heads": num_kv_heads,
+        "vocab_size": vocab_size,
         "tie_word_embeddings": True,
         "max_position_embeddings": 32_768,
         **more,
@@ -61,11 +68,11 @@ def random_model(
         {"bos_token_id": None, "eos_token_id": None, **settings}
     )
     with torch.device(device):
-        model = getattr(transformers, FAMILIES[family])._from_config(config, dtype=dtype)
+        model = getattr(transformers, FAMILIES[family].architecture)._from_config(config, dtype=dtype)
     generator = torch.Generator(device).manual_seed(seed)
     for name, parameter in model.named_parameters():
-        spread = parameter.shape[1] ** -0.5 if parameter.ndim == 2 else 0.2
-        parameter.data.normal_(1.0 if "norm" in name else 0.0, spread, generator=generator)
+        std = parameter.shape[1] ** -0.5 if parameter.ndim == 2 else 0.2
+        parameter.data.normal_(1.0 if "norm" in name else 0.0, std, generator=generator)
     return model.eval()
 
 

@@ -15,7 +15,6 @@ from fusewright.runtime.spec import Shape, Spec, Workload
 NAME = "sweep"
 TOKEN_COUNTS, CPU_TOKEN_COUNTS = (1, 8, 19, 333, 5003), (3,)
 SIZE_OFFSETS = (0, 8, 1)  # added to a multiple of 8, so that 16 divides exactly one of the three
-SLACK, SLACK_MICROSECONDS = 1.05, 10  # over eager, whichever allows more
 
 _TOKEN_DIMS = {"rows", "tokens", "matrices", "queries", "keys"}
 _FEATURE_DIMS = {"width", "hidden", "outputs", "classes", "vocabulary", "q", "kv", "frequencies"}
@@ -49,11 +48,9 @@ def _time(
 ) -> Iterator[Result]:
     for backward in (False, True) if spec.differentiable else (False,):
         workload = Workload(shape, dtype=spec.workloads[0].dtype, backward=backward, forced=False)
-        # Exclude waking autograd's thread: it varies by more than the slack, and a model pays it only once.
+        # Exclude waking autograd's thread: it is noisy, and a model pays for it only once.
         with torch.autograd.set_multithreading_enabled(False):
             results = time_op(spec, workload, dtype, device, baselines, eager_only=True)
         for result in results:
             if result.unit == "µs":
-                eager = result.rivals.get("eager") if device.type == "cuda" else None
-                target = eager and max(SLACK * eager, eager + SLACK_MICROSECONDS)
-                yield replace(result, name=NAME, case=f"{spec.name} {result.case}", target=target)
+                yield replace(result, name=NAME, case=f"{spec.name} {result.case}")

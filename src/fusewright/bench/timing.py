@@ -100,24 +100,24 @@ def medians(*meters: Meter) -> list[float]:
 
 
 @dataclass(frozen=True)
-class Ceiling:
+class Roofline:
     bandwidth: float  # bytes/s read plus written, by a large copy
     flops: float  # FLOP/s of a large GEMM
 
-    def least_time(self, size: float, flops: float) -> float:
+    def min_time(self, size: float, flops: float) -> float:
         """The roofline bound for moving `size` bytes and computing `flops`."""
         return max(size / self.bandwidth, flops / self.flops)
 
 
 @functools.cache
-def ceiling(device: torch.device, dtype: torch.dtype) -> Ceiling:
+def roofline(device: torch.device, dtype: torch.dtype) -> Roofline:
     size, n = (2**30, 8192) if device.type == "cuda" else (2**26, 256)
     source = torch.randn(size // 4, device=device)
     copy = functools.partial(torch.empty_like(source).copy_, source)
     matrix = torch.randn(n, n, device=device, dtype=dtype)
     gemm = functools.partial(torch.mm, matrix, matrix)
     copy_time, gemm_time = medians(loop_timer([copy] * 8, device), loop_timer([gemm] * 4, device))
-    return Ceiling(2 * size / copy_time, 2 * n**3 / gemm_time)
+    return Roofline(2 * size / copy_time, 2 * n**3 / gemm_time)
 
 
 def _run_all(calls: Sequence[Call]) -> None:

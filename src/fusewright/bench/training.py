@@ -62,7 +62,7 @@ def _time_optimizer(device: torch.device, baselines: bool) -> list[Result]:
     if not torch.allclose(ours, baseline, rtol=1e-6, atol=1e-6):
         raise Mismatch("AdamW's step is not PyTorch's")
     fused = uses_kernels(NAME, device, torch.float32)
-    roofline_time = timing.ceiling(device, torch.float32).least_time(8 * 4 * count * size**2, 0)
+    roofline_time = timing.roofline(device, torch.float32).min_time(8 * 4 * count * size**2, 0)
     case, targets = f"clip and AdamW, {count} × {size}², float32", {"loop, eager": 1.3} if fused else {}
     benchmark = Benchmark(
         NAME, case, device, False, roofline_time, targets, "" if fused else "reference path"

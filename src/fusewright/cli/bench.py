@@ -178,7 +178,7 @@ def _machine_info(device: Any, dtype: str) -> dict[str, Any]:
     if isinstance(device, ComputeEngine):
         ceilings = {"bandwidth": speed.bandwidth(device)}
     else:
-        ceilings = vars(timing.ceiling(device, DTYPES[dtype]))
+        ceilings = vars(timing.roofline(device, DTYPES[dtype]))
     return {**machine.describe(device), "commit": machine.commit(), "dtype": dtype, **ceilings}
 
 

@@ -100,7 +100,7 @@ def _chat(args: argparse.Namespace) -> int:
 
 
 def _load_model(args: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
-    from fusewright.llm.options import resolve
+    from fusewright.llm.api.options import resolve
 
     options = {name: getattr(args, name) for name in (*_NUMERIC_OPTIONS, "stop", "ignore_eos")}
     resolve(options, {"do_sample": True})  # validate before the download

@@ -19,7 +19,7 @@ from fusewright.hf.binding import is_bound, settings_of
 from fusewright.nn.plain import is_dense_linear
 from fusewright.ops import add_rms_norm, mhc_post, mhc_pre, rms_norm, rope, swiglu
 from fusewright.ops.qk_norm_rope import qk_norm_rope
-from fusewright.ops.rms_norm import rms_norm_and_input, widened_if_unlike
+from fusewright.ops.rms_norm import rms_norm_and_input, upcast_if_mixed
 from fusewright.ops.swiglu_mlp import swiglu_mlp
 from fusewright.runtime.compat import may_be_hooked
 
@@ -33,7 +33,7 @@ def norm(module: Any, hidden_states: Tensor) -> Tensor:
 
 
 def norm_in_input_dtype(module: Any, hidden_states: Tensor) -> Tensor:
-    return rms_norm(hidden_states, widened_if_unlike(module.weight, hidden_states), module.variance_epsilon)
+    return rms_norm(hidden_states, upcast_if_mixed(module.weight, hidden_states), module.variance_epsilon)
 
 
 def mlp(module: Any, x: Tensor) -> Any:
@@ -145,7 +145,7 @@ def _hyper_connected_layer(module: Any, streams: Tensor, input_ids: Any, **kwarg
 
 
 def _mhc_pre(module: Any, streams: Tensor) -> tuple[Tensor, ...]:
-    parameters = [widened_if_unlike(p, streams) for p in (module.fn, module.scale, module.base)]
+    parameters = [upcast_if_mixed(p, streams) for p in (module.fn, module.scale, module.base)]
     input_norm = module.input_norm
     norm_eps = input_norm.eps if hasattr(input_norm, "eps") else input_norm.variance_epsilon
     return mhc_pre(streams, *parameters, iters=module.hc_sinkhorn_iters, eps=module.hc_eps, norm_eps=norm_eps)

@@ -10,7 +10,7 @@ from torch import nn
 
 from fusewright.hf import attention, binding, layers
 from fusewright.hf.families import FAMILIES, PatchRule, forward_arg_names, patch_rules
-from fusewright.ops.attention.checks import MAX_CHANNELS
+from fusewright.ops.attention.checks import MAX_HEAD_DIM
 from fusewright.runtime.checks import Checks
 
 
@@ -84,8 +84,8 @@ def _switch_attention(modules: dict[str, Any], report: PatchReport) -> None:
     for name, module in modules.items():
         if (implementation := module.config._attn_implementation) not in ("sdpa", attention.NAME):
             reason = f"its attention stays {implementation}, as the model was loaded"
-        elif module.head_dim > MAX_CHANNELS:
-            reason = f"its heads have more than {MAX_CHANNELS} channels, so its attention stays sdpa"
+        elif module.head_dim > MAX_HEAD_DIM:
+            reason = f"its heads have more than {MAX_HEAD_DIM} channels, so its attention stays sdpa"
         elif not all(other in report.fused for other in modules):
             reason = "not every layer's attention could be fused, so it stays sdpa"
         else:

@@ -1,7 +1,16 @@
-"""Text generation from Hugging Face checkpoints."""
+"""Text generation from Hugging Face checkpoints and GGUF files."""
 
-from fusewright.llm.generator import LLM, Chat
-from fusewright.llm.loading import load
-from fusewright.llm.streams import Completion, Stream
+import sys
+
+from fusewright.llm.api import config, outputs
+from fusewright.llm.api.chat import Chat
+from fusewright.llm.api.llm import LLM
+from fusewright.llm.api.loading import load
+from fusewright.llm.api.outputs import Completion, Stream
 
 __all__ = ["LLM", "Chat", "Completion", "Stream", "load"]
+
+# Version 0.1.0 pickled a `Completion` and an `llm.config` under these module names.
+sys.modules.update(
+    {f"{__name__}.streams": outputs, f"{__name__}.config": config, f"{__name__}.rotary": config}
+)

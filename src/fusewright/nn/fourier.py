@@ -132,7 +132,7 @@ class FourierMLP(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         self._check_points(x)
         h = self.features(x)
-        *hidden, (weight, bias) = reference.pairs(self._weights_and_biases())
+        *hidden, (weight, bias) = reference.linear_layers(self._weights_and_biases())
         for layer in hidden:
             h = F.linear(h, *layer)
             h = h.tanh() if self.activation == "tanh" else h.sin()
@@ -149,7 +149,7 @@ class FourierMLP(nn.Module):
         if not hessian:
             return Derivatives(*fourier_derivatives(*args, activation=self.activation))
         check(_checks, *args, self.activation)
-        u, du, mixed = reference.carry_forward(*args, self.activation, mixed=True)
+        u, du, mixed = reference.propagate_jets(*args, self.activation, mixed=True)
         full = mixed.unflatten(-1, (self.in_features, self.in_features))
         return Derivatives(u, du, full.diagonal(dim1=-2, dim2=-1), full)
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fusewright.ops.common.stream_checks import MAX_STREAMS, check_streams
 from fusewright.ops.mhc_post import mhc_post
 from fusewright.ops.mhc_pre import mhc_pre
-from fusewright.ops.sinkhorn import check_steps, sinkhorn
+from fusewright.ops.sinkhorn import check_iters_and_eps, sinkhorn
 from fusewright.ops.stream_mix import stream_mix
 from fusewright.runtime.checks import Checks
 
@@ -50,7 +50,7 @@ class StreamMix(nn.Module):
         super().__init__()
         checks = Checks("StreamMix")
         checks.integer("streams", streams, 1, MAX_STREAMS)
-        check_steps(checks, iters, eps)
+        check_iters_and_eps(checks, iters, eps)
         self.streams, self.iters, self.eps = streams, iters, eps
         self.res_logits, self.pre_logits, self.post_logits = (
             nn.Parameter(torch.empty(streams, streams, device=device, dtype=dtype)) for _ in range(3)
@@ -100,7 +100,7 @@ class HyperConnection(nn.Module):
             checks.fail("branch", "be a module", type(branch).__name__, TypeError)
         checks.integer("dim", dim, 1)
         checks.integer("streams", streams, 1, MAX_STREAMS)
-        check_steps(checks, iters, eps)
+        check_iters_and_eps(checks, iters, eps)
         checks.number("norm_eps", norm_eps, 0)
         self.branch, self.dim, self.streams = branch, dim, streams
         self.iters, self.eps, self.norm_eps = iters, eps, norm_eps

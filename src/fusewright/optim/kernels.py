@@ -9,8 +9,7 @@ stores round as in `reference`.
 import triton
 import triton.language as tl
 
-from fusewright.ops.common.hashing.kernels import STEP as _GOLDEN
-from fusewright.ops.common.hashing.kernels import mix
+from fusewright.ops.common.hashing.kernels import GOLDEN_RATIO, fmix32
 from fusewright.runtime.language import Block, Pointer, Scalar
 
 # The int64 columns of a table row. `_LR_PTR` is null unless the learning rate is on the device.
@@ -125,8 +124,8 @@ def _update_chunk(
     beta2, one_minus_beta2 = tl.load(hyperparams + _BETA2), tl.load(hyperparams + _ONE_MINUS_BETA2)
     step_size = tl.div_rn(lr, _one_minus_exp(tl.load(hyperparams + _LOG_BETA1) * (step + 1)))
     inv_correction2 = tl.div_rn(1.0, _one_minus_exp(tl.load(hyperparams + _LOG_BETA2) * (step + 1)))
-    key = mix(mix(step.to(tl.uint32) + _GOLDEN) + tl.load(row + _PARAM_INDEX).to(tl.uint32))
-    key = mix(key + (start >> 32).to(tl.uint32))
+    key = fmix32(fmix32(step.to(tl.uint32) + GOLDEN_RATIO) + tl.load(row + _PARAM_INDEX).to(tl.uint32))
+    key = fmix32(key + (start >> 32).to(tl.uint32))
     param_ptr = _typed_pointer(row + _PARAM_PTR, param_tag, start, IS_FULL)
     grad_ptr = _typed_pointer(row + _GRAD_PTR, grad_tag, start, IS_FULL)
     exp_avg_ptr = _typed_pointer(row + _EXP_AVG_PTR, exp_avg_tag, start, IS_FULL)
@@ -142,7 +141,7 @@ def _update_chunk(
         exp_avg_sq = exp_avg_sq.to(tl.float32) * beta2 + grad * one_minus_beta2 * grad
         param = param.to(tl.float32) * decay
         param = param - step_size * exp_avg / (tl.sqrt(exp_avg_sq * inv_correction2) + eps)
-        bits = mix(key + (start.to(tl.uint32) + i.to(tl.uint32)) * _GOLDEN)
+        bits = fmix32(key + (start.to(tl.uint32) + i.to(tl.uint32)) * GOLDEN_RATIO)
         _store_rounded(param_ptr + i, param, bits >> 16, mask)
         _store_rounded(exp_avg_ptr + i, exp_avg, bits & 0xFFFF, mask)
         _store_rounded(exp_avg_sq_ptr + i, exp_avg_sq, (bits >> 8) & 0xFFFF, mask)

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from fusewright.ops.common.hashing.reference import STEP, mix
+from fusewright.ops.common.hashing.reference import GOLDEN_RATIO, fmix32
 from fusewright.optim.entry import ParamEntry
 from fusewright.runtime.layout import upcast, upcast_all
 
@@ -73,8 +73,8 @@ def _rounding_noise(entry: ParamEntry) -> tuple[Tensor, Tensor, Tensor]:
     There is no RNG state, so replicas stay equal and a resumed run rounds as an uninterrupted one does.
     """
     i = torch.arange(entry.param.numel(), device=entry.param.device).view(entry.param.shape)
-    key = mix(mix(entry.step.long() + STEP) + entry.param_index)
-    bits = mix(mix(key + (i >> 32)) + i * STEP)
+    key = fmix32(fmix32(entry.step.long() + GOLDEN_RATIO) + entry.param_index)
+    bits = fmix32(fmix32(key + (i >> 32)) + i * GOLDEN_RATIO)
     return bits >> 16, bits & 0xFFFF, (bits >> 8) & 0xFFFF
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusewright.bench.check import Verdict
+from fusewright.bench.check import CheckResult
 from fusewright.bench.webgpu.cases import Method
 from fusewright.runtime.backend import backend
 from fusewright.runtime.spec import Random, Shape
@@ -16,11 +16,11 @@ from fusewright.webgpu import ComputeEngine
 
 def check_method(
     engine: ComputeEngine, name: str, method: Method, shape: Shape, dtype: torch.dtype
-) -> Iterator[Verdict]:
+) -> Iterator[CheckResult]:
     """`dtype` is that of the inputs. In-place updates always run in float32."""
     dtype = torch.float32 if method.updates else dtype
     args = method.inputs(Random(dtype, "cpu"), *shape)
-    yield Verdict(
+    yield CheckResult(
         f"{name} {'×'.join(map(str, shape))}", dtype, compare(engine, name, method, *args, **method.options)
     )
 

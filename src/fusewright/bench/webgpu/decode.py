@@ -9,7 +9,7 @@ import torch
 from fusewright.bench.decode import BATCH, GREEDY, LONG, PROMPT, SAMPLED, SHORT, Bench
 from fusewright.bench.results import Job
 from fusewright.bench.shapes import SHAPES
-from fusewright.bench.timing import Ceiling
+from fusewright.bench.timing import Roofline
 from fusewright.bench.webgpu.speed import bandwidth
 from fusewright.llm import LLM, load
 from fusewright.runtime.checks import Checks
@@ -33,8 +33,8 @@ class WebGPUBench(Bench):
         return TARGETS.get(self.name, {}) if self.dtype.itemsize == 2 else {}
 
     @property
-    def ceiling(self) -> Ceiling:
-        return Ceiling(bandwidth(self.engine), float("inf"))
+    def roofline(self) -> Roofline:
+        return Roofline(bandwidth(self.engine), float("inf"))
 
 
 def jobs(engine: ComputeEngine, shape: tuple[str, dict[str, Any]] | None, dtype: torch.dtype) -> list[Job]:
@@ -42,5 +42,7 @@ def jobs(engine: ComputeEngine, shape: tuple[str, dict[str, Any]] | None, dtype:
     name, cases = "qwen2.5-1.5b", [SHORT, GREEDY, SAMPLED, later, BATCH, PROMPT]
     if engine.adapter.is_software:
         name, cases = "smollm2-135m", [replace(GREEDY, label="greedy, 8 tokens", prompt=8, new=8)]
-    maker = find_device(Checks("bench"))
-    return WebGPUBench(*(shape or (name, SHAPES[name])), dtype, maker, False, engine=engine).jobs(cases)
+    torch_device = find_device(Checks("bench"))
+    return WebGPUBench(*(shape or (name, SHAPES[name])), dtype, torch_device, False, engine=engine).jobs(
+        cases
+    )

@@ -85,7 +85,7 @@ def bandwidth(engine: ComputeEngine) -> float:
     measured = 2 * source.nbytes / time_plan(engine, partial(engine.copy, source, engine.empty(source.shape)))
     if torch.cuda.is_available() and torch.cuda.get_device_name() == engine.adapter.name:
         device = torch.device("cuda", torch.cuda.current_device())
-        return max(measured, timing.ceiling(device, torch.bfloat16).bandwidth)
+        return max(measured, timing.roofline(device, torch.bfloat16).bandwidth)
     return measured
 
 

@@ -12,7 +12,7 @@ from fusewright.ops.rms_norm import (
     gradients,
     reference,
     rms_norm,
-    widened_if_unlike,
+    upcast_if_mixed,
 )
 from fusewright.runtime.autocast import is_autocasting
 from fusewright.runtime.checks import Checks
@@ -27,7 +27,7 @@ def add_rms_norm(
 ) -> tuple[Tensor, Tensor]:
     """Return `(rms_norm(x + residual), x + residual)`. Under autocast the sum takes the wider dtype."""
     if is_autocasting():
-        weight = widened_if_unlike(widened_if_unlike(weight, x), residual)
+        weight = upcast_if_mixed(upcast_if_mixed(weight, x), residual)
     elif isinstance(x, Tensor) and isinstance(residual, Tensor) and x.dtype != residual.dtype:
         _checks.float_tensor("x", x)
         _checks.fail("residual", f"have the input's dtype, {x.dtype}", residual.dtype, TypeError)

@@ -22,7 +22,7 @@ from fusewright.ops.attention.tiles import (
     score_mod,
     store_rows,
 )
-from fusewright.ops.dropout_add.kernels import is_kept, row_keys
+from fusewright.ops.dropout_add.kernels import keep_mask, row_keys
 from fusewright.runtime.language import Block, Constants, Pointer, Scalar, dot
 
 
@@ -98,7 +98,7 @@ def attention_dq_kernel(
             mask_boundary(scores, start_n, limits), row_max[:, None], log_sum[:, None], scale, CFG
         )
         if seed is not None:
-            dp = tl.where(is_kept(dropout_keys, n, dropout_threshold), dp * dropout_scale, 0.0)
+            dp = tl.where(keep_mask(dropout_keys, n, dropout_threshold), dp * dropout_scale, 0.0)
         ds = p * (dp - delta[:, None])
         if dscores is not None:
             tl.store(dscores + row[:, None] * seqlen_k + n, ds, mask=row_mask[:, None] & (n < seqlen_k))
@@ -107,7 +107,7 @@ def attention_dq_kernel(
 
 
 @triton.jit(do_not_specialize=DO_NOT_SPECIALIZE)
-def key_gradient_kernel(
+def attention_dkdv_kernel(
     q: Pointer, k: Pointer, v: Pointer, dout: Pointer, attn_mask: Pointer, seq_bounds: Pointer, seed: Pointer,
     row_stats: Pointer, dk: Pointer, dv: Pointer, seqlen_q: Scalar, seqlen_k: Scalar, window_left: Scalar,
     window_right: Scalar, batch_heads: Scalar, swizzle: Scalar, scale: Scalar, softcap: Scalar,
@@ -145,7 +145,7 @@ def key_gradient_kernel(
         p_dropped = p
         if seed is not None:
             dropout_keys = row_keys(seed, (b * CFG.num_heads + h).to(tl.int64) * seqlen_q + m)
-            keep = is_kept(dropout_keys, n, dropout_threshold)
+            keep = keep_mask(dropout_keys, n, dropout_threshold)
             p_dropped, dp = tl.where(keep, p, 0.0), tl.where(keep, dp * dropout_scale, 0.0)
         dv_acc = dot(p_dropped.to(q_tile.dtype), dout_tile, dv_acc, CFG.precision)
         dk_acc = dot((p * (dp - delta) * dsoftcap).to(q_tile.dtype), q_tile, dk_acc, CFG.precision)

@@ -6,7 +6,7 @@ from torch import Tensor
 from fusewright.ops.attention.reference import Options, is_valid_cu_seqlens
 from fusewright.runtime.checks import FLOAT_DTYPES, Checks
 
-MAX_CHANNELS = 256
+MAX_HEAD_DIM = 256
 MAX_SEQLEN = 2**28  # so that positions, and sums of four of them, fit in int32
 
 _checks = Checks("attention")
@@ -21,8 +21,8 @@ def check(q: Tensor, k: Tensor, v: Tensor, mask: Any, cu_seqlens: Any, seed: Any
     num_kv_heads, seqlen_k = k.shape[1:3]
     if num_kv_heads == 0 or num_heads % num_kv_heads:
         _checks.fail("k", f"have a number of heads that divides q's {num_heads}", num_kv_heads)
-    if not 1 <= head_dim <= MAX_CHANNELS:
-        _checks.fail("q", f"have from 1 to {MAX_CHANNELS} channels a head", head_dim)
+    if not 1 <= head_dim <= MAX_HEAD_DIM:
+        _checks.fail("q", f"have from 1 to {MAX_HEAD_DIM} channels a head", head_dim)
     for name, seqlen in (("q", seqlen_q), ("k", seqlen_k)):
         if seqlen > MAX_SEQLEN:
             _checks.fail(name, f"have at most {MAX_SEQLEN} tokens", seqlen)

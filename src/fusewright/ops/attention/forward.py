@@ -19,7 +19,7 @@ from fusewright.ops.attention.tiles import (
     score_mod,
     store_rows,
 )
-from fusewright.ops.dropout_add.kernels import is_kept, row_keys
+from fusewright.ops.dropout_add.kernels import keep_mask, row_keys
 from fusewright.runtime.language import Block, Constants, Pointer, Scalar, Strides, dot
 
 
@@ -75,7 +75,7 @@ def attention_kernel(
             alpha, p = tl.exp(row_max - new_max), tl.exp(scores - new_max[:, None])
         row_max, row_sum = new_max, row_sum * alpha + tl.sum(p, 1)
         if seed is not None:
-            p = tl.where(is_kept(dropout_keys, n, dropout_threshold), p, 0.0)
+            p = tl.where(keep_mask(dropout_keys, n, dropout_threshold), p, 0.0)
         if not CFG.use_tma:
             acc = _accumulate_pv(acc, alpha, p, v, v_strides, (b, kv_head, start_n), seqlen_k, CFG)
     if CFG.use_tma:

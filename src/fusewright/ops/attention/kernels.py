@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fusewright.ops.attention import cudnn, gqa_reduce
-from fusewright.ops.attention.backward import attention_dq_kernel, key_gradient_kernel
+from fusewright.ops.attention.backward import attention_dkdv_kernel, attention_dq_kernel
 from fusewright.ops.attention.config import Tile, config
 from fusewright.ops.attention.forward import attention_kernel
 from fusewright.ops.attention.layout import (
@@ -63,7 +63,7 @@ class _Problem:
             "per_query_mask": per_query_mask,
             "use_tma": self.tiles.use_tma,
         }
-        window_left, window_right = options.reach(self.seqlen_q, self.seqlen_k)
+        window_left, window_right = options.window_size(self.seqlen_q, self.seqlen_k)
         dropout_threshold, dropout_scale = threshold_and_scale(options.dropout_p)
         mask_layout = None if mask is None else (*broadcast_strides(mask.shape, mask.stride()), self.seqlen_k)
         self.scalars = {
@@ -198,7 +198,7 @@ def plan_backward(
     stats_shape = (3 * batch_heads, padded_len)
     new_row_stats, empty = allocator(stats_shape, torch.float32, q.device), q.new_empty(0)
     launch_dkdv = problem.launcher(
-        key_gradient_kernel,
+        attention_dkdv_kernel,
         tiles.dkdv,
         operands,
         batch_heads=problem.batch * problem.num_kv_heads * num_splits,

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from fusewright.ops.dropout_add.reference import drop
+from fusewright.ops.dropout_add.reference import apply_dropout
 from fusewright.runtime.backend import requested_backend
 from fusewright.runtime.compat import is_transformed
 from fusewright.runtime.layout import cast_grads_or_empty, upcast, upcast_all, without_autocast
@@ -31,7 +31,7 @@ class Options(NamedTuple):
     def is_auto(self) -> bool:
         return (self.backend or requested_backend()) == "auto"
 
-    def reach(self, seqlen_q: int, seqlen_k: int) -> tuple[int, int]:
+    def window_size(self, seqlen_q: int, seqlen_k: int) -> tuple[int, int]:
         """(window_left, window_right): how many keys before and after its own position a query attends to."""
         left = seqlen_q + seqlen_k if self.window is None else min(self.window - 1, seqlen_q + seqlen_k)
         return left, 0 if self.causal else left
@@ -61,7 +61,7 @@ class Problem:
         self.options, self.seed = options, seed
         self.batch, self.num_heads, self.seqlen_q = q.shape[:3]
         self.seqlen_k = k.shape[2]
-        self.window_left, self.window_right = options.reach(self.seqlen_q, self.seqlen_k)
+        self.window_left, self.window_right = options.window_size(self.seqlen_q, self.seqlen_k)
         self.seq_ids = self.cu_seqlens_valid = None
         if cu_seqlens is not None:
             positions = torch.arange(self.seqlen_k, device=q.device)
@@ -111,7 +111,7 @@ class Problem:
             rows, columns = chunk.positions(q.device)
             batch_head = torch.arange(self.batch * self.num_heads, device=q.device)
             first_row = batch_head.view(self.batch, self.num_heads, 1, 1) * self.seqlen_q
-            p = drop(p, self.seed, first_row + rows[:, None], columns, options.dropout_p)
+            p = apply_dropout(p, self.seed, first_row + rows[:, None], columns, options.dropout_p)
         out = torch.einsum("bhgqk,bhkd->bhgqd", p.unflatten(1, groups), v).flatten(1, 2)
         if self.cu_seqlens_valid is not None:
             out = torch.where(self.cu_seqlens_valid, out, math.nan)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fusewright.ops.common.activations import tanh_with_slope
+from fusewright.ops.common.activations import tanh_with_grad
 from fusewright.runtime.language import Block, Constants, Pointer, Scalar, Strides
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -147,7 +147,7 @@ def score_mod(
     """
     scores, dsoftcap = qk, 1.0
     if CFG.softcap_mode == "exact":
-        scores, dsoftcap = tanh_with_slope(scores * (scale / softcap))
+        scores, dsoftcap = tanh_with_grad(scores * (scale / softcap))
         scores *= softcap
     elif CFG.softcap_mode == "fast":  # absolute error 1e-7 · softcap
         scores = 1 - 2 / (1 + tl.exp2(scores * (2 * LOG2_E * scale / softcap)))

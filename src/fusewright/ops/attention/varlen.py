@@ -16,7 +16,7 @@ BLOCK = tl.constexpr(512)
 
 
 @triton.jit(do_not_specialize=["num_seqs", "search_steps", "total_tokens"])
-def find_documents_kernel(
+def seq_bounds_kernel(
     cu_seqlens: Pointer, seq_bounds: Pointer, num_seqs: Scalar, search_steps: Scalar, total_tokens: Scalar
 ) -> None:
     """Unless `cu_seqlens` is non-decreasing from 0 to `total_tokens`, every stop is -1."""
@@ -43,7 +43,7 @@ def plan_seq_bounds(cu_seqlens: Tensor | None, total_tokens: int) -> Callable[..
         return lambda _: None
     num_seqs, device = len(cu_seqlens) - 1, cu_seqlens.device
     sizes = {"num_seqs": num_seqs, "search_steps": num_seqs.bit_length(), "total_tokens": total_tokens}
-    launch = Launch(find_documents_kernel, (cdiv(total_tokens, BLOCK.value),), device, **sizes)
+    launch = Launch(seq_bounds_kernel, (cdiv(total_tokens, BLOCK.value),), device, **sizes)
     new_seq_bounds = allocator((total_tokens, 2), torch.int32, device)
 
     def run(cu_seqlens: Tensor) -> Tensor:

@@ -29,12 +29,12 @@ class Activation(NamedTuple):
 
 @triton.jit
 def activate(x: Block, ACTIVATION: Constants) -> Block:
-    y, _ = activate_with_slope(x, ACTIVATION)
+    y, _ = activate_with_grad(x, ACTIVATION)
     return y
 
 
 @triton.jit
-def activate_with_slope(x: Block, ACTIVATION: Constants) -> tl.tuple:
+def activate_with_grad(x: Block, ACTIVATION: Constants) -> tl.tuple:
     """The activation and its derivative. `ACTIVATION` is an `Activation`."""
     if ACTIVATION.name == "relu":
         return tl.where(x <= 0, 0.0, x), tl.where(x <= 0, 0.0, 1.0)
@@ -53,7 +53,7 @@ def activate_with_slope(x: Block, ACTIVATION: Constants) -> tl.tuple:
 
 
 @triton.jit
-def tanh_with_slope(z: Block) -> tl.tuple:
+def tanh_with_grad(z: Block) -> tl.tuple:
     """tanh and its derivative, to float32 accuracy both near 0 and in the tails."""
     decay = tl.exp(-2 * tl.abs(z))
     inverse, s = 1 / (1 + decay), z * z

@@ -136,11 +136,13 @@ def tile_position(M: Scalar, num_pid_n: Scalar, TILE: Constants) -> tl.tuple:
     if TILE.block_m <= 16:
         return tl.program_id(0) // num_pid_n, tl.program_id(0) % num_pid_n
     else:
-        return in_bands(tl.program_id(0), tl.cdiv(M, TILE.block_m), num_pid_n, 8)
+        return grouped_tile_position(tl.program_id(0), tl.cdiv(M, TILE.block_m), num_pid_n, 8)
 
 
 @triton.jit
-def in_bands(pid: Scalar, num_pid_m: Scalar, num_pid_n: Scalar, GROUP_M: tl.constexpr) -> tl.tuple:
+def grouped_tile_position(
+    pid: Scalar, num_pid_m: Scalar, num_pid_n: Scalar, GROUP_M: tl.constexpr
+) -> tl.tuple:
     """`(pid_m, pid_n)` in grouped order: GROUP_M rows of tiles advance together, to reuse weights in L2."""
     first_pid_m, pid_in_group = pid // (GROUP_M * num_pid_n) * GROUP_M, pid % (GROUP_M * num_pid_n)
     group_size_m = tl.minimum(num_pid_m - first_pid_m, GROUP_M).to(tl.int32)

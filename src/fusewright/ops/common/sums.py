@@ -1,7 +1,7 @@
 """Deterministic reduction of float32 partial sums across programs: the order of additions is fixed.
 
-Many partial sums are reduced by a second launch (`adder`). A few can be reduced in the same launch by the
-last program to arrive, which an atomic counter identifies (`init_counter`, `arrive_is_last`).
+Many partial sums are reduced by a second launch (`split_reducer`). A few can be reduced in the same launch
+by the last program to arrive, which an atomic counter identifies (`init_counter`, `arrive_is_last`).
 """
 
 import math
@@ -71,7 +71,7 @@ def sum_splits_kernel(
         tl.store(ptrs, result, mask=(cols >= OFFSETS[k]) & (cols < OFFSETS[k + 1]))
 
 
-def adder(
+def split_reducer(
     num_splits: int, outputs: Sequence[ShapeAndDtype], device: torch.device, *, padded: bool = False
 ) -> tuple[Callable[[], Tensor], Callable[[Tensor], tuple[Tensor, ...]]]:
     """Return an allocator of `num_splits` rows of partial sums, and a function that reduces them.
@@ -110,7 +110,7 @@ def plan_column_sum(x: Tensor) -> Callable[[Tensor], Tensor]:
     """Sum `x` over all its rows. PyTorch's sum takes three to six times as long when the rows are short."""
     (n_rows, n_cols), device = matrix_shape(x), x.device
     num_splits = n_rows if n_rows <= MAX_SINGLE_PASS_ROWS else min(n_rows // 128, MAX_SINGLE_PASS_ROWS)
-    new_partials, reduce = adder(num_splits, [((n_cols,), x.dtype)], device)
+    new_partials, reduce = split_reducer(num_splits, [((n_cols,), x.dtype)], device)
     if num_splits == n_rows:
         return lambda x: reduce(x.contiguous())[0]
     block_n = clamp(next_power_of_2(n_cols), 8, 256)

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusewright.ops.common.activations import tanh_with_slope
+from fusewright.ops.common.activations import tanh_with_grad
 from fusewright.runtime.allocation import allocator
 from fusewright.runtime.language import Block, Constants, Pointer, Scalar, Strides, block_indices
 from fusewright.runtime.launch import Launch
@@ -118,7 +118,7 @@ def logit_grads(
 def apply_softcap(logits: Block, LOSS: Constants) -> tl.tuple:
     """The soft-capped logits in float32, and the softcap's derivative."""
     if LOSS.softcap > 0:
-        tanh, derivative = tanh_with_slope(logits.to(tl.float32) * (1 / LOSS.softcap))
+        tanh, derivative = tanh_with_grad(logits.to(tl.float32) * (1 / LOSS.softcap))
         return tanh * LOSS.softcap, derivative
     else:
         return logits.to(tl.float32), 1.0

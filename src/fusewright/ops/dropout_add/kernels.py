@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusewright.ops.common.hashing.kernels import STEP, mix
+from fusewright.ops.common.hashing.kernels import GOLDEN_RATIO, fmix32
 from fusewright.ops.dropout_add import reference
 from fusewright.runtime.allocation import allocator
 from fusewright.runtime.language import Block, Pointer, Scalar, block_indices
@@ -22,18 +22,18 @@ def apply_dropout(
     y: Block, seed: Pointer, rows: Block, cols: Block, threshold: Scalar, scale: Scalar
 ) -> Block:
     """Dropout on a tile, given its global row (int64) and column indices."""
-    return tl.where(is_kept(row_keys(seed, rows)[:, None], cols[None, :], threshold), y * scale, 0.0)
+    return tl.where(keep_mask(row_keys(seed, rows)[:, None], cols[None, :], threshold), y * scale, 0.0)
 
 
 @triton.jit
 def row_keys(seed: Pointer, rows: Block) -> Block:
     key = tl.load(seed)
-    return mix(mix((rows ^ key).to(tl.uint32)) + ((key >> 32) + (rows >> 32)).to(tl.uint32))
+    return fmix32(fmix32((rows ^ key).to(tl.uint32)) + ((key >> 32) + (rows >> 32)).to(tl.uint32))
 
 
 @triton.jit
-def is_kept(keys: Block, cols: Block, threshold: Scalar) -> Block:
-    return (mix(keys + cols.to(tl.uint32) * STEP) >> 8).to(tl.int32) >= threshold
+def keep_mask(keys: Block, cols: Block, threshold: Scalar) -> Block:
+    return (fmix32(keys + cols.to(tl.uint32) * GOLDEN_RATIO) >> 8).to(tl.int32) >= threshold
 
 
 @triton.jit(do_not_specialize=["n_rows", "threshold"])

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from fusewright.ops.common.hashing.reference import STEP, mix
+from fusewright.ops.common.hashing.reference import GOLDEN_RATIO, fmix32
 
 
 def threshold_and_scale(p: float) -> tuple[int, float]:
@@ -16,14 +16,14 @@ def threshold_and_scale(p: float) -> tuple[int, float]:
 def dropout_add(y: Tensor, residual: Tensor | None, seed: Tensor | None, p: float) -> Tensor:
     if seed is not None:
         rows = torch.arange(math.prod(y.shape[:-1]), device=y.device).view(*y.shape[:-1], 1)
-        y = drop(y, seed, rows, torch.arange(y.shape[-1], device=y.device), p)
+        y = apply_dropout(y, seed, rows, torch.arange(y.shape[-1], device=y.device), p)
     elif residual is None:
         return y.clone()
     return y if residual is None else residual + y
 
 
-def drop(y: Tensor, seed: Tensor, rows: Tensor, columns: Tensor, p: float) -> Tensor:
+def apply_dropout(y: Tensor, seed: Tensor, rows: Tensor, columns: Tensor, p: float) -> Tensor:
     """Dropout on `y`, given the global row and column indices of its elements."""
     threshold, scale = threshold_and_scale(p)
-    keys = mix(mix(rows ^ seed) + (seed >> 32) + (rows >> 32))
-    return torch.where(mix(keys + columns * STEP) >> 8 >= threshold, y * scale, 0)
+    keys = fmix32(fmix32(rows ^ seed) + (seed >> 32) + (rows >> 32))
+    return torch.where(fmix32(keys + columns * GOLDEN_RATIO) >> 8 >= threshold, y * scale, 0)

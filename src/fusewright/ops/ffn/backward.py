@@ -16,8 +16,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusewright.ops.common.activations import activate_with_slope
-from fusewright.ops.common.sums import adder
+from fusewright.ops.common.activations import activate_with_grad
+from fusewright.ops.common.sums import split_reducer
 from fusewright.ops.ffn import tiles
 from fusewright.ops.ffn.tiles import load_rows, load_weights, split_k_init, split_k_reduce, store_rows
 from fusewright.runtime.allocation import allocator
@@ -41,7 +41,7 @@ def ffn_input_gradient_kernel(
         w1_tile, bias, w2_tile = load_weights(w1, b1, w2, start + tl.arange(0, CFG.block_n), SHAPE)
         preact = dot(x_tile, tl.trans(w1_tile), None, CFG.precision) + bias[None, :]
         grad_act = dot(grad_tile, w2_tile, None, CFG.precision)
-        _, derivative = activate_with_slope(preact, ACT)
+        _, derivative = activate_with_grad(preact, ACT)
         acc = dot((grad_act * derivative).to(x_tile.dtype), w1_tile, acc, CFG.precision)
     is_last, acc = split_k_reduce(acc, workspace, counter, CFG)
     if is_last:
@@ -75,7 +75,7 @@ def ffn_weight_gradients_kernel(
         preact = dot(w1_tile, tl.trans(x_tile), None, CFG.precision) + bias[:, None]
         if FC1:
             grad_act = dot(w2_tile, tl.trans(grad_tile), None, CFG.precision)
-        act, derivative = activate_with_slope(preact, ACT)
+        act, derivative = activate_with_grad(preact, ACT)
         if FC2:
             grad_w2 = dot(act.to(x_tile.dtype), grad_tile, grad_w2, CFG.precision)
         if FC1:
@@ -125,7 +125,7 @@ def plan_wgrad(grad: Tensor, x: Tensor, w1: Tensor, b1: Any, w2: Tensor, activat
         for fc1, fc2 in passes
     ]
     outputs = [(shape, x.dtype) for shape in (w1.shape, w2.shape, w1.shape[:1])]
-    new_partials, reduce = adder(num_splits, outputs, x.device)
+    new_partials, reduce = split_reducer(num_splits, outputs, x.device)
 
     def run(grad: Tensor, x: Tensor, w1: Tensor, b1: Any, w2: Tensor, activation: str) -> tuple[Tensor, ...]:
         grad, x, partials = grad.contiguous(), x.contiguous(), new_partials()

@@ -3,7 +3,7 @@ from torch import Tensor
 
 from fusewright.ops.common.linear import as_matrix
 from fusewright.ops.dropout_add.reference import dropout_add
-from fusewright.ops.linear_gelu.reference import ACTIVATIONS, through_activation
+from fusewright.ops.linear_gelu.reference import ACTIVATIONS, activation_grad
 
 
 def ffn(
@@ -32,7 +32,7 @@ def input_gradient(
     grad_residual: Tensor | None,
     activation: str,
 ) -> Tensor:
-    grad_x = through_activation(grad @ w2, F.linear(x, w1, b1), activation) @ w1
+    grad_x = activation_grad(grad @ w2, F.linear(x, w1, b1), activation) @ w1
     return grad_x if grad_residual is None else grad_x + grad_residual
 
 
@@ -42,5 +42,5 @@ def weight_gradients(
     """The gradients of w1, b1 and w2."""
     grad, x = as_matrix(grad), as_matrix(x)
     preact = F.linear(x, w1, b1)
-    grad_preact = through_activation(grad @ w2, preact, activation)
+    grad_preact = activation_grad(grad @ w2, preact, activation)
     return grad_preact.T @ x, grad_preact.sum(0), grad.T @ ACTIVATIONS[activation](preact)

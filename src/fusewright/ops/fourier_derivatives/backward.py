@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusewright.ops.common.sums import adder
+from fusewright.ops.common.sums import split_reducer
 from fusewright.ops.fourier_derivatives.fp16x3 import absmax, dot_fp16x3, split_fp16, trans_split
 from fusewright.ops.fourier_derivatives.jets import (
     TWO_PI,
@@ -270,7 +270,7 @@ def plan(
     new_terms = allocator(terms_shape, torch.float16, device)
     new_scales = allocator((num_slots,), torch.float32, device)
     outputs = [(param.shape, param.dtype) for param in (*layers, b)]
-    new_partials, reduce = adder(num_programs, outputs, device, padded=True)
+    new_partials, reduce = split_reducer(num_programs, outputs, device, padded=True)
 
     def run(
         grad_u: Tensor, grad_du: Tensor, grad_d2u: Tensor, x: Tensor, b: Tensor, *layers_and_options: Any

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusewright.ops.common.activations import tanh_with_slope
+from fusewright.ops.common.activations import tanh_with_grad
 from fusewright.ops.common.angles import sin_cos, sin_cos_of_dot
 from fusewright.ops.fourier_derivatives.fp16x3 import absmax, dot_fp16x3, split_fp16, trans_split
 from fusewright.ops.fourier_derivatives.reference import Layers
@@ -128,7 +128,7 @@ def activate(jet: tl.tuple, SHAPE: Constants) -> tl.tuple:
         act, act_d1 = sin_cos(z)
         act_d2, act_d3 = -act, -act_d1
     else:
-        act, act_d1 = tanh_with_slope(z)
+        act, act_d1 = tanh_with_grad(z)
         act_d2, act_d3 = -2 * act * act_d1, act_d1 * (4 - 6 * act_d1)
     return (act, act_d1 * d1, act_d1 * d2 + act_d2 * d1 * d1), (act_d1, act_d2, act_d3)
 

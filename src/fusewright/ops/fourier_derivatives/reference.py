@@ -32,11 +32,11 @@ class Layers(NamedTuple):
 
 def fourier_derivatives(x: Tensor, b: Tensor, *layers_and_activation: Any) -> tuple[Tensor, ...]:
     """Also the fallback for networks too large to fuse, so it takes the features from the dispatched op."""
-    return carry_forward(x, b, *layers_and_activation, mixed=False)
+    return propagate_jets(x, b, *layers_and_activation, mixed=False)
 
 
 @without_autocast
-def carry_forward(x: Tensor, b: Tensor, *layers_and_activation: Any, mixed: bool) -> tuple[Tensor, ...]:
+def propagate_jets(x: Tensor, b: Tensor, *layers_and_activation: Any, mixed: bool) -> tuple[Tensor, ...]:
     """u, du and d2u. With `mixed` partial derivatives, d2u has a column for every pair of input axes."""
     *layers, activation = layers_and_activation
     points, b, *layers = upcast_all(x, b, *layers)
@@ -46,7 +46,7 @@ def carry_forward(x: Tensor, b: Tensor, *layers_and_activation: Any, mixed: bool
 
     value, d_phase, omega = _features(points, b)
     d1, d2 = omega * d_phase, -square(omega) * value
-    for i, (weight, bias) in enumerate(pairs(layers)):
+    for i, (weight, bias) in enumerate(linear_layers(layers)):
         if i:
             value, act_d1, act_d2, _ = _activate(value, activation)
             d1, d2 = act_d1 * d1, act_d1 * d2 + act_d2 * square(d1)
@@ -65,7 +65,7 @@ def gradients(
     x, b, *layers = upcast_all(*inputs)
     features, d_phase, omega = _features(x, b)
     jet, saved = (features, omega * d_phase, -omega * omega * features), []
-    for weight, bias in pairs(layers):
+    for weight, bias in linear_layers(layers):
         value, d1, d2 = jet
         z, d1, d2 = F.linear(value, weight, bias), F.linear(d1, weight), F.linear(d2, weight)
         act, act_d1, act_d2, act_d3 = _activate(z, activation)
@@ -112,7 +112,7 @@ def _features(x: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return value, torch.cat([cos, -sin], -1), 2 * math.pi * torch.cat([b, b], -1)
 
 
-def pairs(layers: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
+def linear_layers(layers: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
     """`Layers` as one (weight, bias) per linear layer."""
     first_weight, first_bias, hidden_weight, hidden_bias, last_weight, last_bias = layers
     hidden = zip(hidden_weight.unbind(), hidden_bias.unbind(), strict=True)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusewright.ops.common.activations import Activation, activate_with_slope
+from fusewright.ops.common.activations import Activation, activate_with_grad
 from fusewright.ops.common.linear_backward import make_backward
 from fusewright.ops.linear_gelu.reference import ROWS_PER_PARTIAL
 from fusewright.runtime.allocation import allocator
@@ -31,7 +31,7 @@ def activation_backward_kernel(
     offsets, mask = m[:, None] * N + n[None, :], (m < M)[:, None] & (n < N)[None, :]
     grad_out = tl.load(grad + offsets, mask=mask, other=0.0)
     z = tl.load(preact + offsets, mask=mask, other=0.0)
-    _, derivative = activate_with_slope(z.to(tl.float32), ACTIVATION)
+    _, derivative = activate_with_grad(z.to(tl.float32), ACTIVATION)
     grad_z = grad_out * derivative
     tl.store(grad_preact + offsets, grad_z, mask=mask)
     tl.store(bias_partials + pid_m * N + n, tl.sum(grad_z, 0), mask=n < N)

@@ -24,7 +24,7 @@ def linear_activation(
     return ACTIVATIONS[activation](preact), preact if save_preact else x.new_empty(0)
 
 
-def through_activation(grad: Tensor, preact: Tensor, activation: str) -> Tensor:
+def activation_grad(grad: Tensor, preact: Tensor, activation: str) -> Tensor:
     """`grad` times the activation's derivative."""
     if activation == "relu":
         return torch.ops.aten.threshold_backward(grad, preact, 0)
@@ -34,7 +34,7 @@ def through_activation(grad: Tensor, preact: Tensor, activation: str) -> Tensor:
 
 
 def activation_backward(grad: Tensor, preact: Tensor, activation: str) -> tuple[Tensor, Tensor]:
-    grad_preact = through_activation(grad, preact, activation)
+    grad_preact = activation_grad(grad, preact, activation)
     matrix = upcast(as_matrix(grad_preact))
     num_partials = cdiv(matrix.shape[0], ROWS_PER_PARTIAL)
     padded = F.pad(matrix, (0, 0, 0, num_partials * ROWS_PER_PARTIAL - matrix.shape[0]))
@@ -44,4 +44,4 @@ def activation_backward(grad: Tensor, preact: Tensor, activation: str) -> tuple[
 def gradients(
     grad: Tensor, preact: Tensor, x: Tensor, weight: Tensor, activation: str, *needs: bool
 ) -> tuple[Tensor, ...]:
-    return layer_gradients(through_activation(grad, preact, activation), x, weight, *needs)
+    return layer_gradients(activation_grad(grad, preact, activation), x, weight, *needs)

@@ -8,7 +8,7 @@ from torch import Tensor
 from fusewright.ops.common.stream_checks import check_streams
 from fusewright.ops.mhc_post.deferred import unpack_deferred
 from fusewright.ops.mhc_pre import reference
-from fusewright.ops.sinkhorn import check_steps
+from fusewright.ops.sinkhorn import check_iters_and_eps
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.gradients import mask_grads
 from fusewright.runtime.op import Op
@@ -48,7 +48,7 @@ def _check(
     _checks.matching("fn", fn, x, (n * (n + 2), n * x.shape[-1]), or_float32=True)
     _checks.matching("scale", scale, x, (3,), or_float32=True)
     _checks.matching("base", base, x, (n * (n + 2),), or_float32=True)
-    check_steps(_checks, iters, eps)
+    check_iters_and_eps(_checks, iters, eps)
     _checks.number("norm_eps", norm_eps, 0)
 
 

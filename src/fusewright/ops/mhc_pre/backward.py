@@ -1,7 +1,7 @@
 """Backward pass of `mhc_pre`, from the streams and the saved per-token `stats`.
 
     collapse   grad_pre[i] = x[i] · grad_collapsed
-    weigh      through Sinkhorn and the sigmoids to grad_proj = grad_z·rstd, the gradient of x @ fn.T, and to
+    coefs      through Sinkhorn and the sigmoids to grad_proj = grad_z·rstd, the gradient of x @ fn.T, and to
                the RMS norm's coefficient norm_coef = (grad_proj · z)·rstd / (n·C)
     streams    grad_x = grad_residual + pre ⊗ grad_collapsed + grad_proj @ fn − norm_coef·x
                grad_fn = grad_proj.T @ x
@@ -19,7 +19,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusewright.ops.common.streams import Tiling, column_indices, dot_fp32, load_tile, store_weights
-from fusewright.ops.common.sums import adder
+from fusewright.ops.common.sums import split_reducer
 from fusewright.ops.mhc_pre.kernels import scale_and_shift, z_sections
 from fusewright.ops.mhc_pre.projection import ProblemShape, load_fn
 from fusewright.ops.sinkhorn.kernels import matrix_indices, sinkhorn_launch, sinkhorn_tile_backward
@@ -63,7 +63,7 @@ def mhc_collapse_backward_kernel(
 
 
 @triton.jit(do_not_specialize=["num_tokens", "iters"])
-def mhc_weigh_backward_kernel(
+def mhc_coefficients_backward_kernel(
     grad_pre: Pointer, grad_post: Pointer, grad_comb: Pointer, scale: Pointer, base: Pointer, stats: Pointer,
     grad_proj: Pointer, norm_coefs: Pointer, partials: Pointer, num_tokens: Scalar, iters: Scalar,
     eps: Scalar, SHAPE: Constants, CFG: Constants,
@@ -193,9 +193,9 @@ def plan(
     device, shape, target = x.device, ProblemShape.of(x), target_of(x.device)
     num_tokens = math.prod(x.shape[:-2])
     collapse = Tiling(x, max_warps=4).launch(mhc_collapse_backward_kernel, num_tokens)
-    weigh = sinkhorn_launch(mhc_weigh_backward_kernel, x, iters, eps, SHAPE=shape)
-    new_affine_partials, reduce_affine = adder(
-        weigh.grid[0], [(p.shape, p.dtype) for p in (scale, base)], device
+    launch_coefs = sinkhorn_launch(mhc_coefficients_backward_kernel, x, iters, eps, SHAPE=shape)
+    new_affine_partials, reduce_affine = split_reducer(
+        launch_coefs.grid[0], [(p.shape, p.dtype) for p in (scale, base)], device
     )
 
     config, num_n_tiles = streams_config(x, fn, target), cdiv(shape.N, shape.block_n)
@@ -215,7 +215,7 @@ def plan(
     else:
         passes = [(needs_grad_x, False), (False, needs_grad_fn)]
     launches = [(streams_launch(with_fn), with_x, with_fn) for with_x, with_fn in passes if with_x or with_fn]
-    new_fn_partials, reduce_fn = adder(num_splits, [(fn.shape, fn.dtype)], device)
+    new_fn_partials, reduce_fn = split_reducer(num_splits, [(fn.shape, fn.dtype)], device)
     new_grad_x = allocator(x.shape, x.dtype, device)
     new_grad_pre, new_grad_proj, new_norm_coefs = (
         allocator((num_tokens, size), torch.float32, device) for size in (shape.num_streams, shape.N, 1)
@@ -234,7 +234,9 @@ def plan(
         grad_pre, grad_proj, norm_coefs = new_grad_pre(), new_grad_proj(), new_norm_coefs()
         affine_partials = new_affine_partials()
         collapse(x, grad_collapsed, grad_pre)
-        weigh(grad_pre, grad_post, grad_comb, scale, base, stats, grad_proj, norm_coefs, affine_partials)
+        launch_coefs(
+            grad_pre, grad_post, grad_comb, scale, base, stats, grad_proj, norm_coefs, affine_partials
+        )
         grad_x = new_grad_x() if needs_grad_x else None
         fn_partials = new_fn_partials() if needs_grad_fn else None
         for launch, with_x, with_fn in launches:

@@ -1,7 +1,7 @@
 """Per-token mixing weights and the branch's input, from the streams, in three launches.
 
     project    x @ fn.T and Σ x² in one read of the streams, with split-K to fill the GPU
-    weigh      the split-K reduction, the RMS norm, the sigmoids and Sinkhorn
+    coefs      the split-K reduction, the RMS norm, the sigmoids and Sinkhorn
     collapse   Σ_i pre[i]·x[i], in reverse token order, since the last tokens are still in L2
 
 With n streams of hidden size C this moves (2n + 1)·C elements per token, less any L2 hits. Everything has
@@ -71,7 +71,7 @@ def mhc_project_kernel(
 
 
 @triton.jit(do_not_specialize=["num_tokens", "split_k", "iters"])
-def mhc_weigh_kernel(
+def mhc_coefficients_kernel(
     partials: Pointer, scale: Pointer, base: Pointer, post: Pointer, comb: Pointer, stats: Pointer,
     num_tokens: Scalar, split_k: Scalar, iters: Scalar, eps: Scalar, norm_eps: Scalar, SHAPE: Constants,
     CFG: Constants,
@@ -148,8 +148,8 @@ def plan(
         num_warps=config.num_warps,
         num_stages=config.num_stages,
     )
-    weigh = sinkhorn_launch(
-        mhc_weigh_kernel, x, iters, eps, split_k=split_k, norm_eps=float(norm_eps), SHAPE=shape
+    launch_coefs = sinkhorn_launch(
+        mhc_coefficients_kernel, x, iters, eps, split_k=split_k, norm_eps=float(norm_eps), SHAPE=shape
     )
     tiling = Tiling(x, max_warps=4)
     collapse = tiling.launch(mhc_collapse_kernel, tiling.num_tiles, SHAPE=shape)
@@ -163,7 +163,7 @@ def plan(
         x, partials = x.contiguous(), new_partials()
         project(x, fn.contiguous(), partials)
         post, comb, collapsed, stats = new_post(), new_comb(), new_collapsed(), new_stats()
-        weigh(partials, scale.contiguous(), base.contiguous(), post, comb, stats)
+        launch_coefs(partials, scale.contiguous(), base.contiguous(), post, comb, stats)
         collapse(x, stats, collapsed)
         return post, comb, collapsed, stats
 

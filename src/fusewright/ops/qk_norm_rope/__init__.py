@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from fusewright.ops.qk_norm_rope import reference
-from fusewright.ops.rms_norm import widened_if_unlike
+from fusewright.ops.rms_norm import upcast_if_mixed
 from fusewright.ops.rope import check_args, prepare_args
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.gradients import mask_grads
@@ -20,7 +20,7 @@ def qk_norm_rope(
 ) -> tuple[Tensor, Tensor]:
     """Return `rope(rms_norm(q, q_weight, eps), rms_norm(k, k_weight, eps), cos, sin)`."""
     q, k, cos, sin = prepare_args(q, k, cos, sin)
-    return _op(q, k, widened_if_unlike(q_weight, q), widened_if_unlike(k_weight, q), cos, sin, eps)
+    return _op(q, k, upcast_if_mixed(q_weight, q), upcast_if_mixed(k_weight, q), cos, sin, eps)
 
 
 def _check(

@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusewright.ops.common.sums import adder
-from fusewright.ops.rms_norm.backward import through_norm
+from fusewright.ops.common.sums import split_reducer
+from fusewright.ops.rms_norm.backward import rms_norm_backward
 from fusewright.ops.rope.kernels import (
     Tiling,
     broadcast_strides,
@@ -54,7 +54,7 @@ def qk_norm_rope_backward_kernel(
                 grad = grad_out * c + swapped * signed_s
                 mean_square = tl.where(h < num_heads, tl.sum(x * x, 1, keep_dims=True) / HEAD_DIM, 1.0)
                 mean_product = tl.sum(grad * weight * x, 1, keep_dims=True) / HEAD_DIM
-                grad_x, normed = through_norm(grad * weight, x, mean_square, mean_product, eps)
+                grad_x, normed = rms_norm_backward(grad * weight, x, mean_square, mean_product, eps)
                 store_heads(grad_inputs[i], token, h, grad_x, num_heads, CONFIG)
                 grad_weight += grad * normed
         tl.store(partials + i * HEAD_DIM + d, tl.sum(grad_weight, 0, keep_dims=True), mask=d < HEAD_DIM)
@@ -93,7 +93,7 @@ def plan_backward(
         grad_strides=broadcast_strides(grad_q, grad_k),
     )
     new_q, new_k = tiling.new_q, tiling.new_k
-    new_partials, reduce_partials = adder(
+    new_partials, reduce_partials = split_reducer(
         tiling.num_head_blocks * num_splits, [(w.shape, w.dtype) for w in (q_weight, k_weight)], q.device
     )
 

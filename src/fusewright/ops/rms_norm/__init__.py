@@ -20,7 +20,7 @@ _checks = Checks("rms_norm")
 def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
     """Return `x / sqrt(mean(x²) + eps) * weight` over the last dimension, in the dtype of `x`."""
     if is_autocasting():
-        weight = widened_if_unlike(weight, x)
+        weight = upcast_if_mixed(weight, x)
     return _op(x, weight, eps)
 
 
@@ -30,7 +30,7 @@ def rms_norm_and_input(x: Tensor, weight: Tensor | None, eps: float) -> tuple[Te
     return result if isinstance(result, tuple) else (result, x)
 
 
-def widened_if_unlike(weight: Any, x: Any) -> Any:
+def upcast_if_mixed(weight: Any, x: Any) -> Any:
     """Upcast a weight whose dtype differs from that of `x`, as under autocast. Float32 works with any."""
     mismatched = isinstance(weight, Tensor) and isinstance(x, Tensor) and weight.dtype != x.dtype
     return upcast(weight) if mismatched and weight.is_floating_point() else weight

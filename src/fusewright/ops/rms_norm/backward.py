@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusewright.ops.common.sums import adder
+from fusewright.ops.common.sums import split_reducer
 from fusewright.ops.rms_norm.kernels import TWO_PASS_BLOCK_N, plan_means
 from fusewright.runtime.allocation import allocator
 from fusewright.runtime.language import Block, Constants, Pointer, Scalar, Strides, block_indices
@@ -41,7 +41,7 @@ def choose_tile(n_cols: int, itemsize: int, target: Target) -> Tile:
 
 
 @triton.jit
-def through_norm(wdy: Block, x: Block, mean_square: Block, mean_product: Block, eps: Scalar) -> tl.tuple:
+def rms_norm_backward(wdy: Block, x: Block, mean_square: Block, mean_product: Block, eps: Scalar) -> tl.tuple:
     """dx, and the normalised x. `mean_product` is mean(wdy·x)."""
     rstd = tl.rsqrt(mean_square + eps)
     xhat = x * rstd
@@ -76,7 +76,7 @@ def rms_norm_backward_kernel(
         else:
             mean_square = tl.load(means + 2 * m, mask=m < n_rows)
             mean_product = tl.load(means + 2 * m + 1, mask=m < n_rows)
-        dx, xhat = through_norm(wdy, x_tile, tl.where(m < n_rows, mean_square, 1.0), mean_product, eps)
+        dx, xhat = rms_norm_backward(wdy, x_tile, tl.where(m < n_rows, mean_square, 1.0), mean_product, eps)
         tl.store(grad_x + offsets, dx + dresidual, mask=mask)
         dw_acc += dy * xhat
     if dw_partials is not None:
@@ -104,7 +104,9 @@ def plan(
         num_warps=tile.num_warps,
     )
     row_means, new_grad_x = plan_means(x) if grid_n > 1 else None, allocator(x.shape, x.dtype, device)
-    new_partials, reduce = adder(grid_m, [((rows.width,), (x if weight is None else weight).dtype)], device)
+    new_partials, reduce = split_reducer(
+        grid_m, [((rows.width,), (x if weight is None else weight).dtype)], device
+    )
     new_empty = allocator((0,), x.dtype, device)
 
     def run(

@@ -7,7 +7,7 @@ from fusewright.runtime.layout import upcast
 NUM_SEEDS = 2**53  # a row's seed is below this, so that `seed / NUM_SEEDS` is exact in float64
 
 
-def ranked_weights(
+def sorted_weights(
     logits: Tensor, temperature: float, top_k: int, top_p: float, min_p: float
 ) -> tuple[Tensor, Tensor]:
     """`(weights, ids)` in descending order. The first weight is 1. A filtered token has 0, or is left out."""
@@ -30,7 +30,7 @@ def sample(
 ) -> Tensor:
     if seeds is None:
         return _mask_nan(logits).argmax(-1)
-    weights, ids = ranked_weights(logits, temperature, top_k, top_p, min_p)
+    weights, ids = sorted_weights(logits, temperature, top_k, top_p, min_p)
     cumulative = weights.cumsum(-1)
     passed = cumulative <= seeds[..., None].to(cumulative.dtype) / NUM_SEEDS * cumulative[..., -1:]
     last_kept = (weights > 0).sum(-1, keepdim=True) - 1

@@ -29,7 +29,7 @@ def sinkhorn(logits: Tensor, *, iters: int = 20, eps: float = 1e-6) -> Tensor:
     return _op(logits, iters, eps)
 
 
-def check_steps(checks: Checks, iters: Any, eps: Any) -> None:
+def check_iters_and_eps(checks: Checks, iters: Any, eps: Any) -> None:
     checks.integer("iters", iters, 1, MAX_ITERS)
     checks.number("eps", eps, 0)
 
@@ -38,7 +38,7 @@ def _check(logits: Tensor, iters: int, eps: float) -> None:
     _checks.float_tensor("logits", logits)
     if logits.ndim < 2 or logits.shape[-2] != logits.shape[-1] or not 1 <= logits.shape[-1] <= MAX_STREAMS:
         _checks.fail("logits", f"have shape [..., n, n] with n from 1 to {MAX_STREAMS}", list(logits.shape))
-    check_steps(_checks, iters, eps)
+    check_iters_and_eps(_checks, iters, eps)
 
 
 def _backward(

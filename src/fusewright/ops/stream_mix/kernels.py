@@ -18,7 +18,7 @@ from fusewright.ops.common.streams import (
     store_tile,
     weighted_sum,
 )
-from fusewright.ops.common.sums import adder
+from fusewright.ops.common.sums import split_reducer
 from fusewright.runtime.allocation import allocator
 from fusewright.runtime.language import Block, Constants, Pointer, Scalar, block_indices
 from fusewright.runtime.layout import clamp, grads_or_empty
@@ -136,7 +136,9 @@ def plan_backward(
         stream_mix_backward_kernel, num_programs, num_tokens=tiling.num_tokens, num_tiles=tiling.num_tiles
     )
     new_grad = allocator(x.shape, x.dtype, x.device)
-    new_partials, reduce = adder(num_programs, [(h.shape, h.dtype) for h in (h_res, h_pre, h_post)], x.device)
+    new_partials, reduce = split_reducer(
+        num_programs, [(h.shape, h.dtype) for h in (h_res, h_pre, h_post)], x.device
+    )
 
     def run(
         grad: Tensor, x: Tensor, transformed: Tensor, h_res: Tensor, h_pre: Tensor, h_post: Tensor, *_: bool

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusewright.ops.common.projection import in_bands
+from fusewright.ops.common.projection import grouped_tile_position
 from fusewright.ops.swiglu.kernels import swiglu_backward
 from fusewright.ops.swiglu_mlp.reference import ActivationBackward
 from fusewright.runtime.allocation import allocator
@@ -65,7 +65,7 @@ def swiglu_mlp_backward_kernel(
         spin_wait(tl.program_id(0) * TILE.stagger)
     num_pid_m, num_pid_n = tl.cdiv(M, TILE.block_m), tl.cdiv(N, TILE.block_n)
     for tile in tl.range(tl.program_id(0), num_pid_m * num_pid_n, tl.num_programs(0), flatten=TILE.use_tma):
-        pid_m, pid_n = in_bands(tl.cast(tile, tl.int32), num_pid_m, num_pid_n, 16)
+        pid_m, pid_n = grouped_tile_position(tl.cast(tile, tl.int32), num_pid_m, num_pid_n, 16)
         acc = _mainloop(grad, w_down, pid_m, pid_n, M, K, N, TILE)
         start_m, start_n = pid_m.to(tl.int64) * TILE.block_m, pid_n * TILE.block_n
         valid_m = tl.minimum(M - start_m, TILE.block_m).to(tl.int32)

@@ -8,7 +8,7 @@ import random
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from fusewright.ops.attention.checks import MAX_CHANNELS, check_options
+from fusewright.ops.attention.checks import MAX_HEAD_DIM, check_options
 from fusewright.ops.attention.reference import Options
 from fusewright.ops.dropout_add.reference import threshold_and_scale
 from fusewright.runtime.checks import Checks
@@ -122,7 +122,7 @@ def _run_tiled(
     batch_size, num_heads, seqlen_q, head_dim = inputs["q"].shape
     _, num_kv_heads, seqlen_k, _ = inputs["k"].shape
     options = params.options
-    window_left, window_right = options.reach(2 * MAX_SEQLEN, 2 * MAX_SEQLEN)
+    window_left, window_right = options.window_size(2 * MAX_SEQLEN, 2 * MAX_SEQLEN)
     dropout_threshold, dropout_scale = threshold_and_scale(options.dropout_p)
     ints = {
         "num_heads": num_heads,
@@ -173,7 +173,7 @@ def _check_attention(
     _, num_kv_heads, seqlen_k, _ = k.shape
     if num_kv_heads == 0 or num_heads % num_kv_heads:
         check.fail("k", f"have a number of heads that divides q's {num_heads}", num_kv_heads)
-    check.integer("the number of channels", head_dim, 1, MAX_CHANNELS)
+    check.integer("the number of channels", head_dim, 1, MAX_HEAD_DIM)
     check.integer("the number of tokens", max(seqlen_q, seqlen_k), 0, MAX_SEQLEN)
     options = Options(causal, window, head_dim**-0.5 if scale is None else scale, softcap, dropout_p, "")
     check_options(options)

@@ -1,0 +1,1 @@
+"""The public interface: `load`, `LLM`, `Chat`, `Stream` and `Completion`."""

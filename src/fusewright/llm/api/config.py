@@ -1,0 +1,66 @@
+"""`llm.config`: a flat summary of the model. The engine itself reads the `ModelSpec`."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from fusewright.llm.models.rope import with_freq_factors
+from fusewright.llm.models.spec import ModelSpec, RopeSpec
+
+
+@dataclass(frozen=True)
+class Rotary:
+    frequencies: tuple[float, ...]  # radians per position, for each channel of a head
+    amplitude: float  # multiplies cos and sin
+    context: int
+
+    def slowed(self, divisors: torch.Tensor) -> "Rotary":
+        """With each pair of channels' frequency divided by its own number."""
+        rope = RopeSpec(self.frequencies[: len(self.frequencies) // 2])
+        return replace(self, frequencies=with_freq_factors(rope, divisors).inv_freq * 2)
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """Where layers differ in anything but their window, this describes the first."""
+
+    vocabulary: int
+    width: int  # transformers' hidden_size
+    hidden: int  # transformers' intermediate_size
+    heads: int
+    kv_heads: int
+    head_dim: int
+    windows: tuple[int, ...]  # per layer: how many of the latest positions attention sees
+    context: int
+    eps: float
+    rotary: Rotary
+    tied: bool
+    qkv_bias: bool
+    out_bias: bool
+    mlp_bias: bool
+    qk_norm: bool
+
+    @property
+    def layers(self) -> int:
+        return len(self.windows)
+
+
+def summarize(spec: ModelSpec) -> ModelConfig:
+    attention, mlp = spec.layers[0].mixer, spec.layers[0].mlp
+    return ModelConfig(
+        vocabulary=spec.vocab_size,
+        width=spec.hidden_size,
+        hidden=mlp.intermediate_size,
+        heads=attention.num_heads,
+        kv_heads=attention.num_kv_heads,
+        head_dim=attention.head_dim,
+        windows=tuple(layer.mixer.window for layer in spec.layers),
+        context=spec.max_positions,
+        eps=spec.norm_eps,
+        rotary=Rotary(attention.rope.inv_freq * 2, attention.rope.attention_factor, spec.max_positions),
+        tied=spec.tie_word_embeddings,
+        qkv_bias=attention.qkv_bias,
+        out_bias=attention.out_bias,
+        mlp_bias=mlp.bias,
+        qk_norm=attention.qk_norm,
+    )

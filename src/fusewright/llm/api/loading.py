@@ -1,0 +1,131 @@
+"""`fusewright.load`: from a source to a model on a device."""
+
+import functools
+import logging
+import os
+from typing import Any
+
+import torch
+
+from fusewright.llm.api.config import summarize
+from fusewright.llm.api.frontend import Frontend
+from fusewright.llm.api.llm import LLM
+from fusewright.llm.api.options import warn_of_unsupported
+from fusewright.llm.backends.device import DeviceModel, TorchDeviceModel
+from fusewright.llm.backends.webgpu import backend as webgpu
+from fusewright.llm.loader.checkpoint import Checkpoint
+from fusewright.llm.loader.files import Files
+from fusewright.llm.loader.sources import open_checkpoint
+from fusewright.llm.loader.tokenizer import load_tokenizer
+from fusewright.llm.loader.weights import HostWeights
+from fusewright.ops.quantized_linear.weight import BITS
+from fusewright.runtime.backend import requested_backend, triton_unavailable_reason, uses_kernels
+from fusewright.runtime.checks import FLOAT_DTYPES, Checks
+from fusewright.runtime.devices import WEBGPU, find_device
+from fusewright.webgpu import ComputeEngine
+from fusewright.webgpu.adapters import prefers_webgpu
+
+_check = Checks("load")
+
+
+def load(
+    source: Any,
+    *,
+    device: str | torch.device = "auto",
+    dtype: str | torch.dtype = "auto",
+    quantize: str | None = None,
+    max_context: int | None = None,
+    tokenizer: Any = None,
+) -> LLM:
+    """Load a Llama, Mistral, Qwen2 or Qwen3 model for generation.
+
+    Args:
+        source: a Hub name, a folder, a `.gguf` file (on the Hub, `owner/repository/file.gguf`), or a
+            transformers model. A model is left unchanged, and shares those of its weights that already
+            have the wanted device and dtype.
+        device: `cpu`, `cuda`, `cuda:N`, `webgpu`, or `auto`: CUDA if Triton works there, else a hardware
+            WebGPU adapter, else PyTorch.
+        dtype: `auto` is the checkpoint's own on a GPU, and float32 on a CPU.
+        quantize: "int8" or "int4", to quantise the matrices while loading.
+        max_context: the most tokens of a prompt and its completion. None is the model's own limit.
+        tokenizer: a transformers tokenizer, or the name or folder of one, in place of the checkpoint's.
+    """
+    if quantize is not None:
+        _check.choice("quantize", quantize, tuple(BITS))
+    requested_dtype = _parse_dtype(dtype)
+    engine = _webgpu_engine(device, requested_dtype)
+    target = find_device(_check, "cpu" if engine else device)
+    checkpoint = open_checkpoint(source)
+    if max_context is not None:
+        _check.integer("max_context", max_context, 1, checkpoint.spec.max_positions)
+    warn_of_unsupported(checkpoint.generation_config)
+    tokenizer = _find_tokenizer(tokenizer, checkpoint)
+
+    weights = HostWeights(checkpoint.spec, checkpoint.family.names, checkpoint.open_tensors())
+    if quantize is not None:
+        weights.quantize(quantize)
+    model: DeviceModel
+    if engine is not None:
+        stored = torch.float32 if weights.stored_dtype == torch.float64 else weights.stored_dtype
+        model = webgpu.WebGPUBackend(weights, engine, requested_dtype or stored)
+        if max_context is not None and max_context > model.max_context:
+            _check.fail("max_context", f"be at most {model.max_context} on {engine.adapter}", max_context)
+    else:
+        chosen = requested_dtype or _auto_dtype(weights.stored_dtype, target)
+        if not uses_kernels("load", target, chosen) and device == "auto" and requested_backend() == "auto":
+            _warn_of_reference_path(target)
+        model = TorchDeviceModel(weights, target, chosen, share=checkpoint.in_memory)
+    frontend = Frontend(model, tokenizer, checkpoint.generation_config, max_context or model.max_context)
+    return LLM(frontend, summarize(checkpoint.spec))
+
+
+def _webgpu_engine(device: Any, dtype: torch.dtype | None) -> ComputeEngine | None:
+    """An engine, if that is where the model should run."""
+    if device == "auto":
+        usable = requested_backend() == "auto" and dtype != torch.float64
+        return ComputeEngine() if usable and prefers_webgpu() else None
+    if device != WEBGPU:
+        return None
+    webgpu.require_auto("load")
+    if dtype == torch.float64:
+        _check.fail("dtype", "be bfloat16, float16 or float32 on webgpu", dtype)
+    return ComputeEngine()
+
+
+def _parse_dtype(dtype: Any) -> torch.dtype | None:
+    if dtype == "auto":
+        return None
+    parsed = getattr(torch, dtype.removeprefix("torch."), None) if isinstance(dtype, str) else dtype
+    if parsed not in FLOAT_DTYPES:
+        _check.fail("dtype", "be auto, bfloat16, float16, float32 or float64", repr(dtype))
+    return parsed
+
+
+def _auto_dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
+    if device.type == "cpu":  # most CPUs are far slower in 16 bits
+        return torch.promote_types(stored, torch.float32)
+    with torch.cuda.device(device):
+        native = stored != torch.bfloat16 or torch.cuda.is_bf16_supported(including_emulation=False)
+    return stored if native else torch.float16
+
+
+def _find_tokenizer(given: Any, checkpoint: Checkpoint) -> Any | None:
+    if given is None:
+        return checkpoint.open_tokenizer()
+    if isinstance(given, (str, os.PathLike)):
+        if (loaded := load_tokenizer(Files(given), None)) is None:
+            raise FileNotFoundError(f"no tokenizer was found in {given}")
+        return loaded
+    if not hasattr(given, "apply_chat_template"):
+        _check.fail(
+            "tokenizer", "be a transformers tokenizer, a name or a folder", type(given).__name__, TypeError
+        )
+    return given
+
+
+@functools.cache  # so that it is said once
+def _warn_of_reference_path(device: torch.device) -> None:
+    on_cpu = "the fused kernels need a CUDA GPU, or any other GPU and `pip install 'fusewright[webgpu]'`"
+    reason = on_cpu if device.type == "cpu" else triton_unavailable_reason(device)
+    if reason:
+        logging.getLogger("fusewright").warning("Running on the slower PyTorch reference path: %s.", reason)

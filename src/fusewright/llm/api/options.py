@@ -1,0 +1,118 @@
+"""Generation options: the caller's, over the checkpoint's, over transformers' defaults."""
+
+import hashlib
+import numbers
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypedDict
+
+import torch
+
+from fusewright.llm.engine.request import SamplingParams
+from fusewright.ops.sample.filters import Filters
+from fusewright.runtime.checks import Checks
+
+DEFAULT_TOP_K = 50  # what transformers samples with when nothing says otherwise
+
+# Settings of a generation config that we do not apply, each with the value at which it does nothing.
+_UNSUPPORTED = {
+    "num_beams": 1,
+    "no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "typical_p": 1.0,
+    "epsilon_cutoff": 0.0,
+    "eta_cutoff": 0.0,
+    "bad_words_ids": [],
+    "suppress_tokens": [],
+    "begin_suppress_tokens": [],
+    "sequence_bias": [],
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+}
+
+
+class GenerateKwargs(TypedDict, total=False):
+    """The options of every call that generates. None means the same as leaving one out."""
+
+    max_new_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
+
+
+@dataclass(frozen=True)
+class Options:
+    sampling: SamplingParams  # but for its seed, which `params` derives for each prompt
+    seed: int
+    max_new_tokens: int | None
+    max_length: int | None  # prompt included; only a checkpoint sets it
+    stop: tuple[str, ...]
+    chat_template_kwargs: Mapping[str, Any]
+
+    def params(self, index: int) -> SamplingParams:
+        """Each prompt of a batch has its own random stream, whichever row and moment it gets."""
+        digest = hashlib.blake2b(f"{self.seed} {index}".encode(), digest_size=7).digest()
+        return replace(self.sampling, seed=int.from_bytes(digest))
+
+
+def warn_of_unsupported(generation_config: Mapping[str, Any]) -> None:
+    if ignored := [
+        name for name, off in _UNSUPPORTED.items() if generation_config.get(name) not in (None, off)
+    ]:
+        warnings.warn(f"these generation settings are not applied: {', '.join(ignored)}", stacklevel=3)
+
+
+def resolve(kwargs: Mapping[str, Any], generation_config: Mapping[str, Any]) -> Options:
+    check = Checks("generate")
+    if unknown := [name for name in kwargs if name not in GenerateKwargs.__annotations__]:
+        check.fail(
+            "an option", f"be one of {', '.join(GenerateKwargs.__annotations__)}", unknown[0], TypeError
+        )
+    given = {name: value for name, value in kwargs.items() if value is not None}
+    stored = {name: value for name, value in generation_config.items() if value is not None}
+    stored["temperature"] = stored.get("temperature", 1.0) if stored.get("do_sample") else 0.0
+    stored["stop"] = stored.get("stop_strings", ())
+    get = {**stored, **given}.get
+
+    filters = Filters.checked(
+        check, get("temperature", 0), get("top_k", DEFAULT_TOP_K), get("top_p"), get("min_p")
+    )
+    if filters.temperature == 0 and "temperature" not in given and given.keys() & {"top_k", "top_p", "min_p"}:
+        warnings.warn("top_k, top_p and min_p do nothing in greedy decoding; set a temperature", stacklevel=4)
+    penalty = get("repetition_penalty", 1.0)
+    check.number("repetition_penalty", penalty, 1e-6, 1e6)
+    for name in ("max_new_tokens", "max_length"):
+        check.integer(name, get(name, 0), 0)
+
+    seed = given.get("seed")
+    if seed is None:  # follows torch.manual_seed, and a greedy run leaves that stream alone
+        seed = int(torch.randint(2**62, (), device="cpu")) if filters.temperature else 0
+    check.integer("seed", seed, -(2**64), 2**64)
+
+    stop = get("stop", ())
+    stop = (stop,) if isinstance(stop, str) else stop
+    if not isinstance(stop, (list, tuple, set)) or not all(isinstance(text, str) for text in stop):
+        check.fail("stop", "be a string or a list of strings", repr(stop), TypeError)
+    if "" in stop:
+        check.fail("stop", "hold no empty string", repr(stop))
+    if not isinstance(ignore_eos := given.get("ignore_eos", False), bool):
+        check.fail("ignore_eos", "be True or False", repr(ignore_eos), TypeError)
+    if not isinstance(template := given.get("chat_template_kwargs", {}), Mapping):
+        check.fail("chat_template_kwargs", "be a dict", type(template).__name__, TypeError)
+
+    eos_ids = stored.get("eos_token_id", ())
+    eos_ids = [eos_ids] if isinstance(eos_ids, numbers.Integral) else eos_ids
+    if not isinstance(eos_ids, (list, tuple)) or not all(isinstance(i, numbers.Integral) for i in eos_ids):
+        check.fail("the checkpoint's eos_token_id", "be an integer or a list of them", repr(eos_ids))
+    sampling = SamplingParams(
+        *filters, float(penalty), stop_token_ids=frozenset(() if ignore_eos else eos_ids)
+    )
+    return Options(sampling, int(seed), get("max_new_tokens"), get("max_length"), tuple(stop), template)

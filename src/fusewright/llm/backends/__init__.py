@@ -1,0 +1,1 @@
+"""One `Backend` and one `ModelRunner` for each way of running a model."""

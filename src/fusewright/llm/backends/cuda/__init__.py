@@ -1,0 +1,1 @@
+"""Triton kernels: prefill, and the decode step as one CUDA graph."""

@@ -1,0 +1,59 @@
+"""A model on a device, and the choice of the back end that runs it."""
+
+from typing import Any, Protocol
+
+import torch
+
+from fusewright.llm.backends.reference.runner import ReferenceBackend
+from fusewright.llm.engine.runner import Backend
+from fusewright.llm.loader import memory
+from fusewright.llm.loader.checkpoint import LazyQuantized
+from fusewright.llm.loader.weights import HostWeights
+from fusewright.llm.models.weights import Model
+from fusewright.runtime.backend import uses_kernels
+
+
+class DeviceModel(Protocol):
+    weights: Model
+    device: Any  # a `torch.device`, or "webgpu"
+    dtype: torch.dtype
+    max_context: int  # that the device can hold
+
+    def backend_name(self) -> str:
+        """By the calling thread's `fusewright.backend`. Raises if that cannot run here."""
+
+    def new_backend(self, name: str) -> Backend: ...
+
+
+class TorchDeviceModel:
+    """Weights in PyTorch tensors, which the CUDA and the reference back end can both run."""
+
+    def __init__(
+        self, weights: HostWeights, device: torch.device, dtype: torch.dtype, *, share: bool
+    ) -> None:
+        """With `share`, tensors that are already on `device` in `dtype` are not copied."""
+
+        def new_bytes(t: Any) -> int:
+            if isinstance(t, LazyQuantized):
+                return t.nbytes
+            return 0 if share and t.device == device and t.dtype == dtype else t.numel() * dtype.itemsize
+
+        def move(t: Any) -> Any:
+            if isinstance(t, LazyQuantized):
+                return t.pack(device)
+            return t.detach().to(device, dtype, copy=new_bytes(t) > 0).contiguous()
+
+        memory.require(sum(map(new_bytes, weights.tensors.values())), device, "the weights")
+        with memory.oom_as_memory_error(device, "loading the weights"):
+            self.weights = weights.to_model(move)
+        self.device, self.dtype, self.max_context = device, dtype, weights.spec.max_positions
+
+    def backend_name(self) -> str:
+        return "triton" if uses_kernels("generate", self.device, self.dtype) else "reference"
+
+    def new_backend(self, name: str) -> Backend:
+        if name == "reference":
+            return ReferenceBackend(self.weights)
+        from fusewright.llm.backends.cuda.runner import CudaBackend  # imports Triton
+
+        return CudaBackend(self.weights)

@@ -1,0 +1,1 @@
+"""Plain PyTorch: the definition, and the CPU path."""

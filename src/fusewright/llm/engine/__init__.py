@@ -1,0 +1,1 @@
+"""Requests and their scheduling. Nothing here imports PyTorch or a back end."""

@@ -1,1 +1,0 @@
-"""The generator on Triton kernels: the prompt path, and the decode step as one CUDA graph."""

@@ -1,0 +1,38 @@
+"""An opened checkpoint, whatever its source."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fusewright.llm.models.family import Family
+from fusewright.llm.models.spec import ModelSpec
+from fusewright.ops.quantized_linear import QuantizedWeight
+from fusewright.ops.quantized_linear.format import Format, Layout
+
+
+@dataclass(frozen=True)
+class LazyQuantized:
+    """A quantised matrix that is packed only when it is moved to its device, and on that device."""
+
+    shape: tuple[int, ...]
+    format: Format
+    pack: Callable[[torch.device], QuantizedWeight]
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * self.shape[0] * Layout.of(self.format, self.shape[1]).words
+
+
+StateDict = Mapping[str, Any]  # by transformers' names: tensors, or `LazyQuantized` matrices
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    family: Family
+    spec: ModelSpec
+    generation_config: Mapping[str, Any]
+    open_tensors: Callable[[], StateDict]  # may download, so it is called last
+    open_tokenizer: Callable[[], Any]
+    in_memory: bool = False

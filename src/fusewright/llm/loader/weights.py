@@ -1,0 +1,88 @@
+"""Checking a checkpoint's tensors against the spec, and marking them for quantisation."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import Progress
+
+from fusewright.llm.loader.checkpoint import LazyQuantized, StateDict
+from fusewright.llm.models.family import WeightNames
+from fusewright.llm.models.spec import ModelSpec
+from fusewright.llm.models.weights import Model, build_model, weight_shapes
+from fusewright.ops.quantized_linear.weight import format_of, quantize_onto
+from fusewright.runtime.checks import FLOAT_DTYPES, Checks
+
+GROUP_SIZE = 64
+
+
+class HostWeights:
+    """The tensors that a spec calls for, checked before any of them is moved to a device."""
+
+    def __init__(self, spec: ModelSpec, names: WeightNames, tensors: StateDict) -> None:
+        self._names = names
+        self._embedding, self._lm_head = (f"{names[role]}.weight" for role in ("embedding", "lm_head"))
+        tensors = dict(tensors)
+        if spec.tie_word_embeddings and self._lm_head in tensors:
+            # Either name may hold a tied matrix. Like transformers, keep both if they differ.
+            head = tensors[self._lm_head]
+            embedding = tensors.setdefault(self._embedding, head)
+            if head.data_ptr() != embedding.data_ptr() and not torch.equal(head, embedding.to(head)):
+                spec = replace(spec, tie_word_embeddings=False)
+        shapes = weight_shapes(spec, names)
+        self.spec = spec
+        self.tensors = {name: _checked(tensors, name, shape) for name, shape in shapes.items()}
+        known = {*shapes, self._lm_head}
+        if unused := [name for name in tensors if name not in known and "rotary_emb" not in name]:
+            message = f"the config has no use for {len(unused)} of the weights, such as {unused[0]}"
+            warnings.warn(message, stacklevel=3)
+        self.stored_dtype = torch.bfloat16 if self._is_quantized else self.tensors[self._embedding].dtype
+
+    @property
+    def _is_quantized(self) -> bool:
+        return any(isinstance(tensor, LazyQuantized) for tensor in self.tensors.values())
+
+    def quantize(self, format: str) -> None:
+        """Every matrix. The embedding and the LM head get int8 regardless: 4 bits cost the most there."""
+        if self._is_quantized:
+            Checks("load").fail("quantize", "be None for a file that is already quantised", repr(format))
+        for name, weight in self.tensors.items():
+            if weight.ndim == 2:
+                chosen = "int8" if name in (self._embedding, self._lm_head) else format
+                pack = partial(quantize_onto, weight=weight, name=chosen, group_size=GROUP_SIZE, label=name)
+                self.tensors[name] = LazyQuantized(tuple(weight.shape), format_of(chosen, GROUP_SIZE), pack)
+
+    def to_model(self, move: Callable[[Any], Any]) -> Model:
+        """`move` puts one tensor on the device. Packing shows a progress bar, if there is a terminal."""
+        sizes = {name: t.nbytes for name, t in self.tensors.items() if isinstance(t, LazyQuantized)}
+        console = Console(stderr=True)
+        with Progress(
+            console=console, transient=True, disable=not (sizes and console.is_terminal)
+        ) as progress:
+            bar = progress.add_task("Packing quantised weights", total=sum(sizes.values()))
+
+            def source(name: str, shape: tuple[int, ...]) -> Any:
+                moved = move(self.tensors[name])
+                progress.advance(bar, sizes.get(name, 0))
+                return moved
+
+            return build_model(self.spec, self._names, source)
+
+
+def _checked(tensors: StateDict, name: str, shape: tuple[int, ...]) -> Any:
+    if name not in tensors:
+        raise ValueError(f"the checkpoint is missing the weight {name}")
+    tensor = tensors[name]
+    if tensor.shape != shape:
+        raise ValueError(f"weight {name} must have shape {list(shape)}, got {list(tensor.shape)}")
+    if isinstance(tensor, LazyQuantized):
+        return tensor
+    if tensor.dtype not in FLOAT_DTYPES:
+        raise ValueError(f"weight {name} is {tensor.dtype}; of quantised checkpoints, only GGUF is supported")
+    if tensor.is_meta:
+        raise ValueError(f"weight {name} has no values: it is offloaded or on the meta device")
+    return tensor

@@ -1,0 +1,1 @@
+"""What a model is: its spec, its weights, the forward pass, and one file per family."""

@@ -1,1 +1,0 @@
-"""The generator on the WebGPU engine."""
