@@ -36,6 +36,7 @@ def load(
     quantize: str | None = None,
     max_context: int | None = None,
     tokenizer: Any = None,
+    revision: str | None = None,
 ) -> LLM:
     """Load a Llama, Mistral, Qwen2 or Qwen3 model for generation.
 
@@ -49,13 +50,14 @@ def load(
         quantize: "int8" or "int4", to quantise the matrices while loading.
         max_context: the most tokens of a prompt and its completion. None is the model's own limit.
         tokenizer: a transformers tokenizer, or the name or folder of one, in place of the checkpoint's.
+        revision: a branch, tag or commit of the Hub repository that `source` names.
     """
     if quantize is not None:
         _check.choice("quantize", quantize, tuple(BITS))
     requested_dtype = _parse_dtype(dtype)
     engine = _webgpu_engine(device, requested_dtype)
     target = find_device(_check, "cpu" if engine else device)
-    checkpoint = open_checkpoint(source)
+    checkpoint = open_checkpoint(source, revision)
     if max_context is not None:
         _check.integer("max_context", max_context, 1, checkpoint.spec.max_positions)
     warn_of_unsupported(checkpoint.generation_config)

@@ -10,8 +10,8 @@ from huggingface_hub import errors as hub_errors
 class Files:
     """Files on the Hub are downloaded one by one, as they are asked for."""
 
-    def __init__(self, source: str | os.PathLike[str]) -> None:
-        self.name = os.fspath(source)
+    def __init__(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
+        self.name, self.revision = os.fspath(source), revision
         path = Path(self.name).expanduser()
         self.folder = path if path.is_dir() else None
         if path.is_file():
@@ -23,7 +23,7 @@ class Files:
         if self.folder is not None:
             return self.folder / name if (self.folder / name).is_file() else None
         try:
-            return Path(huggingface_hub.hf_hub_download(self.name, name))
+            return Path(huggingface_hub.hf_hub_download(self.name, name, revision=self.revision))
         except hub_errors.EntryNotFoundError:  # also when offline and the file is not in the cache
             return None
         except hub_errors.GatedRepoError as error:

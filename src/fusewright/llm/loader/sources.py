@@ -15,7 +15,7 @@ from fusewright.llm.loader.files import Files
 from fusewright.runtime.compat import unwrap_compiled
 
 
-def open_checkpoint(source: Any) -> Checkpoint:
+def open_checkpoint(source: Any, revision: str | None = None) -> Checkpoint:
     if isinstance(source, torch.nn.Module) and hasattr(source, "config"):
         return hf.from_model(unwrap_compiled(source))
     if not isinstance(source, (str, os.PathLike)):
@@ -25,4 +25,4 @@ def open_checkpoint(source: Any) -> Checkpoint:
         from fusewright.llm.loader.gguf.checkpoint import open_gguf  # imports gguf
 
         return open_gguf(source)
-    return hf.from_files(Files(source))
+    return hf.from_files(Files(source, revision))
