@@ -4,7 +4,7 @@ import math
 
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.layout import cdiv
-from fusewright.webgpu.core import Core, Tensors
+from fusewright.webgpu.core import Core
 from fusewright.webgpu.tensor import Tensor
 
 MAX_WIDTH = 2**24  # the shaders count elements in float32
@@ -29,7 +29,6 @@ def top_k(self: Core, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
             {"selected": selected},
             uniforms,
             flops=200.0 * x.size,
-            SAMPLING=False,
             ALIGNED=aligned,
         )
         self.run(
@@ -39,28 +38,22 @@ def top_k(self: Core, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
             {"values": values, "indices": indices},
             uniforms | {"count": values.size},
             flops=50.0 * k * values.size,
-            SAMPLING=False,
             ALIGNED=aligned,
         )
     return values, indices
 
 
-def chunk_max(core: Core, x: Tensor, penalty_inputs: Tensors | None = None) -> Tensor:
-    """The largest sort key in each chunk of each row.
-
-    The sampler passes `penalty_inputs`, with which the repetition penalty is first applied to `x` in place.
-    """
+def chunk_max(core: Core, x: Tensor) -> Tensor:
+    """The largest sort key in each chunk of each row."""
     width = x.shape[-1]
     maxima = core.empty((x.size // width, cdiv(width, CHUNK)), "int32")
-    reads, writes = ({"x": x}, {}) if penalty_inputs is None else (penalty_inputs, {"x": x})
     core.run(
         "chunk_max",
         cdiv(maxima.size, 64),
-        reads,
-        {**writes, "maxima": maxima},
+        {"x": x},
+        {"maxima": maxima},
         {"width": width, "total_chunks": maxima.size},
         THREADS=64,
-        SAMPLING=penalty_inputs is not None,
         ALIGNED=width % 4 == 0,
     )
     return maxima

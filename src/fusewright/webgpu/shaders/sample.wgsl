@@ -1,14 +1,14 @@
-// Samples each row's next token from its logits x, and advances the row's position.
+// Samples each row's next token from its logits x, and advances the row's position. Logits that hold NaN or +inf
+// give INVALID_TOKEN.
 //
 // Top-k, top-p and min-p each keep the most likely tokens, so together they keep a certain probability mass. The sample
 // is the token at which the cumulative mass, from the most likely down, exceeds a uniform fraction of that.
 //
-// A row of `sampling_params` is temperature, top_p, min_p and the repetition penalty. A row of `seeds_top_k` is the
-// seed's two words, top_k and padding. `seen` has one bit for each token.
+// A row of `sampling_params` is temperature, top_p and min_p. A row of `seeds_top_k` is the seed's two words and top_k.
 #from "common/tensors.wgsl" import bind with context
 #include "common/select.wgsl"
 #include "common/math.wgsl"
-#for name in ("sampling_params", "seeds_top_k", "tokens", "positions", "seen")
+#for name in ("sampling_params", "seeds_top_k", "tokens", "positions")
 {{ bind(name) }}
 #endfor
 
@@ -43,9 +43,9 @@ fn find_max_key() -> u32 {
 
 // Returns the sampled key, and in `mass` the index among the tokens that tie at that key.
 fn draw(position: i32) -> Threshold {
-    let top_k = seeds_top_k_load(4 * row + 2);
-    let top_p = sampling_params_load(4 * row + 1);
-    let min_p = sampling_params_load(4 * row + 2);
+    let top_k = seeds_top_k_load(3 * row + 2);
+    let top_p = sampling_params_load(3 * row + 1);
+    let min_p = sampling_params_load(3 * row + 2);
     var min_key = key_below_max(40.0);  // the mass of all lower keys is less than a rounding error
     if top_k > 0 && top_k < p.width {
         min_key = search(f32(top_k - 1), false, min_key, max_key).key;
@@ -59,7 +59,7 @@ fn draw(position: i32) -> Threshold {
         kept_mass = min(kept_mass, max(cutoff.mass + ties * mass_of_key(cutoff.key), 1.0));
         min_key = cutoff.key;
     }
-    let seed = bitcast<vec2u>(vec2i(seeds_top_k_load(4 * row), seeds_top_k_load(4 * row + 1)));
+    let seed = bitcast<vec2u>(vec2i(seeds_top_k_load(3 * row), seeds_top_k_load(3 * row + 1)));
     let bits = fmix32(fmix32(fmix32(vec4u(seed.x)) + seed.y) + u32(position) * 0x9e3779b9u).x;
     let target_mass = f32(bits >> 9u) / 8388608.0 * kept_mass;
     let drawn = search(target_mass, true, min_key, max_key);
@@ -87,16 +87,16 @@ fn select_token(key: u32, rank: i32) {
 
 fn run(group: i32, tid: i32) {
     row = group;
-    temperature = sampling_params_load(4 * row);
+    temperature = sampling_params_load(3 * row);
     max_key = find_max_key();
     select_token(max_key, 0);  // greedy, and also the fallback if rounding leaves a draw without a token
-    if temperature > 0.0 {
+    let is_valid = max_key < KEY_OF_INFINITY;
+    if is_valid && temperature > 0.0 {
         let drawn = draw(positions_load(row));
         select_token(drawn.key, i32(drawn.mass));
     }
     if tid == 0 {
-        tokens[row] = token;
+        tokens[row] = select({{ INVALID_TOKEN }}, token, is_valid);
         positions[row] += 1;
-        seen[row * num_chunks() + token / 32] |= bitcast<i32>(1u << u32(token % 32));
     }
 }

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fusewright.llm.backends.kv_cache import KVCache
+from fusewright.llm.backends.webgpu.kv_cache import ContiguousKV
 from fusewright.llm.loader.checkpoint import LazyQuantized
 from fusewright.llm.loader.weights import HostWeights
 from fusewright.llm.models.spec import AttentionSpec, RopeSpec
@@ -30,8 +30,8 @@ class WebGPUModel:
         self.max_context = min(self.spec.max_positions, table_rows, *map(self._max_cached, mixers))
         self._cos_sin: dict[RopeSpec, Tensor] = {}
 
-    def new_kv_cache(self) -> KVCache:
-        return KVCache(self.spec, self._resize)
+    def new_allocator(self) -> ContiguousKV:
+        return ContiguousKV(self.spec, self._resize)
 
     def cos_sin(self, rope: RopeSpec, positions: int) -> Tensor:
         """A table of at least that many positions. A shader's own sine drifts by 0.01 at large angles."""

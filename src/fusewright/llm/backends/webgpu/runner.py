@@ -1,75 +1,91 @@
-"""Decoding by running one recorded plan. Tokens stay on the device, and the host reads them steps later."""
+"""Decoding by running recorded plans. Tokens stay on the device, and the host reads them steps later."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from fusewright.llm.backends import kv_cache
-from fusewright.llm.backends.rows import RowTable
+from fusewright.llm.backends.rows import DecodeRows
+from fusewright.llm.backends.webgpu import kv_cache
+from fusewright.llm.backends.webgpu.decode import DecodePlan, DecodeState
 from fusewright.llm.backends.webgpu.model import WebGPUModel
-from fusewright.llm.backends.webgpu.sampler import Sampler
-from fusewright.llm.backends.webgpu.steps import DecodeSteps, PrefillSteps
-from fusewright.llm.engine.runner import Batch, PendingTokens, WorkItem
-from fusewright.llm.models.forward import forward
-from fusewright.webgpu import Plan
+from fusewright.llm.backends.webgpu.prefill import prefill
+from fusewright.llm.backends.webgpu.sampler import Adjustments
+from fusewright.llm.backends.webgpu.warmup import example_batches
+from fusewright.llm.engine.runner import Batch, PendingOutput, StepOutput, WorkItem
+from fusewright.webgpu.ops.gemm import MAX_GEMV_ROWS
 
 MAX_PREFILL_TOKENS = 512  # whose activations fit the default binding limit
-LOGITS_CHUNK = 128  # rows of logits that exist on the device at once
+
+Plans = dict[tuple[int, ...], DecodePlan]  # by the `id` of each row's state
 
 
 class WebGPURunner:
-    """See `ModelRunner`. A plan names its buffers, so any change of KV caches records it again."""
+    """See `ModelRunner`. A batch keeps its plan until a request joins or leaves it, or a cache moves."""
 
+    max_batch = MAX_GEMV_ROWS
     queue_depth = 3
+    max_cached_pages = 0
 
-    def __init__(self, model: WebGPUModel, max_batch: int) -> None:
-        self.model, self.max_batch, self.max_prefill_tokens = model, max_batch, MAX_PREFILL_TOKENS
-        self.sampler = Sampler(model.engine, max_batch, model.spec.vocab_size)
-        self.num_launches: int | None = None
-        self._rows = RowTable(max_batch)
-        self._plan: Plan | None = None
-        self._logits: Any = None
+    def __init__(self, model: WebGPUModel) -> None:
+        self.model, self.allocator, self.max_prefill_tokens = model, model.new_allocator(), MAX_PREFILL_TOKENS
+        self._rows, self._plans = DecodeRows(), Plans()
+        self._sampled = model.engine.empty((0,), "int32")  # the previous step's tokens
+        self._num_launches: dict[int, int] = {}
 
-    def submit(self, batch: Batch) -> PendingTokens:
+    def submit(self, batch: Batch) -> PendingOutput:
         if batch.prefill:
-            forward(self.model.weights, self._prefill_steps(batch.prefill), kv_only=True)
-        return self._decode(batch.decode) if batch.decode else list
+            prefill(self.model, batch.prefill)
+        return self._decode(batch.decode) if batch.decode else StepOutput
 
-    def prefill_logits(self, item: WorkItem) -> Iterator[torch.Tensor]:
-        steps = self._prefill_steps([item])
-        hidden, hidden_size = forward(self.model.weights, steps), self.model.spec.hidden_size
-        for first in range(0, item.count, LOGITS_CHUNK):
-            shape = (min(LOGITS_CHUNK, item.count - first), hidden_size)
-            rows = self.model.engine.gather(hidden, shape, (hidden_size, 1), first * hidden_size)
-            yield torch.from_numpy(steps.projections.norm_logits(rows).numpy())
+    def warmup(self, max_batch: int) -> None:
+        """The batches are run, since some drivers compile a shader only at its first dispatch."""
+        for batch in example_batches(self.model, max_batch, self.max_prefill_tokens):
+            self.submit(batch)()
+        self._rows.vacate()
 
-    def decode_logits(self) -> torch.Tensor:
-        return torch.from_numpy(self._logits.numpy())[0]
+    def num_launches(self, rows: int) -> int | None:
+        return self._num_launches.get(rows)
 
-    def reset(self) -> None:
-        self._rows.clear()
-        self._plan = None
+    def begin_call(self) -> Callable[[], None]:
+        return lambda: None  # the weights are a copy
 
-    def _prefill_steps(self, items: Sequence[WorkItem]) -> PrefillSteps:
-        kv_cache.reserve(items, self.model.new_kv_cache)
-        return PrefillSteps(self.model, items)
+    @contextlib.contextmanager
+    def activate(self) -> Iterator[None]:
+        yield
+        if any(request.finish_reason for request in self._rows.requests):
+            self._rows.vacate()  # or a chat's last request would keep its cache alive after the chat
 
-    def _decode(self, items: Sequence[WorkItem]) -> PendingTokens:
-        joined, vacated = self._rows.update(items)
-        for item in joined:
-            self.sampler.set_row(self._rows.row_of[item.request], item)
-        if kv_cache.reserve(items, self.model.new_kv_cache) or joined or vacated or self._plan is None:
-            self._plan = self._record()
-        self._plan()
-        read, rows = self.sampler.tokens.numpy_later(), [self._rows.row_of[item.request] for item in items]
-        return lambda: read()[rows].tolist()
+    def _decode(self, items: Sequence[WorkItem]) -> PendingOutput:
+        for item in items:
+            if item.request.runner_state is None:
+                item.request.runner_state = self._new_state(item)
+            if kv_cache.reserve(item):
+                _drop_plans(self._plans, id(item.request.runner_state))
+        key = tuple(id(item.request.runner_state) for item in items)
+        if is_new := key not in self._plans:
+            _drop_plans(self._plans, *key)
+            self._plans[key] = DecodePlan(self.model, [item.request for item in items])
+        plan = self._plans[key]
+        if is_new or not self._rows.is_unchanged(items):
+            plan.feed([item.start for item in items], self._rows.reassign(items), self._sampled)
+        self._rows.pending, self._sampled = plan.run(), plan.tokens
+        self._num_launches[len(items)] = len(plan)
+        for row, (request, position, _) in enumerate(items):
+            if request.probe is not None:
+                request.probe.out[position] = torch.from_numpy(plan.logits.numpy()[row])
+        return self._rows.pending
 
-    def _record(self) -> Plan:
-        kv_caches = {row: request.kv_cache for request, row in self._rows.row_of.items()}
-        steps = DecodeSteps(self.model, self.sampler.tokens, self.sampler.positions, kv_caches)
-        with self.model.engine.record() as plan:
-            self._logits = steps.projections.norm_logits(forward(self.model.weights, steps))
-            self.sampler(self._logits)
-        self.num_launches = len(plan)
-        return plan
+    def _new_state(self, item: WorkItem) -> DecodeState:
+        state, model = DecodeState(), self.model
+        if item.request.params.adjusts_logits:
+            state.adjustments = Adjustments(model.engine, item.request, item.start, model.spec.vocab_size)
+        weakref.finalize(state, _drop_plans, self._plans, id(state)).atexit = False
+        return state
+
+
+def _drop_plans(plans: Plans, *state_ids: int) -> None:
+    for key in list(plans):
+        if any(state_id in key for state_id in state_ids):
+            plans.pop(key, None)

@@ -1,45 +1,65 @@
-"""The end of a decode step: the repetition penalty, the draw, and each row's move to its next position."""
+"""The end of a decode step: the bias and penalties, the draw, and each row's move to its next position."""
+
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from fusewright.llm.engine.runner import WorkItem
+from fusewright.llm.engine.request import INVALID_TOKEN, Request, SamplingParams
 from fusewright.runtime.layout import cdiv
 from fusewright.webgpu import ComputeEngine, Tensor
 from fusewright.webgpu.ops.selection import CHUNK, chunk_max
 
 
-class Sampler:
-    def __init__(self, engine: ComputeEngine, rows: int, vocab_size: int) -> None:
-        self.engine, self.rows = engine, rows
-        self.tokens, self.positions = engine.zeros(rows, "int32"), engine.zeros(rows, "int32")
-        self.params = engine.zeros((rows, 4))  # temperature, top_p, min_p, repetition penalty
-        self.seeds_top_k = engine.zeros((rows, 4), "int32")  # the seed's two words, top_k
-        self.seen = engine.zeros((rows, cdiv(vocab_size, CHUNK)), "int32")  # a bit per token
+class Adjustments:
+    """One request's inputs to `shaders/adjust_logits.wgsl`, which it takes from batch to batch."""
 
-    def set_row(self, row: int, item: WorkItem) -> None:
-        write, params, tokens = self.engine.write, item.request.params, item.request.tokens[: item.end]
-        write(self.tokens, tokens[-1:], row)
-        write(self.positions, [item.start], row)
-        write(
-            self.params, [params.temperature, params.top_p, params.min_p, params.repetition_penalty], 4 * row
-        )
-        write(self.seeds_top_k, [params.seed % 2**28, params.seed >> 28, params.top_k], 4 * row)
-        if params.repetition_penalty != 1:
-            seen = np.zeros(self.seen.shape[1] * CHUNK, bool)
-            seen[tokens] = True
-            write(self.seen, np.packbits(seen, bitorder="little").view("int32"), row * self.seen.shape[1])
+    def __init__(self, engine: ComputeEngine, request: Request, position: int, vocab_size: int) -> None:
+        params, earlier = request.params, request.tokens[:position]
+        counts, bias = np.zeros((2, vocab_size), np.float32)
+        counts[earlier[: request.prompt_length]] = 0.5
+        np.add.at(counts, earlier[request.prompt_length :], 1)
+        bias[list(params.logit_bias)] = list(params.logit_bias.values())
+        self.counts, self.bias = engine.tensor(counts), engine.tensor(bias) if params.logit_bias else None
+        self.scalars = {
+            "prompt_length": request.prompt_length,
+            "repetition_penalty": float(params.repetition_penalty),
+            "presence_penalty": float(params.presence_penalty),
+            "frequency_penalty": float(params.frequency_penalty),
+        }
+
+
+class Sampler:
+    """For one batch. It replaces each row's input token with the sampled one."""
+
+    def __init__(
+        self, engine: ComputeEngine, params: Sequence[SamplingParams], adjustments: Mapping[int, Adjustments]
+    ) -> None:
+        self.engine, self._adjustments = engine, adjustments  # by row
+        self.tokens, self.positions = (engine.empty((len(params),), "int32") for _ in range(2))
+        self._params = {
+            "sampling_params": engine.tensor([[p.temperature, p.top_p, p.min_p] for p in params], "float32"),
+            "seeds_top_k": engine.tensor([[p.seed % 2**28, p.seed >> 28, p.top_k] for p in params], "int32"),
+        }
 
     def __call__(self, logits: Tensor) -> None:
-        vocab_size = logits.shape[1]
-        maxima = chunk_max(self.engine, logits, {"seen": self.seen, "sampling_params": self.params})
-        scalars = {"width": vocab_size, "total_chunks": maxima.size}
-        reads = {
-            "x": logits,
-            "maxima": maxima,
-            "sampling_params": self.params,
-            "seeds_top_k": self.seeds_top_k,
-        }
-        writes = {"tokens": self.tokens, "positions": self.positions, "seen": self.seen}
+        """Adjusts the logits in place."""
+        rows, vocab_size = logits.shape
+        if len(self._adjustments) < rows:
+            maxima = chunk_max(self.engine, logits)
+        else:
+            maxima = self.engine.empty((rows, cdiv(vocab_size, CHUNK)), "int32")
+        state, aligned = {"tokens": self.tokens, "positions": self.positions}, vocab_size % 4 == 0
+        for row, adjustments in self._adjustments.items():
+            self.engine.run(
+                "adjust_logits",
+                cdiv(maxima.shape[1], 64),
+                {**state, "bias": adjustments.bias},
+                {"x": logits, "maxima": maxima, "counts": adjustments.counts},
+                {"row": row, "width": vocab_size, **adjustments.scalars},
+                THREADS=64,
+                ALIGNED=aligned,
+            )
+        reads = {"x": logits, "maxima": maxima, **self._params}
         self.engine.run(
-            "sample", self.rows, reads, writes, scalars, SAMPLING=True, ALIGNED=vocab_size % 4 == 0
+            "sample", rows, reads, state, {"width": vocab_size}, ALIGNED=aligned, INVALID_TOKEN=INVALID_TOKEN
         )

@@ -1,9 +1,9 @@
 """The forward pass as shader dispatches, for prefill and for decode."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from fusewright.llm.backends.kv_cache import KVCache
+from fusewright.llm.backends.webgpu.kv_cache import KVCache, cache_of
 from fusewright.llm.backends.webgpu.model import WebGPUModel
 from fusewright.llm.engine.runner import WorkItem
 from fusewright.llm.models.weights import MLP, Attention, Linear, RMSNorm
@@ -77,7 +77,7 @@ class PrefillSteps(_Steps):
         reads, scalars = self._rope_arguments(q, k, v, attention)
         pattern = AttentionParams(Options(True, spec.window, spec.scale, None, 0.0, ""))
         for item in self.items:
-            cache = item.request.kv_cache.layers[attention.layer_index]
+            cache = cache_of(item.request).layers[attention.layer_index]
             padded_dim = cache.shape[3]
             workgroups = cdiv(item.count * (spec.num_heads + spec.num_kv_heads) * padded_dim // 4, 256)
             span = {"first_token": offset, "start_position": item.start, "num_tokens": item.count}
@@ -102,22 +102,19 @@ class PrefillSteps(_Steps):
 
 
 class DecodeSteps(_Steps):
-    """Tokens and positions are read on the device, so these steps can be recorded once.
-
-    A row that has no KV cache is vacant, and computes garbage.
-    """
+    """Tokens and positions are read on the device, so these steps can be recorded once."""
 
     def __init__(
-        self, model: WebGPUModel, tokens: Tensor, positions: Tensor, kv_caches: Mapping[int, KVCache]
+        self, model: WebGPUModel, tokens: Tensor, positions: Tensor, kv_caches: Sequence[KVCache]
     ) -> None:
-        super().__init__(model, tokens, max(cache.capacity for cache in kv_caches.values()))
+        super().__init__(model, tokens, max(cache.capacity for cache in kv_caches))
         self.positions, self.kv_caches = positions, kv_caches
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, attention: Attention) -> Tensor:
         spec, engine, out = attention.spec, self.engine, self.engine.empty(q.shape)
         reads, common = self._rope_arguments(q, k, v, attention)
         reads["positions"] = self.positions
-        for row, kv_cache in self.kv_caches.items():
+        for row, kv_cache in enumerate(self.kv_caches):
             cache = kv_cache.layers[attention.layer_index]
             num_splits = clamp(cdiv(min(kv_cache.capacity, spec.window), SPLIT_SIZE), 1, 64)
             scalars = common | {

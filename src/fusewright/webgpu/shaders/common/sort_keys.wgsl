@@ -1,15 +1,15 @@
-// Order-preserving u32 keys for the floats in x. NaN is the largest, or when SAMPLING equal to -inf.
-// Past the end of a row the key is 0.
+// Order-preserving u32 keys for the floats in x. NaN is the largest. Past the end of a row the key is 0.
 #from "common/tensors.wgsl" import bind with context
 {{ bind("x", ALIGNED) }}
 
 const KEY_OF_MINUS_INFINITY = 0x007fffffu;
+const KEY_OF_INFINITY = 0xff800000u;
 
 fn to_keys(values: vec4f) -> vec4u {
     let raw = bitcast<vec4u>(values);
     let bits = select(raw, vec4u(), raw == vec4u(0x80000000u));  // -0 equals 0
     let keys = select(bits | vec4u(0x80000000u), ~bits, bits >= vec4u(0x80000000u));
-    return select(keys, vec4u({{ "KEY_OF_MINUS_INFINITY" if SAMPLING else "0xffc00000u" }}), is_nan(values));
+    return select(keys, vec4u(0xffc00000u), is_nan(values));
 }
 
 fn from_keys(keys: vec4u) -> vec4f {

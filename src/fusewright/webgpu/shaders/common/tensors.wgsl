@@ -54,7 +54,7 @@ fn {{ name }}_load(i: i32) -> f32 { return {{ name }}_load4(i, 4)[i & 3]; }
 fn {{ name }}_store4(i: i32, remaining: i32, v: vec4f) {
     if remaining > 0 {
 #if dtype == "float16"
-        let clamped = clamp(v, vec4f(-65504.0), vec4f(65504.0));
+        let clamped = select(clamp(v, vec4f(-65504.0), vec4f(65504.0)), v, is_nan(v));
         {{ data }}[u32(i) >> 2u] = vec2u(pack2x16float(clamped.xy), pack2x16float(clamped.zw));
 #else
         {{ data }}[u32(i) >> 2u] = v;
