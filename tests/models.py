@@ -9,6 +9,7 @@ from support import DEVICE
 
 import fusewright as fw
 from fusewright.bench.shapes import random_model, shape
+from fusewright.llm.engine.loop import EngineLoop
 
 VOCABULARY = 260  # every byte, and four special tokens
 END = 257
@@ -50,6 +51,24 @@ def build(settings=SMALLEST, dtype=torch.float32):
 def load(settings=SMALLEST, **options):
     model = build(settings)
     return model, fw.load(model, device=DEVICE, tokenizer=byte_tokenizer(), **options)
+
+
+def small_chunks(monkeypatch, tokens):
+    """For the models that are loaded afterwards."""
+    build_loop = EngineLoop.__init__
+
+    def patched(self, runner, *args):
+        runner.max_prefill_tokens = tokens
+        build_loop(self, runner, *args)
+
+    monkeypatch.setattr(EngineLoop, "__init__", patched)
+
+
+def live_pages(llm):
+    """Once the engine has seen every earlier command."""
+    engine = llm._frontend.engine()
+    engine.execute(lambda: None)
+    return len(engine.loop.pool)
 
 
 def token_ids(count, seed=0):

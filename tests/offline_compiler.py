@@ -57,7 +57,7 @@ def pretend(card):
 
 
 def meta_model(settings, dtype, quantize=None):
-    """The CUDA back end, for one layer."""
+    """The CUDA runner, for one layer."""
     import transformers
 
     from fusewright.llm.backends.device import TorchDeviceModel
@@ -75,7 +75,9 @@ def meta_model(settings, dtype, quantize=None):
     weights.tensors = {name: tensor.to("meta") for name, tensor in weights.tensors.items()}
     if quantize:
         weights.quantize(quantize)
-    return TorchDeviceModel(weights, torch.device("meta"), dtype, share=False).new_backend("triton")
+    return TorchDeviceModel(weights, torch.device("meta"), dtype, share=False).new_runner(
+        "triton", 32_768, None
+    )
 
 
 def run_op(spec, shape, dtype):
@@ -93,18 +95,20 @@ def run_optimizer(dtype):
     fw.optim.AdamW([param]).step()
 
 
-def run_prefill(backend, length):
-    from fusewright.llm.backends.cuda.runner import CudaRunner
+def run_prefill(runner, length):
+    from fusewright.llm.backends.cuda.prefill import PrefillSteps
+    from fusewright.llm.engine.pages import PagePool
     from fusewright.llm.engine.request import Request, SamplingParams
     from fusewright.llm.engine.runner import WorkItem
     from fusewright.llm.models.forward import forward
 
     item = WorkItem(Request([0] * (length + 3), 256, SamplingParams()), length % 3, length)
-    forward(backend.model, CudaRunner(backend, 1)._prefill_steps([item]))
+    assert PagePool(runner.allocator).reserve(item.request.pages, item.end)
+    forward(runner.model, PrefillSteps(runner, [item], runner._layer_slots))
 
 
-def run_decode(backend, rows):
-    backend.new_runner(rows).steps.run()
+def run_decode(runner, rows, has_long_row=False):
+    runner._graph(rows, has_long_row).run()
 
 
 def run_every_kernel(qwen):
@@ -126,6 +130,7 @@ def run_every_kernel(qwen):
         run_op(specs()["quantized_linear"], (rows, 1536, 1536, 4), torch.bfloat16)
     run_prefill(qwen, 100)
     run_prefill(qwen, 1000)
+    run_prefill(qwen, 2049)
     run_attention(128, torch.bfloat16)  # whose keys sum over whole groups
     run_attention(128, torch.bfloat16, cu_seqlens=torch.empty(9, dtype=torch.int32, device="meta"))
 
@@ -164,13 +169,14 @@ def run_every_variant(limits):
         run_op(spec, (6300, width, 8192), torch.float16)
     run_op(specs()["fourier_derivatives"], (10**5, 4, 64, 128, 8, 1), torch.float32)
     for format in ("int4", "int8"):
-        for rows in (1, 8, 16):
+        for rows in (1, 8, 16, 32, 256):
             run_decode(meta_model(SHAPES["qwen2.5-1.5b"], torch.bfloat16, format), rows)
     widest = meta_model({**SHAPES["qwen3-0.6b"], "head_dim": 256}, torch.float16)
     for model in (widest, meta_model(SHAPES["smollm2-135m"], torch.float32)):
         run_prefill(model, 100)
         run_decode(model, 1)
         run_decode(model, 8)
+        run_decode(model, 128)
 
 
 def before_its_wait(kernel):
@@ -186,6 +192,8 @@ def main(card, exhaustive):
         run_decode(qwen, 1)
         run_decode(qwen, 8)
         run_decode(qwen, 16)
+        run_decode(qwen, 64)
+        run_decode(qwen, 64, has_long_row=True)
         run_op(specs()["gate_up_swiglu"], (8, 1000, 1000), torch.bfloat16)  # whose rows are 16-byte aligned
         # Biases and the odd scalar aside, these must load 16 bytes at a time.
         narrow = [
@@ -200,7 +208,7 @@ def main(card, exhaustive):
         before = len(compiled)
         for length in (*range(1, 40), 64, 255, 256, 300, 313, 2048):
             run_prefill(qwen, length)
-        for rows in range(2, 17):
+        for rows in (2, 4):
             run_decode(qwen, rows)
         for tokens in (1, 16, 17):
             run_op(specs()["attention"], (1, 32, 8, tokens, 2 * tokens + 1, 128), torch.bfloat16)

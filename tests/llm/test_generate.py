@@ -1,19 +1,27 @@
 """Generation on both paths: tokens, ends, batches, seeds, and surviving trouble."""
 
 import gc
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from models import FAMILIES, SMALLEST, build, load, their_logits, their_tokens, token_ids
+from models import (
+    FAMILIES,
+    SMALLEST,
+    build,
+    live_pages,
+    load,
+    small_chunks,
+    their_logits,
+    their_tokens,
+    token_ids,
+)
 from support import DEVICE, GPU, kernels
 
 import fusewright as fw
 from fusewright.bench.shapes import SHAPES, random_model
-from fusewright.llm.backends import kv_cache, torch_backend
+from fusewright.llm.backends import paged_kv
 from fusewright.llm.backends.reference.steps import TorchSteps
-from fusewright.llm.engine.request import Request
 
 NEW = 40 if GPU else 4
 PROMPT = token_ids(5)
@@ -49,20 +57,18 @@ def test_the_context_ends_generation(path):
 
 
 def test_the_kv_cache_grows_while_decoding(path, monkeypatch):
-    monkeypatch.setattr(kv_cache, "GRANULARITY", 1)
-    monkeypatch.setattr(kv_cache, "HEADROOM", 0)
-    model, llm = load()
-    assert llm.generate([1, 2], max_new_tokens=NEW + 2).token_ids == their_tokens(model, [1, 2], NEW + 2)
+    monkeypatch.setattr(paged_kv, "PAGE_SIZE", 16)
+    (model, llm), prompt = load(), token_ids(14)
+    assert llm.generate(prompt, max_new_tokens=NEW + 2).token_ids == their_tokens(model, prompt, NEW + 2)
 
 
 def test_a_batch_with_different_lengths_and_ends_queues_for_rows(path, monkeypatch):
-    if path == "triton" and not GPU:
-        monkeypatch.setattr(torch_backend, "MAX_BATCH", 2)
-    monkeypatch.setattr(torch_backend, "MAX_PREFILL_TOKENS", 16)
+    max_batch = 2 if path == "triton" and not GPU else 20
+    small_chunks(monkeypatch, 16)
     model = build(FAMILIES["qwen3"] if GPU else SMALLEST)
-    prompts = [token_ids(1 + i * 11 % 30, seed=i) for i in range(torch_backend.MAX_BATCH * 2 + 1)]
+    prompts = [token_ids(1 + i * 11 % 30, seed=i) for i in range(max_batch * 2 + 1)]
     model.generation_config.eos_token_id = [their_tokens(model, prompts[i], i + 1)[-1] for i in (0, 1)]
-    llm = fw.load(model, device=DEVICE, max_context=50)
+    llm = fw.load(model, device=DEVICE, max_context=50, max_batch=max_batch)
     completions = llm.generate_batch(prompts, max_new_tokens=NEW, repetition_penalty=1.3)
     expected = [their_tokens(model, p, min(NEW, 50 - len(p)), repetition_penalty=1.3) for p in prompts]
     assert [completion.token_ids for completion in completions] == expected
@@ -115,32 +121,31 @@ def test_streams_interleave_and_may_be_abandoned(path):
     assert llm.generate([7], max_new_tokens=2).token_ids == their_tokens(model, [7], 2)
     assert opening + "".join(first) == first.completion.text
     assert first.completion.token_ids == their_tokens(model, PROMPT, NEW)
-    held = weakref.ref(second._request.kv_cache)
+    assert live_pages(llm) == 1
     del second
-    assert held() is None
+    assert live_pages(llm) == 0
     assert llm.generate([7], max_new_tokens=2).token_ids == their_tokens(model, [7], 2)
 
 
 @pytest.mark.parametrize(
-    ("where", "name", "raised", "seen"),
-    [
-        (Request, "append", KeyboardInterrupt(), KeyboardInterrupt),
-        (kv_cache.KVCache, "reserve", torch.OutOfMemoryError("CUDA out of memory"), MemoryError),
-    ],
+    ("raised", "seen"),
+    [(KeyboardInterrupt(), KeyboardInterrupt), (torch.OutOfMemoryError("CUDA out of memory"), MemoryError)],
 )
-def test_the_model_works_after(where, name, raised, seen, path, monkeypatch):
-    model, llm = load()
-    original, calls = getattr(where, name), []
+def test_the_model_works_after_a_failed_step(raised, seen, path, monkeypatch):
+    (model, llm), calls = load(), []
+    runner = llm._frontend.engine().loop.runner
+    decode = runner.decode
 
-    def failing(*args, **kwargs):
-        calls.append(name)
-        if len(calls) == 4:
+    def failing(items):
+        calls.append(len(items))
+        if len(calls) == 3:
             raise raised
-        return original(*args, **kwargs)
+        return decode(items)
 
-    with monkeypatch.context() as patch, pytest.raises(seen):
-        patch.setattr(where, name, failing)
+    monkeypatch.setattr(runner, "decode", failing)
+    with pytest.raises(seen):
         llm.generate_batch([token_ids(30), PROMPT], max_new_tokens=50)
+    assert live_pages(llm) == 0
     completions = llm.generate_batch([[3], [4]], max_new_tokens=2)
     assert [c.token_ids for c in completions] == [their_tokens(model, [token], 2) for token in (3, 4)]
 
@@ -192,12 +197,12 @@ def test_a_layer_is_a_handful_of_launches():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rows", [2, 16])
+@pytest.mark.parametrize("rows", [2, 16, 40])
 @pytest.mark.parametrize("name", ["qwen2.5-1.5b", "llama-3.2-1b", "smollm2-135m"])
 def test_a_bfloat16_batch_picks_the_best_tokens(name, rows):
     model = random_model({**SHAPES[name], "num_hidden_layers": 2, "vocab_size": 5000}, torch.bfloat16, DEVICE)
     prompts = [token_ids(1 + 700 * i % 1500, seed=i) for i in range(rows)]
-    with kernels("linear_kernel"):
+    with kernels("linear_kernel" if rows <= 16 else "batched_gemm_kernel"):
         completions = fw.load(model).generate_batch(prompts, max_new_tokens=300)
     model.float()
     for prompt, completion in zip(prompts, completions, strict=True):

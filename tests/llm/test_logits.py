@@ -5,13 +5,12 @@ import dataclasses
 
 import pytest
 import torch
-from models import FAMILIES, SMALLEST, VOCABULARY, build, their_logits, token_ids
+from models import FAMILIES, SMALLEST, VOCABULARY, build, small_chunks, their_logits, token_ids
 from support import DEVICE, DTYPES, GPU, kernels
 
 import fusewright as fw
 from fusewright.bench.check import poisoned_outputs
 from fusewright.bench.shapes import SHAPES, random_model, shape
-from fusewright.llm.backends import torch_backend
 from fusewright.testing import Difference
 
 DECODE_KERNELS = (
@@ -25,7 +24,7 @@ DECODE_KERNELS = (
 def assert_matches(model, ids, prefill):
     llm = fw.load(model, device=DEVICE, dtype=model.dtype)
     if llm.backend == "triton":
-        watch = kernels(*DECODE_KERNELS, *["attention_kernel"] * (prefill > 0))
+        watch = kernels(*DECODE_KERNELS, *["rope_append_kernel"] * (prefill > 0))
     else:
         watch = poisoned_outputs()  # a fresh cache is full of NaN either way
     with watch:
@@ -72,7 +71,7 @@ def test_far_positions_with_many_tiles_a_split(path):
 
 @pytest.mark.parametrize("window", [None, 1, 12])
 def test_a_prompt_in_chunks(window, path, monkeypatch):
-    monkeypatch.setattr(torch_backend, "MAX_PREFILL_TOKENS", 17)
+    small_chunks(monkeypatch, 17)
     assert_matches(
         build({**SMALLEST, "model_type": "mistral", "sliding_window": window}), token_ids(41), prefill=40
     )

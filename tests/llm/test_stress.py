@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from models import FAMILIES, SMALLEST, byte_tokenizer, token_ids
+from models import FAMILIES, SMALLEST, byte_tokenizer, live_pages, token_ids
 from support import DEVICE, GPU
 
 import fusewright as fw
@@ -23,7 +23,7 @@ def one(llm, draw, longest, **options):
 
 def batch(llm, draw, longest, **options):
     prompts = [
-        token_ids(draw.randint(1, longest // 4)) for _ in range(draw.choice([2, 3, 20] if GPU else [2]))
+        token_ids(draw.randint(1, longest // 4)) for _ in range(draw.choice([2, 3, 80] if GPU else [2]))
     ]
     assert {len(done.token_ids) for done in llm.generate_batch(prompts, **options)} == {
         options["max_new_tokens"]
@@ -51,6 +51,7 @@ def refused(llm, draw, longest, **options):
 
 
 def bytes_held(llm):
+    live_pages(llm)  # waits for the engine to see the abandoned streams
     gc.collect()
     if llm.backend == "webgpu":
         return llm._frontend.model.model.engine.reserved_bytes
@@ -61,7 +62,7 @@ def bytes_held(llm):
 
 @pytest.mark.parametrize("device", [DEVICE.type, pytest.param("webgpu", marks=pytest.mark.webgpu)])
 def test_memory_stays_flat_and_the_first_answer_comes_again(device):
-    """1,000 requests on a GPU, and 200 shorter ones without."""
+    """1,000 calls on a GPU, of over 5,000 requests, and 200 shorter ones without."""
     settings, rounds, longest, most = (FAMILIES["qwen3"], 10, 900, 60) if GPU else (SMALLEST, 2, 12, 3)
     llm = fw.load(random_model(settings, torch.float32, "cpu"), device=device, tokenizer=byte_tokenizer())
     assert llm.backend == {"cuda": "triton", "cpu": "reference"}.get(device, device)

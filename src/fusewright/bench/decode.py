@@ -213,7 +213,7 @@ class Bench:
     def _launches(self, rows: int) -> str:
         if self.llm.backend == "reference":
             return "reference path"
-        return f"{self.llm._frontend.engine().idle_runners[rows].num_launches} launches a step"
+        return f"{self.llm._frontend.engine().loop.runner.num_launches(rows)} launches a step"
 
 
 def throughput(llm: LLM, case: Case, device: torch.device) -> float:

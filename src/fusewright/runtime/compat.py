@@ -120,6 +120,11 @@ def unwrap_compiled(module: nn.Module) -> nn.Module:
     return getattr(module, "_orig_mod", module)
 
 
+def tensor_version(x: Tensor) -> int:
+    """How often `x` has been changed in place, as far as autograd knows, or 0."""
+    return 0 if PUBLIC_API_ONLY or x.is_inference() else getattr(x, "_version", 0)
+
+
 # Autograd
 
 _top_saved_tensors_hooks = _private("torch:_C._autograd._top_saved_tensors_default_hooks", lambda _: True)

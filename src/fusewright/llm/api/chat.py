@@ -1,24 +1,18 @@
 """A conversation with a loaded model."""
 
 from collections.abc import Generator, Mapping
-from typing import Any, NamedTuple, Protocol, Unpack
+from typing import Any, Protocol, Unpack
 
 from fusewright.llm.api.frontend import Frontend
-from fusewright.llm.api.options import GenerateKwargs, resolve
-from fusewright.llm.api.outputs import Completion, Stream
+from fusewright.llm.api.options import GenerateKwargs
+from fusewright.llm.api.outputs import Completion, Stream, TextRequest
 from fusewright.llm.engine.core import Engine
-from fusewright.llm.engine.request import Request
+from fusewright.llm.engine.pages import PageTable
 from fusewright.runtime.checks import Checks
 
 
 class _Loaded(Protocol):
     _frontend: Frontend
-
-
-class _CachedTurn(NamedTuple):
-    engine: Engine
-    kv_cache: Any
-    tokens: list[int]  # whose keys and values it holds
 
 
 class Chat:
@@ -33,39 +27,34 @@ class Chat:
             [] if system is None else [{"role": "system", "content": system}]
         )
         self._frontend = llm._frontend
-        self._cached: _CachedTurn | None = None
+        self._pages: dict[Engine, PageTable] = {}  # of the last turn
 
     def send(self, message: str, **options: Unpack[GenerateKwargs]) -> Completion:
-        stream = self.stream(message, **options)
-        for _ in stream:
+        request, progress = self._start(message, options, streaming=False)
+        for _ in progress:
             pass
-        assert stream.completion is not None
-        return stream.completion
+        return Completion.of(request)
 
     def stream(self, message: str, **options: Unpack[GenerateKwargs]) -> Stream:
+        return Stream(*self._start(message, options, streaming=True))
+
+    def _start(
+        self, message: str, options: GenerateKwargs, *, streaming: bool
+    ) -> tuple[TextRequest, Generator[None, None, None]]:
         if not isinstance(message, str):
             Checks("chat").fail("message", "be a string", type(message).__name__, TypeError)
         frontend, question = self._frontend, {"role": "user", "content": message}
-        request = frontend.request([*self.messages, question], resolve(options, frontend.generation_config))
-        return Stream(request, self._turn(question, request, frontend.engine()))
+        request = frontend.request([*self.messages, question], frontend.options(options))
+        return request, self._turn(question, request, frontend.engine(), streaming)
 
     def _turn(
-        self, question: Mapping[str, Any], request: Request, engine: Engine
+        self, question: Mapping[str, Any], request: TextRequest, engine: Engine, streaming: bool
     ) -> Generator[None, None, None]:
-        # The turn takes the cache away while it runs, so that two open streams never write to one.
-        cached, self._cached = self._cached, None
-        if cached is None or cached.engine is not engine:
-            cached = _CachedTurn(engine, engine.backend.new_kv_cache(), [])
-        request.kv_cache = cached.kv_cache
-        request.num_computed = _common_prefix(cached.tokens, request.tokens[:-1])
+        # The turn takes the pages away while it runs, so that two open streams never write to one.
+        request.pages, request.keeps_pages = self._pages.pop(engine, request.pages), True
+        request.weights_version = self._frontend.model.weights_version()
         try:
-            yield from engine.run([request])
+            yield from engine.run([request], streaming=streaming)
         finally:
-            self._cached = cached._replace(
-                tokens=request.tokens[: min(request.num_computed, len(request.tokens) - 1)]
-            )
-        self.messages += [question, {"role": "assistant", "content": Completion.of(request).text}]
-
-
-def _common_prefix(a: list[int], b: list[int]) -> int:
-    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+            self._pages = {engine: request.pages}
+        self.messages += [question, {"role": "assistant", "content": request.read_text()}]

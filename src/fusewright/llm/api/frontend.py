@@ -1,43 +1,102 @@
 """What `LLM` and `Chat` share: turning a prompt into a request, and choosing the engine that runs it."""
 
-from collections.abc import Mapping
+import bisect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from fusewright.llm.api.options import Options
+from fusewright.llm.api.options import Options, resolve
+from fusewright.llm.api.outputs import TextRequest
 from fusewright.llm.backends.device import DeviceModel
-from fusewright.llm.engine.core import Engine
-from fusewright.llm.engine.request import Request
+from fusewright.llm.engine.core import Engine, forked_error
+from fusewright.llm.engine.loop import EngineLoop
 from fusewright.llm.text.detokenizer import IncrementalDetokenizer
 from fusewright.llm.text.prompts import Prompt, PromptProcessor
+from fusewright.runtime.checks import Checks
+
+MAX_BATCH = 256
+
+
+class CacheTooSmallError(MemoryError, ValueError):
+    """A request could never fit `cache_gib`."""
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    continuous_batching: bool
+    prefix_caching: bool
+    max_batch: int
+    cache_gib: float | None
+
+    def __post_init__(self) -> None:
+        check = Checks("load")
+        for name in ("continuous_batching", "prefix_caching"):
+            if not isinstance(getattr(self, name), bool):
+                check.fail(name, "be True or False", repr(getattr(self, name)), TypeError)
+        check.integer("max_batch", self.max_batch, 1, MAX_BATCH)
+        if self.cache_gib is not None:
+            check.number("cache_gib", self.cache_gib, 1e-9)
 
 
 class Frontend:
     def __init__(
-        self,
-        model: DeviceModel,
-        tokenizer: Any | None,
-        generation_config: Mapping[str, Any],
-        max_context: int,
-    ) -> None:
-        self.model, self.generation_config = model, generation_config
+        self, model: DeviceModel, tokenizer: Any | None, generation_config: Mapping[str, Any],
+        max_context: int, config: EngineConfig,
+    ) -> None:  # fmt: skip
+        self.model, self.generation_config, self.config = model, generation_config, config
         self.prompts = PromptProcessor(tokenizer, model.weights.spec.vocab_size, max_context)
         self._engines: dict[str, Engine] = {}
 
     def engine(self) -> Engine:
         """The one for the code path that the calling thread has chosen."""
-        name = self.model.backend_name()
-        return self._engines.get(name) or self._engines.setdefault(name, Engine(self.model.new_backend(name)))
+        name, config = self.model.backend_name(), self.config
+        if (engine := self._engines.get(name)) is not None and engine.is_forked:
+            if engine.loop.runnable:  # its state may be half changed, and its locks held
+                raise forked_error()
+            del self._engines[name]
+            engine = None
+        if engine is None:
+            cache_bytes = None if config.cache_gib is None else int(config.cache_gib * 2**30)
+            runner = self.model.new_runner(name, self.prompts.max_context, cache_bytes)
+            loop = EngineLoop(runner, config.max_batch, config.continuous_batching, config.prefix_caching)
+            engine = self._engines.setdefault(name, Engine(loop))
+        return engine
 
-    def request(self, prompt: Prompt, options: Options, index: int = 0) -> Request:
-        prompts = self.prompts
+    def options(self, kwargs: Mapping[str, Any]) -> Options:
+        return resolve(kwargs, self.generation_config, self.prompts.vocab_size)
+
+    def request(self, prompt: Prompt, options: Options, index: int = 0) -> TextRequest:
+        prompts, engine = self.prompts, self.engine()
         if options.stop:
             prompts.require_tokenizer("stop")
         tokens = prompts.encode(prompt, options.chat_template_kwargs)
-        detokenizer = None
+        detokenizer = stop_checker = None
         if prompts.tokenizer is not None:
-            preceding = tokens if isinstance(prompt, str) else ()
-            detokenizer = IncrementalDetokenizer(prompts.decode, options.stop, preceding)
-        return Request(tokens, self._max_new_tokens(len(tokens), options), options.params(index), detokenizer)
+            decode = partial(prompts.decode, skip_special_tokens=options.skip_special_tokens)
+            new = partial(
+                IncrementalDetokenizer, decode, options.stop, tokens if isinstance(prompt, str) else ()
+            )
+            detokenizer, stop_checker = new(), _stop_checker(new()) if options.stop else None
+        max_new_tokens = self._max_new_tokens(len(tokens), options)
+        if max_new_tokens:  # one that the caller has not set ends where the cache does
+            needed = len(tokens) + (0 if options.max_new_tokens is None else max_new_tokens - 1)
+            max_new_tokens = min(max_new_tokens, self.require_cache(engine, needed) + 1 - len(tokens))
+        return TextRequest(tokens, max_new_tokens, options.params(index), stop_checker, detokenizer)
+
+    def require_cache(self, engine: Engine, positions: int) -> int:
+        """Raise unless one sequence of that length fits `cache_gib`. Returns the longest that does."""
+        pool, longest = engine.loop.pool, self.prompts.max_context
+        if pool.allocator.max_pages is not None:
+            longest = bisect.bisect_right(
+                range(1, longest + 1), pool.allocator.max_pages, key=pool.peak_pages
+            )
+        if positions > longest:
+            raise CacheTooSmallError(
+                f"the request needs a KV cache of {positions:,} tokens, and cache_gib={self.config.cache_gib}"
+                f" holds {longest:,}; raise cache_gib, shorten the prompt or lower max_new_tokens"
+            )
+        return longest
 
     def _max_new_tokens(self, prompt_length: int, options: Options) -> int:
         room = self.prompts.max_context - prompt_length
@@ -51,3 +110,13 @@ class Frontend:
                 f" {options.max_length}; set max_new_tokens"
             )
         return min(room, options.max_length - prompt_length)
+
+
+def _stop_checker(detokenizer: IncrementalDetokenizer) -> Callable[[int], bool]:
+    """For the engine's thread, which detokenizes only to look for stop strings."""
+
+    def is_stopped(token: int) -> bool:
+        detokenizer.extend([token], last=False)
+        return detokenizer.stopped
+
+    return is_stopped

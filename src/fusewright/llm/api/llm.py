@@ -1,18 +1,19 @@
 """A loaded model."""
 
-from collections.abc import Mapping, Sequence
-from typing import Unpack
+import contextlib
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
 
 from fusewright.llm.api.chat import Chat
 from fusewright.llm.api.config import ModelConfig
-from fusewright.llm.api.frontend import Frontend
-from fusewright.llm.api.options import GenerateKwargs, resolve
-from fusewright.llm.api.outputs import Completion, Stream
-from fusewright.llm.engine.request import Request, SamplingParams
-from fusewright.llm.engine.runner import Batch, WorkItem
+from fusewright.llm.api.frontend import MAX_BATCH, Frontend
+from fusewright.llm.api.options import GenerateKwargs
+from fusewright.llm.api.outputs import Completion, Stream, TextRequest
+from fusewright.llm.engine.core import Engine
+from fusewright.llm.engine.request import Probe, Request, SamplingParams, non_finite_logits
 from fusewright.llm.text.prompts import Prompt
 from fusewright.runtime.checks import Checks
 
@@ -39,63 +40,120 @@ class LLM:
 
     def generate(self, prompt: Prompt, **options: Unpack[GenerateKwargs]) -> Completion:
         """Continue one prompt."""
-        return self._complete([prompt], options)[0]
+        request = self._frontend.request(prompt, self._frontend.options(options))
+        self._finish([request])
+        return Completion.of(request)
 
     def generate_batch(
-        self, prompts: Sequence[Prompt], **options: Unpack[GenerateKwargs]
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        per_prompt: Sequence[GenerateKwargs | None] | None = None,
+        **options: Unpack[GenerateKwargs],
     ) -> list[Completion]:
-        """Continue several prompts, 16 at a time; as one ends, the next takes its place."""
-        if isinstance(prompts, (str, bytes, Mapping)) or not hasattr(prompts, "__iter__"):
-            Checks("generate_batch").fail(
-                "prompts", "be a list of prompts", type(prompts).__name__, TypeError
-            )
-        return self._complete(list(prompts), options)
+        """Continue several prompts, `max_batch` at a time; as one ends, the next takes its place.
+
+        `per_prompt` has a dict of options for each prompt, which override the common ones.
+        """
+        check, frontend = Checks("generate_batch"), self._frontend
+        prompts = _as_list(check, "prompts", prompts, "a list of prompts")
+        overrides = (
+            [None] * len(prompts)
+            if per_prompt is None
+            else _as_list(check, "per_prompt", per_prompt, "a list of dicts")
+        )
+        if len(overrides) != len(prompts):
+            check.fail("per_prompt", f"have an entry for each of the {len(prompts)} prompts", len(overrides))
+        common, requests = frontend.options(options), list[TextRequest]()
+        for index, (prompt, own) in enumerate(zip(prompts, overrides, strict=True)):
+            with _naming_prompt(index, len(prompts)):
+                if not isinstance(own, Mapping | None):
+                    check.fail("per_prompt", "hold dicts", type(own).__name__, TypeError)
+                own = {name: value for name, value in (own or {}).items() if value is not None}
+                chosen = frontend.options({**options, **own}) if own else common
+                requests.append(frontend.request(prompt, chosen, 0 if "seed" in own else index))
+        self._finish(requests)
+        return [Completion.of(request) for request in requests]
 
     def stream(self, prompt: Prompt, **options: Unpack[GenerateKwargs]) -> Stream:
         """Continue one prompt, yielding text as it comes. Bad input is refused here, not on first read."""
-        frontend = self._frontend
-        request = frontend.request(prompt, resolve(options, frontend.generation_config))
-        return Stream(request, frontend.engine().run([request]))
+        request = self._frontend.request(prompt, self._frontend.options(options))
+        return Stream(request, self._run([request], self._frontend.engine(), streaming=True))
 
     def chat(self, system: str | None = None) -> Chat:
         """Start a conversation that keeps its KV cache between turns."""
         return Chat(self, system)
 
+    def score(self, prompts: Sequence[Prompt]) -> list[list[float]]:
+        """For each prompt, the log-probability of each of its tokens after the first."""
+        prompts, probes = _as_list(Checks("score"), "prompts", prompts, "a list of prompts"), []
+        self._frontend.engine()  # a forked child is refused before it can wait for the tokenizer
+        for index, prompt in enumerate(prompts):
+            with _naming_prompt(index, len(prompts)):
+                tokens = self._frontend.prompts.encode(prompt, {})
+                out = torch.empty(len(tokens) - 1, dtype=torch.float64, device="cpu")
+                probes.append((self._probe(tokens, Probe("logprobs", out, len(out))), out))
+        self._finish([request for request, _ in probes])
+        for index, (_, out) in enumerate(probes):
+            with _naming_prompt(index, len(prompts)):
+                if out.isnan().any():
+                    raise non_finite_logits(int(out.isnan().nonzero()[0]))
+        return [out.tolist() for _, out in probes]
+
     def logits(self, token_ids: Sequence[int], *, prefill: int = 1) -> Tensor:
-        """Score a text: float32 `[len(token_ids), vocab_size]` on the CPU, row i predicting token i + 1.
+        """Float32 `[len(token_ids), vocab_size]` on the CPU, row i predicting token i + 1.
 
         The first `prefill` tokens go through prefill, and the rest through the decode step, one at a time.
         """
         tokens = self._frontend.prompts.check_ids(token_ids)
         Checks("logits").integer("prefill", prefill, 0)
-        prefill, engine = min(prefill, len(tokens)), self._frontend.engine()
-        result = torch.empty(len(tokens), self.config.vocabulary, dtype=torch.float32, device="cpu")
-        with engine.runner(1) as runner, engine.on_device():
-            request, done = Request(tokens, 0, SamplingParams()), 0
-            while done < prefill:
-                item = WorkItem(request, done, min(prefill - done, runner.max_prefill_tokens))
-                for rows in runner.prefill_logits(item):
-                    result[done : done + len(rows)] = rows
-                    done += len(rows)
-            for position in range(prefill, len(tokens)):
-                runner.reset()  # or it would continue from the token that it sampled
-                runner.submit(Batch(decode=[WorkItem(request, position, 1)]))()
-                result[position] = runner.decode_logits()
-        return result
+        out = torch.empty(len(tokens), self.config.vocabulary, dtype=torch.float32, device="cpu")
+        self._finish([self._probe(tokens, Probe("logits", out, min(prefill, len(tokens))))])
+        return out
+
+    def warmup(self, max_batch: int = 1) -> None:
+        """Compile kernels and capture graphs now, so that no later call of up to `max_batch` prompts does."""
+        Checks("warmup").integer("max_batch", max_batch, 1, MAX_BATCH)
+        engine = self._frontend.engine()
+        engine.execute(engine.loop.runner.begin_call())
+        engine.execute(lambda: engine.loop.runner.warmup(min(max_batch, engine.loop.max_batch)))
 
     def __repr__(self) -> str:
         return f"LLM({self.config.layers} layers of width {self.config.width}, {self.dtype}, {self.device})"
 
-    def _complete(self, prompts: list[Prompt], kwargs: GenerateKwargs) -> list[Completion]:
-        frontend, requests = self._frontend, []
-        options = resolve(kwargs, frontend.generation_config)
-        for index, prompt in enumerate(prompts):
-            try:
-                requests.append(frontend.request(prompt, options, index))
-            except (TypeError, ValueError) as error:
-                if len(prompts) > 1:
-                    error.args = (f"prompt {index}: {error}",)
+    def _probe(self, tokens: list[int], probe: Probe) -> Request:
+        self._frontend.require_cache(self._frontend.engine(), len(probe.out))
+        return Request(tokens, 0, SamplingParams(), probe=probe)
+
+    def _run(
+        self, requests: Sequence[Request], engine: Engine, *, streaming: bool = False
+    ) -> Generator[None, None, None]:
+        if self._frontend.config.prefix_caching:
+            version = self._frontend.model.weights_version()
+            for request in requests:
+                request.weights_version = version
+        yield from engine.run(requests, streaming=streaming)
+
+    def _finish(self, requests: Sequence[Request]) -> None:
+        try:
+            for _ in self._run(requests, self._frontend.engine()):
+                pass
+        except FloatingPointError as error:
+            with _naming_prompt(next(i for i, r in enumerate(requests) if r.error is error), len(requests)):
                 raise
-        for _ in frontend.engine().run(requests):
-            pass
-        return [Completion.of(request) for request in requests]
+
+
+def _as_list(check: Checks, name: str, value: Any, expected: str) -> list[Any]:
+    if isinstance(value, (str, bytes, Mapping)) or not hasattr(value, "__iter__"):
+        check.fail(name, f"be {expected}", type(value).__name__, TypeError)
+    return list(value)
+
+
+@contextlib.contextmanager
+def _naming_prompt(index: int, count: int) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError, FloatingPointError) as error:
+        if count > 1:
+            error.args = (f"prompt {index}: {error}",)
+        raise

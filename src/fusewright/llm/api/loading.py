@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fusewright.llm.api.config import summarize
-from fusewright.llm.api.frontend import Frontend
+from fusewright.llm.api.frontend import MAX_BATCH, EngineConfig, Frontend
 from fusewright.llm.api.llm import LLM
 from fusewright.llm.api.options import warn_of_unsupported
 from fusewright.llm.backends.device import DeviceModel, TorchDeviceModel
@@ -37,6 +37,10 @@ def load(
     max_context: int | None = None,
     tokenizer: Any = None,
     revision: str | None = None,
+    continuous_batching: bool = False,
+    prefix_caching: bool = False,
+    max_batch: int = MAX_BATCH,
+    cache_gib: float | None = None,
 ) -> LLM:
     """Load a Llama, Mistral, Qwen2 or Qwen3 model for generation.
 
@@ -51,11 +55,20 @@ def load(
         max_context: the most tokens of a prompt and its completion. None is the model's own limit.
         tokenizer: a transformers tokenizer, or the name or folder of one, in place of the checkpoint's.
         revision: a branch, tag or commit of the Hub repository that `source` names.
+        continuous_batching: calls from all threads share one running batch. In 16 bits a call's rounding,
+            and so its text, may then depend on the others.
+        prefix_caching: calls reuse the KV cache of earlier calls' prefixes. The same holds for rounding.
+        max_batch: the most requests that decode together, up to 256, or 16 on WebGPU.
+        cache_gib: the most memory for the KV cache. None lets it grow into what the device has free.
     """
     if quantize is not None:
         _check.choice("quantize", quantize, tuple(BITS))
+    settings = EngineConfig(continuous_batching, prefix_caching, max_batch, cache_gib)
     requested_dtype = _parse_dtype(dtype)
     engine = _webgpu_engine(device, requested_dtype)
+    if engine is not None and (prefix_caching or cache_gib is not None):
+        name = "prefix_caching" if prefix_caching else "cache_gib"
+        raise ValueError(f"load: {name} needs a paged KV cache, which webgpu does not have")
     target = find_device(_check, "cpu" if engine else device)
     checkpoint = open_checkpoint(source, revision)
     if max_context is not None:
@@ -69,7 +82,7 @@ def load(
     model: DeviceModel
     if engine is not None:
         stored = torch.float32 if weights.stored_dtype == torch.float64 else weights.stored_dtype
-        model = webgpu.WebGPUBackend(weights, engine, requested_dtype or stored)
+        model = webgpu.WebGPUDeviceModel(weights, engine, requested_dtype or stored)
         if max_context is not None and max_context > model.max_context:
             _check.fail("max_context", f"be at most {model.max_context} on {engine.adapter}", max_context)
     else:
@@ -77,7 +90,9 @@ def load(
         if not uses_kernels("load", target, chosen) and device == "auto" and requested_backend() == "auto":
             _warn_of_reference_path(target)
         model = TorchDeviceModel(weights, target, chosen, share=checkpoint.in_memory)
-    frontend = Frontend(model, tokenizer, checkpoint.generation_config, max_context or model.max_context)
+    frontend = Frontend(
+        model, tokenizer, checkpoint.generation_config, max_context or model.max_context, settings
+    )
     return LLM(frontend, summarize(checkpoint.spec))
 
 

@@ -1,6 +1,7 @@
 """Generation options: the caller's, over the checkpoint's, over transformers' defaults."""
 
 import hashlib
+import math
 import numbers
 import warnings
 from collections.abc import Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import Any, TypedDict
 
 import torch
 
-from fusewright.llm.engine.request import SamplingParams
+from fusewright.llm.engine.request import MAX_TOP_LOGPROBS, SamplingParams
 from fusewright.ops.sample.filters import Filters
 from fusewright.runtime.checks import Checks
 
@@ -42,9 +43,15 @@ class GenerateKwargs(TypedDict, total=False):
     top_p: float | None
     min_p: float | None
     repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    logprobs: int | None
     seed: int | None
     stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
     ignore_eos: bool | None
+    skip_special_tokens: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
 
 
@@ -55,6 +62,7 @@ class Options:
     max_new_tokens: int | None
     max_length: int | None  # prompt included; only a checkpoint sets it
     stop: tuple[str, ...]
+    skip_special_tokens: bool
     chat_template_kwargs: Mapping[str, Any]
 
     def params(self, index: int) -> SamplingParams:
@@ -70,7 +78,9 @@ def warn_of_unsupported(generation_config: Mapping[str, Any]) -> None:
         warnings.warn(f"these generation settings are not applied: {', '.join(ignored)}", stacklevel=3)
 
 
-def resolve(kwargs: Mapping[str, Any], generation_config: Mapping[str, Any]) -> Options:
+def resolve(
+    kwargs: Mapping[str, Any], generation_config: Mapping[str, Any], vocab_size: int = 2**24
+) -> Options:
     check = Checks("generate")
     if unknown := [name for name in kwargs if name not in GenerateKwargs.__annotations__]:
         check.fail(
@@ -89,6 +99,9 @@ def resolve(kwargs: Mapping[str, Any], generation_config: Mapping[str, Any]) -> 
         warnings.warn("top_k, top_p and min_p do nothing in greedy decoding; set a temperature", stacklevel=4)
     penalty = get("repetition_penalty", 1.0)
     check.number("repetition_penalty", penalty, 1e-6, 1e6)
+    for name in ("presence_penalty", "frequency_penalty"):
+        check.number(name, given.get(name, 0), -2, 2)
+    check.integer("logprobs", given.get("logprobs", 0), 0, MAX_TOP_LOGPROBS)
     for name in ("max_new_tokens", "max_length"):
         check.integer(name, get(name, 0), 0)
 
@@ -103,8 +116,9 @@ def resolve(kwargs: Mapping[str, Any], generation_config: Mapping[str, Any]) -> 
         check.fail("stop", "be a string or a list of strings", repr(stop), TypeError)
     if "" in stop:
         check.fail("stop", "hold no empty string", repr(stop))
-    if not isinstance(ignore_eos := given.get("ignore_eos", False), bool):
-        check.fail("ignore_eos", "be True or False", repr(ignore_eos), TypeError)
+    for name in ("ignore_eos", "skip_special_tokens"):
+        if not isinstance(given.get(name, False), bool):
+            check.fail(name, "be True or False", repr(given[name]), TypeError)
     if not isinstance(template := given.get("chat_template_kwargs", {}), Mapping):
         check.fail("chat_template_kwargs", "be a dict", type(template).__name__, TypeError)
 
@@ -112,7 +126,42 @@ def resolve(kwargs: Mapping[str, Any], generation_config: Mapping[str, Any]) -> 
     eos_ids = [eos_ids] if isinstance(eos_ids, numbers.Integral) else eos_ids
     if not isinstance(eos_ids, (list, tuple)) or not all(isinstance(i, numbers.Integral) for i in eos_ids):
         check.fail("the checkpoint's eos_token_id", "be an integer or a list of them", repr(eos_ids))
+    stop_token_ids = _token_ids(check, "stop_token_ids", given.get("stop_token_ids", ()), vocab_size)
     sampling = SamplingParams(
-        *filters, float(penalty), stop_token_ids=frozenset(() if ignore_eos else eos_ids)
+        *filters,
+        repetition_penalty=float(penalty),
+        presence_penalty=float(given.get("presence_penalty", 0)),
+        frequency_penalty=float(given.get("frequency_penalty", 0)),
+        logit_bias=_logit_bias(check, given.get("logit_bias", {}), vocab_size),
+        logprobs=min(int(given["logprobs"]), vocab_size) if "logprobs" in given else None,
+        stop_token_ids=frozenset(stop_token_ids).union(() if given.get("ignore_eos") else eos_ids),
     )
-    return Options(sampling, int(seed), get("max_new_tokens"), get("max_length"), tuple(stop), template)
+    skip_special_tokens = given.get("skip_special_tokens", True)
+    return Options(
+        sampling,
+        int(seed),
+        get("max_new_tokens"),
+        get("max_length"),
+        tuple(stop),
+        skip_special_tokens,
+        template,
+    )
+
+
+def _token_ids(check: Checks, name: str, ids: Any, vocab_size: int) -> list[int]:
+    if not isinstance(ids, (list, tuple, set, frozenset, range)):
+        check.fail(name, "be a list of token ids", f"{ids!r:.60}", TypeError)
+    for token in ids:
+        check.integer(f"each token id in {name}", token, 0, vocab_size - 1)
+    return [int(token) for token in ids]
+
+
+def _logit_bias(check: Checks, bias: Any, vocab_size: int) -> dict[int, float]:
+    """Ids may be strings of digits, as they are in JSON. A bias of -inf bans its token."""
+    if not isinstance(bias, Mapping):
+        check.fail("logit_bias", "be a dict from token ids to numbers", type(bias).__name__, TypeError)
+    ids = [int(key) if isinstance(key, str) and key.isdecimal() else key for key in bias]
+    for value in bias.values():
+        if not (isinstance(value, float) and value == -math.inf):
+            check.number("each value of logit_bias", value, -1e30, 1e30)
+    return dict(zip(_token_ids(check, "logit_bias", ids, vocab_size), map(float, bias.values()), strict=True))

@@ -1,16 +1,20 @@
 """A model on a device, and the choice of the back end that runs it."""
 
+import hashlib
 from typing import Any, Protocol
 
 import torch
 
-from fusewright.llm.backends.reference.runner import ReferenceBackend
-from fusewright.llm.engine.runner import Backend
+from fusewright.llm.backends.reference.runner import ReferenceRunner
+from fusewright.llm.engine.runner import ModelRunner
 from fusewright.llm.loader import memory
 from fusewright.llm.loader.checkpoint import LazyQuantized
 from fusewright.llm.loader.weights import HostWeights
 from fusewright.llm.models.weights import Model
 from fusewright.runtime.backend import uses_kernels
+from fusewright.runtime.compat import tensor_version
+
+FINGERPRINT_ELEMENTS = 64  # of each shared tensor
 
 
 class DeviceModel(Protocol):
@@ -22,7 +26,10 @@ class DeviceModel(Protocol):
     def backend_name(self) -> str:
         """By the calling thread's `fusewright.backend`. Raises if that cannot run here."""
 
-    def new_backend(self, name: str) -> Backend: ...
+    def new_runner(self, backend: str, max_context: int, cache_bytes: int | None) -> ModelRunner: ...
+
+    def weights_version(self) -> bytes:
+        """Changes when weights that are shared with a model in memory are trained."""
 
 
 class TorchDeviceModel:
@@ -46,14 +53,26 @@ class TorchDeviceModel:
         memory.require(sum(map(new_bytes, weights.tensors.values())), device, "the weights")
         with memory.oom_as_memory_error(device, "loading the weights"):
             self.weights = weights.to_model(move)
+        self._shared = [
+            t.detach() for t in weights.tensors.values() if not new_bytes(t) and t.is_contiguous()
+        ]
+        self._samples = [t.view(-1)[t.numel() // 2 :][:FINGERPRINT_ELEMENTS] for t in self._shared]
         self.device, self.dtype, self.max_context = device, dtype, weights.spec.max_positions
 
     def backend_name(self) -> str:
         return "triton" if uses_kernels("generate", self.device, self.dtype) else "reference"
 
-    def new_backend(self, name: str) -> Backend:
-        if name == "reference":
-            return ReferenceBackend(self.weights)
-        from fusewright.llm.backends.cuda.runner import CudaBackend  # imports Triton
+    def new_runner(self, backend: str, max_context: int, cache_bytes: int | None) -> ModelRunner:
+        if backend == "reference":
+            return ReferenceRunner(self.weights, max_context, cache_bytes)
+        from fusewright.llm.backends.cuda.runner import CudaRunner  # imports Triton
 
-        return CudaBackend(self.weights)
+        return CudaRunner(self.weights, max_context, cache_bytes)
+
+    def weights_version(self) -> bytes:
+        """Version counters miss writes through `.data` and by fused optimizers, hence the samples."""
+        if not self._shared:
+            return b""
+        digest = hashlib.sha256(torch.cat(self._samples).view(torch.uint8).cpu().numpy().tobytes())
+        digest.update(str(sum(map(tensor_version, self._shared))).encode())
+        return digest.digest()

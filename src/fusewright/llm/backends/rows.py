@@ -1,28 +1,57 @@
-"""Which request is in which row of a captured decode step."""
+"""Where each row of a decode step gets its input token, when sampled tokens stay on the device."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from fusewright.llm.engine.request import Request
-from fusewright.llm.engine.runner import WorkItem
+from fusewright.llm.engine.runner import PendingOutput, StepOutput, WorkItem
 
 
-class RowTable:
-    def __init__(self, num_rows: int) -> None:
-        self.num_rows = num_rows
-        self.row_of: dict[Request, int] = {}
+@dataclass
+class RowState:
+    """A request's `runner_state`."""
 
-    def update(self, items: Sequence[WorkItem]) -> tuple[list[WorkItem], list[int]]:
-        """Follow a decode batch. Returns the items that are new to it, and the rows that it left vacant."""
-        joined = [item for item in items if item.request not in self.row_of]
-        if not joined and len(items) == len(self.row_of):
-            return [], []
-        before = set(self.row_of.values())
-        self.row_of = {
-            item.request: self.row_of[item.request] for item in items if item.request in self.row_of
-        }
-        free = sorted(set(range(self.num_rows)) - set(self.row_of.values()))
-        self.row_of.update(zip((item.request for item in joined), free, strict=False))
-        return joined, sorted(before - set(self.row_of.values()))
+    last_step: tuple[PendingOutput, int] | None = None  # and its row there, once it has left the batch
 
-    def clear(self) -> None:
-        self.row_of = {}
+
+class RowInputs(NamedTuple):
+    tokens: list[int]  # of the rows whose token the host knows
+    sources: list[int]  # the row of the previous step whose token each row takes, or else -1
+
+
+class DecodeRows:
+    """Row i of a step is its item i. Batches of several schedulers may alternate."""
+
+    def __init__(self) -> None:
+        self.requests: list[Request] = []
+        self.pending: PendingOutput = StepOutput  # of the previous step; the runner sets it
+
+    def is_unchanged(self, items: Sequence[WorkItem]) -> bool:
+        """Whether every row just continues from the token that it sampled in the previous step."""
+        requests = [request for request, _, _ in items if request.runner_state and request.probe is None]
+        return len(requests) == len(items) and requests == self.requests
+
+    def reassign(self, items: Sequence[WorkItem]) -> RowInputs:
+        """A request that is back after another batch's turn may have to wait for its latest step."""
+        previous, inputs = {request: row for row, request in enumerate(self.requests)}, RowInputs([], [])
+        for request, start, _ in items:
+            token, source = 0, -1
+            if start < len(request.tokens):
+                token = request.tokens[start]
+            elif request in previous:
+                source = previous[request]
+            else:
+                pending, row = request.runner_state.last_step
+                token = max(pending().tokens[row], 0)  # an invalid one will end the request
+            inputs.tokens.append(token)
+            inputs.sources.append(source)
+        self.vacate()
+        self.requests = [item.request for item in items]
+        return inputs
+
+    def vacate(self) -> None:
+        for row, request in enumerate(self.requests):
+            if request.runner_state is not None:
+                request.runner_state.last_step = (self.pending, row)
+        self.requests = []

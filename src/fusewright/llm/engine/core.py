@@ -1,55 +1,118 @@
-"""Drives calls on one back end, for any number of threads and half-read streams.
+"""The callers' side of the engine.
 
-Every call has its own scheduler, runner and KV caches, so calls cannot disturb each other's results. The
-lock is held for one step at a time and never across a `yield`, so an abandoned call blocks no other.
+All scheduling and device work happens on the engine's own thread. Callers only put commands on one queue and
+wait on another, so Ctrl-C, garbage collection or a slow reader can never leave shared state half changed, and
+a caller's stream and autograd mode are never touched.
 """
 
-import contextlib
+import atexit
+import os
+import queue
 import threading
-from collections.abc import Generator, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Generator, Sequence
+from functools import partial
 
+from fusewright.llm.engine.loop import Call, Command, EngineLoop
 from fusewright.llm.engine.request import Request
-from fusewright.llm.engine.runner import Backend, ModelRunner
-from fusewright.llm.engine.scheduler import Scheduler
+
+Inbox = queue.SimpleQueue[tuple[EngineLoop, Command] | None]
+
+_threads: weakref.WeakKeyDictionary[threading.Thread, Inbox] = weakref.WeakKeyDictionary()
 
 
 class Engine:
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
-        self.idle_runners: dict[int, ModelRunner] = {}  # by batch size; kept for their CUDA graphs
-        self._lock = threading.RLock()
+    def __init__(self, loop: EngineLoop) -> None:
+        self.loop, self._pid = loop, os.getpid()
+        self._inbox = Inbox()
+        thread = threading.Thread(target=_serve, args=(self._inbox,), name="fusewright-engine", daemon=True)
+        _threads[thread] = self._inbox
+        weakref.finalize(self, self._inbox.put, None)
+        thread.start()
 
-    def run(self, requests: Sequence[Request]) -> Generator[None, None, None]:
-        """Finish the requests, yielding after each step."""
-        if not (count := sum(request.finish_reason is None for request in requests)):
+    @property
+    def is_forked(self) -> bool:
+        """Whether this is a child process, in which the engine's thread does not exist."""
+        return os.getpid() != self._pid
+
+    def run(self, requests: Sequence[Request], *, streaming: bool = False) -> Generator[None, None, None]:
+        """Finish the requests or raise their first error. Yields at the end, or if `streaming` each token."""
+        call = Call(requests, streaming=streaming)
+        if not call.unfinished:
             return
+        self._check_process()
+        is_done = False
         try:
-            with self.runner(min(count, self.backend.max_batch)) as runner:
-                scheduler = Scheduler(runner)
-                for request in requests:
-                    scheduler.add(request)
-                while scheduler.has_unfinished:
-                    with self.on_device():
-                        scheduler.step()
-                    yield
-        finally:  # a closed stream or a kept traceback must not hold memory
-            for request in requests:
-                request.kv_cache = None
+            self._post(partial(self.loop.start, call, self.loop.runner.begin_call()))
+            while not (is_done := call.events.get()):
+                yield
+                self._check_process()
+                if self.loop.shared is None and call.events.empty():
+                    self._post(partial(self.loop.resume, call))
+        finally:
+            if not is_done:
+                self._inbox.put((self.loop, partial(self.loop.abort, call)))
+        for request in requests:
+            if request.error is not None:
+                raise request.error
+        yield
 
-    @contextlib.contextmanager
-    def runner(self, max_batch: int) -> Iterator[ModelRunner]:
-        """Borrow a runner. Use it inside `on_device`."""
-        with self._lock:  # or this could land in the middle of another thread's graph capture
-            self.backend.begin_call()
-        with self.on_device():
-            runner = self.idle_runners.pop(max_batch, None) or self.backend.new_runner(max_batch)
-        try:
-            yield runner
-        finally:  # without the lock: garbage collection can bring any thread here at any time
-            runner.reset()
-            self.idle_runners[max_batch] = runner
+    def execute(self, function: Callable[[], object]) -> None:
+        """Run `function` on the engine's thread, after every command that is already queued."""
+        outcome: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
 
-    @contextlib.contextmanager
-    def on_device(self) -> Iterator[None]:
-        with self._lock, self.backend.activate():
-            yield
+        def command() -> None:
+            try:
+                function()
+                outcome.put(None)
+            except BaseException as error:
+                outcome.put(error)
+
+        self._post(command)
+        if (error := outcome.get()) is not None:
+            raise error
+
+    def _post(self, command: Command) -> None:
+        self._check_process()
+        self._inbox.put((self.loop, command))
+
+    def _check_process(self) -> None:
+        if self.is_forked:
+            raise forked_error()
+
+
+def forked_error() -> RuntimeError:
+    return RuntimeError(
+        "this process was forked while the model was generating; fork before, load the model in the child, or"
+        " use the 'spawn' start method"
+    )
+
+
+def _serve(inbox: Inbox) -> None:
+    """While idle it holds only the inbox, so that a model that is dropped is freed."""
+    while (message := inbox.get()) is not None:
+        if not _serve_until_idle(inbox, *message):
+            return
+        del message
+
+
+def _serve_until_idle(inbox: Inbox, loop: EngineLoop, command: Command) -> bool:
+    """Returns False if told to exit."""
+    with loop.runner.activate():
+        command()
+        while loop.runnable or not inbox.empty():
+            if inbox.empty():
+                loop.step()
+            elif (message := inbox.get()) is None:
+                return False
+            else:
+                message[1]()
+    return True
+
+
+@atexit.register
+def _stop_threads() -> None:
+    """Python aborts if it shuts down while a daemon thread is inside PyTorch."""
+    for thread, inbox in list(_threads.items()):
+        inbox.put(None)
+        thread.join()

@@ -1,58 +1,115 @@
 """One prompt on its way to a completion."""
 
-from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
-FinishReason = Literal["stop", "length", "abort"]
+from fusewright.llm.engine.pages import PageTable
+from fusewright.llm.engine.prefix_cache import PrefixCache
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+MAX_TOP_LOGPROBS = 20
+INVALID_TOKEN = -1  # what a runner samples from logits with NaN or +inf
 
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """Checked, with a neutral value for each one that is off."""
+    """Checked, with a neutral value for each one that is off.
+
+    The bias is added first. Then come the repetition penalty, the other two penalties and the filters.
+    """
 
     temperature: float = 0.0  # 0 is greedy
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
-    repetition_penalty: float = 1.0
+    repetition_penalty: float = 1.0  # over the prompt and the output
+    presence_penalty: float = 0.0  # over the output alone, as is the next
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logprobs: int | None = None  # how many alternatives to report beside the sampled token's
     seed: int = 0  # below 2⁵⁶. A draw depends on it and on the position, and on nothing else in the batch.
     stop_token_ids: frozenset[int] = frozenset()
 
+    @property
+    def adjusts_logits(self) -> bool:
+        penalized = self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty
+        return bool(penalized or self.logit_bias)
 
-class Detokenizer(Protocol):
-    text: str
-    stopped: bool  # by a stop string
 
-    def extend(self, tokens: list[int], *, last: bool) -> None: ...
+class Logprobs(NamedTuple):
+    """Of one sampled token, from the model's own logits."""
+
+    sampled: float
+    top: dict[int, float]  # the likeliest first
+
+
+class Probe(NamedTuple):
+    """Turns a request into a teacher-forced pass over its prompt, which the runner records in `out`."""
+
+    kind: Literal["logits", "logprobs"]  # per position: all logits, or the next token's log-probability
+    out: Any  # a host tensor with one row for each position to run
+    num_prefill: int  # later positions take the decode step
 
 
 class Request:
+    """The engine's thread writes it. Other threads may read `finish_reason`, and after that the output."""
+
     def __init__(
         self,
         prompt: list[int],
         max_new_tokens: int,
         params: SamplingParams,
-        detokenizer: Detokenizer | None = None,
+        *,
+        stop_checker: Callable[[int], bool] | None = None,
+        probe: Probe | None = None,
     ) -> None:
         self.tokens = list(prompt)  # the prompt, and then the output as it arrives
         self.prompt_length = len(prompt)
-        self.max_length = len(prompt) + max_new_tokens
-        self.params, self.detokenizer = params, detokenizer
-        self.finish_reason: FinishReason | None = None if max_new_tokens else "length"
-        self.kv_cache: Any = None  # the runner's
+        self.params, self.stop_checker, self.probe = params, stop_checker, probe
+        self.logprobs: list[Logprobs] = []
+        self.error: BaseException | None = None
+
+        # The last token is only sampled, and never fed to the model.
+        self.max_computed = len(prompt) + max_new_tokens - 1 if probe is None else len(probe.out)
+        has_work = max_new_tokens if probe is None else self.max_computed
+        self.finish_reason: FinishReason | None = None if has_work else "length"
         # Positions that are cached once the submitted steps have run. It runs ahead of `tokens`.
         self.num_computed = 0
+        self.num_cached: int | None = None  # of the prompt, found in a cache when it was first scheduled
+
+        self.pages = PageTable()
+        self.keeps_pages = False  # for the next turn of a chat
+        self.prefix_cache: PrefixCache | None = None
+        self.weights_version = b""  # KV computed with other weights is never reused
+        self.runner_state: Any = None  # dropped when the request ends or is preempted
 
     @property
     def output_tokens(self) -> list[int]:
         return self.tokens[self.prompt_length :]
 
-    def append(self, token: int) -> None:
+    @property
+    def prefill_end(self) -> int:
+        """The latest token is left to a decode step, so prefill needs no logits."""
+        return len(self.tokens) - 1 if self.probe is None else self.probe.num_prefill
+
+    def append(self, token: int, logprobs: Logprobs | None) -> FinishReason | None:
+        """Returns why the request should end, if it should."""
+        if token == INVALID_TOKEN:
+            raise non_finite_logits(len(self.tokens) - 1)
+        if logprobs is not None:
+            self.logprobs.append(logprobs)
         self.tokens.append(token)
-        stopped = token in self.params.stop_token_ids
-        last = stopped or len(self.tokens) == self.max_length
-        if self.detokenizer is not None:
-            self.detokenizer.extend([] if stopped else [token], last=last)
-            stopped = stopped or self.detokenizer.stopped
-        if stopped or last:
-            self.finish_reason = "stop" if stopped else "length"
+        if token in self.params.stop_token_ids or (
+            self.stop_checker is not None and self.stop_checker(token)
+        ):
+            return "stop"
+        return "length" if len(self.tokens) > self.max_computed else None
+
+
+def non_finite_logits(position: int) -> FloatingPointError:
+    return FloatingPointError(
+        f"the logits at position {position} hold NaN or infinity. Likely causes are a NaN in the weights, as"
+        " after a diverged training run, or overflow in float16, which dtype='bfloat16' avoids"
+    )

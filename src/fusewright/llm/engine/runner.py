@@ -1,14 +1,15 @@
 """What the engine asks of a back end."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
-from fusewright.llm.engine.request import Request
+from fusewright.llm.engine.pages import PageAllocator
+from fusewright.llm.engine.request import Logprobs, Request
 
 
 class WorkItem(NamedTuple):
-    """`count` consecutive positions of one request. Those before `start` are in its KV cache."""
+    """`count` consecutive positions of one request. Its pages hold those before, and have room for these."""
 
     request: Request
     start: int
@@ -20,52 +21,50 @@ class WorkItem(NamedTuple):
 
     @property
     def tokens(self) -> list[int]:
-        """Empty for a decode item whose token is still on the device."""
+        """Empty for a decode item whose token has not been delivered yet."""
         return self.request.tokens[self.start : self.end]
 
 
 class Batch(NamedTuple):
+    """An item may attend to pages that an earlier item of the same batch writes."""
+
     prefill: Sequence[WorkItem] = ()  # these only fill the KV cache
     decode: Sequence[WorkItem] = ()  # these take one token each, and sample the next
 
 
-PendingTokens = Callable[[], Sequence[int]]  # waits, and returns one token for each decode item
+class StepOutput(NamedTuple):
+    tokens: Sequence[int] = ()  # one for each decode item
+    logprobs: Mapping[int, Logprobs] = {}  # by the index of each item that asks for them
+
+
+PendingOutput = Callable[[], StepOutput]  # waits for the step; may be called again, and at any later time
 
 
 class ModelRunner(Protocol):
-    """Runs one scheduler's batches on a device."""
+    """Runs one model's batches on one code path. All but `begin_call` is called on the engine's thread."""
 
     max_batch: int  # decode items in a batch
     max_prefill_tokens: int  # in a batch
-    queue_depth: int  # decode batches that may be submitted before the first one's tokens are read
-    num_launches: int | None  # in a decode step, once one has been captured
+    queue_depth: int  # decode batches to submit before the first one's output is read
+    max_cached_pages: int  # that a prefix cache may keep for later calls
 
-    def submit(self, batch: Batch) -> PendingTokens:
-        """Queue the batch. A request of the previous decode batch continues from the token sampled there."""
+    @property
+    def allocator(self) -> PageAllocator: ...
 
-    def prefill_logits(self, item: WorkItem) -> Iterator[Any]:
-        """Prefill one item, and yield its logits on the host, some rows at a time."""
+    def submit(self, batch: Batch) -> PendingOutput:
+        """Queue the batch. A decode item with no tokens takes the one that its request last sampled."""
 
-    def decode_logits(self) -> Any:
-        """The logits of the latest decode step's first row, on the host."""
+    def warmup(self, max_batch: int) -> None:
+        """Compile and capture whatever batches of up to that size can need."""
 
-    def reset(self) -> None:
-        """Wait for queued work and forget every request, so that another scheduler can use this runner."""
+    def num_launches(self, rows: int) -> int | None:
+        """In a decode step of that many rows, once one has been captured."""
 
+    def begin_call(self) -> Callable[[], None]:
+        """Called on the caller's thread, which may have queued writes to shared weights.
 
-class Backend(Protocol):
-    """One loaded model on one code path."""
-
-    name: str
-    max_batch: int
-
-    def new_runner(self, max_batch: int) -> ModelRunner: ...
-
-    def new_kv_cache(self) -> Any:
-        """An empty one. A runner makes one for each request that has none."""
-
-    def begin_call(self) -> None:
-        """Order later work after whatever the calling thread has queued, which may write shared weights."""
+        The engine's thread calls the result, to order its own work after those.
+        """
 
     def activate(self) -> AbstractContextManager[Any]:
-        """The stream and the thread-local settings that runners need, whatever the caller's are."""
+        """The stream and the thread-local settings that the runner needs."""

@@ -1,23 +1,33 @@
 """Decides what each batch holds, and keeps the device a few steps ahead of the host."""
 
+import traceback
 from collections import deque
 from collections.abc import Sequence
 
-from fusewright.llm.engine.request import Request
-from fusewright.llm.engine.runner import Batch, ModelRunner, PendingTokens, WorkItem
+from fusewright.llm.engine.pages import PagePool
+from fusewright.llm.engine.request import FinishReason, Request
+from fusewright.llm.engine.runner import Batch, ModelRunner, PendingOutput, WorkItem
+
+INTERLEAVED_PREFILL_TOKENS = 1024  # between two decode steps, which bounds the gap in a stream
 
 
 class Scheduler:
-    """First come, first served, and prefill before decode.
+    """First come, first served. When pages run out, the newest request is preempted and later recomputed.
 
-    A prompt's last token is left to the first decode step, so prefill needs no logits.
+    With `interleave`, each step has a small prefill chunk and a decode batch. Without it all prefill comes
+    first, in large chunks, which gives more throughput. No decision depends on the clock.
     """
 
-    def __init__(self, runner: ModelRunner) -> None:
-        self.runner = runner
+    def __init__(
+        self, runner: ModelRunner, pool: PagePool, max_batch: int, *, interleave: bool = False
+    ) -> None:
+        self.runner, self.pool, self.max_batch, self.interleave = runner, pool, max_batch, interleave
         self.waiting: deque[Request] = deque()
-        self.running: list[Request] = []
-        self.in_flight: deque[tuple[Sequence[WorkItem], PendingTokens]] = deque()
+        self.running: list[Request] = []  # in the order of admission
+        self.in_flight: deque[tuple[Sequence[WorkItem], PendingOutput]] = deque()
+        self.is_stalled = False  # the last step found no pages even for one request
+        self._suspects: set[Request] = set()  # of a failed prefill batch; each is retried alone
+        self._updated: list[Request] = []
 
     @property
     def has_unfinished(self) -> bool:
@@ -27,47 +37,213 @@ class Scheduler:
         if request.finish_reason is None:
             self.waiting.append(request)
 
-    def abort(self, request: Request) -> None:
+    def abort(self, request: Request, error: BaseException | None = None) -> None:
         if request.finish_reason is None:
-            request.finish_reason = "abort"
-            (self.running if request in self.running else self.waiting).remove(request)
-            request.kv_cache = None
+            if error is not None:
+                traceback.clear_frames(error.__traceback__)  # or it would keep pages and activations alive
+            request.error = error
+            self._finish(request, "abort" if error is None else "error")
 
     def step(self) -> list[Request]:
-        """Fill the runner's queue, and deliver the oldest step's tokens. Returns the requests served."""
-        while self.waiting and len(self.running) < self.runner.max_batch:
-            self.running.append(self.waiting.popleft())
-        while items := self._schedule_prefill():
-            self._submit(Batch(prefill=items))
-        while len(self.in_flight) < self.runner.queue_depth and (items := self._schedule_decode()):
-            self.in_flight.append((items, self._submit(Batch(decode=items))))
-        return self._deliver(*self.in_flight.popleft()) if self.in_flight else []
+        """Submit one batch, and deliver the oldest if the queue is full. Returns the changed requests."""
+        self._updated = []
+        prefilled = decoded = False
+        if self._reserve_decode_pages():
+            prefilled = self._prefill()
+            decoded = (self.interleave or not prefilled) and self._decode()
+        self.is_stalled = bool(self.waiting) and not (self.running or self.in_flight or self._updated)
+        if self.in_flight and (len(self.in_flight) >= self.runner.queue_depth or not (prefilled or decoded)):
+            self._deliver()
+        return self._updated
 
-    def _schedule_prefill(self) -> list[WorkItem]:
-        """The next chunk, which packs short prompts together and cuts long ones."""
-        items, budget = [], self.runner.max_prefill_tokens
-        for request in self.running:
-            if (count := min(request.prompt_length - 1 - request.num_computed, budget)) > 0:
-                items.append(WorkItem(request, request.num_computed, count))
-                budget -= count
-        return items
+    def preempt_all(self) -> list[Request]:
+        """Give up every page, for another scheduler's sake. Returns the requests that changed."""
+        self._updated = []
+        while self.in_flight:
+            self._deliver()
+        while self.running:
+            self._preempt(self.running[-1])
+        return self._updated
 
-    def _schedule_decode(self) -> list[WorkItem]:
-        return [WorkItem(r, r.num_computed, 1) for r in self.running if r.num_computed + 1 < r.max_length]
+    def _reserve_decode_pages(self) -> bool:
+        """Returns False if steps in flight must be delivered first, before anything can be preempted."""
+        page_size = self.pool.page_size
+        for request in [r for r in self.running if r.num_computed % page_size == 0 and _can_decode(r)]:
+            self._release_passed_pages(request)
+            while request in self.running and not self.pool.reserve(request.pages, request.num_computed + 1):
+                if self.in_flight:
+                    return False
+                self._preempt(self.running[-1])
+        return True
 
-    def _submit(self, batch: Batch) -> PendingTokens:
-        pending = self.runner.submit(batch)
-        for item in (*batch.prefill, *batch.decode):
-            item.request.num_computed = item.end
-        return pending
+    def _prefill(self) -> bool:
+        """Continue the prompt that is under way, and admit more. Returns whether there was anything to do."""
+        items: list[WorkItem] = []
+        involved = [r for r in self.running[-1:] if r.num_computed < r.prefill_end]
+        if not involved and not self._should_admit():
+            return False
+        budget = self.runner.max_prefill_tokens
+        if self.interleave and any(map(_can_decode, self.running)):
+            budget = min(budget, INTERLEAVED_PREFILL_TOKENS)
+        request = involved.pop() if involved else self._admit()
+        while request is not None:
+            involved.append(request)
+            # A prompt that is cut must attend through the page table, which is slower. So it begins a batch.
+            if items and (request.prefill_end - request.num_computed > budget or request in self._suspects):
+                break
+            if (item := self._next_chunk(request, budget)) is not None:
+                items.append(item)
+                budget -= item.count
+            if request.num_computed < request.prefill_end or request in self._suspects:
+                break
+            request = self._admit()
+        if items:
+            self._submit_prefill(items, involved)
+        elif len(self.running) == 1 and self.running[0].num_computed < self.running[0].prefill_end:
+            self._preempt(self.running[0])  # it has no room to go on, and must not block other schedulers
+        return bool(items)
 
-    def _deliver(self, items: Sequence[WorkItem], pending: PendingTokens) -> list[Request]:
-        served = []
-        for (request, _, _), token in zip(items, pending(), strict=True):
-            if request.finish_reason is None:  # else this step was queued before its end was known
-                request.append(token)
-                served.append(request)
-                if request.finish_reason is not None:
-                    self.running.remove(request)
-                    request.kv_cache = None  # which frees it now, unless a chat holds on to it
-        return served
+    def _should_admit(self) -> bool:
+        """A large batch lets a few slots fall free first, since prefill is more efficient in bulk."""
+        wanted = 1 if self.interleave else min(max(self.max_batch // 64, 1), len(self.waiting))
+        return bool(self.waiting) and len(self.running) + wanted <= self.max_batch
+
+    def _admit(self) -> Request | None:
+        if not self.waiting or len(self.running) == self.max_batch:
+            return None
+        request, pool = self.waiting[0], self.pool
+        cached = self._reuse_prefix(request)
+        held = sum(page is not None for pages in request.pages.groups for page in pages)
+        total = min(len(request.tokens), request.max_computed)
+        headroom = len(self.running) // 4 * len(pool.windows)  # or the next decode steps would preempt it
+        if not (
+            pool.make_room(pool.peak_pages(total) - held + headroom)
+            and pool.reserve(request.pages, cached + 1, total)
+        ):
+            request.pages.clear()
+            return None
+        request.num_computed = cached
+        if request.num_cached is None:
+            request.num_cached = cached
+        self.running.append(self.waiting.popleft())
+        return request
+
+    def _reuse_prefix(self, request: Request) -> int:
+        """Fill the page table from a chat's last turn or the prefix cache. Returns how far it reaches."""
+        table, wanted, length = request.pages, request.tokens[:-1], 0
+        self.pool.forbid_eviction(table)
+        if table.weights_version == request.weights_version:
+            length = _common_length(table.tokens, wanted)
+        length, table.tokens = self.pool.truncate(table, length), []
+        if request.prefix_cache is not None:
+            found = request.prefix_cache.match(wanted, request.weights_version)
+            if found.num_published * self.pool.page_size > length:
+                table.groups, table.num_published = found.groups, found.num_published
+                length = found.num_published * self.pool.page_size
+        return length
+
+    def _next_chunk(self, request: Request, budget: int) -> WorkItem | None:
+        start = request.num_computed
+        count = min(request.prefill_end - start, budget)
+        self._release_passed_pages(request)
+        while count and not self.pool.reserve(request.pages, start + count):
+            count //= 2  # a shorter chunk needs fewer pages in windowed layers
+        if not count:
+            return None
+        request.num_computed += count
+        self._publish(request)  # now, so that later prompts of this batch can share the pages
+        return WorkItem(request, start, count)
+
+    def _submit_prefill(self, items: Sequence[WorkItem], involved: Sequence[Request]) -> None:
+        try:
+            self.runner.submit(Batch(prefill=items))
+        except Exception as error:
+            for request in reversed(involved):
+                self._preempt(request)
+            for cache in {request.prefix_cache for request in involved if request.prefix_cache is not None}:
+                cache.clear()  # it lists pages that were never written
+            if len(items) == 1:
+                self.abort(items[0].request, error)
+            self._suspects.update(item.request for item in items if item.request.finish_reason is None)
+            return
+        for request, _, _ in items:
+            self._release_passed_pages(request)
+            if request.num_computed == request.max_computed:  # a probe, which samples nothing
+                self._finish(request, "length")
+
+    def _decode(self) -> bool:
+        page_size = self.pool.page_size
+        items = [
+            WorkItem(r, r.num_computed, 1)
+            for r in self.running
+            if _can_decode(r)
+            and (r.num_computed % page_size or self.pool.reserve(r.pages, r.num_computed + 1))
+        ]
+        if items:
+            self.in_flight.append((items, self.runner.submit(Batch(decode=items))))
+            for request, _, _ in items:
+                request.num_computed += 1
+        return bool(items)
+
+    def _deliver(self) -> None:
+        items, pending = self.in_flight.popleft()
+        tokens, logprobs = pending()
+        for index, ((request, start, _), token) in enumerate(zip(items, tokens, strict=True)):
+            if request.finish_reason is not None:  # this step was queued before its end was known
+                continue
+            self._updated.append(request)
+            try:
+                if request.probe is None:
+                    reason = request.append(token, logprobs.get(index))
+                else:
+                    reason = "length" if start + 1 == request.max_computed else None
+            except Exception as error:
+                self.abort(request, error)
+                continue
+            if reason is not None:
+                self._finish(request, reason)
+
+    def _publish(self, request: Request, *, refresh: bool = False) -> None:
+        known = min(request.num_computed, len(request.tokens))
+        if request.prefix_cache is not None and (
+            refresh or known // self.pool.page_size > request.pages.num_published
+        ):
+            request.prefix_cache.publish(request.pages, request.tokens[:known], request.weights_version)
+
+    def _release_passed_pages(self, request: Request) -> None:
+        self._publish(request)
+        self.pool.slide(request.pages, request.num_computed)
+
+    def _preempt(self, request: Request) -> None:
+        self.running.remove(request)
+        self.waiting.appendleft(request)
+        self._publish(request)
+        request.pages.clear()
+        request.num_computed, request.runner_state = 0, None
+
+    def _finish(self, request: Request, reason: FinishReason) -> None:
+        table = request.pages
+        if request in self.running:
+            self.running.remove(request)
+            if reason != "error":
+                self._publish(request, refresh=True)
+                table.tokens = request.tokens[: request.num_computed]
+                table.weights_version = request.weights_version
+        else:
+            self.waiting.remove(request)
+        if request.keeps_pages and reason != "error":
+            self.pool.allow_eviction(table)
+        else:
+            table.clear()
+        self._suspects.discard(request)
+        request.runner_state = request.prefix_cache = None
+        request.finish_reason = reason
+        self._updated.append(request)
+
+
+def _common_length(a: list[int], b: list[int]) -> int:
+    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+
+
+def _can_decode(request: Request) -> bool:
+    return request.prefill_end <= request.num_computed < request.max_computed

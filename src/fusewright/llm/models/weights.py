@@ -1,6 +1,6 @@
 """A model's weights, arranged as its spec says. The tensors are PyTorch's or the WebGPU engine's."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -50,6 +50,18 @@ class Layer:
     mixer: Attention
     mlp: MLP
 
+    @property
+    def linears(self) -> tuple[Linear, ...]:
+        return (
+            self.mixer.q,
+            self.mixer.k,
+            self.mixer.v,
+            self.mixer.out,
+            self.mlp.gate,
+            self.mlp.up,
+            self.mlp.down,
+        )
+
 
 @dataclass(frozen=True)
 class Model:
@@ -59,11 +71,6 @@ class Model:
     norm: RMSNorm
     lm_head: Linear
     nbytes: int
-
-    def layer_linears(self) -> Iterator[Linear]:
-        for layer in self.layers:
-            yield from (layer.mixer.q, layer.mixer.k, layer.mixer.v, layer.mixer.out)
-            yield from (layer.mlp.gate, layer.mlp.up, layer.mlp.down)
 
 
 def weight_shapes(spec: ModelSpec, names: WeightNames) -> dict[str, tuple[int, ...]]:

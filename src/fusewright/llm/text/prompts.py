@@ -25,10 +25,10 @@ class PromptProcessor:
                 prompt = self._tokenize(text, add_special_tokens=not is_chat)
         return self.check_ids(prompt)
 
-    def decode(self, ids: Sequence[int]) -> str:
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         with self._lock:  # cleaning up spaces would rewrite text that has already been streamed
             return self.require_tokenizer("text").decode(
-                ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+                ids, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
             )
 
     def check_ids(self, ids: Any) -> list[int]:

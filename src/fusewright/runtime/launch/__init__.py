@@ -7,8 +7,10 @@ call takes the public path.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -28,6 +30,7 @@ if INTERPRETED:
     patch_interpreter(direct.TRITON_VERSION, speed_up=not compat.PUBLIC_API_ONLY)
 
 _recorders: list[list[str]] = []
+_deferred: ContextVar[list["DeferredLaunch"] | None] = ContextVar("fusewright_deferred", default=None)
 
 
 def unavailable_reason(device: torch.device) -> str | None:
@@ -84,13 +87,13 @@ class Launch:
     def _launch_public(self, *tensors: Argument) -> None:
         if 0 in self.grid:
             return
+        if (deferred := _deferred.get()) is not None:
+            deferred.append(DeferredLaunch(self, tensors))
+            return
         name = self.kernel.fn.__name__
         for names in _recorders:
             names.append(name)
-        arguments: list[Any] = list(tensors)
-        for position, make_descriptor in self._descriptors.items():
-            arguments[position] = make_descriptor(arguments[position])
-        compiled = self.through_triton(tuple(arguments))
+        compiled = self.through_triton(self._with_descriptors(tensors))
         if self._try_direct and compiled is not None and direct.is_aligned(tensors):
             self._try_direct = False
             scalars = [self.fixed[arg] for arg in self.kernel.arg_names if arg in self.fixed]
@@ -101,6 +104,50 @@ class Launch:
         """Triton's public launch, which compiles if need be. Returns the compiled kernel."""
         with torch.cuda.device(self._device_index):
             return self.kernel[self.grid](*tensors, **self.fixed)
+
+    def compile(self, tensors: tuple[Argument, ...]) -> None:
+        """Compile and load the kernel for these tensors, without launching it."""
+        with torch.cuda.device(self._device_index):
+            compiled = self.kernel.run(
+                *self._with_descriptors(tensors), grid=self.grid, warmup=True, **self.fixed
+            )
+            getattr(compiled, "run", None)  # Triton 3.6 builds a C launcher on first access
+
+    def _with_descriptors(self, tensors: tuple[Argument, ...]) -> tuple[Any, ...]:
+        arguments: list[Any] = list(tensors)
+        for position, make_descriptor in self._descriptors.items():
+            arguments[position] = make_descriptor(arguments[position])
+        return tuple(arguments)
+
+
+class DeferredLaunch(NamedTuple):
+    launch: Launch
+    tensors: tuple[Argument, ...]
+
+
+@contextlib.contextmanager
+def deferred_launches() -> Iterator[list[DeferredLaunch]]:
+    """Collect this thread's launches in place of running them. One that has run before may still run."""
+    deferred: list[DeferredLaunch] = []
+    token = _deferred.set(deferred)
+    try:
+        yield deferred
+    finally:
+        _deferred.reset(token)
+
+
+def compile_in_parallel(launches: Iterable[DeferredLaunch]) -> None:
+    """Triton's compiler releases the GIL. A variant that this misses is compiled at its first launch."""
+    distinct = {
+        (launch.kernel.fn, repr(launch.fixed), *[getattr(t, "dtype", None) for t in tensors]): (
+            launch,
+            tensors,
+        )
+        for launch, tensors in launches
+        if launch._device_index >= 0
+    }
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda pair: Launch.compile(*pair), distinct.values()))
 
 
 def early_launch_options(device: torch.device) -> dict[str, bool]:

@@ -5,20 +5,24 @@ to `num_splits` programs, as many as fill the GPU. The grid is fixed, and progra
 of the MLP's weights into L2. The first tile is loaded before the PDL wait. The new token joins from
 registers, so no program reads what another has just written to the cache.
 
+A large batch fills the GPU without splits, and pipelines its loads instead. It takes splits only while it
+has a long row, and only that row's programs then work.
+
 A second, tiny launch merges the splits. Leaving that to the last program to finish measured no faster on an
 H100 at 256 positions, and 7% slower for the whole step at 8,300.
 
-A row's cache is found through a table of addresses, which lets it grow or change hands under a captured
-graph. q and k are rounded once, after RoPE, and the softmax weights to the cache's dtype for their matmul.
-Scores are in base 2, and partial results stay float32.
+Tiles are aligned, so each lies in one page, whose address is in the row table. q and k are rounded once, after
+RoPE, and the softmax weights to the cache's dtype for their matmul. Scores are in base 2, and
+partial results stay float32.
 """
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
+from fusewright.llm.backends.cuda import row_table
+from fusewright.llm.backends.paged_kv import PagedKV
 from fusewright.llm.models.spec import AttentionSpec
 from fusewright.ops.common.prefetch import prefetch_weight
 from fusewright.ops.rope.kernels import rotate_half_indices
@@ -34,8 +38,11 @@ from fusewright.runtime.language import (
 from fusewright.runtime.layout import clamp, mma_size, next_power_of_2
 from fusewright.runtime.target import Target
 
-MERGE_BLOCK = tl.constexpr(16)  # channels per program of the merge
 EMPTY_MAX = tl.constexpr(-1e30)  # the running maximum before any key; -inf would give inf - inf
+
+MAX_SMALL_BATCH = 16  # rows that are bound by latency, and take every split that fills the GPU
+LONG_SPLITS = 16  # of a batch that has a long row
+LONG_ROW = 640  # positions per split from which that is quicker
 
 
 class Config(NamedTuple):
@@ -46,16 +53,22 @@ class Config(NamedTuple):
     group: int  # query heads per KV head
     block_g: int  # `group`, padded
     block_n: int  # positions in a tile
+    min_split: int  # positions that are worth a split of their own
     max_splits: int
+    page_size: int
+    num_groups: int  # of layers, in the page table
     num_warps: int
+    num_stages: int
     use_pdl: bool
 
 
-def config(spec: AttentionSpec, rows: int, dtype: torch.dtype, target: Target) -> Config:
+def config(spec: AttentionSpec, rows: int, kv: PagedKV, target: Target) -> Config:
     block_d, group = mma_size(spec.head_dim), spec.num_heads // spec.num_kv_heads
     # A single row does best when a split is one large tile, all of it loaded before the wait. In a batch
     # such CTAs crowd out the projections around them.
     num_warps = 8 if rows == 1 and target.shared_memory > 2**17 else 4
+    block_n = min(16 if kv.dtype.itemsize == 4 else num_warps * 16 * 128 // max(block_d, 128), kv.page_size)
+    is_small = rows <= MAX_SMALL_BATCH
     return Config(
         spec.num_heads,
         spec.num_kv_heads,
@@ -63,28 +76,55 @@ def config(spec: AttentionSpec, rows: int, dtype: torch.dtype, target: Target) -
         block_d,
         group,
         block_g=mma_size(group),
-        block_n=16 if dtype.itemsize == 4 else num_warps * 16 * 128 // max(block_d, 128),
-        max_splits=next_power_of_2(split_count(min(rows, 2), spec.num_kv_heads, target)),
+        block_n=block_n,
+        min_split=block_n if is_small else 4 * kv.page_size,
+        max_splits=next_power_of_2(
+            split_count(min(rows, 2) if is_small else rows, spec.num_kv_heads, target, True)
+        ),
+        page_size=kv.page_size,
+        num_groups=len(kv.windows),
         num_warps=num_warps,
+        num_stages=3 if not is_small and target.has_large_smem else 1,
         use_pdl=target.supports_pdl,
     )
 
 
-def split_count(rows: int, num_kv_heads: int, target: Target) -> int:
-    return clamp(target.num_sms // (rows * num_kv_heads), 1, 128)
+def split_count(rows: int, num_kv_heads: int, target: Target, has_long_row: bool) -> int:
+    to_fill = clamp(target.num_sms // (rows * num_kv_heads), 1, 128) if rows <= MAX_SMALL_BATCH else 1
+    return max(to_fill, LONG_SPLITS) if has_long_row and rows > 1 else to_fill
 
 
-@triton.jit(do_not_specialize=["window"])
+def long_row_length(rows: int, num_kv_heads: int, target: Target) -> int | None:
+    """The length past which a row makes its batch take more splits, if any does."""
+    usual = split_count(rows, num_kv_heads, target, False)
+    return LONG_ROW * usual if split_count(rows, num_kv_heads, target, True) > usual else None
+
+
+@triton.jit(do_not_specialize=["row_stride", "page_group", "layer_offset", "window"])
 def decode_attention_kernel(
-    q: Pointer, k: Pointer, v: Pointer, q_norm: Pointer, k_norm: Pointer, cos_sin: Pointer,
-    positions: Pointer, kv_caches: Pointer, partial_out: Pointer, partial_lse: Pointer,
-    w_gate: Pointer, w_up: Pointer, window: Scalar, scale: Scalar, eps: Scalar,
+    q: Pointer, k: Pointer, v: Pointer, q_norm: Pointer, k_norm: Pointer, cos_sin: Pointer, table: Pointer,
+    out: Pointer, partial_lse: Pointer, w_gate: Pointer, w_up: Pointer, row_stride: Scalar,
+    page_group: Scalar, layer_offset: Scalar, window: Scalar, scale: Scalar, eps: Scalar,
     C: Constants, PREFETCH: Constants,
 ) -> None:  # fmt: skip
+    """`out` has a result for each split. With one split it is final, and `partial_lse` is None."""
     pdl_launch_dependents(C.use_pdl)
-    split, num_splits, kv_head, row = tl.program_id(0), tl.num_programs(0), tl.program_id(1), tl.program_id(2)
-    position = tl.load(positions + row).to(tl.int32)
-    address, capacity = tl.load(kv_caches + 2 * row), tl.load(kv_caches + 2 * row + 1)
+    if C.min_split == C.block_n:
+        split, num_splits, kv_head, row = (
+            tl.program_id(0),
+            tl.num_programs(0),
+            tl.program_id(1),
+            tl.program_id(2),
+        )
+    else:  # the later splits, which are mostly idle, are scheduled last
+        split, num_splits, kv_head, row = (
+            tl.program_id(2),
+            tl.num_programs(2),
+            tl.program_id(0),
+            tl.program_id(1),
+        )
+    table += row.to(tl.int64) * row_stride
+    position = tl.load(table + row_table.POSITION).to(tl.int32)
     first, active_splits = _split_range(position, window, num_splits, C)
     if split >= active_splits:
         prefetch_weight(w_gate, kv_head * num_splits + split, C.num_kv_heads * num_splits, PREFETCH)
@@ -94,11 +134,11 @@ def decode_attention_kernel(
         pdl_wait(C.use_pdl)
         return
 
-    cache = tl.multiple_of(address.to(tl.pointer_type(k.dtype.element_ty)), 16)
-    keys = cache + kv_head * capacity * C.head_dim
-    values = keys + capacity * (C.num_kv_heads * C.head_dim)
-    start = first + split * C.block_n
-    first_k, first_v = _load_kv(keys, values, start + tl.arange(0, C.block_n), position, C)
+    pages = table + row_table.PAGES + page_group
+    head_offset = (layer_offset + kv_head * C.head_dim) * C.page_size
+    start = first // C.block_n * C.block_n + split * C.block_n
+    new_slot = _key_pointer(k, pages, head_offset, position, C) + position % C.page_size * C.head_dim
+    first_k, first_v = _load_kv(k, pages, head_offset, start, position, C)
     g, d = tl.arange(0, C.block_g)[:, None], tl.arange(0, C.block_d)[None, :]
     q_weight, k_weight = _load_norm_weight(q_norm, d, C), _load_norm_weight(k_norm, d, C)
 
@@ -115,35 +155,37 @@ def decode_attention_kernel(
 
     # The first split caches the new token, and starts its softmax from it. The others start empty.
     is_first = split == 0
-    tl.store(keys + position.to(tl.int64) * C.head_dim + d, new_k, mask=mask_d & is_first)
-    tl.store(values + position.to(tl.int64) * C.head_dim + d, new_v, mask=mask_d & is_first)
+    tl.store(new_slot + d, new_k, mask=mask_d & is_first)
+    tl.store(new_slot + C.num_kv_heads * C.page_size * C.head_dim + d, new_v, mask=mask_d & is_first)
     score = tl.sum(queries.to(tl.float32) * new_k.to(tl.float32), 1) * scale
     row_sum = tl.zeros_like(score) + is_first.to(tl.float32)
     state = (tl.where(is_first, score, EMPTY_MAX), row_sum, row_sum[:, None] * new_v.to(tl.float32))
-    visible = (start + tl.arange(0, C.block_n) < position)[None, :]
-    state = online_softmax_update(state, queries, first_k, first_v, visible, scale)
-    for tile in range(start + num_splits * C.block_n, position, num_splits * C.block_n):
-        n = tile + tl.arange(0, C.block_n)
-        k_tile, v_tile = _load_kv(keys, values, n, position, C)
-        state = online_softmax_update(state, queries, k_tile, v_tile, (n < position)[None, :], scale)
+    n = start + tl.arange(0, C.block_n)[None, :]
+    state = online_softmax_update(state, queries, first_k, first_v, (n >= first) & (n < position), scale)
+    for tile in range(start + active_splits * C.block_n, position, active_splits * C.block_n):
+        k_tile, v_tile = _load_kv(k, pages, head_offset, tile, position, C)
+        visible = tile + tl.arange(0, C.block_n)[None, :] < position
+        state = online_softmax_update(state, queries, k_tile, v_tile, visible, scale)
 
     row_max, row_sum, acc = state
     slot = heads * num_splits + split
-    tl.store(partial_out + slot * C.head_dim + d, acc / row_sum[:, None], mask=mask_d & (g < C.group))
-    tl.store(partial_lse + slot, (row_max + tl.log2(row_sum))[:, None], mask=g < C.group)
+    tl.store(out + slot * C.head_dim + d, acc / row_sum[:, None], mask=mask_d & (g < C.group))
+    if partial_lse is not None:
+        tl.store(partial_lse + slot, (row_max + tl.log2(row_sum))[:, None], mask=g < C.group)
 
 
-@triton.jit(do_not_specialize=["window", "num_splits"])
+@triton.jit(do_not_specialize=["row_stride", "window", "num_splits"])
 def merge_splits_kernel(
-    positions: Pointer, partial_out: Pointer, partial_lse: Pointer, out: Pointer, window: Scalar,
-    num_splits: Scalar, C: Constants,
+    table: Pointer, partial_out: Pointer, partial_lse: Pointer, out: Pointer, row_stride: Scalar,
+    window: Scalar, num_splits: Scalar, BLOCK_D: tl.constexpr, C: Constants,
 ) -> None:  # fmt: skip
     """Average the splits' outputs, each weighted by the exponential of its logsumexp."""
     pdl_launch_dependents(C.use_pdl)
     row = tl.program_id(2)
     head = row * C.num_heads + tl.program_id(1)
-    d = tl.program_id(0) * MERGE_BLOCK + tl.arange(0, MERGE_BLOCK)[None, :]
-    _, active_splits = _split_range(tl.load(positions + row).to(tl.int32), window, num_splits, C)
+    d = tl.program_id(0) * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
+    position = tl.load(table + row.to(tl.int64) * row_stride + row_table.POSITION).to(tl.int32)
+    _, active_splits = _split_range(position, window, num_splits, C)
     split = tl.arange(0, C.max_splits)[:, None]
     slot, active = head * num_splits + split, split < active_splits
     pdl_wait(C.use_pdl)
@@ -161,7 +203,7 @@ def online_softmax_update(
     """Fold one tile into `(row_max, row_sum, acc)`."""
     row_max, row_sum, acc = state
     scores = dot(q, tl.trans(k), tl.zeros((q.shape[0], k.shape[0]), tl.float32))
-    scores = tl.where(visible, scores * scale, float("-inf"))
+    scores = scores * scale if visible is None else tl.where(visible, scores * scale, float("-inf"))
     new_max = tl.maximum(row_max, tl.max(scores, 1))
     alpha, p = tl.exp2(row_max - new_max), tl.exp2(scores - new_max[:, None])
     return new_max, row_sum * alpha + tl.sum(p, 1), dot(p.to(v.dtype), v, acc * alpha[:, None])
@@ -171,15 +213,29 @@ def online_softmax_update(
 def _split_range(position: Scalar, window: Scalar, num_splits: Scalar, C: Constants) -> tl.tuple:
     """The first position in the window, and the number of splits that have work."""
     first = tl.maximum(position + 1 - window, 0)
-    return first, tl.minimum(tl.maximum(tl.cdiv(position - first, C.block_n), 1), num_splits)
+    length = tl.where(first < position, position - first // C.block_n * C.block_n, 0)
+    return first, tl.minimum(tl.maximum(tl.cdiv(length, C.min_split), 1), num_splits)
 
 
 @triton.jit
-def _load_kv(keys: Pointer, values: Pointer, n: Block, end: Scalar, C: Constants) -> tl.tuple:
+def _key_pointer(
+    like: Pointer, pages: Pointer, head_offset: Scalar, position: Scalar, C: Constants
+) -> Pointer:
+    """To one head's keys in the page that holds `position`."""
+    address = tl.load(pages + position // C.page_size * C.num_groups)
+    return row_table.as_pointer(address, like.dtype.element_ty) + head_offset
+
+
+@triton.jit
+def _load_kv(
+    like: Pointer, pages: Pointer, head_offset: Scalar, tile: Scalar, end: Scalar, C: Constants
+) -> tl.tuple:
     """Positions from `end` on were never written, so they are not read."""
-    d = tl.arange(0, C.block_d)[None, :]
-    offsets, mask = n[:, None].to(tl.int64) * C.head_dim + d, (n < end)[:, None] & (d < C.head_dim)
-    return tl.load(keys + offsets, mask=mask, other=0.0), tl.load(values + offsets, mask=mask, other=0.0)
+    n, d = tl.arange(0, C.block_n)[:, None], tl.arange(0, C.block_d)[None, :]
+    first_slot = tl.cast(tile, tl.int32) % C.page_size
+    keys = _key_pointer(like, pages, head_offset, tile, C) + (first_slot + n) * C.head_dim + d
+    values, mask = keys + C.num_kv_heads * C.page_size * C.head_dim, (tile + n < end) & (d < C.head_dim)
+    return tl.load(keys, mask=mask, other=0.0), tl.load(values, mask=mask, other=0.0)
 
 
 @triton.jit

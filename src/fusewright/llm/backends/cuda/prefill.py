@@ -1,84 +1,81 @@
-"""Prefill: the reference's steps, with our attention kernel and a fused KV cache write.
+"""Prefill: the reference's steps, with fused attention.
 
-Prompts that all start in this batch take one varlen launch. Otherwise each item attends to its cache in
-place. It is always our kernel, because cuDNN would plan again for every new length.
+Long prompts that all begin in this batch take the `attention` op, whose TMA loads are faster than reads from
+pages. It is always our kernel, because cuDNN would plan again for every new length.
 """
 
+import math
 from collections.abc import Sequence
-from functools import partial
 from itertools import accumulate
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from fusewright.llm.backends.cuda import projections
-from fusewright.llm.backends.reference.steps import TorchSteps
-from fusewright.llm.backends.torch_backend import TorchBackend
+from fusewright.llm.backends.cuda import prefill_attention, projections
+from fusewright.llm.backends.cuda.buffers import Buffers
+from fusewright.llm.backends.reference.steps import TorchSteps, split_heads
+from fusewright.llm.backends.torch_runner import TorchRunner
 from fusewright.llm.engine.runner import WorkItem
-from fusewright.llm.models.spec import AttentionSpec
 from fusewright.llm.models.weights import Attention
 from fusewright.ops.attention import attention as flash_attention
-from fusewright.runtime.language import Pointer, Scalar, block_indices
 from fusewright.runtime.launch import Launch
-from fusewright.runtime.layout import cdiv, mma_size
+from fusewright.runtime.target import target_of
 
-BLOCK_TOKENS = tl.constexpr(16)
+MIN_UNPAGED_TOKENS = 1024  # in the longest prompt
 
 
-@triton.jit(do_not_specialize=["offset", "start", "count", "capacity"])
-def append_kv_kernel(
-    k: Pointer, v: Pointer, cache: Pointer, offset: Scalar, start: Scalar, count: Scalar, capacity: Scalar,
-    NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr,
-) -> None:  # fmt: skip
-    """Copy `count` tokens of k and v, from row `offset` on, to the positions from `start` on."""
-    t, d = block_indices(tl.program_id(0), BLOCK_TOKENS)[:, None], tl.arange(0, BLOCK_D)[None, :]
-    head, mask = tl.program_id(1).to(tl.int64), (t < count) & (d < HEAD_DIM)
-    source = ((offset + t) * NUM_KV_HEADS + head) * HEAD_DIM + d
-    cache += (start + t) * HEAD_DIM + d
-    tl.store(cache + head * capacity * HEAD_DIM, tl.load(k + source, mask=mask), mask=mask)
-    tl.store(cache + (NUM_KV_HEADS + head) * capacity * HEAD_DIM, tl.load(v + source, mask=mask), mask=mask)
+def is_unpaged(items: Sequence[WorkItem]) -> bool:
+    return not any(item.start for item in items) and max(item.count for item in items) >= MIN_UNPAGED_TOKENS
 
 
 class PrefillSteps(TorchSteps):
-    def __init__(self, backend: TorchBackend, items: Sequence[WorkItem]) -> None:
-        self._offsets = [0, *accumulate(item.count for item in items)]
-        super().__init__(backend, items, projections.for_prefill(backend.model, self._offsets[-1]))
-        self._appends: dict[tuple[int, int], list[Launch]] = {}
-        self._no_prefix, self._cu_seqlens = not any(item.start for item in items), None
-        if self._no_prefix and len(items) > 1:
-            self._cu_seqlens = torch.tensor(self._offsets, device="cpu").to(backend.device, non_blocking=True)
-
-    def attend_rotated(self, q: Tensor, k: Tensor, v: Tensor, attention: Attention) -> Tensor:
-        spec = attention.spec
-        caches = [item.request.kv_cache.layers[attention.layer_index] for item in self.items]
-        for append, cache in zip(self._append_launches(spec), caches, strict=True):
-            append(k, v, cache)  # the RoPE kernel has stored k token by token, as v is
-        attend = partial(
-            flash_attention, causal=True, window=spec.window, scale=spec.scale, cu_seqlens=self._cu_seqlens
+    def __init__(self, runner: TorchRunner, items: Sequence[WorkItem], layer_slots: Sequence[Tensor]) -> None:
+        """`layer_slots` has each layer's `LayerSlot` as a tensor, so that layers can share a launch."""
+        self._layer_slots = layer_slots
+        offsets = [0, *accumulate(item.count for item in items)]
+        super().__init__(runner, items, projections.for_prefill(runner.model, offsets[-1]))
+        self._target, self._is_unpaged = target_of(runner.device), is_unpaged(items)
+        self._buffers = Buffers(offsets[-1], runner.dtype, runner.device, zeroed=False)
+        self._block = prefill_attention.tile_size(runner.allocator, self._target)
+        table, self._num_tiles = prefill_attention.build_table(items, runner.allocator, self._block)
+        self._table = runner.upload(torch.from_numpy(table))
+        self._cu_seqlens = (
+            runner.upload(torch.tensor(offsets)) if self._is_unpaged and len(items) > 1 else None
         )
-        if self._no_prefix:
-            return attend(q, k, v).transpose(1, 2).reshape(q.shape[2], -1)
-        parts = zip(self.items, q.split(self.lengths, 2), caches, strict=True)
-        outs = [attend(queries, *cache[:, :, : item.end].split(1)) for item, queries, cache in parts]
-        return torch.cat([out[0].transpose(0, 1) for out in outs]).flatten(1)
+        self._launches: dict[tuple[object, ...], tuple[Launch, Launch]] = {}
 
-    def _append_launches(self, spec: AttentionSpec) -> list[Launch]:
-        if (shape := (spec.num_kv_heads, spec.head_dim)) not in self._appends:
-            self._appends[shape] = [
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, attention: Attention) -> Tensor:
+        spec, buffers = attention.spec, self._buffers
+        q_out, k_out = buffers.get("q_rotated", spec.q_size), buffers.get("k_rotated", spec.kv_size)
+        rope_append, paged_attention = self._plan(attention)
+        slot = self._layer_slots[attention.layer_index]
+        cos, sin = self.cos_sin[spec.rope]
+        rope_append(q, k, v, attention.q_norm, attention.k_norm, cos, sin, self._table, slot, q_out, k_out)
+        if not self._is_unpaged:
+            paged_attention(q_out, self._table, slot, out := buffers.get("attended", spec.q_size))
+            return out
+        heads = (split_heads(x, spec.head_dim) for x in (q_out, k_out, v))
+        out = flash_attention(
+            *heads, causal=True, window=spec.window, scale=spec.scale, cu_seqlens=self._cu_seqlens
+        )
+        return out.transpose(1, 2).reshape(len(q), -1)
+
+    def _plan(self, attention: Attention) -> tuple[Launch, Launch]:
+        """Layers that are alike share their launches, which the host would else take as long to set up."""
+        spec, device = attention.spec, self.runner.device
+        if (key := (spec, attention.norm.eps)) not in self._launches:
+            config = prefill_attention.config(spec, self.runner.allocator, self._block)
+            grid = (spec.num_heads + spec.num_kv_heads, self._num_tiles)
+            self._launches[key] = (
+                Launch(prefill_attention.rope_append_kernel, grid, device, eps=attention.norm.eps, C=config),
                 Launch(
-                    append_kv_kernel,
-                    (cdiv(item.count, BLOCK_TOKENS.value), spec.num_kv_heads),
-                    self.backend.device,
-                    offset=offset,
-                    start=item.start,
-                    count=item.count,
-                    capacity=item.request.kv_cache.capacity,
-                    NUM_KV_HEADS=spec.num_kv_heads,
-                    HEAD_DIM=spec.head_dim,
-                    BLOCK_D=mma_size(spec.head_dim),
-                )
-                for item, offset in zip(self.items, self._offsets, strict=False)
-            ]
-        return self._appends[shape]
+                    prefill_attention.paged_attention_kernel,
+                    (spec.num_heads, self._num_tiles),
+                    device,
+                    window=spec.window,
+                    scale=spec.scale * math.log2(math.e),
+                    C=config,
+                    num_stages=3 if self._target.has_large_smem else 2,
+                ),
+            )
+        return self._launches[key]

@@ -1,19 +1,22 @@
 """The one place that picks a projection kernel, by phase, weight format and number of rows.
 
-| phase   | rows    | dense weights                 | quantised weights                      |
-|---------|---------|-------------------------------|----------------------------------------|
-| decode  | 1       | GEMV, with the RMS norm fused | GEMV, with the RMS norm fused          |
-| decode  | 2 to 16 | skinny GEMM                   | skinny GEMM from 3 rows, in 16 bits    |
-| prefill | few     | tiled GEMM, in 16 bits        | `quantized_linear`                     |
-| prefill | many    | cuBLAS                        | `quantized_linear`: dequantise, cuBLAS |
+| phase   | rows      | dense weights                 | quantised weights                       |
+|---------|-----------|-------------------------------|-----------------------------------------|
+| decode  | 1         | GEMV, with the RMS norm fused | GEMV, with the RMS norm fused           |
+| decode  | 2 to 16   | skinny GEMM                   | skinny GEMM from 3 rows, in 16 bits     |
+| decode  | 17 to 256 | `batched_gemm`                | `batched_gemm`, which dequantises tiles |
+| prefill | few       | tiled GEMM, in 16 bits        | `quantized_linear`                      |
+| prefill | many      | cuBLAS                        | `quantized_linear`: dequantise, cuBLAS  |
 """
 
 from collections.abc import Callable, Sequence
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusewright.llm.backends.cuda import batched_gemm
 from fusewright.llm.backends.cuda.buffers import Buffers
 from fusewright.llm.backends.reference.steps import TorchProjections
 from fusewright.llm.models.weights import MLP, Attention, Linear, Model, RMSNorm
@@ -62,14 +65,20 @@ def _linear_launcher(M: int, weight: Tensor, tile: Tile, eps: float = 0.0) -> La
     )
 
 
+def for_decode(model: Model, buffers: Buffers, target: Target) -> "DecodeProjections":
+    return (DecodeProjections if buffers.rows <= 16 else BatchedProjections)(model, buffers, target)
+
+
 def for_prefill(model: Model, num_tokens: int) -> TorchProjections:
-    intermediate_size = max(layer.mlp.intermediate_size for layer in model.spec.layers)
-    is_short = (
-        model.norm.weight.itemsize == 2
-        and 2 * num_tokens * model.spec.hidden_size * intermediate_size <= MAX_SHORT_PREFILL_WORK
-        and all(isinstance(linear.weight, Tensor) for linear in model.layer_linears())
-    )
+    is_short = num_tokens <= max_short_prefill(model)
     return ShortPrefillProjections(model, num_tokens) if is_short else TorchProjections(model)
+
+
+def max_short_prefill(model: Model) -> int:
+    if model.norm.weight.itemsize != 2 or any(_any_quantized(layer.linears) for layer in model.layers):
+        return 0
+    intermediate_size = max(layer.mlp.intermediate_size for layer in model.spec.layers)
+    return MAX_SHORT_PREFILL_WORK // (2 * model.spec.hidden_size * intermediate_size)
 
 
 class ShortPrefillProjections(TorchProjections):
@@ -126,7 +135,7 @@ class ShortPrefillProjections(TorchProjections):
 
 
 class DecodeProjections:
-    """One launch each, chained by PDL. They are planned on every call, as they run only for graph capture."""
+    """For up to 16 rows: one launch each, chained by PDL. Each call plans anew, for one graph."""
 
     def __init__(self, model: Model, buffers: Buffers, target: Target) -> None:
         self.model, self.target, self.use_pdl = model, target, target.supports_pdl
@@ -219,6 +228,48 @@ class DecodeProjections:
         if pays and all(weight.nbytes >= MIN_PREFETCH_BYTES for weight in weights):
             return L2Prefetch.of(weights[0], *sizes), weights
         return NO_PREFETCH, [None] * len(linears)
+
+
+class BatchedProjections(DecodeProjections):
+    """For more rows. `add_linear` leaves split-K partial sums, which the next norm adds to the residual."""
+
+    _partials: Tensor | None = None
+    _bias: Tensor | None = None
+
+    def norm_qkv(self, x: Tensor, attention: Attention) -> tuple[Tensor, Tensor, Tensor]:
+        x, linears = self._norm(x, attention.norm), (attention.q, attention.k, attention.v)
+        outs = self._buffers.qkv(attention.spec)
+        if len({getattr(linear.weight, "format", None) for linear in linears}) == 1:
+            batched_gemm.linears(x, linears, outs, self.target)
+        else:
+            for linear, out in zip(linears, outs, strict=True):
+                batched_gemm.linears(x, [linear], [out], self.target)
+        return outs
+
+    def norm_gate_up(self, x: Tensor, mlp: MLP) -> Tensor:
+        out = self._buffers.get("activated", mlp.gate.weight.shape[0])
+        batched_gemm.gate_up(self._norm(x, mlp.norm), mlp.gate, mlp.up, out, self.target)
+        return out
+
+    def add_linear(self, residual: Tensor, x: Tensor, linear: Linear) -> Tensor:
+        tile = batched_gemm.config(x, [linear], self.target, can_split=True)
+        self._partials = self._buffers.get("partials", tile.split_k, residual.shape[1], dtype=torch.float32)
+        self._bias = linear.bias
+        batched_gemm.partial_sums(x, linear, self._partials, tile)
+        return residual
+
+    def norm_logits(self, x: Tensor) -> Tensor:
+        out = self._buffers.logits(self.model.spec)
+        batched_gemm.linears(self._norm(x, self.model.norm), [self.model.lm_head], [out], self.target)
+        return out
+
+    def _norm(self, x: Tensor, norm: RMSNorm) -> Tensor:
+        if self._partials is None:
+            return super()._norm(x, norm)
+        out = self._buffers.get("normed", x.shape[1])
+        batched_gemm.reduce_add_norm(self._partials, self._bias, x, norm, out, self.use_pdl)
+        self._partials = None
+        return out
 
 
 def _any_quantized(linears: Sequence[Linear]) -> bool:

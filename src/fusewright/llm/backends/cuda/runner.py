@@ -1,106 +1,201 @@
-"""Decoding by replaying one CUDA graph. The host only queues steps, and reads tokens that are ready."""
+"""Decoding by replaying CUDA graphs. The host only queues steps, and reads results that are ready."""
 
-from collections.abc import Iterator, Sequence
+import contextlib
+import dataclasses
+import functools
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
-from torch import Tensor
 
-from fusewright.llm.backends import kv_cache, torch_backend
+from fusewright.llm.backends.cuda import decode_attention, prefill, projections, sampler
+from fusewright.llm.backends.cuda.buffers import Buffers
 from fusewright.llm.backends.cuda.decode import DecodeSteps
 from fusewright.llm.backends.cuda.prefill import PrefillSteps
-from fusewright.llm.backends.cuda.sampler import upload
-from fusewright.llm.backends.rows import RowTable
-from fusewright.llm.backends.torch_backend import TorchBackend
-from fusewright.llm.engine.runner import Batch, PendingTokens, WorkItem
+from fusewright.llm.backends.cuda.row_table import RowTable
+from fusewright.llm.backends.torch_runner import TorchRunner
+from fusewright.llm.engine.pages import Page
+from fusewright.llm.engine.request import Request, SamplingParams
+from fusewright.llm.engine.runner import PendingOutput, StepOutput, WorkItem
 from fusewright.llm.models.forward import forward
-from fusewright.runtime.launch import recorded_launches
+from fusewright.llm.models.weights import Linear, Model
+from fusewright.runtime import cuda_driver
+from fusewright.runtime.launch import DeferredLaunch, compile_in_parallel, deferred_launches
+from fusewright.runtime.layout import cdiv, next_power_of_2
+from fusewright.runtime.target import target_of
 
 
-class CudaBackend(TorchBackend):
-    name = "triton"
+class DecodeGraph:
+    """One bucket's step. It is launched kernel by kernel until it has been captured, and always on a CPU."""
 
-    def new_runner(self, max_batch: int) -> "CudaRunner":
-        return CudaRunner(self, max_batch)
+    def __init__(self, launches: Sequence[DeferredLaunch], can_capture: bool) -> None:
+        self.launches, self._can_capture = launches, can_capture
+        self._replay: Callable[[], None] | None = None
+
+    def run(self) -> None:
+        if self._replay is not None:
+            self._replay()
+            return
+        self._launch_all()
+        if self._can_capture:  # now that the launches are direct, it takes about a millisecond
+            # If another thread synchronises the device meanwhile, the next step tries again.
+            with contextlib.suppress(RuntimeError):
+                self._replay = cuda_driver.capture(self._launch_all)
+
+    def _launch_all(self) -> None:
+        for launch, tensors in self.launches:
+            launch(*tensors)
 
 
-class CudaRunner:
-    """See `ModelRunner`. In Triton's interpreter it launches each step, as there is no graph."""
+class CudaRunner(TorchRunner):
+    """A batch runs in the graph of its bucket, the next power of two. All graphs share one row table."""
 
-    def __init__(self, backend: TorchBackend, max_batch: int) -> None:
-        self.backend, self.max_batch = backend, max_batch
-        self.max_prefill_tokens = torch_backend.MAX_PREFILL_TOKENS
-        self.steps = DecodeSteps(backend, max_batch)
-        self.num_launches: int | None = None
-        self._rows = RowTable(max_batch)
-        self._has_stale_rows = False  # which the device still takes for occupied
-        self._last_step: torch.cuda.Event | None = None
-        self._graph = self._capture() if backend.device.type == "cuda" else None
+    backend = "triton"
+
+    def __init__(self, model: Model, max_context: int, cache_bytes: int | None) -> None:
+        super().__init__(model, max_context, cache_bytes)
         # Two queued steps ride out a slow moment on the host. More would be wasted after an end token.
-        self.queue_depth = 1 if self._graph is None else 3
+        self.queue_depth = 1 if self.stream is None else 3
+        is_large = (
+            self.stream is not None and torch.cuda.get_device_properties(self.device).total_memory >= 2**35
+        )
+        self.max_prefill_tokens = 8192 if is_large else 2048
+        self._rows, self._ring = RowTable(self), sampler.new_ring(self.max_batch, self.device)
+        slots = [self.allocator.slots[index] for index in range(len(model.layers))]
+        self._layer_slots = torch.tensor(slots, dtype=torch.int64, device=self.device).unbind()
+        self._buffers: dict[int, Buffers] = {}
+        self._graphs: dict[tuple[int, bool], DecodeGraph] = {}
+        self._compiled_prefills: set[tuple[bool, bool]] = set()
+        self._num_steps = 0
+        self._unread: deque[PendingOutput] = deque()
+        if self.stream is not None:  # steps that were queued past an end token still use these
+            weakref.finalize(self, _wait_for, self.stream, self._ring, self._graphs).atexit = False
 
-    def submit(self, batch: Batch) -> PendingTokens:
-        if batch.prefill:
-            forward(self.backend.model, self._prefill_steps(batch.prefill), kv_only=True)
-        return self._decode(batch.decode) if batch.decode else list
+    def prefill(self, items: Sequence[WorkItem]) -> None:
+        is_short = sum(item.count for item in items) <= self._max_short_prefill
+        if (variant := (is_short, prefill.is_unpaged(items))) not in self._compiled_prefills:
+            # A first call has its decode step still to compile, and that can be done meanwhile.
+            bucket = next_power_of_2(len(items))
+            decode = (
+                []
+                if self._graphs or items[0].request.probe
+                else self._graph(bucket, False, compile=False).launches
+            )
+            compile_in_parallel([*decode, *self._dry_prefill(items)])
+            self._compiled_prefills.add(variant)
+        PrefillSteps(self, items, self._layer_slots).prefill()
 
-    def prefill_logits(self, item: WorkItem) -> Iterator[Tensor]:
-        return self._prefill_steps([item]).logits_on_host()
+    def decode(self, items: Sequence[WorkItem]) -> PendingOutput:
+        bucket = next_power_of_2(len(items))
+        limit = self._long_row_length(bucket)
+        graph = self._graph(bucket, limit is not None and max(item.start for item in items) > limit)
+        if (
+            len(self._unread) == sampler.RING_SIZE.value
+        ):  # a paused stream's result is about to be overwritten
+            self._unread.popleft()()
+        self._rows.update(items, bucket, self._num_steps)
+        graph.run()
+        pending = self._pending_output(items)
+        self._rows.rows.pending = pending
+        self._unread.append(pending)
+        self._num_steps += 1
+        for row, (request, position, _) in enumerate(items):
+            if request.probe is not None:
+                request.probe.out[position] = self._buffers[bucket].logits(self.model.spec)[row]
+        return pending
 
-    def decode_logits(self) -> Tensor:
-        return self.steps.buffers.logits(self.backend.model.spec)[0].cpu()
+    def warmup(self, max_batch: int) -> None:
+        buckets = [2**power for power in range(next_power_of_2(max_batch).bit_length())]
+        keys = [(rows, False) for rows in buckets]
+        keys += [
+            (rows, True)
+            for rows in buckets
+            if (self._long_row_length(rows) or self.max_context) < self.max_context
+        ]
+        graphs = [self._graph(*key, compile=False) for key in keys]
+        batches = list(self._example_prefills(max_batch))
+        launches = [launch for graph in graphs for launch in graph.launches]
+        compile_in_parallel(
+            [*launches, *[launch for items in batches for launch in self._dry_prefill(items)]]
+        )
+        self._rows.vacate()
+        for graph in graphs:
+            graph.run()
 
-    def reset(self) -> None:
-        self._has_stale_rows = True
-        self._rows.clear()
-        if self._last_step is not None:  # the pinned ring must not be freed while steps still write to it
-            self._last_step.synchronize()
+    def num_launches(self, rows: int) -> int | None:
+        graph = self._graphs.get((next_power_of_2(rows), False)) or self._graphs.get(
+            (next_power_of_2(rows), True)
+        )
+        return None if graph is None else len(graph.launches)
 
-    def _capture(self) -> torch.cuda.CUDAGraph:
-        with recorded_launches() as names:
-            self.steps.run()  # compiles and allocates; every row is vacant
-        self.num_launches = len(names)
-        graph = torch.cuda.CUDAGraph()
-        # Not `torch.cuda.graph`, which synchronises the whole GPU and forbids other threads to allocate.
-        try:
-            graph.capture_begin(capture_error_mode="relaxed")
-            self.steps.run()
-        finally:
-            if torch.cuda.is_current_stream_capturing():
-                graph.capture_end()
+    @functools.cached_property
+    def _max_short_prefill(self) -> int:
+        return projections.max_short_prefill(self.model)
+
+    def _long_row_length(self, rows: int) -> int | None:
+        return decode_attention.long_row_length(
+            rows, self.model.spec.layers[0].mixer.num_kv_heads, target_of(self.device)
+        )
+
+    def _graph(self, rows: int, has_long_row: bool, *, compile: bool = True) -> DecodeGraph:
+        if (graph := self._graphs.get((rows, has_long_row))) is None:
+            buffers = self._buffers.setdefault(rows, Buffers(rows, self.dtype, self.device, zeroed=True))
+            launches = DecodeSteps(self._rows, buffers, has_long_row).plan(self._ring)
+            graph = self._graphs[rows, has_long_row] = DecodeGraph(launches, self.stream is not None)
+            if compile:
+                compile_in_parallel(launches)
         return graph
 
-    def _prefill_steps(self, items: Sequence[WorkItem]) -> PrefillSteps:
-        kv_cache.reserve(items, self.backend.new_kv_cache)
-        return PrefillSteps(self.backend, items)
+    def _pending_output(self, items: Sequence[WorkItem]) -> PendingOutput:
+        done = None if self.stream is None else self.stream.record_event()
+        ring, step = self._ring.numpy(), self._num_steps
+        logprobs = [item.request.params.logprobs for item in items]
 
-    def _decode(self, items: Sequence[WorkItem]) -> PendingTokens:
-        self._update_rows(items)
-        done = None
-        if self._graph is None:
-            self.steps.run()
-        else:
-            self._graph.replay()
-            done = self._last_step = torch.cuda.Event()
-            done.record()
-        places = [(self._rows.row_of[item.request], item.start) for item in items]
-
-        def wait() -> list[int]:
+        @functools.cache
+        def wait() -> StepOutput:
             if done is not None:
                 done.synchronize()
-            return [self.steps.sampler.sampled_at(row, position) for row, position in places]
+            return sampler.read_results(ring, step, logprobs)
 
         return wait
 
-    def _update_rows(self, items: Sequence[WorkItem]) -> None:
-        sampler = self.steps.sampler
-        if self._has_stale_rows:
-            sampler.positions.fill_(-1)
-            self._has_stale_rows = False
-        joined, vacated = self._rows.update(items)
-        for row in vacated:
-            sampler.positions[row].fill_(-1)
-        for item in joined:
-            sampler.set_row(self._rows.row_of[item.request], item)
-        for request, _, _ in {*joined, *kv_cache.reserve(items, self.backend.new_kv_cache)}:
-            layers = [(layer.data_ptr(), layer.shape[2]) for layer in request.kv_cache.layers]
-            upload(self.steps.kv_caches[:, self._rows.row_of[request]], layers)
+    def _dry_prefill(self, items: Sequence[WorkItem]) -> list[DeferredLaunch]:
+        """Its launches that have never run. PyTorch's own kernels do run, and their results are dropped."""
+        distinct = {(layer.mixer.spec, *map(_format, layer.linears)): layer for layer in self.model.layers}
+        model = dataclasses.replace(
+            self.model, layers=tuple(distinct.values())
+        )  # the launches hold every tensor
+        with deferred_launches() as launches:
+            if self.stream is not None:
+                forward(model, PrefillSteps(self, items, self._layer_slots))
+        return launches
+
+    def _example_prefills(self, max_batch: int) -> Iterable[list[WorkItem]]:
+        """A batch for each choice of kernels. Every position shares one scratch page."""
+        page, unpaged = Page(self.allocator.allocate()), prefill.MIN_UNPAGED_TOKENS
+        lengths = [
+            [1],
+            [8],
+            [16],
+            [17],
+            [self._max_short_prefill + 1],
+            [unpaged],
+            [unpaged + 1],
+            [self.max_prefill_tokens],
+        ]
+        for counts in lengths + [[unpaged, 1], [unpaged, 16]] * (max_batch > 1):
+            if max(counts) < self.max_context and sum(counts) <= self.max_prefill_tokens:
+                request = Request([0] * max(counts), 1, SamplingParams())
+                request.pages.groups = [
+                    [page] * cdiv(max(counts), self.allocator.page_size) for _ in self.allocator.windows
+                ]
+                yield [WorkItem(request, 0, count) for count in counts]
+
+
+def _format(linear: Linear) -> object:
+    return linear.weight.shape, getattr(linear.weight, "format", None)
+
+
+def _wait_for(stream: torch.cuda.Stream, *in_use: object) -> None:
+    stream.synchronize()

@@ -1,20 +1,33 @@
-"""The end of a decode step: the repetition penalty, the draw, and each row's move to its next position.
+"""The end of a decode step: bias and penalties, the draw, log-probabilities, and each row's move onward.
 
 The step leaves its tokens and positions on the device, so that steps can be queued before the host knows a
-single token. A vacant row has position -1.
+single token. It also writes its results straight into pinned memory, so no copy stands between two steps. The
+model's own logits are never overwritten.
 """
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusewright.llm.backends.torch_backend import MAX_BATCH
-from fusewright.llm.engine.runner import WorkItem
+from fusewright.llm.backends.cuda import row_table
+from fusewright.llm.backends.cuda.buffers import Buffers
+from fusewright.llm.backends.cuda.row_table import RowTable, load_float
+from fusewright.llm.engine import request
+from fusewright.llm.engine.request import Logprobs
+from fusewright.llm.engine.runner import StepOutput
 from fusewright.ops.common import selection
-from fusewright.ops.common.selection import chunk_columns, to_keys
+from fusewright.ops.common.selection import (
+    PAD_KEY,
+    chunk_columns,
+    load_chunk_max,
+    load_keys,
+    to_floats,
+    to_keys,
+)
 from fusewright.ops.sample.kernels import greedy_token, sample_token
 from fusewright.runtime.language import (
     Constants,
@@ -26,100 +39,145 @@ from fusewright.runtime.language import (
 )
 from fusewright.runtime.launch import Launch
 
-RING_SIZE = tl.constexpr(8)  # tokens per row that the host may leave unread
+RING_SIZE = tl.constexpr(8)  # steps whose results the host may leave unread
+# A row's result is its token, that token's log-probability, and (id, log-probability) for each of the top.
+RESULT_WORDS = tl.constexpr(2 + 2 * request.MAX_TOP_LOGPROBS)
+INVALID_TOKEN = tl.constexpr(request.INVALID_TOKEN)
+INFINITY_KEY = tl.constexpr(0x7F800000)
 
 
-class Sampler:
-    """Each row's state on the device, and the two launches that advance it."""
-
-    def __init__(self, rows: int, vocab_size: int, device: torch.device, use_pdl: bool) -> None:
-        self.rows, self.vocab_size, self.device, self.use_pdl = rows, vocab_size, device, use_pdl
-        # Token, position, seed and top_k. The stride is the same for any `rows`, and so is the kernel.
-        self._state = torch.zeros(4, MAX_BATCH, dtype=torch.int64, device=device)
-        self.tokens, self.positions = self._state[0], self._state[1].fill_(-1)
-        # Temperature, top_p, min_p and repetition penalty.
-        self._params = torch.zeros(rows, 4, dtype=torch.float32, device=device)
-        self._seen = torch.zeros(rows, vocab_size, dtype=torch.int8, device=device)
-        # The GPU writes tokens straight into pinned memory, so no copy stands between two steps.
-        self._ring = torch.zeros(
-            rows, RING_SIZE.value, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda"
-        )
-        self._ring_array = self._ring.numpy()
-        self._chunks = selection.config(vocab_size)
-        self._workspace = self._chunks.workspace(rows, device)()
-
-    def set_row(self, row: int, item: WorkItem) -> None:
-        params, tokens = item.request.params, item.request.tokens[: item.end]
-        upload(self._state[:, row], [tokens[-1], item.start, params.seed, params.top_k])
-        upload(self._params[row], [params.temperature, params.top_p, params.min_p, params.repetition_penalty])
-        if params.repetition_penalty != 1:
-            on_device = torch.tensor(tokens, device="cpu").to(self.device, non_blocking=True)
-            self._seen[row].zero_().index_fill_(0, on_device, 1)
-
-    def sampled_at(self, row: int, position: int) -> int:
-        """The token drawn by a step that has ended."""
-        return int(self._ring_array[row, position % RING_SIZE.value])
-
-    def __call__(self, logits: Tensor) -> None:
-        chunks = self._chunks
-        common = {"vocab_size": self.vocab_size, "USE_PDL": self.use_pdl, "launch_pdl": self.use_pdl}
-        grid = (self.rows, chunks.programs_per_row(self.vocab_size))
-        penalize = Launch(penalize_kernel, grid, self.device, CHUNKS=chunks, **common)
-        penalize(logits, self._seen, self._params, self._workspace)
-        draw = Launch(
-            next_token_kernel, (self.rows,), self.device, STRIDE=MAX_BATCH, **common, **chunks.options()
-        )
-        draw(logits, self._workspace, self._state, self._params, self._seen, self._ring)
+def new_ring(max_batch: int, device: torch.device) -> Tensor:
+    shape = (max_batch, RING_SIZE.value, RESULT_WORDS.value)
+    return torch.zeros(shape, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
 
 
-def upload(destination: Tensor, values: Sequence[object]) -> None:
-    destination.copy_(torch.tensor(values, dtype=destination.dtype, device="cpu"), non_blocking=True)
+def read_results(ring: np.ndarray, step: int, num_logprobs: Sequence[int | None]) -> StepOutput:
+    """Of a step that has ended."""
+    words, logprobs = ring[: len(num_logprobs), step % RING_SIZE.value], {}
+    for row, count in enumerate(num_logprobs):
+        if count is not None:
+            ids, values = (
+                words[row, 2 : 2 + 2 * count : 2].tolist(),
+                words[row, 1 : 2 + 2 * count : 2].view(np.float32).tolist(),
+            )
+            logprobs[row] = Logprobs(values[0], dict(zip(ids, values[1:], strict=True)))
+    return StepOutput(words[:, 0].tolist(), logprobs)
 
 
-@triton.jit
-def penalize_kernel(
-    logits: Pointer, seen: Pointer, settings: Pointer, workspace: Pointer, vocab_size: Scalar,
-    CHUNKS: Constants, USE_PDL: tl.constexpr,
+def sample(logits: Tensor, rows: RowTable, ring: Tensor, buffers: Buffers, use_pdl: bool) -> None:
+    (num_rows, vocab_size), device = logits.shape, logits.device
+    chunks = selection.config(vocab_size)
+    # The chunk maxima of the adjusted logits and of the model's own, and each program's logsumexp.
+    maxima, raw_maxima = (
+        buffers.get(name, chunks.per_row, dtype=torch.int32) for name in ("maxima", "raw_maxima")
+    )
+    partial_lse = buffers.get("logits_lse", chunks.per_row // chunks.per_program, dtype=torch.float32)
+    common = {"row_stride": rows.stride, "vocab_size": vocab_size, "USE_PDL": use_pdl, "launch_pdl": use_pdl}
+    grid = (num_rows, chunks.programs_per_row(vocab_size))
+    scan = Launch(scan_logits_kernel, grid, device, CHUNKS=chunks, **common)
+    scan(logits, rows.table, maxima, raw_maxima, partial_lse)
+    draw = Launch(next_token_kernel, (num_rows,), device, **common, **chunks.options())
+    draw(logits, rows.table, maxima, raw_maxima, partial_lse, rows.tokens, ring)
+
+
+@triton.jit(do_not_specialize=["row_stride"])
+def scan_logits_kernel(
+    logits: Pointer, table: Pointer, maxima: Pointer, raw_maxima: Pointer, partial_lse: Pointer,
+    row_stride: Scalar, vocab_size: Scalar, CHUNKS: Constants, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Apply the repetition penalty in place, and store each chunk's maximum for the sampler."""
+    """The one pass over all logits. It applies any bias and penalties, and stores each chunk's maximum."""
     pdl_launch_dependents(USE_PDL)
-    row, chunks = tl.program_id(0), block_indices(tl.program_id(1), CHUNKS.per_program)
-    token = chunk_columns(chunks, CHUNKS)
-    mask, offsets = token < vocab_size, row * vocab_size + token
-    penalty = tl.load(settings + 4 * row + 3)
-    repeated = tl.load(seen + offsets, mask=mask, other=0) != 0
+    index, chunks = tl.program_id(0).to(tl.int64), block_indices(tl.program_id(1), CHUNKS.per_program)
+    row, token = table + index * row_stride, chunk_columns(chunks, CHUNKS)
+    address, num_logprobs = tl.load(row + row_table.ADJUSTMENTS), tl.load(row + row_table.NUM_LOGPROBS)
+    mask, slots = token < vocab_size, index * CHUNKS.per_row + chunks
     pdl_wait(USE_PDL)
-    scores = tl.load(logits + offsets, mask=mask, other=float("-inf"))
-    scores = tl.where(repeated, tl.where(scores < 0, scores * penalty, scores / penalty), scores)
-    tl.store(logits + offsets, scores, mask=repeated)
-    tl.store(workspace + row * CHUNKS.per_row + chunks, tl.max(to_keys(scores, False), 1))
+    x = tl.load(logits + index * vocab_size + token, mask=mask, other=float("-inf"))
+    keys = tl.max(to_keys(x, True), 1)
+    tl.store(raw_maxima + slots, keys)
+    if num_logprobs >= 0:
+        shift = tl.maximum(tl.max(x), -1e30)
+        lse = shift + tl.log(tl.sum(tl.exp(x - shift)))
+        tl.store(partial_lse + index * (CHUNKS.per_row // CHUNKS.per_program) + tl.program_id(1), lse)
+    if address != 0:
+        counts = tl.load(row_table.as_pointer(address, tl.int32) + token, mask=mask, other=0)
+        bias = row_table.as_pointer(address, tl.float32) + vocab_size + token
+        y, penalty = x + tl.load(bias, mask=mask, other=0.0), load_float(row, row_table.REPETITION_PENALTY)
+        y = tl.where(counts != 0, tl.where(y < 0, y * penalty, y / penalty), y)
+        y -= (counts >> 1) * load_float(row, row_table.FREQUENCY_PENALTY)
+        y -= tl.where(counts > 1, load_float(row, row_table.PRESENCE_PENALTY), 0.0)
+        tl.store(bias + vocab_size, y, mask=mask)
+        keys = tl.max(to_keys(y, False), 1)
+    tl.store(maxima + slots, keys)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["row_stride"])
 def next_token_kernel(
-    logits: Pointer, workspace: Pointer, state: Pointer, settings: Pointer, seen: Pointer, ring: Pointer,
-    vocab_size: Scalar, STRIDE: tl.constexpr, CHUNKS: Constants, USE_PDL: tl.constexpr,
+    logits: Pointer, table: Pointer, maxima: Pointer, raw_maxima: Pointer, partial_lse: Pointer,
+    tokens: Pointer, ring: Pointer, row_stride: Scalar, vocab_size: Scalar, CHUNKS: Constants,
+    USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Draw each row's token, post it to the host, and advance the row by one position."""
-    row = tl.program_id(0)
-    state += row
-    position, seed, top_k = tl.load(state + STRIDE), tl.load(state + 2 * STRIDE), tl.load(state + 3 * STRIDE)
-    settings += 4 * row
-    temperature, top_p, min_p = tl.load(settings), tl.load(settings + 1), tl.load(settings + 2)
+    index = tl.program_id(0).to(tl.int64)
+    row = table + index * row_stride
+    position, step = tl.load(row + row_table.POSITION), tl.load(row + row_table.STEP)
+    seed, top_k = tl.load(row + row_table.SEED), tl.load(row + row_table.TOP_K).to(tl.int32)
+    address, num_logprobs = tl.load(row + row_table.ADJUSTMENTS), tl.load(row + row_table.NUM_LOGPROBS)
+    temperature = load_float(row, row_table.TEMPERATURE)
+    top_p, min_p = load_float(row, row_table.TOP_P), load_float(row, row_table.MIN_P)
     pdl_wait(USE_PDL)
     if position < 0:
         return
-    scores = (logits + row * vocab_size, 1, vocab_size)
-    workspace += row * CHUNKS.per_row
-    if temperature == 0:
-        token = greedy_token(scores, workspace, CHUNKS)
-    else:
-        step = position.to(tl.int32)
+    logits += index * vocab_size
+    maxima += index * CHUNKS.per_row
+    raw_maxima += index * CHUNKS.per_row
+    adjusted = logits
+    if address != 0:
+        adjusted = row_table.as_pointer(address, tl.float32) + 2 * vocab_size
+    is_valid = tl.max(load_chunk_max(raw_maxima, vocab_size, CHUNKS)) < INFINITY_KEY
+    scores = (adjusted, 1, vocab_size)
+    if is_valid & (temperature != 0):
         token = sample_token(
-            scores, workspace, seed, step, temperature, top_k.to(tl.int32), top_p, min_p, CHUNKS
+            scores, maxima, seed, position.to(tl.int32), temperature, top_k, top_p, min_p, CHUNKS
         )
+    else:
+        token = greedy_token(scores, maxima, CHUNKS)
+
+    result = ring + (index * RING_SIZE + step % RING_SIZE) * RESULT_WORDS
+    if num_logprobs >= 0:
+        partial_lse += index * (CHUNKS.per_row // CHUNKS.per_program)
+        _store_logprobs(result, (logits, 1, vocab_size), raw_maxima, partial_lse, token, num_logprobs, CHUNKS)
+    if address != 0:
+        tl.atomic_add(address.to(tl.pointer_type(tl.int32)) + token, 2, sem="relaxed")
     tl.debug_barrier()  # every thread has read the old position
-    tl.store(state, token)
-    tl.store(state + STRIDE, position + 1)
-    tl.store(seen + row * vocab_size + token, 1)
-    tl.store(ring + row * RING_SIZE + position % RING_SIZE, token)
+    tl.store(tokens + index, token)
+    tl.store(row + row_table.POSITION, position + 1)
+    tl.store(row + row_table.STEP, step + 1)
+    tl.store(result, tl.where(is_valid, token, INVALID_TOKEN))
+
+
+@triton.jit
+def _store_logprobs(
+    result: Pointer, row: tl.tuple, maxima: Pointer, partial_lse: Pointer, token: Scalar, count: Scalar,
+    CHUNKS: Constants,
+) -> None:  # fmt: skip
+    """Takes the largest logit `count` times, each from the chunk with the largest remaining maximum."""
+    logits, _stride, vocab_size = row
+    program = tl.arange(0, CHUNKS.per_row // CHUNKS.per_program)
+    is_used = program * (CHUNKS.per_program * CHUNKS.size) < vocab_size
+    parts = tl.load(partial_lse + program, mask=is_used, other=float("-inf"))
+    lse = tl.max(parts) + tl.log(tl.sum(tl.exp(parts - tl.max(parts))))
+    tl.store(result + 1, (tl.load(logits + token) - lse).to(tl.int32, bitcast=True))
+
+    remaining = load_chunk_max(maxima, vocab_size, CHUNKS)
+    last_key, last_id = tl.max(remaining), tl.full((), -1, tl.int32)
+    for rank in range(count.to(tl.int32)):
+        key, chunk = tl.max(remaining, 0, return_indices=True)
+        ids = chunk * CHUNKS.size + tl.arange(0, CHUNKS.size)
+        keys = load_keys(row, ids, True, True)
+        best = tl.min(tl.where((keys == key) & ((key < last_key) | (ids > last_id)), ids, 0x7FFFFFFF))
+        tl.store(result + 2 + 2 * rank, best)
+        tl.store(result + 3 + 2 * rank, (to_floats(key) - lse).to(tl.int32, bitcast=True))
+        next_key = tl.max(tl.where((keys < key) | ((keys == key) & (ids > best)), keys, PAD_KEY))
+        remaining = tl.where(tl.arange(0, CHUNKS.per_row) == chunk, next_key, remaining)
+        last_key, last_id = key, best

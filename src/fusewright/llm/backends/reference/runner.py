@@ -1,68 +1,38 @@
 """Runs batches in plain PyTorch. It keeps no state, because each step ends before the next is submitted."""
 
-import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-import torch
-from torch import Tensor
-
-from fusewright.llm.backends import kv_cache, torch_backend
+from fusewright.llm.backends.reference import sampler
 from fusewright.llm.backends.reference.steps import TorchProjections, TorchSteps
-from fusewright.llm.backends.torch_backend import TorchBackend
-from fusewright.llm.engine.runner import Batch, PendingTokens, WorkItem
+from fusewright.llm.backends.torch_runner import TorchRunner
+from fusewright.llm.engine.request import Logprobs
+from fusewright.llm.engine.runner import PendingOutput, StepOutput, WorkItem
 from fusewright.llm.models.forward import forward
-from fusewright.ops.sample import reference as sampling
 
 
-class ReferenceBackend(TorchBackend):
-    name = "reference"
-
-    def new_runner(self, max_batch: int) -> "ReferenceRunner":
-        return ReferenceRunner(self, max_batch)
-
-
-class ReferenceRunner:
-    """See `ModelRunner`."""
-
+class ReferenceRunner(TorchRunner):
+    backend = "reference"
+    max_prefill_tokens = 2048
     queue_depth = 1
-    num_launches: int | None = None
 
-    def __init__(self, backend: TorchBackend, max_batch: int) -> None:
-        self.backend, self.max_batch = backend, max_batch
-        self.max_prefill_tokens = torch_backend.MAX_PREFILL_TOKENS
-        self._logits = torch.empty(0)
+    def prefill(self, items: Sequence[WorkItem]) -> None:
+        TorchSteps(self, items, TorchProjections(self.model)).prefill()
 
-    def submit(self, batch: Batch) -> PendingTokens:
-        tokens: list[int] = []
-        if batch.prefill:
-            forward(self.backend.model, self._steps(batch.prefill), kv_only=True)
-        if batch.decode:
-            steps = self._steps(batch.decode)
-            self._logits = steps.projections.norm_logits(forward(self.backend.model, steps))
-            tokens = [_sample(logits, item) for item, logits in zip(batch.decode, self._logits, strict=True)]
-        return lambda: tokens
+    def decode(self, items: Sequence[WorkItem]) -> PendingOutput:
+        steps = TorchSteps(self, items, TorchProjections(self.model))
+        tokens, logprobs = list[int](), dict[int, Logprobs]()
+        for (request, position, _), logits in zip(
+            items, steps.projections.norm_logits(forward(self.model, steps)), strict=True
+        ):
+            if request.probe is not None:
+                request.probe.out[position] = logits
+            tokens.append(sampler.sample(logits, request, position))
+            if request.params.logprobs is not None:
+                logprobs[len(tokens) - 1] = sampler.logprobs(logits, tokens[-1], request.params.logprobs)
+        return lambda: StepOutput(tokens, logprobs)
 
-    def prefill_logits(self, item: WorkItem) -> Iterator[Tensor]:
-        return self._steps([item]).logits_on_host()
+    def warmup(self, max_batch: int) -> None:
+        """There is nothing to compile."""
 
-    def decode_logits(self) -> Tensor:
-        return self._logits[0].cpu()
-
-    def reset(self) -> None:
-        pass
-
-    def _steps(self, items: Sequence[WorkItem]) -> TorchSteps:
-        kv_cache.reserve(items, self.backend.new_kv_cache)
-        return TorchSteps(self.backend, items, TorchProjections(self.backend.model))
-
-
-def _sample(logits: Tensor, item: WorkItem) -> int:
-    params = item.request.params
-    if (penalty := params.repetition_penalty) != 1:
-        seen = torch.tensor(item.request.tokens, device=logits.device)
-        logits[seen] = torch.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty)
-    seed = None
-    if params.temperature > 0:
-        draw = random.Random(f"{params.seed} {item.start}").randrange(sampling.NUM_SEEDS)
-        seed = torch.tensor(draw, device=logits.device)
-    return int(sampling.sample(logits, seed, params.temperature, params.top_k, params.top_p, params.min_p))
+    def num_launches(self, rows: int) -> None:
+        return None

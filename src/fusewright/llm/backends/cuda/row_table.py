@@ -1,0 +1,128 @@
+"""The table on the device that tells a decode step what each row is doing.
+
+A row is int64 fields, and then the addresses of its pages, by position and within that by group. The step
+advances the position itself, so the host writes the table only when the batch changes or a row needs a page.
+"""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusewright.llm.backends.rows import DecodeRows, RowState
+from fusewright.llm.backends.torch_runner import TorchRunner
+from fusewright.llm.engine.request import Request
+from fusewright.llm.engine.runner import WorkItem
+from fusewright.runtime.language import Pointer, Scalar
+from fusewright.runtime.layout import cdiv
+
+POSITION = tl.constexpr(0)  # -1 in a vacant row
+STEP = tl.constexpr(1)  # counts the runner's steps, and so picks the slot of the output ring
+SEED, TOP_K = tl.constexpr(2), tl.constexpr(3)
+NUM_LOGPROBS = tl.constexpr(4)  # -1 if none are wanted
+ADJUSTMENTS = tl.constexpr(5)  # the address of the request's `_adjustments`, or 0
+# These hold the bits of a float32.
+TEMPERATURE, TOP_P, MIN_P, REPETITION_PENALTY, PRESENCE_PENALTY, FREQUENCY_PENALTY = map(
+    tl.constexpr, range(6, 12)
+)
+PAGES = tl.constexpr(12)
+
+
+@triton.jit
+def load_float(row: Pointer, FIELD: tl.constexpr) -> Scalar:
+    return tl.load(row + FIELD).to(tl.int32).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def as_pointer(address: Scalar, DTYPE: tl.constexpr) -> Pointer:
+    return tl.multiple_of(address.to(tl.pointer_type(DTYPE)), 16)
+
+
+@dataclass
+class _RowState(RowState):
+    adjustments: Tensor | None = None
+    values: np.ndarray = field(default_factory=lambda: np.empty(0))  # its row of the table
+
+
+class RowTable:
+    def __init__(self, runner: TorchRunner) -> None:
+        self.runner, self.rows = (
+            weakref.proxy(runner),
+            DecodeRows(),
+        )  # no cycle, so that a model is freed at once
+        self.num_groups, self.page_size = len(runner.allocator.windows), runner.allocator.page_size
+        self.stride = PAGES.value + self.num_groups * cdiv(runner.max_context, self.page_size)
+        self.table = torch.zeros(runner.max_batch, self.stride, dtype=torch.int64, device=runner.device)
+        self.tokens = torch.zeros(runner.max_batch, dtype=torch.int64, device=runner.device)
+
+    def update(self, items: Sequence[WorkItem], num_rows: int, step: int) -> None:
+        """Make the first rows describe these items, and the rest of `num_rows` vacant."""
+        turned = [request for request, start, _ in items if start % self.page_size == 0]
+        if not turned and self.rows.is_unchanged(items):
+            return
+        inputs = self.rows.reassign(items)
+        for request in self.rows.requests:
+            if request.runner_state is None:
+                request.runner_state = _RowState(adjustments=self._adjustments(request))
+                turned.append(request)
+        for request in turned:
+            request.runner_state.values = self._row(request)
+
+        # Two more columns carry the input tokens, so that one copy does.
+        rows = [request.runner_state.values for request in self.rows.requests]
+        host = np.zeros((num_rows, max(map(len, rows)) + 2), np.int64)
+        for target, values in zip(host, rows, strict=False):
+            target[: len(values)] = values
+        host[:, POSITION.value] = [item.start for item in items] + [-1] * (num_rows - len(items))
+        host[:, STEP.value], host[len(items) :, NUM_LOGPROBS.value] = step, -1
+        host[: len(items), -2], host[: len(items), -1] = inputs
+        staged = self.runner.upload(torch.from_numpy(host))
+        self.table[:num_rows, : host.shape[1] - 2] = staged[:, :-2]
+        known, sources = staged[:, -2], staged[:, -1]
+        self.tokens[:num_rows] = torch.where(sources < 0, known, self.tokens[sources])
+
+    def vacate(self) -> None:
+        self.rows.vacate()
+        self.table[:, : PAGES.value] = 0
+        self.table[:, POSITION.value] = -1
+
+    def _row(self, request: Request) -> np.ndarray:
+        params, adjustments = request.params, request.runner_state.adjustments
+        floats = [params.temperature, params.top_p, params.min_p]
+        floats += [params.repetition_penalty, params.presence_penalty, params.frequency_penalty]
+        fields = [0, 0, params.seed, params.top_k, -1 if params.logprobs is None else params.logprobs]
+        fields += [
+            0 if adjustments is None else adjustments.data_ptr(),
+            *np.array(floats, np.float32).view(np.int32),
+        ]
+        row = np.zeros(PAGES.value + self.num_groups * max(map(len, request.pages.groups)), np.int64)
+        row[: PAGES.value] = fields
+        for group, pages in enumerate(request.pages.groups):
+            addresses = [0 if page is None else page.data.data_ptr() for page in pages]
+            row[PAGES.value + group :: self.num_groups][: len(pages)] = addresses
+        return row
+
+    def _adjustments(self, request: Request) -> Tensor | None:
+        """Three vectors over the vocabulary, for a request with a bias or penalties.
+
+        The first counts 1 for a token of the prompt, and 2 each time that it was generated. The others are
+        float32: the bias, and room for the adjusted logits.
+        """
+        if not request.params.adjusts_logits:
+            return None
+        runner, bias = self.runner, request.params.logit_bias
+        tokens = np.array(request.tokens)
+        seen, index = np.unique(tokens, return_inverse=True)
+        counts = 2 * np.bincount(index[request.prompt_length :], minlength=len(seen))
+        counts[index[: request.prompt_length]] |= 1
+        vocab_size = runner.model.spec.vocab_size
+        places = np.concatenate((seen, np.array(list(bias), np.int64) + vocab_size))
+        values = np.concatenate((counts, np.array(list(bias.values()), np.float32).view(np.int32)))
+        places_on_device, values_on_device = runner.upload(torch.from_numpy(np.stack((places, values))))
+        adjustments = torch.zeros(3 * vocab_size, dtype=torch.int32, device=runner.device)
+        return adjustments.index_copy_(0, places_on_device, values_on_device.int())

@@ -1,0 +1,141 @@
+"""What the engine's thread does: it takes turns stepping the schedulers that have someone waiting."""
+
+import contextlib
+import queue
+import traceback
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from fusewright.llm.engine.pages import PagePool
+from fusewright.llm.engine.prefix_cache import PrefixCache
+from fusewright.llm.engine.request import Request
+from fusewright.llm.engine.runner import ModelRunner
+from fusewright.llm.engine.scheduler import Scheduler
+
+TIME_SLICE = 8  # steps before the next scheduler's turn, since a switch rewrites the runner's rows
+
+Command = Callable[[], None]
+
+
+class Call:
+    """The requests of one `generate`, `generate_batch`, `stream` or `score`."""
+
+    def __init__(self, requests: Sequence[Request], *, streaming: bool) -> None:
+        self.requests, self.streaming = requests, streaming
+        self.events: queue.SimpleQueue[bool] = queue.SimpleQueue()  # False for progress, True at the end
+        self.unfinished = {request for request in requests if request.finish_reason is None}
+        self.scheduler: Scheduler | None = None
+
+
+class EngineLoop:
+    """Without continuous batching each call has its own scheduler, so its batches depend on no other call."""
+
+    def __init__(
+        self, runner: ModelRunner, max_batch: int, continuous_batching: bool, prefix_caching: bool
+    ) -> None:
+        self.runner, self.pool = runner, PagePool(runner.allocator)
+        self.max_batch = min(max_batch, runner.max_batch)
+        self.shared = (
+            Scheduler(runner, self.pool, self.max_batch, interleave=True) if continuous_batching else None
+        )
+        self.prefix_cache = PrefixCache(self.pool, runner.max_cached_pages) if prefix_caching else None
+        self.calls: dict[Request, Call] = {}
+        self.runnable: deque[Scheduler] = deque()
+        self._steps_taken = 0
+
+    def start(self, call: Call, wait_for_caller: Command) -> None:
+        requests = [r for r in call.requests if r in call.unfinished]
+        call.scheduler = self.shared or Scheduler(self.runner, self.pool, self.max_batch)
+        for request in requests:
+            self.calls[request] = call
+            call.scheduler.add(request)
+        try:
+            wait_for_caller()
+            longest, num_live = max(len(r.tokens) for r in requests), len(self.pool)
+            if not self.pool.allocator.can_hold(num_live, self.pool.peak_pages(longest) - num_live):
+                raise _no_room_for(longest)
+            self._attach_prefix_cache([r for r in requests if r.probe is None])
+        except Exception as error:
+            call.scheduler.abort(requests[0], error)
+            self._notify(requests[:1])
+        self.resume(call)
+
+    def resume(self, call: Call) -> None:
+        if call.scheduler is not None and call.unfinished and call.scheduler not in self.runnable:
+            self.runnable.append(call.scheduler)
+
+    def abort(self, call: Call) -> None:
+        if (scheduler := call.scheduler) is not None:
+            for request in call.requests:
+                scheduler.abort(request)
+                self.calls.pop(request, None)
+            call.unfinished.clear()
+            call.scheduler = None
+            if not scheduler.has_unfinished:
+                scheduler.in_flight.clear()
+                self._pause(scheduler)
+
+    def step(self) -> None:
+        scheduler = self.runnable[0]
+        try:
+            self._notify(scheduler.step())
+            if scheduler.is_stalled:
+                self._reclaim_for(scheduler)
+        except BaseException as error:  # of a whole batch
+            self._fail_batch(scheduler, error)
+        self._steps_taken += 1
+        if scheduler.is_stalled or self._steps_taken % TIME_SLICE == 0:
+            self.runnable.rotate(-1)
+
+    def _attach_prefix_cache(self, requests: Sequence[Request]) -> None:
+        cache = self.prefix_cache
+        if cache is None and len(requests) > 1:
+            cache = PrefixCache.for_batch(
+                self.pool, (r.tokens for r in requests), requests[0].weights_version
+            )
+        for request in requests:
+            request.prefix_cache = cache
+
+    def _notify(self, updated: Sequence[Request]) -> None:
+        for request in list(updated):
+            if (call := self.calls.get(request)) is None:
+                continue
+            if request.finish_reason is not None:
+                call.unfinished.discard(request)
+            if request.error is not None or not call.unfinished:
+                self.abort(call)
+                call.events.put(True)
+            elif call.streaming:
+                call.events.put(False)
+                if call.scheduler is not self.shared:  # a stream of its own runs only while it is read
+                    self._pause(call.scheduler)
+
+    def _pause(self, scheduler: Scheduler | None) -> None:
+        with contextlib.suppress(ValueError):
+            self.runnable.remove(scheduler)  # type: ignore[arg-type]
+
+    def _reclaim_for(self, stalled: Scheduler) -> None:
+        """Take the pages of a stream that nobody is reading. Calls that are running will free theirs."""
+        holders = [s for call in self.calls.values() if (s := call.scheduler) is not None and s.running]
+        if paused := [scheduler for scheduler in holders if scheduler not in self.runnable]:
+            self._notify(paused[0].preempt_all())
+        elif not holders:
+            request = stalled.waiting[0]
+            stalled.abort(request, _no_room_for(len(request.tokens)))
+            self._notify([request])
+
+    def _fail_batch(self, scheduler: Scheduler, error: BaseException) -> None:
+        traceback.clear_frames(error.__traceback__)
+        if self.prefix_cache is not None:
+            self.prefix_cache.clear()
+        scheduler.in_flight.clear()
+        for request in list(scheduler.running or scheduler.waiting):
+            scheduler.abort(request, error)
+        self._notify([r for r, call in self.calls.items() if call.scheduler is scheduler and r.finish_reason])
+
+
+def _no_room_for(num_tokens: int) -> MemoryError:
+    return MemoryError(
+        f"too little memory for the KV cache of {num_tokens:,} tokens; try a shorter prompt, a 16-bit dtype"
+        " or a smaller model"
+    )

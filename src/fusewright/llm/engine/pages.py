@@ -1,0 +1,138 @@
+"""The paged KV cache's bookkeeping.
+
+Layers are split into groups of equal size, each with one attention window. A page holds `page_size` positions
+of one group's layers. A page lives as long as a page table or a prefix cache refers to it: Python's reference
+count is its reference count, so none can leak or be freed twice.
+"""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+
+class PageAllocator(Protocol):
+    """A back end's memory for pages."""
+
+    page_size: int
+    windows: tuple[int, ...]  # of each group
+    max_pages: int | None  # the user's limit
+
+    def can_hold(self, num_live: int, num_new: int) -> bool: ...
+
+    def allocate(self) -> Any:
+        """One page's storage, which is freed with its last reference. Raises `MemoryError`."""
+
+
+class Page:
+    __slots__ = ("__weakref__", "data", "is_shared")
+
+    def __init__(self, data: Any) -> None:
+        self.data = data
+        self.is_shared = False  # once a prefix cache has listed it, it is never written again
+
+
+class PageTable:
+    """One sequence's pages, by group and then by position. One that the window has passed is None."""
+
+    def __init__(self) -> None:
+        self.groups: list[list[Page | None]] = []
+        self.num_published = 0  # leading pages that a prefix cache has been offered
+        # Between a chat's turns: what the pages hold, and the weights that computed it.
+        self.tokens: list[int] = []
+        self.weights_version = b""
+
+    def clear(self) -> None:
+        self.groups, self.num_published, self.tokens = [], 0, []
+
+    def evict(self) -> bool:
+        self.clear()
+        return False
+
+
+class Evictable(Protocol):
+    def evict(self) -> bool:
+        """Drop some pages. Returns whether more may be left."""
+
+
+class PagePool:
+    def __init__(self, allocator: PageAllocator) -> None:
+        self.allocator, self.page_size, self.windows = allocator, allocator.page_size, allocator.windows
+        self._live: weakref.WeakSet[Page] = weakref.WeakSet()
+        # What no running request needs, in the order of eviction. The values mean nothing.
+        self._evictable: weakref.WeakKeyDictionary[Evictable, None] = weakref.WeakKeyDictionary()
+
+    def __len__(self) -> int:
+        return len(self._live)
+
+    def num_pages(self, positions: int) -> int:
+        return -(-positions // self.page_size)
+
+    def first_visible(self, position: int, window: int) -> int:
+        """The first page that a query at `position` attends to."""
+        return max(position + 1 - window, 0) // self.page_size
+
+    def peak_pages(self, positions: int) -> int:
+        """The fewest pages with which one sequence can reach that many positions."""
+        return sum(min(self.num_pages(positions), self.num_pages(window - 1) + 1) for window in self.windows)
+
+    def allow_eviction(self, holder: Evictable) -> None:
+        self._evictable[holder] = None
+
+    def forbid_eviction(self, holder: Evictable) -> None:
+        self._evictable.pop(holder, None)
+
+    def make_room(self, count: int) -> bool:
+        """Evict until `count` more pages fit. Returns whether they do."""
+        if count <= 0 or self.allocator.can_hold(len(self), count):
+            return True
+        for holder in list(self._evictable):
+            has_more = True
+            while has_more:
+                has_more = holder.evict()
+                if self.allocator.can_hold(len(self), count):
+                    return True
+        return False
+
+    def reserve(self, table: PageTable, end: int, total: int = 0) -> bool:
+        """Extend the table to `end` positions, or to `total` in groups whose window would keep them all."""
+        table.groups = table.groups or [[] for _ in self.windows]
+        counts = [
+            self.num_pages(max(end, total) if window >= total else end) - len(pages)
+            for window, pages in zip(self.windows, table.groups, strict=True)
+        ]
+        if not self.make_room(sum(max(count, 0) for count in counts)):
+            return False
+        try:
+            new = [[Page(self.allocator.allocate()) for _ in range(count)] for count in counts]
+        except MemoryError:  # someone else has taken the memory since the allocator last looked
+            return False
+        for pages, extra in zip(table.groups, new, strict=True):
+            self._live.update(extra)
+            pages += extra
+        return True
+
+    def slide(self, table: PageTable, position: int) -> None:
+        """Give back the pages that no query from `position` on can see."""
+        for window, pages in zip(self.windows, table.groups, strict=False):
+            index = self.first_visible(position, window) - 1
+            while index >= 0 and pages[index] is not None:
+                pages[index], index = None, index - 1
+
+    def truncate(self, table: PageTable, length: int) -> int:
+        """Keep up to `length` positions, and make the next one writable. Returns how many are kept."""
+        if length % self.page_size and any(
+            page is not None and page.is_shared for page in _column(table, length // self.page_size)
+        ):
+            length -= length % self.page_size
+        for window, pages in zip(self.windows, table.groups, strict=False):
+            del pages[self.num_pages(length) :]
+            if None in pages[self.first_visible(length, window) :]:
+                table.clear()
+                return 0
+        table.num_published = min(table.num_published, length // self.page_size)
+        self.slide(table, length)
+        return length
+
+
+def _column(table: PageTable, index: int) -> Iterable[Page | None]:
+    return (pages[index] for pages in table.groups)
