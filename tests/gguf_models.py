@@ -10,8 +10,11 @@ import subprocess
 import gguf
 import pytest
 import torch
+from gguf import TokenType
+from tokenizers import pre_tokenizers
 
 from fusewright.bench import gguf_files
+from fusewright.bench.shapes import random_model, shape
 from fusewright.llm.models.dense import GGUF_NAMES, HF_NAMES
 from fusewright.llm.models.family import translate
 
@@ -35,20 +38,53 @@ def vocabulary(tokenizer, pre):
     }
 
 
+def byte_level(merges=(("o", "k"),), extra=None, **fields):
+    """A byte-level vocabulary's metadata. `extra` maps further tokens to their types."""
+    ordinary = sorted(pre_tokenizers.ByteLevel.alphabet()) + [left + right for left, right in merges]
+    types = dict.fromkeys(ordinary, TokenType.NORMAL) | dict.fromkeys(("<s>", "</s>"), TokenType.CONTROL)
+    own = {"model": "gpt2", "pre": "qwen2", "merges": [" ".join(pair) for pair in merges]}
+    own |= {"bos_token_id": len(types) - 2, "eos_token_id": len(types) - 1}
+    return _metadata(types | (extra or {}), own | fields)
+
+
+def sentence_piece(scores=None, extra=None, **fields):
+    """One laid out like Llama 2's. `scores` maps its pieces to their scores."""
+    scores = scores or {piece: -float(i) for i, piece in enumerate(["▁a", "bc", "ab", "▁ab", *"▁abc"])}
+    types = {"<unk>": TokenType.UNKNOWN, "<s>": TokenType.CONTROL, "</s>": TokenType.CONTROL}
+    types |= {f"<0x{byte:02X}>": TokenType.BYTE for byte in range(256)}
+    types |= dict.fromkeys(scores, TokenType.NORMAL) | (extra or {})
+    return _metadata(types, {"model": "llama", "scores": [scores.get(t, 0.0) for t in types]} | fields)
+
+
+def _metadata(types, fields):
+    fields = {"tokens": list(types), "token_type": list(map(int, types.values())), **fields}
+    return {f"tokenizer.ggml.{key}": value for key, value in fields.items() if value is not None}
+
+
+def write_tiny(path, metadata, family="llama"):
+    """A file of one random layer, as large as the vocabulary in `metadata`."""
+    size = len(metadata["tokenizer.ggml.tokens"])
+    settings = shape(family, 64, 32, 1, 2, 1, size, max_position_embeddings=512, tie_word_embeddings=False)
+    return write(path, random_model(settings, torch.float32, "cpu"), "F32", **metadata)
+
+
 def write(path, model, kind="F16", **more):
     gguf_files.write(path, model, kind if callable(kind) else lambda _: kind, more)
     return path
 
 
+def llama_cpp(name, *arguments, stdin=b""):
+    """Run one of llama.cpp's programs."""
+    if (program := shutil.which(name)) is None:
+        (pytest.fail if os.environ.get("FUSEWRIGHT_REQUIRE_TOOLS") else pytest.skip)(f"needs {name}")
+    done = subprocess.run([program, *arguments], input=stdin, capture_output=True)
+    assert done.returncode == 0, done.stderr[-2000:]
+    return done
+
+
 def llama_quantize(source, kind):
     """A file made by llama.cpp itself."""
-    program = shutil.which("llama-quantize")
-    if program is None and not os.environ.get("FUSEWRIGHT_REQUIRE_TOOLS"):
-        pytest.skip("needs llama.cpp's llama-quantize")
-    done = subprocess.run(
-        [program, source, out := source.with_name(f"{kind}.gguf"), kind], capture_output=True
-    )
-    assert done.returncode == 0, done.stderr[-2000:]
+    llama_cpp("llama-quantize", source, out := source.with_name(f"{kind}.gguf"), kind)
     return out
 
 
