@@ -7,11 +7,11 @@ import struct
 import sys
 
 import gguf
-import huggingface_hub
 import pytest
 import torch
 import transformers
 from gguf_models import llama_quantize, vocabulary, with_weights_of, write
+from mock_hub import REPO, mock_hub
 from models import FAMILIES, SMALLEST, VOCABULARY, byte_tokenizer, their_logits, their_tokens, token_ids
 from rich.console import Console
 from support import DEVICE, DTYPES, GPU, ROOT, SMOLLM, kernels
@@ -20,7 +20,6 @@ import fusewright as fw
 from fusewright.bench.shapes import SHAPES, random_model, shape
 from fusewright.cli import main
 from fusewright.llm.loader import weights as loader_weights
-from fusewright.llm.loader.gguf.tokenizer import build_tokenizer
 from fusewright.llm.models.rope import rope_spec
 from fusewright.testing import Difference
 
@@ -148,6 +147,7 @@ def test_every_type_mixed_in_one_layer(path, tmp_path):
     )
 
 
+@pytest.mark.llama_cpp
 @pytest.mark.parametrize(
     ("family", "kind", "holds"),
     [
@@ -191,7 +191,7 @@ def test_config_and_rope_scaling_come_from_the_file(family, tmp_path):
     )
 
 
-def test_a_file_on_the_hub_in_parts_and_on_the_command_line(tmp_path, monkeypatch, capsys):
+def test_a_file_on_the_hub_in_parts_and_on_the_command_line(tmp_path, capsys):
     file = write(
         tmp_path / "m.gguf",
         tiny({**SMALLEST, "intermediate_size": 64}),
@@ -206,13 +206,12 @@ def test_a_file_on_the_hub_in_parts_and_on_the_command_line(tmp_path, monkeypatc
     for tensor in whole.tensors:
         parts.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
     parts.write_header_to_file(), parts.write_kv_data_to_file(), parts.write_tensors_to_file(), parts.close()
-    monkeypatch.setattr(
-        huggingface_hub, "hf_hub_download", lambda repo, name: {"an/owner": tmp_path}[repo] / name
-    )
-    assert (
-        main(["generate", "an/owner/part-00001-of-00002.gguf", "Hi", "--max-new-tokens=5", "--device=cpu"])
-        == 0
-    )
+    with mock_hub(tmp_path / "cache") as hub:
+        hub.publish({part.name: part.read_bytes() for part in tmp_path.glob("part-*")})
+        assert (
+            main(["generate", f"{REPO}/part-00001-of-00002.gguf", "Hi", "--max-new-tokens=5", "--device=cpu"])
+            == 0
+        )
     assert capsys.readouterr().out == text + "\n"
     with pytest.raises(ValueError, match="one of 2 parts; give the one"):
         fw.load(tmp_path / "part-00002-of-00002.gguf")
@@ -259,21 +258,7 @@ def test_a_bad_file_is_refused_with_the_cause(cause, tmp_path):
         fw.load(file, device="cpu")
 
 
-def test_a_sentence_piece_vocabulary():
-    pieces = ["<unk>", "<s>", "</s>", *[f"<0x{i:02X}>" for i in range(256)], "▁a", "bc", "ab", "▁ab", *"▁abc"]
-    own = {
-        "model": "llama",
-        "tokens": pieces,
-        "scores": [-float(i) for i in range(len(pieces))],
-        "bos_token_id": 1,
-    }
-    own["token_type"] = [2, 3, 3, *[6] * 256, *[1] * 8]
-    tokenizer = build_tokenizer({f"tokenizer.ggml.{key}": value for key, value in own.items()})
-    ids = tokenizer("abc ab é</s>")["input_ids"]
-    assert [pieces[i] for i in ids] == ["<s>", "▁a", "bc", "▁ab", "▁", "<0xC3>", "<0xA9>", "</s>"]
-    assert tokenizer.decode(ids, skip_special_tokens=True) == "abc ab é"
-
-
+@pytest.mark.llama_cpp
 @pytest.mark.hub
 def test_smollm2_as_llama_cpp_quantises_it(tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from fusewright.llm.loader.gguf.blocks import QUANT_TYPES
-from fusewright.llm.loader.gguf.checkpoint import FLOAT_TYPES, SIZE_KEYS
+from fusewright.llm.loader.gguf.checkpoint import FLOAT_TYPES
+from fusewright.llm.loader.gguf.hparams import SIZE_KEYS
 from fusewright.llm.models.dense import GGUF_NAMES, HF_NAMES
 from fusewright.llm.models.family import translate
 from fusewright.runtime.layout import cdiv
@@ -62,7 +63,7 @@ def write(
     for key, value in (
         {f"{family}.{key}": value for key, value in hparams.items()} | dict(more or {})
     ).items():
-        unsigned = type(value) is int
+        unsigned = type(value) is int and value >= 0
         writer.add_key_value(
             key, value, gguf.GGUFValueType.UINT32 if unsigned else gguf.GGUFValueType.get_type(value)
         )

@@ -33,6 +33,7 @@ class Checkpoint:
     family: Family
     spec: ModelSpec
     generation_config: Mapping[str, Any]
+    generation_config_source: str  # for messages: its file, or a description
     open_tensors: Callable[[], StateDict]  # may download, so it is called last
     open_tokenizer: Callable[[], Any]
     in_memory: bool = False

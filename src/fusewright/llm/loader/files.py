@@ -1,10 +1,11 @@
 """The files of a folder or of a Hub repository."""
 
+import json
 import os
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import Any
 
-import huggingface_hub
-from huggingface_hub import errors as hub_errors
+from fusewright.llm.loader.hub import Repository
 
 
 class Files:
@@ -16,26 +17,55 @@ class Files:
         self.folder = path if path.is_dir() else None
         if path.is_file():
             raise ValueError(
-                f"{self.name} is a file; give the folder that holds it and config.json, or a .gguf"
+                f"{self.name} is a file; give the folder that holds it and config.json, or a GGUF file"
             )
+        if self.folder is not None:
+            refuse_revision(revision, f"the folder {self.name}")
+        self._repository = Repository(self.name, revision)
 
     def find(self, name: str) -> Path | None:
-        if self.folder is not None:
-            return self.folder / name if (self.folder / name).is_file() else None
-        try:
-            return Path(huggingface_hub.hf_hub_download(self.name, name, revision=self.revision))
-        except hub_errors.EntryNotFoundError:  # also when offline and the file is not in the cache
-            return None
-        except hub_errors.GatedRepoError as error:
-            raise PermissionError(
-                f"{self.name} is gated: accept its licence, then run `hf auth login`"
-            ) from error
-        except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError) as error:
-            raise FileNotFoundError(f"{self.name} is neither a folder nor a model on the Hub") from error
+        if self.folder is None:
+            return self._repository.download(name)
+        path = self.folder / name
+        if path.is_symlink() and not path.exists():
+            raise FileNotFoundError(f"{path} is a broken link to {path.readlink()}")
+        return path if path.is_file() else None
+
+    def expect(self, name: str) -> Path | None:
+        """`find`, for an optional file whose absence changes the result and so must not be a guess."""
+        if (path := self.find(name)) is None and self.folder is None:
+            self._repository.confirm_absent(name)
+        return path
 
     def require(self, name: str) -> Path:
         if path := self.find(name):
             return path
-        if self.folder is not None:
-            raise FileNotFoundError(f"{self.name} has no {name}")
-        raise FileNotFoundError(f"{self.name} is not a folder, and its {name} could not be had from the Hub")
+        raise self.missing(name)
+
+    def missing(self, wanted: str, hint: str = "") -> OSError:
+        """The error for something that was not found. If only the cache was searched, it says why."""
+        unavailable = self._repository.unavailable(wanted) if self.folder is None else None
+        return unavailable or FileNotFoundError(f"{self.name} has no {wanted}{hint}")
+
+    def glob(self, pattern: str) -> list[str]:
+        """Names that match, without hidden ones such as macOS's `._*`. No file is opened."""
+        if self.folder is None:
+            names = [name for name in self._repository.list_files() if PurePosixPath(name).match(pattern)]
+        else:
+            names = [path.relative_to(self.folder).as_posix() for path in self.folder.glob(pattern)]
+        return sorted(name for name in names if not PurePosixPath(name).name.startswith("."))
+
+
+def refuse_revision(revision: str | None, source: str) -> None:
+    if revision is not None:
+        raise ValueError(f"load: revision {revision!r} needs a Hub repository, but the source is {source}")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())  # from bytes, so that a byte-order mark is understood
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} must hold a JSON object, got {type(content).__name__}")
+    return content

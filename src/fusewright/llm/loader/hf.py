@@ -1,7 +1,8 @@
 """Checkpoints in Hugging Face's format: a folder, a Hub repository, or a transformers model in memory."""
 
-import json
-from functools import partial
+import contextlib
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fusewright.llm.loader.checkpoint import Checkpoint
-from fusewright.llm.loader.files import Files
+from fusewright.llm.loader.files import Files, read_json
+from fusewright.llm.loader.generation import with_eos_token, with_top_k_off
+from fusewright.llm.loader.gguf.locate import gguf_models
 from fusewright.llm.loader.tokenizer import load_tokenizer
 from fusewright.llm.models.registry import family_of
 from fusewright.llm.models.spec import MAX_LAYERS
@@ -29,17 +32,26 @@ def from_model(model: Any) -> Checkpoint:
         raise ValueError(
             f"unsupported architecture {type(model).__name__}: it needs to be a {family.architecture}"
         )
-    spec, generation_config = family.build_spec(model.config), model.generation_config.to_dict()
-    return Checkpoint(family, spec, generation_config, model.state_dict, lambda: None, in_memory=True)
+    return Checkpoint(
+        family,
+        family.build_spec(model.config),
+        with_top_k_off(model.generation_config.to_dict()),
+        f"the generation_config of the {type(model).__name__} in memory",
+        model.state_dict,
+        lambda: None,
+        in_memory=True,
+    )
 
 
 def from_files(files: Files) -> Checkpoint:
     if files.find("adapter_config.json"):
         raise ValueError(f"{files.name}: {_MERGE_FIRST}")
-    if files.folder and not files.find("config.json") and (others := sorted(files.folder.glob("*.gguf"))):
-        raise ValueError(f"{files.name} has no config.json; to load a GGUF file, name it: {others[0]}")
-    path = files.require("config.json")
-    settings = _read_json(path)
+    if (path := files.find("config.json")) is None:
+        if others := gguf_models(files):
+            example = Path(files.name, others[0])
+            raise ValueError(f"{files.name} has no config.json; to load a GGUF file, name it: {example}")
+        raise files.missing("config.json")
+    settings = read_json(path)
     family = family_of(settings.get("model_type"))
     if isinstance(layers := settings.get("num_hidden_layers"), int):  # before a list that long is built
         Checks("config").integer("num_hidden_layers", layers, 1, MAX_LAYERS)
@@ -50,24 +62,19 @@ def from_files(files: Files) -> Checkpoint:
         config = transformers.CONFIG_MAPPING[family.model_type].from_dict(dict(settings))
     except Exception as error:  # its validators raise types of their own
         raise ValueError(f"{path} is not a valid config: {error}") from error
-    generation_config = _read_json(found) if (found := files.find("generation_config.json")) else settings
+    spec = family.build_spec(config)
+    source = files.expect("generation_config.json") or path
+    open_tokenizer = cache(partial(load_tokenizer, files, config))
+    generation_config = with_eos_token(with_top_k_off(read_json(source)), _eos_token_id(open_tokenizer))
     return Checkpoint(
-        family,
-        family.build_spec(config),
-        generation_config,
-        partial(_map_tensors, files),
-        partial(load_tokenizer, files, config),
+        family, spec, generation_config, str(source), partial(_map_tensors, files), open_tokenizer
     )
 
 
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())  # from bytes, so that a byte-order mark is understood
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(content, dict):
-        raise ValueError(f"{path} must hold a JSON object, got {type(content).__name__}")
-    return content
+def _eos_token_id(open_tokenizer: Callable[[], Any]) -> int | None:
+    with contextlib.suppress(ValueError):  # a broken tokenizer is an error only if no other is given
+        return getattr(open_tokenizer(), "eos_token_id", None)
+    return None
 
 
 def _map_tensors(files: Files) -> dict[str, Tensor]:
@@ -89,11 +96,11 @@ def _shards(files: Files) -> list[Path]:
     if single := files.find("model.safetensors"):
         return [single]
     if (index := files.find("model.safetensors.index.json")) is None:
-        raise FileNotFoundError(
-            f"{files.name} has no model.safetensors or model.safetensors.index.json"
-            " (pickled .bin and .pt weights are never loaded)"
+        raise files.missing(
+            "model.safetensors or model.safetensors.index.json",
+            " (pickled .bin and .pt weights are never loaded)",
         )
-    names = _read_json(index).get("weight_map")
+    names = read_json(index).get("weight_map")
     if not isinstance(names, dict) or any(Path(str(name)).name != name for name in names.values()):
         raise ValueError(f"{index} must have a weight_map that names files beside it")
     return [files.require(name) for name in sorted(set(names.values()))]

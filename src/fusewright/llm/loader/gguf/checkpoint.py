@@ -1,6 +1,5 @@
-"""A GGUF file as a checkpoint: its config, and its tensors under transformers' names."""
+"""A GGUF file as a checkpoint: its spec, and its tensors under transformers' names."""
 
-import os
 import re
 from collections.abc import Mapping
 from functools import partial
@@ -8,39 +7,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 
 from fusewright.llm.loader.checkpoint import Checkpoint, LazyQuantized
 from fusewright.llm.loader.files import Files
-from fusewright.llm.loader.gguf import blocks, reader, tokenizer
+from fusewright.llm.loader.gguf import blocks, hparams, reader, sampling, tokenizer
 from fusewright.llm.models.family import Family, translate
 from fusewright.llm.models.registry import GGUF_FAMILIES
 from fusewright.llm.models.rope import with_freq_factors
-from fusewright.llm.models.spec import MAX_LAYERS
-from fusewright.runtime.checks import Checks
 
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-# From transformers' names to the file's keys.
-SIZE_KEYS = {
-    "hidden_size": "embedding_length",
-    "intermediate_size": "feed_forward_length",
-    "num_hidden_layers": "block_count",
-    "num_attention_heads": "attention.head_count",
-    "max_position_embeddings": "context_length",
-}
-_SAMPLING_KEYS = {
-    "temperature": "temp",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "repetition_penalty": "penalty_repeat",
-}
 
 
-def open_gguf(source: str | os.PathLike[str]) -> Checkpoint:
-    """A path, or `owner/repository/file.gguf` on the Hub."""
-    name = os.fspath(source)
-    metadata, tensors = _read_parts(name)
+def open_gguf(files: Files, filename: str) -> Checkpoint:
+    name = str(Path(files.name, filename))
+    metadata, tensors = _read_parts(files, filename)
     architecture = metadata.get("general.architecture")
     if not isinstance(architecture, str) or architecture not in GGUF_FAMILIES:
         raise ValueError(
@@ -51,35 +31,28 @@ def open_gguf(source: str | os.PathLike[str]) -> Checkpoint:
     for tensor in tensors.values():
         _check_type(name, tensor)
     family = GGUF_FAMILIES[architecture]
-    config = _config(name, family, metadata, tensors)
-    spec = family.build_spec(config)
+    spec = hparams.build_spec(name, family, metadata, tensors)
     if (factors := tensors.pop("rope_freqs.weight", None)) is not None:
         spec = spec.with_ropes({rope: with_freq_factors(rope, _tensor(factors)) for rope in spec.ropes})
     return Checkpoint(
         family,
         spec,
-        _generation_config(metadata),
-        partial(_state_dict, family, tensors, config.head_dim),
+        sampling.generation_config(name, metadata),
+        name,
+        partial(_state_dict, family, tensors, spec.layers[0].mixer.head_dim),
         partial(_tokenizer, name, metadata),
     )
 
 
-def _read_parts(name: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    metadata, tensors = reader.read(_find(name))
+def _read_parts(files: Files, filename: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    metadata, tensors = reader.read(files.require(filename))
     if isinstance(count := metadata.get("split.count"), int) and count > 1:
-        if not name.endswith(ending := f"-00001-of-{count:05}.gguf"):
-            raise ValueError(f"{name} is one of {count} parts; give the one whose name ends in {ending}")
+        if not filename.endswith(ending := f"-00001-of-{count:05}.gguf"):
+            raise ValueError(f"{filename} is one of {count} parts; give the one whose name ends in {ending}")
         for part in range(2, count + 1):
-            tensors += reader.read(_find(f"{name.removesuffix(ending)}-{part:05}-of-{count:05}.gguf"))[1]
+            path = files.require(f"{filename.removesuffix(ending)}-{part:05}-of-{count:05}.gguf")
+            tensors += reader.read(path)[1]
     return metadata, {tensor.name: tensor for tensor in tensors}
-
-
-def _find(name: str) -> Path:
-    if (path := Path(name).expanduser()).is_file():
-        return path
-    if path.parent.is_dir() or not (parts := re.fullmatch(r"(\w[\w.-]*/[\w.-]+)[/:](.+)", name)):
-        raise FileNotFoundError(f"{name} is neither a file nor owner/repository/file.gguf on the Hub")
-    return Files(parts[1]).require(parts[2])
 
 
 def _check_type(name: str, tensor: Any) -> None:
@@ -89,65 +62,6 @@ def _check_type(name: str, tensor: Any) -> None:
         raise ValueError(
             f"{name}: tensor {tensor.name} has the unsupported type {ggml_type}; supported are {known}"
         )
-
-
-def _generation_config(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    keys = {name: f"general.sampling.{key}" for name, key in _SAMPLING_KEYS.items()}
-    sampling = {name: metadata[key] for name, key in keys.items() if key in metadata}
-    return {
-        "eos_token_id": tokenizer.eos_token_ids(metadata),
-        "do_sample": "temperature" in sampling,
-        **sampling,
-    }
-
-
-def _config(name: str, family: Family, metadata: Mapping[str, Any], tensors: Mapping[str, Any]) -> Any:
-    check, architecture = Checks(name), metadata["general.architecture"]
-    hparams = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
-    for key in SIZE_KEYS.values():
-        check.integer(
-            f"{architecture}.{key}", hparams.get(key), 1, MAX_LAYERS if key == "block_count" else 2**31
-        )
-    if "token_embd.weight" not in tensors:
-        raise ValueError(f"{name} is missing the tensor token_embd.weight")
-    settings = {field: hparams[key] for field, key in SIZE_KEYS.items()}
-    head_dim = (
-        hparams.get("attention.key_length") or settings["hidden_size"] // settings["num_attention_heads"]
-    )
-    if hparams.get("rope.dimension_count", head_dim) != head_dim:
-        check.fail(
-            f"{architecture}.rope.dimension_count",
-            f"be the head size, {head_dim}",
-            hparams["rope.dimension_count"],
-        )
-    rope = {
-        "rope_type": hparams.get("rope.scaling.type", "none"),
-        "rope_theta": hparams.get("rope.freq_base", 10_000.0),
-    }
-    if rope["rope_type"] == "none":
-        rope["rope_type"] = "default"
-    else:
-        rope["factor"] = hparams.get("rope.scaling.factor", 1.0)
-    if rope["rope_type"] == "yarn":
-        rope["original_max_position_embeddings"] = hparams.get(
-            "rope.scaling.original_context_length", hparams["context_length"]
-        )
-    settings |= {
-        "vocab_size": int(tensors["token_embd.weight"].shape[-1]),
-        "num_key_value_heads": hparams.get("attention.head_count_kv", settings["num_attention_heads"]),
-        "head_dim": head_dim,
-        "rms_norm_eps": hparams.get("attention.layer_norm_rms_epsilon", 1e-5),
-        "rope_parameters": rope,
-        "tie_word_embeddings": "output.weight" not in tensors,
-        "attention_bias": "blk.0.attn_q.bias" in tensors,
-        "mlp_bias": "blk.0.ffn_up.bias" in tensors,
-    }
-    try:
-        return transformers.CONFIG_MAPPING[family.model_type].from_dict(
-            {"bos_token_id": None, "eos_token_id": None, **settings}
-        )
-    except Exception as error:  # its validators raise types of their own
-        raise ValueError(f"{name} does not describe a valid model: {error}") from error
 
 
 def _state_dict(family: Family, tensors: Mapping[str, Any], head_dim: int) -> dict[str, Any]:

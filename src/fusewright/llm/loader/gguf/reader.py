@@ -7,6 +7,8 @@ from typing import Any
 import gguf
 import numpy as np
 
+from fusewright.llm.loader.gguf.locate import MAGIC
+
 MAX_ENTRIES = 2**20  # tensors, or keys
 MAX_ARRAY = 2**24
 
@@ -49,7 +51,7 @@ def read(path: Path) -> tuple[dict[str, Any], list[Any]]:
         header = file.read(24)
     if header.startswith(b"version https://git-lfs"):
         raise ValueError(f"{path} is a Git LFS pointer; run `git lfs pull`")
-    if not header.startswith(b"GGUF"):
+    if not header.startswith(MAGIC):
         raise ValueError(f"{path} is not a GGUF file: it begins with {header[:8]!r}")
     try:
         version, tensors, keys = struct.unpack("<IQQ", header[4:].ljust(20, b"\0"))

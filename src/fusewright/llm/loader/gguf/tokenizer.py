@@ -1,65 +1,80 @@
-"""A transformers tokenizer from a file's metadata, and its end-of-generation tokens."""
+"""A transformers tokenizer that gives the ids that llama.cpp gives for a file's vocabulary."""
 
+import re
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import transformers
+from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-_UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
-_EOG_TEXTS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|endoftext|>")
+from fusewright.llm.loader.byte_level import decode_verbatim
+from fusewright.llm.loader.gguf.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
+from fusewright.llm.loader.gguf.vocab import Vocab
 
-# A file only names its pre-tokenizer. These are the patterns of the original tokenizers.
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_QWEN2 = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_LLAMA3 = _QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
-_PATTERNS = {
-    "gpt-2": (_GPT2,),
-    **dict.fromkeys(("smollm", "starcoder", "refact"), (r"\p{N}", _GPT2)),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), (_QWEN2,)),
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), (_LLAMA3,)),
-}
+_SPACE = "▁"
+_ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 
 
 def build_tokenizer(metadata: Mapping[str, Any]) -> Any | None:
-    fields = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
-    if not (tokens := fields.get("tokens")):
+    vocab = Vocab(metadata)
+    if not vocab.tokens:
         return None
-    ids = {token: i for i, token in reversed(list(enumerate(tokens)))}
-    if fields.get("model") not in ("gpt2", "llama"):
-        raise ValueError(f"its kind is {fields.get('model')!r}, and only gpt2 and llama are known")
-    core = (_byte_level if fields["model"] == "gpt2" else _sentence_piece)(fields, ids)
-    for token, kind in zip(tokens, fields.get("token_type", ()), strict=False):
-        if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED):
-            core.add_tokens([AddedToken(token, normalized=False, special=kind != _USER_DEFINED)])
-    roles = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
-    named = {
-        f"{role}_token": tokens[fields[f"{key}_token_id"]]
-        for role, key in roles.items()
-        if f"{key}_token_id" in fields
-    }
-    usual = fields["model"] == "llama" or _PATTERNS.get(fields.get("pre", "")) == (_LLAMA3,)
-    if fields.get("add_bos_token", usual) and "bos_token" in named:
-        special = [("start", fields["bos_token_id"])]
-        core.post_processor = processors.TemplateProcessing(single="start $A", special_tokens=special)
-    template = metadata.get("tokenizer.chat_template")
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **named)
+    if (kind := vocab.fields.get("model")) not in ("gpt2", "llama"):
+        raise ValueError(f"its kind is {kind!r}, and only gpt2 and llama are known")
+    if steps := [key for key, value in vocab.fields.items() if key.startswith("normalizer.") and value]:
+        raise ValueError(f"tokenizer.ggml.{steps[0]} is not supported")
+
+    added = _added_tokens(vocab, str(metadata.get("general.name", "")))
+    if vocab.is_sentence_piece:
+        core, add_bos = _sentence_piece(vocab), True
+    else:
+        pre = _pre_tokenizer(vocab)
+        core, add_bos = _byte_level(vocab, pre), pre.add_bos
+        decode_verbatim(core, (token.content for token in added))
+    core.add_tokens(added)
+    core.post_processor = _post_processor(vocab, add_bos)
+
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, chat_template=_chat_templates(metadata)
+    )
+    for attribute, role in _ROLES.items():  # the constructor would make each special, whatever its type
+        if (index := vocab.special_id(role)) is not None:
+            setattr(tokenizer, attribute, vocab.tokens[index])
+    return tokenizer
 
 
-def _byte_level(fields: Mapping[str, Any], ids: dict[str, int]) -> Tokenizer:
-    if (patterns := _PATTERNS.get(fields.get("pre", "gpt-2"))) is None:
-        raise ValueError(f"its pre-tokenizer is {fields['pre']!r}, and only {', '.join(_PATTERNS)} are known")
-    merges = [
-        (merge[0] + merge[1:].partition(" ")[0], merge[1:].partition(" ")[2])
-        for merge in fields.get("merges", ())
+def _added_tokens(vocab: Vocab, model_name: str) -> list[AddedToken]:
+    """Those that are matched in the text before it is split. Phi-3's swallow the whitespace after them."""
+    is_phi3 = re.search("phi-?3", model_name, re.IGNORECASE) is not None
+    return [
+        AddedToken(
+            token,
+            normalized=False,
+            special=kind != TokenType.USER_DEFINED,
+            rstrip=is_phi3 and token not in ("<unk>", "<s>", "<|endoftext|>"),
+        )
+        for token, kind in zip(vocab.tokens, vocab.types, strict=True)
+        if kind in (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
     ]
-    core = Tokenizer(models.BPE(ids, merges, ignore_merges=patterns == (_LLAMA3,)))
-    if patterns == (_QWEN2,):
-        core.normalizer = normalizers.NFC()
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
+
+
+def _pre_tokenizer(vocab: Vocab) -> PreTokenizer:
+    if not (name := vocab.fields.get("pre")):
+        message = "the GGUF file names no pre-tokenizer, so 'default' is used, which may degrade the output"
+        warnings.warn(f"{message}; convert the model again, or pass tokenizer=", stacklevel=2)
+        name = "default"
+    if name not in PRE_TOKENIZERS:
+        raise ValueError(f"its pre-tokenizer is {name!r}, and only {', '.join(PRE_TOKENIZERS)} are known")
+    return PRE_TOKENIZERS[name]
+
+
+def _byte_level(vocab: Vocab, pre: PreTokenizer) -> Tokenizer:
+    ranked = dict.fromkeys(vocab.fields.get("merges", ()))  # a repeated merge keeps its first rank
+    merges = [(merge[: (cut := merge.index(" ", 1))], merge[cut + 1 :]) for merge in ranked]
+    core = Tokenizer(models.BPE(vocab.ids, merges, ignore_merges=pre.ignore_merges))
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pre.patterns]
     core.pre_tokenizer = pre_tokenizers.Sequence(
         [*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
     )
@@ -67,27 +82,54 @@ def _byte_level(fields: Mapping[str, Any], ids: dict[str, int]) -> Tokenizer:
     return core
 
 
-def _sentence_piece(fields: Mapping[str, Any], ids: dict[str, int]) -> Tokenizer:
-    """It has no list of merges: two pieces merge if they make a third, the highest-scoring first."""
-    scores, spaced = fields["scores"], fields.get("add_space_prefix", True)
-    pairs = [(token[:cut], token[cut:]) for token in ids for cut in range(1, len(token))]
-    merges = [pair for pair in pairs if pair[0] in ids and pair[1] in ids]
-    merges.sort(key=lambda pair: (-scores[ids["".join(pair)]], ids["".join(pair)], ids[pair[0]]))
-    unknown = fields["tokens"][fields.get("unknown_token_id", 0)]
-    core = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first" if spaced else "never", split=False)
-    steps = [
-        decoders.Replace("▁", " "),
-        decoders.ByteFallback(),
-        decoders.Fuse(),
-        decoders.Strip(" ", int(spaced)),
-    ]
-    core.decoder = decoders.Sequence(steps)
+def _sentence_piece(vocab: Vocab) -> Tokenizer:
+    unknown = vocab.tokens[vocab.special_id("unknown") or 0]
+    core = Tokenizer(
+        models.BPE(vocab.ids, _merges_by_score(vocab), unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    )
+    # A normalizer runs on each stretch between added tokens, so every one of them gets the prefix.
+    prefix = [normalizers.Prepend(_SPACE)] if vocab.fields.get("add_space_prefix", True) else []
+    core.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])
+    core.decoder = decoders.Sequence(
+        [
+            decoders.Replace(_SPACE, " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", len(prefix)),
+        ]
+    )
     return core
 
 
-def eos_token_ids(metadata: Mapping[str, Any]) -> list[int]:
-    """A file names one or two, and llama.cpp knows the others by their text."""
-    named = [metadata.get(f"tokenizer.ggml.{role}_token_id") for role in ("eos", "eot", "eom")]
-    known = [i for i, token in enumerate(metadata.get("tokenizer.ggml.tokens", ())) if token in _EOG_TEXTS]
-    return sorted({token for token in (*named, *known) if isinstance(token, int)})
+def _merges_by_score(vocab: Vocab) -> list[tuple[str, str]]:
+    """SentencePiece has no list: two pieces merge if they make a third, the highest-scoring first."""
+    ids, scores = vocab.ids, vocab.per_token("scores", 0.0)
+
+    def rank(pair: tuple[str, str]) -> tuple[float, int, int]:
+        # Runs of spaces share one score, and a tie goes to the leftmost pair: so a run grows from its left.
+        merged = "".join(pair)
+        return -scores[ids[merged]], ids[merged] if merged.strip(_SPACE) else len(scores), -len(pair[0])
+
+    pairs = ((token[:cut], token[cut:]) for token in ids for cut in range(1, len(token)))
+    return sorted((pair for pair in pairs if pair[0] in ids and pair[1] in ids), key=rank)
+
+
+def _post_processor(vocab: Vocab, add_bos: bool) -> processors.TemplateProcessing:
+    ids = {}
+    for role, default in (("bos", add_bos), ("eos", False)):
+        index, asked = vocab.special_id(role), vocab.fields.get(f"add_{role}_token")
+        if asked and index is None:
+            raise ValueError(f"it sets add_{role}_token, but has no valid {role}_token_id")
+        if index is not None and (default if asked is None else asked):
+            ids[role] = index
+    template = [part for part in ("bos", "$A", "eos") if part == "$A" or part in ids]
+    return processors.TemplateProcessing(single=template, special_tokens=list(ids.items()))
+
+
+def _chat_templates(metadata: Mapping[str, Any]) -> str | dict[str, str] | None:
+    """Given several by name, transformers picks `tool_use` for a call with tools."""
+    key = "tokenizer.chat_template"
+    named = {name.removeprefix(f"{key}."): v for name, v in metadata.items() if name.startswith(f"{key}.")}
+    if not named:
+        return metadata.get(key)
+    return named | {"default": metadata[key]} if key in metadata else named
