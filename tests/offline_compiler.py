@@ -104,7 +104,7 @@ def run_prefill(runner, length):
 
     item = WorkItem(Request([0] * (length + 3), 256, SamplingParams()), length % 3, length)
     assert PagePool(runner.allocator).reserve(item.request.pages, item.end)
-    forward(runner.model, PrefillSteps(runner, [item], runner._layer_slots))
+    forward(runner.model, PrefillSteps(runner, [item], runner._prefill_plan))
 
 
 def run_decode(runner, rows, has_long_row=False):

@@ -38,8 +38,8 @@ def test_bench_times_each_scenario_against_its_baselines(name, run, monkeypatch)
     assert code == 0, err
     results = json.loads(out)["results"]
     assert results and all(r["name"] == name and min([r["ours"], *r["rivals"].values()]) > 0 for r in results)
-    assert name == "quantized" or all(r["rivals"] for r in results)
-    assert name in ("attention", "quantized") or all(r["rivals"]["eager"] > 0 for r in results)
+    assert name in ("batching", "quantized") or all(r["rivals"] for r in results)
+    assert name in ("attention", "batching", "quantized") or all(r["rivals"]["eager"] > 0 for r in results)
     assert name != "sweep" or {r["case"].split()[0] for r in results} == set(specs())
 
 

@@ -12,7 +12,7 @@ PACKAGE = ROOT / "src" / "fusewright"
 # A part imports only itself and the parts of earlier layers.
 LAYERS = ["runtime", "ops", "nn optim webgpu", "testing llm hf", "__init__", "bench", "cli", "__main__"]
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts.split()}
-ONLY_FOR_BENCH = {"liger_kernel", "matplotlib"}  # which does without them
+ONLY_FOR_BENCH = {"liger_kernel", "matplotlib", "vllm"}  # which does without them
 
 
 def imports():

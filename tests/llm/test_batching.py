@@ -216,7 +216,7 @@ def test_a_full_cache_preempts_and_changes_no_token(path, small_pages, monkeypat
 
 def test_windowed_layers_give_pages_back(path, small_pages):
     settings = {**SMALLEST, "model_type": "mistral", "sliding_window": 10}
-    (model, llm), prompt = load(settings, cache_gib=gib(2)), token_ids(62)
+    (model, llm), prompt = load(settings, cache_gib=gib(2)), token_ids(63)
     assert_near_best(model, [prompt], [llm.generate(prompt, max_new_tokens=4, logprobs=0)], 3e-5)
 
 
@@ -334,3 +334,16 @@ def test_nothing_compiles_or_is_captured_after_warmup(monkeypatch):
 def test_bad_engine_settings_are_named(name, value):
     with pytest.raises((TypeError, ValueError), match=f"load: {name} must"):
         load(**{name: value})
+
+
+def test_warmup_between_two_reads_of_a_stream_changes_nothing(path):
+    _, llm = load()
+    stream = llm.stream([1], max_new_tokens=4, logit_bias=dict.fromkeys(range(100, 260), -99))
+    next(stream)
+    llm.warmup(2)
+    list(stream)
+    assert stream.completion == llm.generate(
+        [1], max_new_tokens=4, logit_bias=dict.fromkeys(range(100, 260), -99)
+    )
+    with pytest.raises(ValueError, match="warmup: max_batch must be from 1 to 256"):
+        llm.warmup(0)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import recordings
+from support import GPU
 
 MARKS = {"reference": (), "triton": pytest.mark.kernels, "webgpu": pytest.mark.webgpu}
 
@@ -11,6 +12,10 @@ MARKS = {"reference": (), "triton": pytest.mark.kernels, "webgpu": pytest.mark.w
 @pytest.mark.parametrize("case", recordings.CASES)
 def test_as_released(case, backend):
     found, recorded = recordings.run(case, backend), np.load(recordings.FILE)
-    np.testing.assert_allclose(found.pop("logits"), recorded[f"{case} {backend} logits"], rtol=0, atol=3e-5)
+    # Quantising on a GPU rounds a few ties the other way than it did on the CPU that made the recording.
+    tolerance = 3e-3 if GPU and backend == "triton" and "/" in case else 3e-5
+    np.testing.assert_allclose(
+        found.pop("logits"), recorded[f"{case} {backend} logits"], rtol=0, atol=tolerance
+    )
     for name, tokens in found.items():
         assert tokens.tolist() == recorded[f"{case} {backend} {name}"].tolist(), name

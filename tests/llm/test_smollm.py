@@ -42,7 +42,7 @@ def test_bfloat16_is_as_close_to_float32_as_transformers_own(model, prefill):
     llm = fw.load(SMOLLM, dtype="bfloat16")
     ids = llm.tokenizer(" ".join((ROOT / "LICENSE").read_text().split()))["input_ids"][:1024]
     exact = their_logits(model, ids).double().log_softmax(-1)
-    with kernels("decode_attention_kernel" if prefill == 1 else "attention_kernel"):
+    with kernels("decode_attention_kernel" if prefill == 1 else "paged_attention_kernel"):
         ours = llm.logits(ids, prefill=prefill)
     rounded = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.bfloat16).to(DEVICE)
     our_kl, their_kl = (

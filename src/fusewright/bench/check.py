@@ -108,10 +108,12 @@ def check_decode(
         return plain, exact
 
     ids = torch.randint(settings["vocab_size"], (70,), generator=torch.Generator().manual_seed(0)).tolist()
-    prompts = [ids[:1], ids[:7]]
+    # Two rows go on for a second step. The first step has over 16, which take other kernels.
+    prompts = [ids[:1], ids[:7], *[[token] for token in ids[1:16]]]
+    lengths: Any = [{"max_new_tokens": 2 if row < 2 else 1} for row in range(len(prompts))]
     with poisoned_outputs():
         ours = llm.logits(ids, prefill=68).to(dtype)
-        completions = llm.generate_batch(prompts, max_new_tokens=2)
+        completions = llm.generate_batch(prompts, per_prompt=lengths)
     logits = Difference.between("logits", ours, *transformers_logits(ids))
     logit_gap = 0.0
     for prompt, completion in zip(prompts, completions, strict=True):

@@ -58,7 +58,7 @@ TARGETS = {
     "llama-3.2-1b": {SHORT.label: 1030},
 }
 SAMPLED_SHARE = 0.95
-STARTUP_SECONDS = {"empty": 30, "warm": 5}
+STARTUP_SECONDS = {"empty": 6, "warm": 5}
 
 
 def jobs(

@@ -42,9 +42,19 @@ def dispatcher(
         return run_triton
     layer_key = (q.device, q.dtype, q.shape[1], k.shape[1], q.shape[3], options.causal)
     shape_key = (q.shape, k.shape, q.stride(), k.stride(), v.stride())
+    is_supported: bool | None = None
+    qkv_start = 0 if run_cudnn is forward else 4  # among the arguments
 
     def run(*args: Any) -> Any:
+        nonlocal is_supported
         if not is_enabled():
+            return run_triton(*args)
+        if is_supported is None:  # asked only now, because PyTorch says no while a flag is off
+            params = torch.backends.cuda.SDPAParams(
+                *args[qkv_start : qkv_start + 3], None, 0.0, options.causal, True
+            )
+            is_supported = torch.backends.cuda.can_use_cudnn_attention(params)
+        if not is_supported:
             return run_triton(*args)
         for arg in args:
             if isinstance(arg, Tensor) and arg.data_ptr() % 16:
@@ -80,9 +90,6 @@ def is_eligible(q: Tensor, k: Tensor, v: Tensor, mask: Any, cu_seqlens: Any, opt
         and q.numel() * seqlen_k >= MIN_WORK
         and q.shape[3] <= 128
         and not any(Operand(x).needs_copy for x in (q, k, v))
-        and torch.backends.cuda.can_use_cudnn_attention(
-            torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, options.causal, True)
-        )
     )
 
 

@@ -46,15 +46,28 @@ class Tile(NamedTuple):
 def config(
     x: Tensor, linears: Sequence[Linear], target: Target, *, gated: bool = False, can_split: bool = False
 ) -> Tile:
+    """By a search on an H100, over the dense projections of Qwen2.5-1.5B. Other GPUs get a tile that fits."""
     (M, K), N = x.shape, sum(linear.weight.shape[0] for linear in linears)
+
+    def num_tiles(block_m: int) -> int:
+        return cdiv(M, block_m) * cdiv(N, 64)
+
+    block_m = min(M, 128)
     if x.itemsize == 4 or not target.has_large_smem:
         tile = Tile(min(M, 64), 32 if gated else 64, 128 // x.itemsize, num_warps=4, num_stages=2)
-    else:
-        tile = Tile(min(M, 128), 64, 64, num_warps=4, num_stages=4)
+    elif gated:  # two CTAs share an SM
+        tile = Tile(block_m, 64, 64, num_warps=8 if M >= 128 else 4, num_stages={32: 5, 64: 4}.get(M, 3))
+    elif M > 128 and num_tiles(block_m) > 16 * target.num_sms:
+        tile = Tile(block_m, 256, 64, num_warps=8, num_stages=4)
+    elif num_tiles(block_m) > target.num_sms:
+        tile = Tile(block_m, 64, 64 if M >= 128 else 128, num_warps=4, num_stages=4)
+    else:  # one wave of CTAs, each with a deep pipeline. A short K fills the GPU better with small tiles.
+        if not can_split or K < 4096:
+            block_m = next(size for size in (32, 64, 128) if num_tiles(size) <= target.num_sms)
+        tile = Tile(block_m, 64, 128, num_warps=4, num_stages=4 if block_m == 128 else 6)
     if can_split:
-        num_tiles = cdiv(M, tile.block_m) * cdiv(N, tile.block_n)
         tile = tile._replace(
-            split_k=clamp(2 * target.num_sms // num_tiles, 1, min(cdiv(K, 4 * tile.block_k), 8))
+            split_k=clamp(target.num_sms // num_tiles(tile.block_m), 1, clamp(K // 256, 1, 8))
         )
     return tile._replace(use_pdl=target.supports_pdl)
 
@@ -109,15 +122,15 @@ def batched_gemm_kernel(
     pdl_launch_dependents(TILE.use_pdl)
     pid_n, split, split_k = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     w, bias, out, N = w0, b0, out0, out_features[0]
-    if out1 is not None:  # only pointers differ between the branches, so that the loop is compiled once
+    if out1 is not None:  # by pointers and not by branches, so that the loop is compiled once
         start1 = tl.cdiv(out_features[0], TILE.block_n)
         start2 = start1 + tl.cdiv(out_features[1], TILE.block_n)
+        which = (pid_n >= start1).to(tl.int32) + (pid_n >= start2)
         if b0 is not None:
-            bias = tl.where(pid_n < start1, b0, tl.where(pid_n < start2, b1, b2))
-        w = tl.multiple_of(tl.where(pid_n < start1, w0, tl.where(pid_n < start2, w1, w2)), 16)
-        out = tl.multiple_of(tl.where(pid_n < start1, out0, tl.where(pid_n < start2, out1, out2)), 16)
-        N = tl.where(pid_n < start1, N, tl.where(pid_n < start2, out_features[1], out_features[2]))
-        pid_n -= tl.where(pid_n < start1, 0, tl.where(pid_n < start2, start1, start2))
+            bias = _select_pointer(which, b0, b1, b2)
+        w, out = _select_pointer(which, w0, w1, w2), _select_pointer(which, out0, out1, out2)
+        N = tl.where(which == 0, N, tl.where(which == 1, out_features[1], out_features[2]))
+        pid_n -= tl.where(which == 0, 0, tl.where(which == 1, start1, start2))
 
     m, n = block_indices(tl.program_id(0), TILE.block_m), block_indices(pid_n, TILE.block_n)
     NUM_STEPS: tl.constexpr = (K + TILE.block_k - 1) // TILE.block_k
@@ -138,6 +151,13 @@ def batched_gemm_kernel(
         acc = silu(acc) * (acc_up if b1 is None else acc_up + tl.load(b1 + n, mask=n < N)[:, None])
     offsets = (m[None, :] * split_k + split) * N + n[:, None]
     tl.store(out + offsets, acc, mask=(m < M)[None, :] & (n < N)[:, None])
+
+
+@triton.jit
+def _select_pointer(which: Scalar, a: Pointer, b: Pointer, c: Pointer) -> Pointer:
+    """As integers, because AMD's back end cannot merge pointers. All three must be 16-byte aligned."""
+    address = tl.where(which == 0, a.to(tl.int64), tl.where(which == 1, b.to(tl.int64), c.to(tl.int64)))
+    return tl.multiple_of(address.to(a.dtype), 16)
 
 
 @triton.jit

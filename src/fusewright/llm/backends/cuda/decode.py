@@ -1,6 +1,8 @@
 """The decode step, as fused launches over buffers that never move."""
 
+import contextlib
 import math
+from collections.abc import Callable, Sequence
 
 import torch
 import triton
@@ -14,6 +16,7 @@ from fusewright.llm.models.forward import forward
 from fusewright.llm.models.spec import RopeSpec
 from fusewright.llm.models.weights import Attention
 from fusewright.ops.quantized_linear import QuantizedWeight, dequant
+from fusewright.runtime import cuda_driver
 from fusewright.runtime.language import Pointer, Scalar, block_indices, pdl_launch_dependents
 from fusewright.runtime.launch import DeferredLaunch, Launch, deferred_launches
 from fusewright.runtime.layout import cdiv
@@ -138,3 +141,25 @@ class DecodeSteps:
 
     def _cos_sin(self, rope: RopeSpec) -> Tensor:
         return self.buffers.get(rope, 2, 2 * len(rope.inv_freq), dtype=torch.float32)
+
+
+class DecodeGraph:
+    """One bucket's step. It is launched kernel by kernel until it has been captured, and always on a CPU."""
+
+    def __init__(self, launches: Sequence[DeferredLaunch], can_capture: bool) -> None:
+        self.launches, self._can_capture = launches, can_capture
+        self._replay: Callable[[], None] | None = None
+
+    def run(self) -> None:
+        if self._replay is not None:
+            self._replay()
+            return
+        self._launch_all()
+        if self._can_capture:  # now that the launches are direct, it takes about a millisecond
+            # If another thread synchronises the device meanwhile, the next step tries again.
+            with contextlib.suppress(RuntimeError):
+                self._replay = cuda_driver.capture(self._launch_all)
+
+    def _launch_all(self) -> None:
+        for launch, tensors in self.launches:
+            launch(*tensors)

@@ -11,8 +11,8 @@ has a long row, and only that row's programs then work.
 A second, tiny launch merges the splits. Leaving that to the last program to finish measured no faster on an
 H100 at 256 positions, and 7% slower for the whole step at 8,300.
 
-Tiles are aligned, so each lies in one page, whose address is in the row table. q and k are rounded once, after
-RoPE, and the softmax weights to the cache's dtype for their matmul. Scores are in base 2, and
+Tiles are aligned, so each lies in one page, whose address is in the row table. q and k are rounded once,
+after RoPE, and the softmax weights to the cache's dtype for their matmul. Scores are in base 2, and
 partial results stay float32.
 """
 
@@ -66,9 +66,12 @@ def config(spec: AttentionSpec, rows: int, kv: PagedKV, target: Target) -> Confi
     block_d, group = mma_size(spec.head_dim), spec.num_heads // spec.num_kv_heads
     # A single row does best when a split is one large tile, all of it loaded before the wait. In a batch
     # such CTAs crowd out the projections around them.
-    num_warps = 8 if rows == 1 and target.shared_memory > 2**17 else 4
+    is_small, has_large_tiles = rows <= MAX_SMALL_BATCH, target.shared_memory > 2**17
+    if is_small:
+        num_warps = 8 if rows == 1 and has_large_tiles else 4
+    else:  # with several waves of CTAs, small ones hide each other's latency
+        num_warps = 8 if rows * spec.num_kv_heads <= target.num_sms and has_large_tiles else 2
     block_n = min(16 if kv.dtype.itemsize == 4 else num_warps * 16 * 128 // max(block_d, 128), kv.page_size)
-    is_small = rows <= MAX_SMALL_BATCH
     return Config(
         spec.num_heads,
         spec.num_kv_heads,

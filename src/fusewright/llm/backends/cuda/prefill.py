@@ -28,15 +28,25 @@ def is_unpaged(items: Sequence[WorkItem]) -> bool:
     return not any(item.start for item in items) and max(item.count for item in items) >= MIN_UNPAGED_TOKENS
 
 
+class PrefillPlan:
+    """What is the same for every prefill of a model."""
+
+    def __init__(self, runner: TorchRunner) -> None:
+        self.max_short = projections.max_short_prefill(runner.model)
+        self.block = prefill_attention.tile_size(runner.allocator, target_of(runner.device))
+        # Each layer's `LayerSlot` is a tensor, and not a scalar argument, so that layers can share launches.
+        slots = [runner.allocator.slots[index] for index in range(len(runner.model.layers))]
+        self.layer_slots = torch.tensor(slots, dtype=torch.int64, device=runner.device).unbind()
+
+
 class PrefillSteps(TorchSteps):
-    def __init__(self, runner: TorchRunner, items: Sequence[WorkItem], layer_slots: Sequence[Tensor]) -> None:
-        """`layer_slots` has each layer's `LayerSlot` as a tensor, so that layers can share a launch."""
-        self._layer_slots = layer_slots
+    def __init__(self, runner: TorchRunner, items: Sequence[WorkItem], plan: PrefillPlan) -> None:
+        self._layer_slots = plan.layer_slots
         offsets = [0, *accumulate(item.count for item in items)]
-        super().__init__(runner, items, projections.for_prefill(runner.model, offsets[-1]))
+        super().__init__(runner, items, projections.for_prefill(runner.model, offsets[-1], plan.max_short))
         self._target, self._is_unpaged = target_of(runner.device), is_unpaged(items)
         self._buffers = Buffers(offsets[-1], runner.dtype, runner.device, zeroed=False)
-        self._block = prefill_attention.tile_size(runner.allocator, self._target)
+        self._block = plan.block
         table, self._num_tiles = prefill_attention.build_table(items, runner.allocator, self._block)
         self._table = runner.upload(torch.from_numpy(table))
         self._cu_seqlens = (

@@ -69,12 +69,12 @@ def for_decode(model: Model, buffers: Buffers, target: Target) -> "DecodeProject
     return (DecodeProjections if buffers.rows <= 16 else BatchedProjections)(model, buffers, target)
 
 
-def for_prefill(model: Model, num_tokens: int) -> TorchProjections:
-    is_short = num_tokens <= max_short_prefill(model)
-    return ShortPrefillProjections(model, num_tokens) if is_short else TorchProjections(model)
+def for_prefill(model: Model, num_tokens: int, max_short: int) -> TorchProjections:
+    return ShortPrefillProjections(model, num_tokens) if num_tokens <= max_short else TorchProjections(model)
 
 
 def max_short_prefill(model: Model) -> int:
+    """In tokens."""
     if model.norm.weight.itemsize != 2 or any(_any_quantized(layer.linears) for layer in model.layers):
         return 0
     intermediate_size = max(layer.mlp.intermediate_size for layer in model.spec.layers)
@@ -239,7 +239,10 @@ class BatchedProjections(DecodeProjections):
     def norm_qkv(self, x: Tensor, attention: Attention) -> tuple[Tensor, Tensor, Tensor]:
         x, linears = self._norm(x, attention.norm), (attention.q, attention.k, attention.v)
         outs = self._buffers.qkv(attention.spec)
-        if len({getattr(linear.weight, "format", None) for linear in linears}) == 1:
+        formats = {getattr(linear.weight, "format", None) for linear in linears}
+        tensors = [t.data for linear in linears for t in (linear.weight, linear.bias) if t is not None]
+        # Shared weights may be views of one flat buffer, at any offset.
+        if len(formats) == 1 and not any(tensor.data_ptr() % 16 for tensor in tensors):
             batched_gemm.linears(x, linears, outs, self.target)
         else:
             for linear, out in zip(linears, outs, strict=True):

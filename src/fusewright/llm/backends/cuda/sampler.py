@@ -128,12 +128,12 @@ def next_token_kernel(
     pdl_wait(USE_PDL)
     if position < 0:
         return
+    # Selected as integers, because AMD's back end cannot merge pointers.
+    adjusted = row_table.as_pointer(tl.where(address != 0, address, logits.to(tl.int64)), tl.float32)
+    adjusted += tl.where(address != 0, 2, index) * vocab_size
     logits += index * vocab_size
     maxima += index * CHUNKS.per_row
     raw_maxima += index * CHUNKS.per_row
-    adjusted = logits
-    if address != 0:
-        adjusted = row_table.as_pointer(address, tl.float32) + 2 * vocab_size
     is_valid = tl.max(load_chunk_max(raw_maxima, vocab_size, CHUNKS)) < INFINITY_KEY
     scores = (adjusted, 1, vocab_size)
     if is_valid & (temperature != 0):

@@ -1,0 +1,63 @@
+"""Times vLLM's offline engine: `python vllm_worker.py FOLDER`. Its interpreter needs no Fusewright.
+
+The folder holds a model's config.json, and calls.json, a list of calls. The seconds that each takes are
+written to seconds.json.
+"""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+# By default vLLM reports usage, finds its own address by a route to a public host, and listens everywhere.
+STAY_LOCAL = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_LOOPBACK_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_IB_DISABLE": "1",
+}
+
+
+def _rendezvous_through_a_file(folder: Path) -> None:
+    from vllm.v1.executor import uniproc_executor
+
+    uniproc_executor.get_open_port = lambda: 0
+    uniproc_executor.get_distributed_init_method = lambda *_: (folder / "rendezvous").as_uri()
+
+
+def main(folder: Path) -> None:
+    import vllm
+
+    job = json.loads((folder / "calls.json").read_bytes())
+    # With a fixed KV cache, the utilisation only says how much of the GPU must be free at the start.
+    llm = vllm.LLM(
+        str(folder),
+        load_format="dummy",
+        skip_tokenizer_init=True,
+        gpu_memory_utilization=0.05,
+        **job["engine"],
+    )
+    seconds = []
+    for call in job["calls"]:
+        prompts = [{"prompt_token_ids": prompt} for prompt in call["prompts"]]
+        common = {"temperature": 0, "ignore_eos": True, "detokenize": False, "logprobs": call["logprobs"]}
+        params = [vllm.SamplingParams(max_tokens=count, **common) for count in call["new_tokens"]]
+        start = time.perf_counter()
+        outputs = llm.generate(prompts, params, use_tqdm=False)
+        seconds.append(time.perf_counter() - start)
+        if [len(output.outputs[0].token_ids) for output in outputs] != call["new_tokens"]:
+            raise RuntimeError("vLLM generated another number of tokens")
+    (folder / "seconds.json").write_text(json.dumps({"version": vllm.__version__, "seconds": seconds}))
+    llm.llm_engine.engine_core.shutdown()
+
+
+if __name__ in ("__main__", "__mp_main__"):  # the second is the engine's own process
+    os.environ.update(STAY_LOCAL, VLLM_WORKER_MULTIPROC_METHOD="spawn")
+    _rendezvous_through_a_file(Path(sys.argv[1]))
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
