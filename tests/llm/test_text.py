@@ -15,7 +15,7 @@ import fusewright as fw
 from fusewright.llm.api.options import resolve
 from fusewright.llm.engine.request import SamplingParams
 from fusewright.llm.text.detokenizer import IncrementalDetokenizer
-from fusewright.llm.text.prompts import PromptProcessor
+from fusewright.llm.text.tokenizer import Tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +27,7 @@ def detokenize(text, stop=(), tokenizer=None, preceding=""):
     """The detokenizer's text after each token."""
     tokenizer = tokenizer or byte_tokenizer()
     before, ids = (tokenizer.encode(part, add_special_tokens=False) for part in (preceding, text))
-    detokenizer, history = IncrementalDetokenizer(PromptProcessor(tokenizer, 0, 0).decode, stop, before), []
+    detokenizer, history = IncrementalDetokenizer(Tokenizer(tokenizer), stop, before), []
     for count, token in enumerate(ids, 1):
         detokenizer.extend([token], last=count == len(ids))
         history.append(detokenizer.text)

@@ -2,7 +2,7 @@
 
 import bisect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from fusewright.llm.backends.device import DeviceModel
 from fusewright.llm.engine.core import Engine, forked_error
 from fusewright.llm.engine.loop import EngineLoop
 from fusewright.llm.text.detokenizer import IncrementalDetokenizer
-from fusewright.llm.text.prompts import Prompt, PromptProcessor
+from fusewright.llm.text.prompts import PROGRAM_ROLES, Prompt, PromptProcessor, is_chat
 from fusewright.runtime.checks import Checks
 
 MAX_BATCH = 256
@@ -42,10 +42,11 @@ class EngineConfig:
 class Frontend:
     def __init__(
         self, model: DeviceModel, tokenizer: Any | None, generation_config: Mapping[str, Any],
-        max_context: int, config: EngineConfig,
+        max_context: int, config: EngineConfig, end_of_turn: int | None = None,
     ) -> None:  # fmt: skip
         self.model, self.generation_config, self.config = model, generation_config, config
         self.prompts = PromptProcessor(tokenizer, model.weights.spec.vocab_size, max_context)
+        self._end_of_turn = end_of_turn  # a further end token, for answers to chat prompts
         self._engines: dict[str, Engine] = {}
 
     def engine(self) -> Engine:
@@ -70,19 +71,30 @@ class Frontend:
         prompts, engine = self.prompts, self.engine()
         if options.stop:
             prompts.require_tokenizer("stop")
-        tokens = prompts.encode(prompt, options.chat_template_kwargs)
+        tokens = prompts.encode(
+            prompt,
+            options.chat_template_kwargs,
+            allow_special_tokens=options.allow_special_tokens,
+            # Special tokens that are kept in answers go back to the model as it wrote them.
+            trusted_roles=PROGRAM_ROLES if options.skip_special_tokens else (*PROGRAM_ROLES, "assistant"),
+        )
         detokenizer = stop_checker = None
         if prompts.tokenizer is not None:
-            decode = partial(prompts.decode, skip_special_tokens=options.skip_special_tokens)
+            tokenizer = prompts.require_tokenizer("text")
+            continued = not is_chat(prompt) or options.chat_template_kwargs.get("continue_final_message")
+            context = tokens if continued else ()  # a new message opens without a space
             new = partial(
-                IncrementalDetokenizer, decode, options.stop, tokens if isinstance(prompt, str) else ()
+                IncrementalDetokenizer, tokenizer, options.stop, context, options.skip_special_tokens
             )
             detokenizer, stop_checker = new(), _stop_checker(new()) if options.stop else None
         max_new_tokens = self._max_new_tokens(len(tokens), options)
         if max_new_tokens:  # one that the caller has not set ends where the cache does
             needed = len(tokens) + (0 if options.max_new_tokens is None else max_new_tokens - 1)
             max_new_tokens = min(max_new_tokens, self.require_cache(engine, needed) + 1 - len(tokens))
-        return TextRequest(tokens, max_new_tokens, options.params(index), stop_checker, detokenizer)
+        params = options.params(index)
+        if self._end_of_turn is not None and is_chat(prompt) and not options.ignore_eos:
+            params = replace(params, stop_token_ids=params.stop_token_ids | {self._end_of_turn})
+        return TextRequest(tokens, max_new_tokens, params, stop_checker, detokenizer)
 
     def require_cache(self, engine: Engine, positions: int) -> int:
         """Raise unless one sequence of that length fits `cache_gib`. Returns the longest that does."""

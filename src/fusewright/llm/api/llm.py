@@ -14,7 +14,7 @@ from fusewright.llm.api.options import GenerateKwargs
 from fusewright.llm.api.outputs import Completion, Stream, TextRequest
 from fusewright.llm.engine.core import Engine
 from fusewright.llm.engine.request import Probe, Request, SamplingParams, non_finite_logits
-from fusewright.llm.text.prompts import Prompt
+from fusewright.llm.text.prompts import Prompt, is_chat
 from fusewright.runtime.checks import Checks
 
 
@@ -87,7 +87,6 @@ class LLM:
     def score(self, prompts: Sequence[Prompt]) -> list[list[float]]:
         """For each prompt, the log-probability of each of its tokens after the first."""
         prompts, probes = _as_list(Checks("score"), "prompts", prompts, "a list of prompts"), []
-        self._frontend.engine()  # a forked child is refused before it can wait for the tokenizer
         for index, prompt in enumerate(prompts):
             with _naming_prompt(index, len(prompts)):
                 tokens = self._frontend.prompts.encode(prompt, {})
@@ -105,6 +104,11 @@ class LLM:
 
         The first `prefill` tokens go through prefill, and the rest through the decode step, one at a time.
         """
+        if isinstance(token_ids, (str, bytes)) or is_chat(token_ids):
+            raise TypeError("logits takes token ids, not text or messages; pass llm.tokenizer.encode(text)")
+        if not isinstance(token_ids, (list, tuple, range)) and getattr(token_ids, "ndim", None) != 1:
+            got = list(token_ids.shape) if hasattr(token_ids, "shape") else type(token_ids).__name__
+            Checks("logits").fail("token_ids", "be a list or a 1-D tensor of token ids", got, TypeError)
         tokens = self._frontend.prompts.check_ids(token_ids)
         Checks("logits").integer("prefill", prefill, 0)
         out = torch.empty(len(tokens), self.config.vocabulary, dtype=torch.float32, device="cpu")

@@ -1,20 +1,23 @@
 """`fusewright.load`: from a source to a model on a device."""
 
 import functools
+import importlib.util
 import logging
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from fusewright.llm.api.config import summarize
 from fusewright.llm.api.frontend import MAX_BATCH, EngineConfig, Frontend
+from fusewright.llm.api.generation_config import check_generation_config
 from fusewright.llm.api.llm import LLM
-from fusewright.llm.api.options import warn_of_unsupported
 from fusewright.llm.backends.device import DeviceModel, TorchDeviceModel
 from fusewright.llm.backends.webgpu import backend as webgpu
 from fusewright.llm.loader.checkpoint import Checkpoint
 from fusewright.llm.loader.files import Files
+from fusewright.llm.loader.generation import with_eos_token
 from fusewright.llm.loader.sources import open_checkpoint
 from fusewright.llm.loader.tokenizer import load_tokenizer
 from fusewright.llm.loader.weights import HostWeights
@@ -45,9 +48,9 @@ def load(
     """Load a Llama, Mistral, Qwen2 or Qwen3 model for generation.
 
     Args:
-        source: a Hub name, a folder, a `.gguf` file (on the Hub, `owner/repository/file.gguf`), or a
-            transformers model. A model is left unchanged, and shares those of its weights that already
-            have the wanted device and dtype.
+        source: a Hub name, a folder, a GGUF file (on the Hub, `owner/repository:Q4_K_M` or
+            `owner/repository/file.gguf`), or a transformers model. A model is left unchanged, and shares
+            those of its weights that already have the wanted device and dtype.
         device: `cpu`, `cuda`, `cuda:N`, `webgpu`, or `auto`: CUDA if Triton works there, else a hardware
             WebGPU adapter, else PyTorch.
         dtype: `auto` is the checkpoint's own on a GPU, and float32 on a CPU.
@@ -73,8 +76,11 @@ def load(
     checkpoint = open_checkpoint(source, revision)
     if max_context is not None:
         _check.integer("max_context", max_context, 1, checkpoint.spec.max_positions)
-    warn_of_unsupported(checkpoint.generation_config)
-    tokenizer = _find_tokenizer(tokenizer, checkpoint)
+    check_generation_config(checkpoint.generation_config, checkpoint.generation_config_source)
+    given_tokenizer, tokenizer = tokenizer is not None, _find_tokenizer(tokenizer, checkpoint)
+    generation_config, end_of_turn = _end_tokens(
+        checkpoint, tokenizer.eos_token_id if given_tokenizer else None
+    )
 
     weights = HostWeights(checkpoint.spec, checkpoint.family.names, checkpoint.open_tensors())
     if quantize is not None:
@@ -91,7 +97,7 @@ def load(
             _warn_of_reference_path(target)
         model = TorchDeviceModel(weights, target, chosen, share=checkpoint.in_memory)
     frontend = Frontend(
-        model, tokenizer, checkpoint.generation_config, max_context or model.max_context, settings
+        model, tokenizer, generation_config, max_context or model.max_context, settings, end_of_turn
     )
     return LLM(frontend, summarize(checkpoint.spec))
 
@@ -140,9 +146,24 @@ def _find_tokenizer(given: Any, checkpoint: Checkpoint) -> Any | None:
     return given
 
 
+def _end_tokens(checkpoint: Checkpoint, eos_token: int | None) -> tuple[Mapping[str, Any], int | None]:
+    """The generation config and the end token for chats alone, given the end token of `tokenizer=`.
+
+    A model in memory stops where its own `generate` would, but an answer must not run on past its turn.
+    One that names no end token is meant not to stop.
+    """
+    config = checkpoint.generation_config
+    if checkpoint.in_memory:
+        return config, None if config.get("eos_token_id") in (None, []) else eos_token
+    return with_eos_token(dict(config), eos_token), None
+
+
 @functools.cache  # so that it is said once
 def _warn_of_reference_path(device: torch.device) -> None:
-    on_cpu = "the fused kernels need a CUDA GPU, or any other GPU and `pip install 'fusewright[webgpu]'`"
+    if importlib.util.find_spec("wgpu") is None:
+        on_cpu = "the fused kernels need a CUDA GPU, or any other GPU and `pip install 'fusewright[webgpu]'`"
+    else:
+        on_cpu = "no GPU was found that the fused kernels can use, through CUDA or WebGPU"
     reason = on_cpu if device.type == "cpu" else triton_unavailable_reason(device)
     if reason:
         logging.getLogger("fusewright").warning("Running on the slower PyTorch reference path: %s.", reason)

@@ -16,22 +16,11 @@ from fusewright.runtime.checks import Checks
 
 DEFAULT_TOP_K = 50  # what transformers samples with when nothing says otherwise
 
-# Settings of a generation config that we do not apply, each with the value at which it does nothing.
-_UNSUPPORTED = {
-    "num_beams": 1,
-    "no_repeat_ngram_size": 0,
-    "min_length": 0,
-    "min_new_tokens": 0,
-    "typical_p": 1.0,
-    "epsilon_cutoff": 0.0,
-    "eta_cutoff": 0.0,
-    "bad_words_ids": [],
-    "suppress_tokens": [],
-    "begin_suppress_tokens": [],
-    "sequence_bias": [],
-    "forced_bos_token_id": None,
-    "forced_eos_token_id": None,
-}
+# What `resolve` reads from a generation config.
+CHECKPOINT_SETTINGS = frozenset(
+    "do_sample temperature top_k top_p min_p repetition_penalty max_new_tokens max_length stop_strings"
+    " eos_token_id".split()
+)
 
 
 class GenerateKwargs(TypedDict, total=False):
@@ -52,6 +41,7 @@ class GenerateKwargs(TypedDict, total=False):
     stop_token_ids: Sequence[int] | None
     ignore_eos: bool | None
     skip_special_tokens: bool | None
+    allow_special_tokens: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
 
 
@@ -63,6 +53,8 @@ class Options:
     max_length: int | None  # prompt included; only a checkpoint sets it
     stop: tuple[str, ...]
     skip_special_tokens: bool
+    allow_special_tokens: bool
+    ignore_eos: bool
     chat_template_kwargs: Mapping[str, Any]
 
     def params(self, index: int) -> SamplingParams:
@@ -71,30 +63,28 @@ class Options:
         return replace(self.sampling, seed=int.from_bytes(digest))
 
 
-def warn_of_unsupported(generation_config: Mapping[str, Any]) -> None:
-    if ignored := [
-        name for name, off in _UNSUPPORTED.items() if generation_config.get(name) not in (None, off)
-    ]:
-        warnings.warn(f"these generation settings are not applied: {', '.join(ignored)}", stacklevel=3)
-
-
 def resolve(
-    kwargs: Mapping[str, Any], generation_config: Mapping[str, Any], vocab_size: int = 2**24
+    kwargs: Mapping[str, Any],
+    generation_config: Mapping[str, Any],
+    vocab_size: int = 2**24,
+    owner: str = "generate",
 ) -> Options:
-    check = Checks("generate")
+    check = Checks(owner)
     if unknown := [name for name in kwargs if name not in GenerateKwargs.__annotations__]:
         check.fail(
             "an option", f"be one of {', '.join(GenerateKwargs.__annotations__)}", unknown[0], TypeError
         )
     given = {name: value for name, value in kwargs.items() if value is not None}
     stored = {name: value for name, value in generation_config.items() if value is not None}
+    if stored.get("do_sample", False) not in (True, False):
+        check.fail("do_sample", "be true or false", repr(stored["do_sample"]), TypeError)
     stored["temperature"] = stored.get("temperature", 1.0) if stored.get("do_sample") else 0.0
-    stored["stop"] = stored.get("stop_strings", ())
     get = {**stored, **given}.get
 
-    filters = Filters.checked(
-        check, get("temperature", 0), get("top_k", DEFAULT_TOP_K), get("top_p"), get("min_p")
-    )
+    top_k = get("top_k", DEFAULT_TOP_K)
+    if isinstance(top_k, numbers.Integral) and top_k == -1:  # off, as in vLLM and llama.cpp
+        top_k = 0
+    filters = Filters.checked(check, get("temperature", 0), top_k, get("top_p"), get("min_p"))
     if filters.temperature == 0 and "temperature" not in given and given.keys() & {"top_k", "top_p", "min_p"}:
         warnings.warn("top_k, top_p and min_p do nothing in greedy decoding; set a temperature", stacklevel=4)
     penalty = get("repetition_penalty", 1.0)
@@ -110,13 +100,14 @@ def resolve(
         seed = int(torch.randint(2**62, (), device="cpu")) if filters.temperature else 0
     check.integer("seed", seed, -(2**64), 2**64)
 
-    stop = get("stop", ())
+    stop_name = "stop" if "stop" in given else "stop_strings"
+    stop = get(stop_name, ())
     stop = (stop,) if isinstance(stop, str) else stop
     if not isinstance(stop, (list, tuple, set)) or not all(isinstance(text, str) for text in stop):
-        check.fail("stop", "be a string or a list of strings", repr(stop), TypeError)
+        check.fail(stop_name, "be a string or a list of strings", repr(stop), TypeError)
     if "" in stop:
-        check.fail("stop", "hold no empty string", repr(stop))
-    for name in ("ignore_eos", "skip_special_tokens"):
+        check.fail(stop_name, "hold no empty string", repr(stop))
+    for name in ("ignore_eos", "skip_special_tokens", "allow_special_tokens"):
         if not isinstance(given.get(name, False), bool):
             check.fail(name, "be True or False", repr(given[name]), TypeError)
     if not isinstance(template := given.get("chat_template_kwargs", {}), Mapping):
@@ -125,7 +116,7 @@ def resolve(
     eos_ids = stored.get("eos_token_id", ())
     eos_ids = [eos_ids] if isinstance(eos_ids, numbers.Integral) else eos_ids
     if not isinstance(eos_ids, (list, tuple)) or not all(isinstance(i, numbers.Integral) for i in eos_ids):
-        check.fail("the checkpoint's eos_token_id", "be an integer or a list of them", repr(eos_ids))
+        check.fail("eos_token_id", "be an integer or a list of them", repr(eos_ids))
     stop_token_ids = _token_ids(check, "stop_token_ids", given.get("stop_token_ids", ()), vocab_size)
     sampling = SamplingParams(
         *filters,
@@ -136,15 +127,16 @@ def resolve(
         logprobs=min(int(given["logprobs"]), vocab_size) if "logprobs" in given else None,
         stop_token_ids=frozenset(stop_token_ids).union(() if given.get("ignore_eos") else eos_ids),
     )
-    skip_special_tokens = given.get("skip_special_tokens", True)
     return Options(
-        sampling,
-        int(seed),
-        get("max_new_tokens"),
-        get("max_length"),
-        tuple(stop),
-        skip_special_tokens,
-        template,
+        sampling=sampling,
+        seed=int(seed),
+        max_new_tokens=get("max_new_tokens"),
+        max_length=get("max_length"),
+        stop=tuple(stop),
+        skip_special_tokens=given.get("skip_special_tokens", True),
+        allow_special_tokens=given.get("allow_special_tokens", False),
+        ignore_eos=given.get("ignore_eos", False),
+        chat_template_kwargs=template,
     )
 
 

@@ -1,44 +1,114 @@
 """Tokens to text as they arrive, without broken characters or the start of a stop string."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+
+from fusewright.llm.text.stop_strings import StopStrings
+from fusewright.llm.text.tokenizer import Tokenizer
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a character decode to
+_CONTEXT = 4  # tokens, which hold at least one character's bytes
+_MAX_WINDOW = 16
 
 
 class IncrementalDetokenizer:
-    """The text of one completion. `text` only ever grows.
-
-    A token's text can depend on its neighbours: a character may span several, and some tokenizers drop
-    the space that opens a text. So new tokens are decoded behind a few that are already known.
-    """
+    """The text of one completion. `text` only ever grows, and is the same however the tokens are chunked."""
 
     def __init__(
-        self, decode: Callable[[Sequence[int]], str], stop: Sequence[str], preceding: Sequence[int] = ()
+        self,
+        tokenizer: Tokenizer,
+        stop: Sequence[str],
+        prompt: Sequence[int] = (),
+        skip_special_tokens: bool = True,
     ) -> None:
         self.text = ""
-        self.stopped = False
-        self._decode, self._stop = decode, stop
-        self._pending = ""  # decoded, but perhaps the start of a stop string
-        self._window = list(preceding[-8:])
-        self._num_complete = len(self._window)  # tokens of the window
-        self._num_emitted = len(self._decode(self._window))  # characters of the window
+        self._window = _DecodeWindow(tokenizer, prompt, skip_special_tokens)
+        self._stop = StopStrings(stop) if stop else None
+        self._skipped = tokenizer.special_tokens if skip_special_tokens else {}
+
+    @property
+    def stopped(self) -> bool:
+        return self._stop is not None and self._stop.found
 
     def extend(self, tokens: list[int], *, last: bool) -> None:
-        self._window += tokens
-        decoded = self._decode(self._window)
-        whole = decoded if last else decoded.rstrip(_INCOMPLETE)
-        delta = whole[self._num_emitted :]
-        self._num_emitted += len(delta)
-        if delta and whole == decoded:
-            self._window = self._window[self._num_complete :]
-            self._num_complete, self._num_emitted = len(self._window), len(self._decode(self._window))
-        self._emit(self._pending + delta, last)
+        window, stop, start = self._window, self._stop, 0
+        if stop is None:
+            self.text += window.advance(tokens, last=last)
+            return
+        for index, token in enumerate(tokens):
+            if token in self._skipped:
+                self.text += stop.feed(window.advance(tokens[start:index]), window.tentative())
+                self.text += stop.feed_skipped(self._skipped[token])
+                start = index + 1
+        self.text += stop.feed(window.advance(tokens[start:], last=last), window.tentative(), last=last)
 
-    def _emit(self, pending: str, last: bool) -> None:
-        end = len(pending)
-        if found := [at for stop in self._stop if (at := pending.find(stop)) >= 0]:
-            end, self.stopped = min(found), True
-        elif self._stop and not last:
-            end = next((i for i in range(end) if any(s.startswith(pending[i:]) for s in self._stop)), end)
-        self.text += pending[:end]
-        self._pending = pending[end:]
+
+class _DecodeWindow:
+    """Decodes new tokens behind a few known ones, since a token's text depends on its neighbours.
+
+    A character may span tokens, and some tokenizers drop the space that opens a text. With byte fallback one
+    invalid byte turns its whole run of byte tokens into U+FFFD, so a run is settled only once it has ended.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special_tokens: bool) -> None:
+        self._tokenizer, self._skip_special_tokens = tokenizer, skip_special_tokens
+        self._prompt = self._window = self._tail(prompt)
+        self._byte_run: list[int] = []
+        self._offset: int | None = None  # of the window's unread text; None until some has been read
+
+    def advance(self, tokens: list[int], *, last: bool = False) -> str:
+        """The text that `tokens` add and that no later token can change."""
+        end = len(tokens)
+        while end and not last and not self._ends_byte_run(tokens[end - 1]):
+            end -= 1
+        if not end and not last:
+            self._byte_run += tokens
+            return ""
+        self._window, self._byte_run = self._window + self._byte_run + tokens[:end], tokens[end:]
+        decoded, offset = self._read(self._window)
+        settled = decoded[offset:] if last else decoded[offset:].removesuffix(_INCOMPLETE)
+        if settled:
+            self._offset = offset + len(settled)
+            if len(self._window) > _MAX_WINDOW:
+                self._window = self._tail(self._window)
+                self._offset -= len(decoded) - len(self._decode(self._window))
+        return settled
+
+    def tentative(self) -> str:
+        """The whole characters of an open byte run, which are final if the answer ends here."""
+        if not self._byte_run:
+            return ""
+        decoded, offset = self._read(self._window + self._byte_run)
+        return decoded[offset:].rstrip(_INCOMPLETE)
+
+    def _read(self, tokens: list[int]) -> tuple[str, int]:
+        decoded = self._decode(tokens)
+        return decoded, self._answer_offset(tokens, decoded) if self._offset is None else self._offset
+
+    def _answer_offset(self, tokens: list[int], decoded: str) -> int:
+        known = self._decode(self._prompt)
+        if decoded.startswith(known):
+            return len(known)
+        if known.endswith(_INCOMPLETE):  # the answer completes the prompt's last character
+            shorter = (self._decode(self._prompt[:-count]) for count in range(1, _CONTEXT))
+            return max(_common_length(decoded, text) for text in (known, *shorter))
+        # An invalid byte of the answer has spoilt the byte run that ends the prompt.
+        return len(decoded) - len(self._decode(tokens[len(self._prompt) :]))
+
+    def _tail(self, tokens: Sequence[int]) -> list[int]:
+        """Enough context for what follows, without cutting a byte run."""
+        start, count = len(tokens), 0
+        while start and count < _CONTEXT:
+            start -= 1
+            count += self._ends_byte_run(tokens[start])
+        return list(tokens[start:])
+
+    def _ends_byte_run(self, token: int) -> bool:
+        return self._tokenizer.ends_byte_run(token, self._skip_special_tokens)
+
+    def _decode(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode(tokens, self._skip_special_tokens)
+
+
+def _common_length(first: str, second: str) -> int:
+    shorter = min(len(first), len(second))
+    return next((i for i in range(shorter) if first[i] != second[i]), shorter)

@@ -1,35 +1,55 @@
 """The three kinds of prompt, turned into checked token ids."""
 
-import threading
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from fusewright.llm.text.chat_template import DATA_KWARGS, ChatTemplate, Message
+from fusewright.llm.text.escaping import SpecialTokenEscaper
+from fusewright.llm.text.tokenizer import Tokenizer
 from fusewright.runtime.checks import INTEGERS
 
-Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+Prompt = str | Sequence[int] | Sequence[Message]
+
+PROGRAM_ROLES = ("system", "developer")  # the program writes these, and may put control tokens in them
+
+_CHUNK = 2**15  # characters that are counted at a time
+_CUT_SLACK = 32  # more tokens than a cut between chunks adds
+
+
+class PromptTooLongError(ValueError):
+    """The prompt does not fit the context."""
+
+
+def is_chat(prompt: Any) -> bool:
+    return isinstance(prompt, (list, tuple)) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
 class PromptProcessor:
-    """Threads may share one. All use of the tokenizer goes through its lock, as that is not thread-safe."""
+    """Threads may share one. It holds no lock."""
 
     def __init__(self, tokenizer: Any | None, vocab_size: int, max_context: int) -> None:
         self.tokenizer, self.vocab_size, self.max_context = tokenizer, vocab_size, max_context
-        self._lock = threading.RLock()
+        self._tokenizer = None if tokenizer is None else Tokenizer(tokenizer)
+        self._escaper = None if self._tokenizer is None else SpecialTokenEscaper(self._tokenizer)
 
-    def encode(self, prompt: Any, template_kwargs: Mapping[str, Any]) -> list[int]:
-        is_chat = isinstance(prompt, (list, tuple)) and prompt and isinstance(prompt[0], Mapping)
-        if is_chat or isinstance(prompt, str):
-            with self._lock:
-                text = self._render(prompt, template_kwargs) if is_chat else prompt
-                prompt = self._tokenize(text, add_special_tokens=not is_chat)
+    def encode(
+        self,
+        prompt: Any,
+        template_kwargs: Mapping[str, Any],
+        *,
+        allow_special_tokens: bool = False,
+        trusted_roles: Collection[str] = PROGRAM_ROLES,
+    ) -> list[int]:
+        """Special tokens in messages stay text, except in `trusted_roles` or with `allow_special_tokens`."""
+        if is_chat(prompt):
+            prompt = self._encode_chat(prompt, template_kwargs, allow_special_tokens, trusted_roles)
+        elif isinstance(prompt, str):
+            self._check_text(prompt)
+            prompt = self.require_tokenizer("a text prompt").encode_prompt(prompt)
         return self.check_ids(prompt)
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
-        with self._lock:  # cleaning up spaces would rewrite text that has already been streamed
-            return self.require_tokenizer("text").decode(
-                ids, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
-            )
+        return self.require_tokenizer("text").decode(ids, skip_special_tokens)
 
     def check_ids(self, ids: Any) -> list[int]:
         if getattr(ids, "ndim", None) == 1:
@@ -48,55 +68,55 @@ class PromptProcessor:
                 raise ValueError(f"token id {token} is outside the vocabulary of {self.vocab_size}")
         return [int(token) for token in ids]
 
-    def require_tokenizer(self, what: str) -> Any:
-        if self.tokenizer is None:
+    def require_tokenizer(self, what: str) -> Tokenizer:
+        if self._tokenizer is None:
             raise ValueError(f"{what} needs a tokenizer, and this model has none; pass tokenizer= to load")
-        return self.tokenizer
+        return self._tokenizer
+
+    def _encode_chat(
+        self, given: Sequence[Any], kwargs: Mapping[str, Any], allow_special: bool, trusted: Collection[str]
+    ) -> list[int]:
+        tokenizer, escaper = self.require_tokenizer("a chat prompt"), self._escaper
+        template = ChatTemplate(tokenizer.inner, kwargs)
+        messages = list(map(template.normalize, given))
+        text = template.render(messages, kwargs)
+        self._check_text(text)
+        template.warn_of_ignored(messages, kwargs, text)
+        if escaper is None or allow_special:
+            return tokenizer.encode(text)
+
+        escaped = [m if m["role"] in trusted else escaper.escape(m) for m in messages]
+        if kwargs.get("continue_final_message") and messages[-1]["role"] == "assistant":
+            escaped[-1] = messages[-1]  # the program's own opening of the answer
+        data = {name: kwargs[name] for name in DATA_KWARGS if name in kwargs}
+        escaped_data = escaper.escape(data)
+        if (escaped, escaped_data) == (messages, data):
+            return tokenizer.encode(text)
+        return escaper.encode(template.render(escaped, {**kwargs, **escaped_data}))
 
     def _check_length(self, length: int) -> None:
         if length == 0:
             raise ValueError("the prompt is empty")
         if length > self.max_context:
-            raise ValueError(f"the prompt has {length} tokens, more than the context of {self.max_context}")
-
-    def _tokenize(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        if not text:
-            return []  # not even the start token that the tokenizer would add
-        tokenizer = self.require_tokenizer("a text prompt")
-        if len(text) > 16 * self.max_context and len(text) > self._longest_token * self.max_context:
-            raise ValueError(
-                f"the prompt has {len(text)} characters, too many for the context of {self.max_context}"
+            raise PromptTooLongError(
+                f"the prompt has {length} tokens, more than the context of {self.max_context}"
             )
+
+    def _check_text(self, text: str) -> None:
+        """Tokenizing takes over 100 bytes a character, so a text that may not fit is counted in chunks."""
+        if not text:
+            raise ValueError("the prompt is empty")
+        tokenizer, count = self.require_tokenizer("a text prompt"), 0
         try:
-            text.encode()
+            size = len(text.encode())
         except UnicodeEncodeError as error:
             raise ValueError(f"the prompt is not valid Unicode at character {error.start}") from None
-        return tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
-
-    @cached_property
-    def _longest_token(self) -> int:
-        return max(map(len, self.require_tokenizer("a text prompt").get_vocab()))
-
-    def _render(self, messages: Sequence[Any], template_kwargs: Mapping[str, Any]) -> str:
-        tokenizer = self.require_tokenizer("a chat prompt")
-        for message in messages:
-            if (
-                not isinstance(message, Mapping)
-                or "role" not in message
-                or not message.keys() & {"content", "tool_calls"}
-            ):
-                raise ValueError(
-                    f"a chat message must be a dict with a role and content, got {message!r:.80}"
+        if size <= max(_CHUNK, self.max_context):
+            return
+        for cuts, start in enumerate(range(0, len(text), _CHUNK), 1):
+            count += len(tokenizer.encode(chunk := text[start : start + _CHUNK]))
+            if count - cuts * _CUT_SLACK > self.max_context:
+                raise PromptTooLongError(
+                    f"the prompt has {len(text)} characters, too many for the context of {self.max_context}"
+                    f" tokens: the first {start + len(chunk)} already make {count} tokens"
                 )
-        if not tokenizer.chat_template and "chat_template" not in template_kwargs:
-            raise ValueError(
-                "this model has no chat template; give it plain text (--raw on the command line)"
-            )
-        settings = {
-            "add_generation_prompt": not template_kwargs.get("continue_final_message"),
-            **template_kwargs,
-        }
-        try:
-            return tokenizer.apply_chat_template(list(messages), **{**settings, "tokenize": False})
-        except Exception as error:  # a template can raise anything
-            raise ValueError(f"the chat template refused the messages: {error}") from error

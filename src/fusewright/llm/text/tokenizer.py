@@ -1,0 +1,44 @@
+"""What the generator asks of a transformers tokenizer."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+_BYTE_FALLBACK = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+
+
+class Tokenizer:
+    """Threads share one without a lock, so a long prompt holds up no stream and a fork inherits none.
+
+    That is safe because these calls only read the tokenizer, once its truncation and padding are off.
+    """
+
+    def __init__(self, inner: Any) -> None:
+        self.inner = inner
+        self.special_tokens: dict[int, str] = {
+            index: token.content for index, token in inner.added_tokens_decoder.items() if token.special
+        }
+        # The first call is also the one that turns truncation and padding off.
+        self._adds_bos = self.encode("", add_special_tokens=True)[:1] == [inner.bos_token_id]
+
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        return self.inner(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """With the tokenizer's start token, unless the text brings its own, as a rendered chat does."""
+        ids = self.encode(text, add_special_tokens=True)
+        is_doubled = self._adds_bos and ids[1:2] == ids[:1] and text.startswith(self.inner.bos_token)
+        return ids[1:] if is_doubled else ids
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        # Cleaning up spaces would rewrite text that has already been streamed.
+        return self.inner.decode(
+            ids, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
+        )
+
+    def ends_byte_run(self, token: int, skip_special_tokens: bool) -> bool:
+        """False for a byte-fallback token, and for one that decoding leaves out."""
+        if token in self.special_tokens:
+            return not skip_special_tokens
+        piece = self.inner.convert_ids_to_tokens(token)
+        return piece is not None and not _BYTE_FALLBACK.fullmatch(piece)
