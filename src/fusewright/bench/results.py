@@ -9,6 +9,13 @@ from rich.table import Table
 
 FORMAT = 1  # of the JSON document
 
+_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\t\n"}
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters spelled out, so that a terminal shows them and obeys none."""
+    return text.translate(_CONTROLS)
+
 
 class Mismatch(Exception):
     """A correctness check failed, so the case is not timed."""

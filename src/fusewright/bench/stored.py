@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from fusewright.bench.results import FORMAT, Result
+from fusewright.bench.results import FORMAT, Result, printable
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Run:
 def read(path: Path) -> Run:
     """Accepts any encoding that a shell redirection produces: UTF-8 or UTF-16, with or without a BOM."""
     try:
-        document = json.loads(path.read_bytes())
+        document = _printable(json.loads(path.read_bytes()))
         if document["format"] != FORMAT:
             raise ValueError(f"its format is {document['format']!r}, and this version reads {FORMAT}")
         names = [field.name for field in fields(Result)]
@@ -56,3 +56,12 @@ def read(path: Path) -> Run:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"{path} is not what `fusewright bench --json` writes: {cause}") from error
     return run
+
+
+def _printable(value: Any) -> Any:
+    """A file may come from anyone, and each of its strings may be shown."""
+    if isinstance(value, dict):
+        return {printable(key): _printable(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_printable, value))
+    return printable(value) if isinstance(value, str) else value
