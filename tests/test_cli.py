@@ -1,17 +1,22 @@
 import dataclasses
+import io
 import json
 import math
+import os
 import shutil
+import sys
 
 import pytest
 import torch
 from models import build, byte_tokenizer
-from support import DEVICE, DTYPES, GPU, KERNELS, kernels, python
+from support import DEVICE, DTYPES, GPU, KERNELS, ROOT, kernels, python
 
 import fusewright as fw
 from fusewright.bench.results import Job, Result
-from fusewright.cli import bench, check
+from fusewright.cli import bench, build_parser, check, main, parser, selection
+from fusewright.cli.stdin import read_messages
 from fusewright.ops import specs
+from fusewright.ops.quantized_linear.weight import BITS
 from fusewright.runtime.backend import requested_backend
 
 
@@ -38,6 +43,89 @@ def test_a_prompt_file_saved_on_windows(run, folder, encoding):
     assert piped[:2] == run("generate", folder, "é\nb\nc", "--max-new-tokens", "9")[:2]
 
 
+def test_piped_text_goes_before_the_prompt(run, folder, monkeypatch):
+    sent, stream = [], fw.Chat.stream
+    monkeypatch.setattr(fw.Chat, "stream", lambda c, text, **k: sent.append(text) or stream(c, text, **k))
+    for prompt, piped in [(["Sum up."], b"one\ntwo\n"), ([], b"one\n"), (["Sum up."], b"\n")]:
+        assert run("generate", folder, "-n", "1", *prompt, stdin=piped)[0] == 0
+    assert sent == ["one\ntwo\n\nSum up.", "one\n", "Sum up."]
+
+
+def test_flags_reach_load_and_the_options(run, folder, monkeypatch):
+    seen, load, stream = {}, fw.load, fw.Chat.stream
+    monkeypatch.setattr(fw, "load", lambda source, **k: seen.update(k) or load(source, device="cpu"))
+    monkeypatch.setattr(fw.Chat, "stream", lambda c, text, **k: seen.update(k) or stream(c, text, **k))
+    flags = "--max-tokens 2 --dtype bf16 --revision v2 --cache-gib 0.5 --presence-penalty 1 --top-k -1"
+    code, _, err = run("generate", folder, "Hi", *flags.split(), "--frequency-penalty", "-1", "--no-think")
+    wanted = {"max_new_tokens": 2, "dtype": "bfloat16", "revision": "v2", "cache_gib": 0.5, "top_k": -1}
+    wanted |= {"presence_penalty": 1, "frequency_penalty": -1}
+    assert code == 0 and {name: seen[name] for name in wanted} == wanted
+    assert seen["chat_template_kwargs"] == {"enable_thinking": False} and "--no-think does nothing" in err
+
+
+def test_the_parsers_choices_are_the_librarys():
+    assert parser.QUANTIZATIONS == tuple(BITS) and set(parser.DTYPE_ALIASES.values()) == set(selection.DTYPES)
+    assert build_parser().parse_args(["check", "--dtype", "fp16"]).dtype == "float16"
+
+
+@pytest.mark.parametrize("command", [(), ("generate",), ("bench",)])
+def test_help_does_not_import_torch(command):
+    done = python("-X", "importtime", "-m", "fusewright", *command, "--help")
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.stdout.startswith("usage: fusewright") and "argparse" in imported
+    assert not imported & {"torch", "transformers", "numpy", "rich"}
+
+
+@pytest.mark.parametrize(("code", "shown"), [(0x1B, r"\x1b"), (0x07, r"\x07"), (0x08, r"\x08")])
+def test_a_models_control_characters_reach_a_pipe_and_no_terminal(run, folder, monkeypatch, code, shown):
+    [token], stream = byte_tokenizer().encode(chr(code), add_special_tokens=False), fw.LLM.stream
+    monkeypatch.setattr(fw.LLM, "stream", lambda *a, **k: stream(*a, **k, logit_bias={token: 100}))
+    assert run("generate", folder, "Hi", "--raw", "-n", "2")[1] == chr(code) * 2 + "\n"
+    monkeypatch.setattr(sys, "stdout", terminal := io.StringIO())
+    terminal.isatty = lambda: True
+    assert main(["generate", folder, "Hi", "--raw", "-n", "2"]) == 0
+    assert terminal.getvalue() == shown * 2 + "\n"
+
+
+def test_escape_codes_in_files_are_spelled_out(run, tmp_path):
+    document, code = json.loads((ROOT / "tests/data/bench-format-1.json").read_bytes()), "\x1b[2J\x9b"
+    document["machine"]["dtype"] = code
+    document["results"][0] |= {"case": code, "rivals": {code: 1.0}}
+    (file := tmp_path / "run.json").write_text(json.dumps(document))
+    outputs = [run("bench", "--from", file, *flags)[1] for flags in ((), ("--markdown",))]
+    for text in (*outputs, run("bench", "--from", tmp_path, "--plot", tmp_path / code / "a.png")[2]):
+        assert r"\x1b[2J\x9b" in text and not {"\x1b", "\x9b"} & set(text)
+
+
+def test_chat_has_help_and_says_what_to_do_when_the_context_is_full(run, folder):
+    typed = b"/help\none\ntwo\n/reset\none\n"
+    code, _, err = run("chat", folder, "--max-context", "16", "--ignore-eos", stdin=typed)
+    assert code == 1 and "/exit" in err and err.count("has filled the context; /reset") == 2
+    assert "earlier turns count towards the context; /reset" in err
+
+
+@pytest.mark.skipif(not hasattr(os, "openpty"), reason="needs a pseudo-terminal")
+@pytest.mark.parametrize(
+    ("typed", "message"),
+    [("  a\n\n  b\n", "  a\n\n  b"), ('"""a\n/reset\nb"""\n', "a\n/reset\nb"), ("a\n/exit\n", "a")],
+)
+def test_pasted_lines_are_one_message(monkeypatch, typed, message):
+    keyboard, terminal = os.openpty()
+    with open(keyboard, "wb", buffering=0) as keys, open(terminal) as stdin:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        keys.write(typed.encode())
+        assert next(read_messages(["/exit", "/reset"])) == message
+
+
+@pytest.mark.parametrize("installed", [True, False])
+def test_only_a_missing_package_is_recommended(monkeypatch, caplog, installed):
+    from fusewright.llm.api import loading
+
+    monkeypatch.setattr(loading.importlib.util, "find_spec", lambda name: object() if installed else None)
+    loading._warn_of_reference_path.__wrapped__(torch.device("cpu"))
+    assert "reference path" in caplog.text and ("pip install" in caplog.text) != installed
+
+
 def test_a_tokenizer_whose_limit_is_text_is_refused_by_name(run, folder, tmp_path):
     file = shutil.copytree(folder, tmp_path / "model") / "tokenizer_config.json"
     file.write_text(json.dumps({**json.loads(file.read_text()), "model_max_length": "2048"}))
@@ -57,6 +145,8 @@ def test_chat_keeps_history_resets_and_survives_an_error(run, folder):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
+        (("generate", "MODEL"), "there is no prompt"),
+        (("generate", "MODEL", "Hi", "--raw", "--no-think"), "--no-think needs the chat template"),
         (("generate", "MODEL", " "), "the prompt is empty"),
         (("generate", "MODEL", "Hi", "--top-p", "2"), "top_p must be from 0 to 1"),
         (

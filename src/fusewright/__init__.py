@@ -1,40 +1,39 @@
 """Fused GPU kernels for small models and small layers."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
-from fusewright import nn, optim, testing
-from fusewright.nn import expand_streams, reduce_streams
-from fusewright.ops import (
-    QuantizedWeight,
-    add_rms_norm,
-    attention,
-    cross_entropy,
-    dequantize,
-    ffn,
-    fourier_features,
-    gate_up_swiglu,
-    linear_cross_entropy,
-    linear_gelu,
-    mhc_post,
-    mhc_pre,
-    qkv_projection,
-    quantize,
-    quantized_linear,
-    rms_norm,
-    rope,
-    sample,
-    sinkhorn,
-    stream_mix,
-    swiglu,
-    top_k,
-)
-from fusewright.runtime.backend import backend
-
 if TYPE_CHECKING:
-    from fusewright import webgpu
+    from fusewright import nn, optim, testing, webgpu
     from fusewright.hf import PatchReport, patch, unpatch
     from fusewright.llm import LLM, Chat, Completion, Stream, load
+    from fusewright.nn import expand_streams, reduce_streams
+    from fusewright.ops import (
+        QuantizedWeight,
+        add_rms_norm,
+        attention,
+        cross_entropy,
+        dequantize,
+        ffn,
+        fourier_features,
+        gate_up_swiglu,
+        linear_cross_entropy,
+        linear_gelu,
+        mhc_post,
+        mhc_pre,
+        qkv_projection,
+        quantize,
+        quantized_linear,
+        rms_norm,
+        rope,
+        sample,
+        sinkhorn,
+        stream_mix,
+        swiglu,
+        top_k,
+    )
+    from fusewright.runtime.backend import backend
 
 __version__ = "0.1.0"
 
@@ -79,15 +78,28 @@ __all__ = [
 ]
 
 
+# Names load on first use: PyTorch and transformers take seconds to import, and `--help` needs neither.
+_SUBMODULES = ("nn", "ops", "optim", "runtime", "testing", "webgpu")
+_HOMES = {  # the other public names are ops
+    "backend": "runtime.backend",
+    **dict.fromkeys(("expand_streams", "reduce_streams"), "nn"),
+    **dict.fromkeys(("PatchReport", "patch", "unpatch"), "hf"),
+    **dict.fromkeys(("LLM", "Chat", "Completion", "Stream", "load"), "llm"),
+}
+
+
 def __getattr__(name: str) -> Any:
-    if name == "webgpu":
-        return importlib.import_module("fusewright.webgpu")
-    # These import transformers, which takes seconds, so they load on first use.
-    if name in __all__:
-        subpackage = "hf" if name in ("PatchReport", "patch", "unpatch") else "llm"
-        return getattr(importlib.import_module(f"fusewright.{subpackage}"), name)
-    raise AttributeError(f"module 'fusewright' has no attribute {name!r}")
+    if name in _SUBMODULES:
+        return importlib.import_module(f"fusewright.{name}")
+    if name not in __all__:
+        raise AttributeError(f"module 'fusewright' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"fusewright.{_HOMES.get(name, 'ops')}"), name)
+    return value
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *__all__, *_SUBMODULES})
+
+
+if "torch" in sys.modules:  # then it costs little to register the operators now, as an exported program needs
+    importlib.import_module("fusewright.nn")

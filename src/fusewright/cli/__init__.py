@@ -1,30 +1,17 @@
 """The `fusewright` command."""
 
 import argparse
+import importlib
 import logging
 import os
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
-import fusewright
-from fusewright.cli import bench, check, generate
-from fusewright.cli.errors import USER_ERRORS, report
+from fusewright.cli.parser import build_parser
 
-
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
-
-
-def build_parser() -> Parser:
-    parser = Parser(prog="fusewright", description=fusewright.__doc__)
-    parser.add_argument("--version", action="version", version=f"fusewright {fusewright.__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (generate, check, bench):
-        module.add_commands(commands)
-    return parser
+__all__ = ["build_parser", "main"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -34,19 +21,28 @@ def main(argv: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors="replace")
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = _show_warning
-            return args.run(args)
+        return _run(args)
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return 130
+
+
+def _run(args: argparse.Namespace) -> int:
+    """PyTorch is imported from here on, so that `--help` and a mistyped flag need not wait for it."""
+    from fusewright.cli.errors import USER_ERRORS, report
+
+    def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+        report(message, "warning")
+
+    module, function = args.run
+    command = getattr(importlib.import_module(f"fusewright.cli.{module}"), function)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = show_warning
+            return command(args)
     except BrokenPipeError:  # the reader, such as `head`, closed the pipe
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except USER_ERRORS as error:
         report(error)
         return 1
-
-
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    report(message, "warning")

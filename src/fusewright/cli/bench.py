@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,7 +21,6 @@ from fusewright.bench.webgpu.cases import methods
 from fusewright.cli.errors import report
 from fusewright.cli.selection import (
     DTYPES,
-    add_selection_arguments,
     run_jobs,
     select_device,
     select_names,
@@ -42,26 +40,6 @@ def _scenario_jobs(name: str, dtype: torch.dtype, device: Any, baselines: bool) 
 SCENARIOS = ("attention", "hyper_connections", "pinn", "quantized", "sweep", "training")
 
 
-def add_commands(commands: Any) -> None:
-    bench = commands.add_parser("bench", help="time the kernels and the generator beside their rivals")
-    bench.set_defaults(run=_bench)
-    add_selection_arguments(bench, _known_names())
-    output_format = bench.add_mutually_exclusive_group()
-    output_format.add_argument("--json", action="store_true", help="print JSON in place of the table")
-    output_format.add_argument(
-        "--markdown", action="store_true", help="print a Markdown page in place of the table"
-    )
-    help_text = "also draw a chart, as .png, .svg or .pdf; bench.png by default"
-    bench.add_argument(
-        "--plot", type=Path, nargs="?", const=Path("bench.png"), metavar="FILE", help=help_text
-    )
-    help_text = "show what --json once printed, and measure nothing; may be repeated"
-    bench.add_argument("--from", dest="stored", type=Path, action="append", metavar="FILE", help=help_text)
-    help_text = "with --from, show only results whose `name: case` fits, with * for any text; may be repeated"
-    bench.add_argument("--case", dest="cases", action="append", metavar="PATTERN", help=help_text)
-    bench.add_argument("--no-rivals", dest="baselines", action="store_false", help="time only our own code")
-
-
 def _known_names() -> list[str]:
     return list(dict.fromkeys(["decode", *specs(), *SCENARIOS]))
 
@@ -70,7 +48,7 @@ def _known_webgpu_names() -> list[str]:
     return ["decode", "dispatch", "quantized", *methods()]
 
 
-def _bench(args: argparse.Namespace) -> int:
+def bench(args: argparse.Namespace) -> int:
     if args.plot:
         chart.check_destination(args.plot)
     if args.stored:

@@ -16,8 +16,6 @@ from fusewright.bench.webgpu.check import check_method
 from fusewright.cli.errors import report
 from fusewright.cli.selection import (
     DTYPES,
-    add_device_argument,
-    add_selection_arguments,
     run_jobs,
     select_device,
     select_names,
@@ -29,29 +27,20 @@ from fusewright.runtime.devices import WEBGPU
 from fusewright.webgpu import ComputeEngine
 
 
-def add_commands(commands: Any) -> None:
-    info = commands.add_parser("info", help="versions, devices, and which path would run")
-    info.set_defaults(run=_info)
-    add_device_argument(info)
-    check = commands.add_parser("check", help="compare every kernel with float64 on this machine")
-    check.set_defaults(run=_check)
-    add_selection_arguments(check, _known_names())
-
-
 def _known_names() -> list[str]:
     return list(dict.fromkeys(["decode", *specs(), *EXTRA_CHECKS]))
 
 
-def _info(args: argparse.Namespace) -> int:
-    info = machine.describe(select_device("info", args))
-    lines = {**info["versions"], **info["devices"], "backend": info["backend"]}
-    lines["path"] = f"{info['path']} on {info['device']}: {info['reason']}"
+def info(args: argparse.Namespace) -> int:
+    found = machine.describe(select_device("info", args))
+    lines = {**found["versions"], **found["devices"], "backend": found["backend"]}
+    lines["path"] = f"{found['path']} on {found['device']}: {found['reason']}"
     for name, value in lines.items():
         print(f"{name:<14}{value}")
     return 0
 
 
-def _check(args: argparse.Namespace) -> int:
+def check(args: argparse.Namespace) -> int:
     device = select_device("check", args, ["decode", *methods()])
     if isinstance(device, ComputeEngine):
         verdicts, where = _check_webgpu(args, device), f"on {device.adapter}"

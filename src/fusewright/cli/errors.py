@@ -4,11 +4,21 @@ import sys
 
 import torch
 
-from fusewright.bench.results import Mismatch
+from fusewright.bench.results import Mismatch, printable
 from fusewright.webgpu import NoAdapterError
 
-USER_ERRORS = (ValueError, TypeError, OSError, MemoryError, torch.OutOfMemoryError, Mismatch, NoAdapterError)
+USER_ERRORS = (
+    ValueError,
+    TypeError,
+    OSError,
+    FloatingPointError,
+    MemoryError,
+    torch.OutOfMemoryError,
+    Mismatch,
+    NoAdapterError,
+)
 
 
 def report(problem: object, kind: str = "error") -> None:
-    print(f"fusewright: {kind}: {' '.join(str(problem).split()) or type(problem).__name__}", file=sys.stderr)
+    line = printable(" ".join(str(problem).split()))  # it may quote a model's files
+    print(f"fusewright: {kind}: {line or type(problem).__name__}", file=sys.stderr)

@@ -1,8 +1,6 @@
 """`generate` and `chat`. Text goes to standard output, and everything else to standard error."""
 
 import argparse
-import codecs
-import io
 import sys
 import time
 from typing import Any
@@ -10,58 +8,29 @@ from typing import Any
 from rich.console import Console
 
 import fusewright
+from fusewright.bench.results import printable
 from fusewright.cli.errors import USER_ERRORS, report
-from fusewright.cli.selection import add_device_argument
-from fusewright.ops.quantized_linear.weight import BITS
+from fusewright.cli.parser import NUMERIC_OPTIONS
+from fusewright.cli.stdin import read_messages, read_prompt
 
-_NUMERIC_OPTIONS = {
-    "max_new_tokens": (int, "the most tokens to generate"),
-    "temperature": (float, "0 is greedy"),
-    "top_k": (int, "sample from the likeliest K tokens; 0 is off"),
-    "top_p": (float, "sample from the likeliest tokens that add up to P"),
-    "min_p": (float, "leave out tokens less than P times as likely as the best"),
-    "repetition_penalty": (float, "1 is off"),
-    "seed": (int, "the same seed gives the same text"),
-}
-
-
-def add_commands(commands: Any) -> None:
-    generate = commands.add_parser("generate", help="stream the answer to one prompt")
-    chat = commands.add_parser(
-        "chat", help="hold a conversation; /reset starts over, /exit or Ctrl-D ends it"
-    )
-    for parser, run in ((generate, _generate), (chat, _chat)):
-        parser.set_defaults(run=run)
-        parser.add_argument("model", metavar="MODEL", help="a Hub name, a folder or a .gguf file")
-        add_device_argument(parser)
-        parser.add_argument("--dtype", default="auto", help="auto, bfloat16, float16 or float32")
-        parser.add_argument("--quantize", choices=BITS, help="quantise the weights while loading")
-        parser.add_argument(
-            "--max-context", type=int, metavar="N", help="the most tokens of prompt and answer"
-        )
-        parser.add_argument(
-            "--tokenizer", metavar="SOURCE", help="a Hub name or folder, in place of the model's"
-        )
-        parser.add_argument("--system", metavar="TEXT", help="a system message")
-        options = parser.add_argument_group("generation (what is not given follows the checkpoint)")
-        for name, (kind, help_text) in _NUMERIC_OPTIONS.items():
-            options.add_argument(
-                f"--{name.replace('_', '-')}", type=kind, metavar="N" if kind is int else "X", help=help_text
-            )
-        options.add_argument(
-            "--stop", action="append", metavar="TEXT", help="end before this text; may be repeated"
-        )
-        options.add_argument("--ignore-eos", action="store_true", help="go on past end tokens")
-    generate.add_argument("prompt", metavar="PROMPT", help="the text, or - to read it from standard input")
-    generate.add_argument("--raw", action="store_true", help="continue the prompt without the chat template")
+_COMMANDS = {"/help": "show this", "/reset": "start over", "/exit": "end the chat, as Ctrl-D does"}
+_HELP = "\n".join(
+    [
+        *(f"{command:<8}{effect}" for command, effect in _COMMANDS.items()),
+        "Ctrl-C  drop the answer, or what you have typed",
+        'Pasted lines are one message. To type several, put """ before and after them.',
+    ]
+)
+_CONTEXT_FULL = "the conversation has filled the context; /reset starts over"
 
 
-def _generate(args: argparse.Namespace) -> int:
-    text = _read_input() if args.prompt == "-" else args.prompt
+def generate(args: argparse.Namespace) -> int:
+    text = read_prompt(args.prompt)
     if not (text if args.raw else text.strip()):
         raise ValueError("the prompt is empty")
-    if args.raw and args.system:
-        raise ValueError("--system needs the chat template, which --raw turns off")
+    if args.raw and (args.system or args.no_think):
+        flag = "--system" if args.system else "--no-think"
+        raise ValueError(f"{flag} needs the chat template, which --raw turns off")
     llm, options = _load_model(args)
     if not args.raw and not args.system and not llm.tokenizer.chat_template:
         report("this model has no chat template, so the prompt is continued as it stands", "note")
@@ -73,36 +42,50 @@ def _generate(args: argparse.Namespace) -> int:
     return 0
 
 
-def _chat(args: argparse.Namespace) -> int:
+def chat(args: argparse.Namespace) -> int:
     llm, options = _load_model(args)
     if not llm.tokenizer.chat_template:
         raise ValueError("this model has no chat template; use `fusewright generate --raw`")
-    chat, failed = llm.chat(args.system), False
-    while True:
-        if sys.stdin.isatty():
-            print("> ", end="", file=sys.stderr, flush=True)
-        line = sys.stdin.readline()
-        message = line.removeprefix("\N{BYTE ORDER MARK}").strip()
-        if not line or message == "/exit":
-            return int(failed and not sys.stdin.isatty())
-        try:
-            if message == "/reset":
-                chat = llm.chat(args.system)
-            elif message:
-                _print_stream(llm, chat.stream(message, **options))
-        except KeyboardInterrupt:
-            report("that turn was dropped", "note")
-        except BrokenPipeError:
-            raise
-        except USER_ERRORS as error:
-            report(error)
-            failed = True
+    if sys.stdin.isatty():
+        print("/help lists the commands.", file=sys.stderr)
+    conversation, failed = llm.chat(args.system), False
+    for message in read_messages(_COMMANDS):
+        if message == "/exit":
+            break
+        if message == "/help":
+            print(_HELP, file=sys.stderr)
+        elif message == "/reset":
+            conversation = llm.chat(args.system)
+        elif message:
+            failed |= not _answer(llm, conversation, message, options)
+    return int(failed and not sys.stdin.isatty())
+
+
+def _answer(llm: Any, conversation: Any, message: str, options: dict[str, Any]) -> bool:
+    """One turn. Returns False after an error, which the chat outlives."""
+    from fusewright.llm.text.prompts import PromptTooLongError
+
+    try:
+        _print_stream(llm, stream := conversation.stream(message, **options))
+        if stream.completion.prompt_tokens + len(stream.token_ids) >= llm.max_context:
+            report(_CONTEXT_FULL, "note")
+    except KeyboardInterrupt:
+        report("that turn was dropped", "note")
+    except BrokenPipeError:
+        raise
+    except USER_ERRORS as error:
+        report(error)
+        if isinstance(error, PromptTooLongError) and any(m["role"] == "user" for m in conversation.messages):
+            report("earlier turns count towards the context; /reset starts over", "note")
+        return False
+    return True
 
 
 def _load_model(args: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
     from fusewright.llm.api.options import resolve
 
-    options = {name: getattr(args, name) for name in (*_NUMERIC_OPTIONS, "stop", "ignore_eos")}
+    names = (*NUMERIC_OPTIONS, "stop", "ignore_eos", "allow_special_tokens")
+    options = {name: getattr(args, name) for name in names}
     resolve(options, {"do_sample": True})  # validate before the download
     if sys.stderr.isatty():
         print(f"Loading {args.model}", file=sys.stderr)
@@ -113,9 +96,17 @@ def _load_model(args: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
         quantize=args.quantize,
         max_context=args.max_context,
         tokenizer=args.tokenizer,
+        revision=args.revision,
+        cache_gib=args.cache_gib,
     )
     if llm.tokenizer is None:
         raise ValueError(f"{args.model} has no tokenizer; name one with --tokenizer")
+    if args.no_think:
+        options["chat_template_kwargs"] = {"enable_thinking": False}
+        if "enable_thinking" not in str(llm.tokenizer.chat_template):
+            report(
+                "--no-think does nothing: this model's chat template has no switch for thinking", "warning"
+            )
     return llm, options
 
 
@@ -126,9 +117,9 @@ def _print_stream(llm: Any, stream: Any) -> None:
             first_piece = next(stream, "")
         first_token_time, first_count = time.perf_counter(), len(stream.token_ids)
         try:
-            print(first_piece, end="", flush=True)
+            _print_piece(first_piece)
             for piece in stream:
-                print(piece, end="", flush=True)
+                _print_piece(piece)
         finally:
             elapsed = time.perf_counter() - first_token_time
             print(flush=True)
@@ -142,11 +133,6 @@ def _print_stream(llm: Any, stream: Any) -> None:
     )
 
 
-def _read_input() -> str:
-    """Standard input as UTF-8 or UTF-16 text, allowing a byte-order mark and any line ending."""
-    content = sys.stdin.buffer.read()
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return io.TextIOWrapper(io.BytesIO(content), "utf-16" if is_utf16 else "utf-8-sig").read()
-    except UnicodeDecodeError as error:
-        raise ValueError(f"standard input is not UTF-8 (at byte {error.start}); save it as UTF-8") from None
+def _print_piece(piece: str) -> None:
+    """A file or a pipe gets the model's text exactly, and a terminal gets no control character."""
+    print(printable(piece.replace("\r", "")) if sys.stdout.isatty() else piece, end="", flush=True)

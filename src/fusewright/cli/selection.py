@@ -20,18 +20,6 @@ from fusewright.webgpu.adapters import prefers_webgpu
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
-def add_device_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:N or webgpu")
-
-
-def add_selection_arguments(parser: argparse.ArgumentParser, known: Sequence[str]) -> None:
-    add_device_argument(parser)
-    help_text = f"of {', '.join(known)}; on webgpu, of the engine's methods; all by default"
-    parser.add_argument("names", nargs="*", metavar="NAME", help=help_text)
-    parser.add_argument("--shape", help="your own sizes for one NAME, such as 1,1536,8960")
-    parser.add_argument("--dtype", choices=DTYPES)
-
-
 def select_device(command: str, args: argparse.Namespace, webgpu_names: Sequence[str] = ()) -> Any:
     """A PyTorch device or a WebGPU engine. `auto` chooses as `load` does, if WebGPU supports every name."""
     known = set(getattr(args, "names", ())) <= set(webgpu_names)
