@@ -80,6 +80,11 @@ def test_import_is_quiet_and_light():
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
 
 
+def test_import_alone_registers_the_operators():
+    done = python("-c", "import fusewright, torch; print(torch.ops.fusewright.rms_norm)")
+    assert done.stdout == "fusewright.rms_norm\n", done.stderr
+
+
 def test_generates_without_triton():
     script = """
 import sys

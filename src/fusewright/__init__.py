@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -101,5 +102,6 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__, *_SUBMODULES})
 
 
-if "torch" in sys.modules:  # then it costs little to register the operators now, as an exported program needs
+# An exported program needs the operators registered by `import fusewright`. Only our own command skips that.
+if "torch" in sys.modules or not any(Path(arg).stem == "fusewright" for arg in sys.orig_argv):
     importlib.import_module("fusewright.nn")

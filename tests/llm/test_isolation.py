@@ -62,6 +62,15 @@ def test_ctrl_c_at_any_line_leaves_everything_working(shared):
     assert live_pages(llm) == 0
 
 
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_dropped_chat_frees_its_pages(shared, path):
+    _, llm = load(continuous_batching=shared)
+    (chat := llm.chat()).send("Hi", max_new_tokens=1)
+    assert live_pages(llm) == 1
+    del chat
+    assert live_pages(llm) == 0
+
+
 def test_a_dropped_model_frees_its_weights_and_its_thread():
     before, llm = set(threading.enumerate()), fw.load(build(), device=DEVICE, quantize="int8")
     llm.generate([1], max_new_tokens=2)

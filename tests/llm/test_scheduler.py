@@ -188,7 +188,7 @@ EVENTS = st.lists(
 def test_each_request_gets_what_it_would_alone_and_no_page_leaks(
     events, limits, max_batch, interleave, cached, spare
 ):
-    runner, requests = FakeRunner(*limits), []
+    runner, requests, chats = FakeRunner(*limits), [], {}
     runner.max_pages = runner.pool.peak_pages(33) + spare
     scheduler = Scheduler(runner, runner.pool, max_batch, interleave=interleave)
     cache = cached and PrefixCache(runner.pool, cached)
@@ -202,8 +202,9 @@ def test_each_request_gets_what_it_would_alone_and_no_page_leaks(
                 (new := request(prompt, max_new_tokens, (END,), cache), alone(prompt, max_new_tokens))
             )
             new.keeps_pages = is_chat
-            if is_chat and (turns := [r for r, _ in requests[:-1] if r.keeps_pages and r.finish_reason]):
-                new.pages, turns[-1].pages, turns[-1].keeps_pages = turns[-1].pages, new.pages, False
+            if is_chat:
+                ended = [turn for turn in chats if turn.finish_reason]
+                new.pages = chats[new] = chats.pop(ended[-1]) if ended else new.pages
             scheduler.add(new)
         elif requests:
             scheduler.abort(requests[event % len(requests)][0])
@@ -217,7 +218,7 @@ def test_each_request_gets_what_it_would_alone_and_no_page_leaks(
         elif done.error is None or done.tokens[done.prompt_length - 1] != POISON:  # which fails if recomputed
             assert (done.output_tokens, done.error) == (expected, None)
             assert done.finish_reason == ("stop" if expected[-1:] == [END] else "length")
-        if done.keeps_pages:
-            done.pages.clear()
+    for table in chats.values():
+        table.clear()
     assert len(runner.pool) <= (cached or 0)
     assert runner.pool.make_room(runner.max_pages) and len(runner.pool) == 0

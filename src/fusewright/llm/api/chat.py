@@ -51,10 +51,11 @@ class Chat:
         self, question: Mapping[str, Any], request: TextRequest, engine: Engine, streaming: bool
     ) -> Generator[None, None, None]:
         # The turn takes the pages away while it runs, so that two open streams never write to one.
-        request.pages, request.keeps_pages = self._pages.pop(engine, request.pages), True
+        pages = self._pages.pop(engine, request.pages)
+        request.pages, request.keeps_pages = pages, True
         request.weights_version = self._frontend.model.weights_version()
         try:
             yield from engine.run([request], streaming=streaming)
         finally:
-            self._pages = {engine: request.pages}
+            self._pages = {engine: pages}
         self.messages += [question, {"role": "assistant", "content": request.read_text()}]

@@ -4,7 +4,7 @@ import traceback
 from collections import deque
 from collections.abc import Sequence
 
-from fusewright.llm.engine.pages import PagePool
+from fusewright.llm.engine.pages import PagePool, PageTable
 from fusewright.llm.engine.request import FinishReason, Request
 from fusewright.llm.engine.runner import Batch, ModelRunner, PendingOutput, WorkItem
 
@@ -236,7 +236,8 @@ class Scheduler:
         else:
             table.clear()
         self._suspects.discard(request)
-        request.runner_state = request.prefix_cache = None
+        # Runners and results may refer to the request for a while, and must not keep its memory.
+        request.pages, request.runner_state, request.prefix_cache = PageTable(), None, None
         request.finish_reason = reason
         self._updated.append(request)
 

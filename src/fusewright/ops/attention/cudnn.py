@@ -50,9 +50,8 @@ def dispatcher(
         if not is_enabled():
             return run_triton(*args)
         if is_supported is None:  # asked only now, because PyTorch says no while a flag is off
-            params = torch.backends.cuda.SDPAParams(
-                *args[qkv_start : qkv_start + 3], None, 0.0, options.causal, True
-            )
+            query, key, value = args[qkv_start : qkv_start + 3]
+            params = torch.backends.cuda.SDPAParams(query, key, value, None, 0.0, options.causal, True)
             is_supported = torch.backends.cuda.can_use_cudnn_attention(params)
         if not is_supported:
             return run_triton(*args)
