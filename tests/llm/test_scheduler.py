@@ -222,3 +222,9 @@ def test_each_request_gets_what_it_would_alone_and_no_page_leaks(
         table.clear()
     assert len(runner.pool) <= (cached or 0)
     assert runner.pool.make_room(runner.max_pages) and len(runner.pool) == 0
+
+
+def test_a_failed_prefill_batch_is_retried_one_request_at_a_time():
+    scheduler = Scheduler(runner := FakeRunner(), runner.pool, 3)
+    done = drain(scheduler, request([1, 2], 2), request([POISON, 2], 2), request([3, 4], 2))
+    assert [r.finish_reason for r in done] == ["length", "error", "length"]

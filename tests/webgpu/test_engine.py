@@ -261,3 +261,12 @@ def test_the_training_example_matches_pytorch(engine):
     ours, theirs = np.array(list(train(engine, config, steps=25))).T
     np.testing.assert_allclose(ours, theirs, rtol=1e-4)
     assert ours[-5:].mean() < 0.8 * ours[0]
+
+
+def test_the_buffer_of_a_tensor_in_a_reference_cycle_is_reused():
+    engine = fw.webgpu.ComputeEngine()
+    cycle = [engine.empty((999,))]
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    assert engine.zeros(999).numpy().tolist() == [0] * 999

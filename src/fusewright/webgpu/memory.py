@@ -28,6 +28,8 @@ class Pool:
     def __init__(self, create: Callable[[int], Any], max_size: int, on_release: Callable[[], None]) -> None:
         self._create, self._max_size, self._on_release = create, max_size, on_release
         self.free_lists: dict[int, list[Any]] = defaultdict(list)  # by size
+        # Else the buffer of a tensor in a reference cycle would be destroyed just as it returns to the pool.
+        self._buffers: set[Any] = set()
         self.reserved = 0  # bytes, allocated or free
         self._peak_allocated = 0
 
@@ -45,6 +47,7 @@ class Pool:
         except MemoryError:
             self.release()
             buffer = self._create(size)
+        self._buffers.add(buffer)
         self.reserved += size
         return Storage(self, buffer, size)
 
@@ -52,7 +55,7 @@ class Pool:
         """Return the free buffers to the driver."""
         for size, buffers in list(self.free_lists.items()):
             while buffers:
-                buffers.pop()
+                self._buffers.discard(buffers.pop())
                 self.reserved -= size
         self._on_release()
 

@@ -51,7 +51,9 @@ class Scheduler:
         if self._reserve_decode_pages():
             prefilled = self._prefill()
             decoded = (self.interleave or not prefilled) and self._decode()
-        self.is_stalled = bool(self.waiting) and not (self.running or self.in_flight or self._updated)
+        self.is_stalled = bool(self.waiting) and not (
+            prefilled or self.running or self.in_flight or self._updated
+        )
         if self.in_flight and (len(self.in_flight) >= self.runner.queue_depth or not (prefilled or decoded)):
             self._deliver()
         return self._updated
