@@ -27,6 +27,8 @@ def samples():
 @pytest.mark.parametrize("code", list(samples()))
 def test_a_sample_runs_as_it_stands(code):
     code = re.sub(r"max_new_tokens=\d+", "max_new_tokens=4", code.replace(f'"{HUB_NAME}"', repr(SMOLLM)))
+    if SMOLLM != HUB_NAME:  # a local copy has no revisions
+        code = code.replace(', revision="main"', "")
     exec(code, names := {})
     assert names["fw"] is fw
 

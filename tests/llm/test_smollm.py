@@ -37,12 +37,15 @@ def test_greedy_float32_text_is_that_of_transformers(model):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("prefill", [1, 1024], ids=["decode step", "prompt path"])
-def test_bfloat16_is_as_close_to_float32_as_transformers_own(model, prefill):
+@pytest.mark.parametrize(
+    ("prefill", "kernel"),
+    [(1, "decode_attention_kernel"), (1023, "paged_attention_kernel"), (1024, "attention_kernel")],
+)
+def test_bfloat16_is_as_close_to_float32_as_transformers_own(model, prefill, kernel):
     llm = fw.load(SMOLLM, dtype="bfloat16")
     ids = llm.tokenizer(" ".join((ROOT / "LICENSE").read_text().split()))["input_ids"][:1024]
     exact = their_logits(model, ids).double().log_softmax(-1)
-    with kernels("decode_attention_kernel" if prefill == 1 else "paged_attention_kernel"):
+    with kernels(kernel):
         ours = llm.logits(ids, prefill=prefill)
     rounded = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.bfloat16).to(DEVICE)
     our_kl, their_kl = (

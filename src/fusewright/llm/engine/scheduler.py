@@ -107,7 +107,7 @@ class Scheduler:
 
     def _should_admit(self) -> bool:
         """A large batch lets a few slots fall free first, since prefill is more efficient in bulk."""
-        wanted = 1 if self.interleave else min(max(self.max_batch // 64, 1), len(self.waiting))
+        wanted = 1 if self.interleave else min(max(self.max_batch // 32, 1), len(self.waiting))
         return bool(self.waiting) and len(self.running) + wanted <= self.max_batch
 
     def _admit(self) -> Request | None:
