@@ -15,6 +15,23 @@ from fusewright.runtime.spec import Random
 
 STORED = ROOT / "tests" / "data" / "bench-format-1.json"  # by the first release, on a CPU
 
+FAKE_VLLM = """
+import os, types
+from types import SimpleNamespace as SamplingParams
+
+__version__ = "fake"
+assert os.environ["VLLM_NO_USAGE_STATS"] == "1" and os.environ["VLLM_HOST_IP"] == "127.0.0.1"
+
+class LLM:
+    def __init__(self, folder, **options):
+        assert os.path.exists(folder + "/config.json") and options["max_num_seqs"] == 2
+        self.llm_engine = types.SimpleNamespace(engine_core=types.SimpleNamespace(shutdown=print))
+
+    def generate(self, prompts, params, use_tqdm):
+        outputs = [types.SimpleNamespace(token_ids=[0] * min(one.max_tokens, 9)) for one in params]
+        return [types.SimpleNamespace(outputs=[output]) for output in outputs]
+"""
+
 
 def test_bench_reports_baselines_as_a_table_and_as_json(run, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)  # spares the suite a C++ compiler
@@ -155,3 +172,20 @@ def test_plot_asks_for_matplotlib_before_it_measures(run, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     code, out, err = run("bench", "--plot")
     assert (code, out) == (1, "") and "pip install matplotlib" in err
+
+
+def test_vllm_gets_the_same_calls_in_a_process_of_its_own(tmp_path, monkeypatch):
+    from fusewright.bench import shapes, vllm_baseline
+
+    (executor := tmp_path / "vllm" / "v1" / "executor").mkdir(parents=True)
+    (executor / "uniproc_executor.py").touch()
+    (tmp_path / "vllm" / "__init__.py").write_text(FAKE_VLLM)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    model = shapes.random_model(shapes.TINY["tiny-llama"], torch.float32, "cpu")
+    calls = [vllm_baseline.Call([[1, 2], [3]], [4, 5]), vllm_baseline.Call([[1]], [2], logprobs=5)]
+    version, seconds = vllm_baseline.time_calls(sys.executable, model, calls, max_batch=2, cache_bytes=9)
+    assert version == "fake" and len(seconds) == 2
+    with pytest.raises(ValueError, match="another number of tokens"):
+        vllm_baseline.time_calls(
+            sys.executable, model, [calls[0]._replace(new_tokens=[4, 99])], max_batch=2, cache_bytes=9
+        )

@@ -5,6 +5,7 @@ import random
 import statistics
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -140,9 +141,13 @@ class BatchingBench:
         if python is None or not self.model.baselines or self.model.device.type != "cuda":
             return "", {}
         calls = [call for case in self.cases.values() for call in case]
-        version, seconds = vllm_baseline.time_calls(
-            python, self.model.model, calls, max_batch=256, cache_bytes=VLLM_CACHE_BYTES
-        )
+        try:
+            version, seconds = vllm_baseline.time_calls(
+                python, self.model.model, calls, max_batch=256, cache_bytes=VLLM_CACHE_BYTES
+            )
+        except ValueError as error:
+            warnings.warn(str(error), stacklevel=1)
+            return "", {}
         remaining = iter(seconds)
         return version, {label: list(islice(remaining, len(case))) for label, case in self.cases.items()}
 
