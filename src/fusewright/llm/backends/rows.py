@@ -46,11 +46,11 @@ class DecodeRows:
                 token = max(pending().tokens[row], 0)  # an invalid one will end the request
             inputs.tokens.append(token)
             inputs.sources.append(source)
-        self.vacate()
+        self.clear()
         self.requests = [item.request for item in items]
         return inputs
 
-    def vacate(self) -> None:
+    def clear(self) -> None:
         for row, request in enumerate(self.requests):
             if request.runner_state is not None:
                 request.runner_state.last_step = (self.pending, row)

@@ -86,8 +86,8 @@ class RowTable:
         known, sources = staged[:, -2], staged[:, -1]
         self.tokens[:num_rows] = torch.where(sources < 0, known, self.tokens[sources])
 
-    def vacate(self) -> None:
-        self.rows.vacate()
+    def clear(self) -> None:
+        self.rows.clear()
         self.table[:, : PAGES.value] = 0
         self.table[:, POSITION.value] = -1
 

@@ -81,7 +81,7 @@ class CudaRunner(TorchRunner):
         for items in warmup.example_prefills(self, self._prefill_plan, max_batch):
             launches += warmup.prefill_launches(self, items, self._prefill_plan)
         compile_in_parallel(launches)
-        self._rows.vacate()
+        self._rows.clear()
         for graph in graphs:
             graph.run()
 

@@ -43,7 +43,7 @@ class WebGPURunner:
         """The batches are run, since some drivers compile a shader only at its first dispatch."""
         for batch in example_batches(self.model, max_batch, self.max_prefill_tokens):
             self.submit(batch)()
-        self._rows.vacate()
+        self._rows.clear()
 
     def num_launches(self, rows: int) -> int | None:
         return self._num_launches.get(rows)
@@ -55,7 +55,7 @@ class WebGPURunner:
     def activate(self) -> Iterator[None]:
         yield
         if any(request.finish_reason for request in self._rows.requests):
-            self._rows.vacate()  # or a chat's last request would keep its cache alive after the chat
+            self._rows.clear()  # the table would keep a finished request, and so its KV cache, alive
 
     def _decode(self, items: Sequence[WorkItem]) -> PendingOutput:
         for item in items:
