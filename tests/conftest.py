@@ -37,7 +37,10 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(items):
-    """The longest go first, so that the workers end together."""
+    for item in items:
+        if item.get_closest_marker("llama_cpp") or item.get_closest_marker("hub"):
+            item.add_marker("slow")
+    # The longest go first, so that the workers end together.
     items.sort(key=lambda item: item.path.name != "test_offline_compile.py")
 
 

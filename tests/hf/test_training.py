@@ -86,6 +86,7 @@ def test_trainer_in_mixed_precision(precision, tmp_path):
 
 
 @pytest.mark.kernels
+@pytest.mark.slow
 def test_ddp_and_fsdp2_on_two_ranks_equal_one_process(tmp_path):
     settings = {
         "TRITON_INTERPRET": "1",

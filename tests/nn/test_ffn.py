@@ -108,6 +108,7 @@ def test_the_module_compiles_as_one_graph():
 
 
 @pytest.mark.kernels
+@pytest.mark.slow
 def test_the_training_example_gives_curves_that_agree():
     interpreter = {} if GPU else {"TRITON_INTERPRET": "1"}
     steps = "200" if GPU else "2"

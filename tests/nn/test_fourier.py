@@ -202,6 +202,7 @@ def test_bad_arguments(call, message):
         call()
 
 
+@pytest.mark.slow
 def test_elastography_finds_the_wave_and_the_modulus(tmp_path):
     pytest.importorskip("matplotlib")
     steps = "4000" if GPU else "1500"

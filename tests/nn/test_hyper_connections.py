@@ -114,6 +114,7 @@ def test_bad_arguments(call, message):
 
 
 @pytest.mark.kernels
+@pytest.mark.slow
 def test_the_training_example_gives_curves_that_agree():
     if GPU:
         done = python(
