@@ -7,6 +7,7 @@ from support import KERNELS, ROOT, python
 
 
 @pytest.mark.kernels
+@pytest.mark.slow
 @pytest.mark.parametrize("card", ["sm_80", "sm_89", "sm_90", "sm_120", "gfx942"])
 def test_compiles_for(card, pytestconfig):
     exhaustive = pytestconfig.getoption("exhaustive")

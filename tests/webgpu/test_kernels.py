@@ -21,7 +21,7 @@ from fusewright.ops.quantized_linear.format import Layout
 from fusewright.runtime.spec import Random
 from fusewright.webgpu.ops.gemm import Projection
 
-pytestmark = pytest.mark.webgpu
+pytestmark = [pytest.mark.webgpu, pytest.mark.slow]
 
 METHODS = methods()
 SHADERS = ROOT / "src" / "fusewright" / "webgpu" / "shaders"
