@@ -46,9 +46,8 @@ class EngineLoop:
     def start(self, call: Call, wait_for_caller: Command) -> None:
         requests = [r for r in call.requests if r in call.unfinished]
         call.scheduler = self.shared or Scheduler(self.runner, self.pool, self.max_batch)
-        if (
-            len(requests) > self.max_batch
-        ):  # the longest answers first, so that the batch stays full to the end
+        if len(requests) > self.max_batch:
+            # The longest answers go first, so that the batch stays full to the end.
             requests.sort(key=lambda request: request.prompt_length - request.max_computed)
         for request in requests:
             self.calls[request] = call

@@ -81,13 +81,14 @@ class Scheduler:
     def _prefill(self) -> bool:
         """Continue the prompt that is under way, and admit more. Returns whether there was anything to do."""
         items: list[WorkItem] = []
-        involved = [r for r in self.running[-1:] if r.num_computed < r.prefill_end]
-        if not involved and not self._should_admit():
+        involved: list[Request] = []
+        under_way = bool(self.running) and _is_prefilling(self.running[-1])
+        if not under_way and not self._should_admit():
             return False
         budget = self.runner.max_prefill_tokens
         if self.interleave and any(map(_can_decode, self.running)):
             budget = min(budget, INTERLEAVED_PREFILL_TOKENS)
-        request = involved.pop() if involved else self._admit()
+        request = self.running[-1] if under_way else self._admit()
         while request is not None:
             involved.append(request)
             # A prompt that is cut must attend through the page table, which is slower. So it begins a batch.
@@ -96,12 +97,12 @@ class Scheduler:
             if (item := self._next_chunk(request, budget)) is not None:
                 items.append(item)
                 budget -= item.count
-            if request.num_computed < request.prefill_end or request in self._suspects:
+            if _is_prefilling(request) or request in self._suspects:
                 break
             request = self._admit()
         if items:
             self._submit_prefill(items, involved)
-        elif len(self.running) == 1 and self.running[0].num_computed < self.running[0].prefill_end:
+        elif len(self.running) == 1 and _is_prefilling(self.running[0]):
             self._preempt(self.running[0])  # it has no room to go on, and must not block other schedulers
         return bool(items)
 
@@ -246,6 +247,10 @@ class Scheduler:
 
 def _common_length(a: list[int], b: list[int]) -> int:
     return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+
+
+def _is_prefilling(request: Request) -> bool:
+    return request.num_computed < request.prefill_end
 
 
 def _can_decode(request: Request) -> bool:
