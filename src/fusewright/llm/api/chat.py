@@ -58,4 +58,4 @@ class Chat:
             yield from engine.run([request], streaming=streaming)
         finally:
             self._pages = {engine: pages}
-        self.messages += [question, {"role": "assistant", "content": request.read_text()}]
+        self.messages += [question, {"role": "assistant", "content": Completion.of(request).text}]

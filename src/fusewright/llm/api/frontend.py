@@ -67,17 +67,25 @@ class Frontend:
     def options(self, kwargs: Mapping[str, Any]) -> Options:
         return resolve(kwargs, self.generation_config, self.prompts.vocab_size)
 
-    def request(self, prompt: Prompt, options: Options, index: int = 0) -> TextRequest:
-        prompts, engine = self.prompts, self.engine()
-        if options.stop:
-            prompts.require_tokenizer("stop")
-        tokens = prompts.encode(
+    def encode(self, prompt: Prompt, options: Options) -> list[int]:
+        return self.prompts.encode(
             prompt,
             options.chat_template_kwargs,
             allow_special_tokens=options.allow_special_tokens,
             # Special tokens that are kept in answers go back to the model as it wrote them.
             trusted_roles=PROGRAM_ROLES if options.skip_special_tokens else (*PROGRAM_ROLES, "assistant"),
         )
+
+    def warm_text(self) -> None:
+        """Build the tables that the first request with a grammar would."""
+        if self.prompts.tokenizer is not None:
+            self.prompts.token_bytes(0)
+
+    def request(self, prompt: Prompt, options: Options, index: int = 0) -> TextRequest:
+        prompts, engine = self.prompts, self.engine()
+        if options.stop:
+            prompts.require_tokenizer("stop")
+        tokens = self.encode(prompt, options)
         detokenizer = stop_checker = None
         if prompts.tokenizer is not None:
             tokenizer = prompts.require_tokenizer("text")
@@ -94,7 +102,7 @@ class Frontend:
         params = options.params(index)
         if self._end_of_turn is not None and is_chat(prompt) and not options.ignore_eos:
             params = replace(params, stop_token_ids=params.stop_token_ids | {self._end_of_turn})
-        return TextRequest(tokens, max_new_tokens, params, stop_checker, detokenizer)
+        return TextRequest(tokens, max_new_tokens, params, stop_checker, detokenizer, is_chat(prompt))
 
     def require_cache(self, engine: Engine, positions: int) -> int:
         """Raise unless one sequence of that length fits `cache_gib`. Returns the longest that does."""

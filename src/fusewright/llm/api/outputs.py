@@ -1,11 +1,23 @@
 """What generation returns."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
-from typing import Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
-from fusewright.llm.engine.request import Request, SamplingParams
+from fusewright.llm.engine.request import FinishReason, Request, SamplingParams
 from fusewright.llm.text.detokenizer import IncrementalDetokenizer
+from fusewright.llm.text.message import MessagePart, join_parts
+
+
+class Delta(NamedTuple):
+    """What a request has generated since it was last read."""
+
+    text: str  # as the model wrote it
+    parts: list[MessagePart]  # for a chat prompt: that text as content, reasoning and tool calls
+    token_ids: list[int]
+    logprobs: list[float] | None
+    top_logprobs: list[dict[int, float]] | None
+    finish_reason: FinishReason | None  # None until the last
 
 
 class TextRequest(Request):
@@ -14,23 +26,34 @@ class TextRequest(Request):
     def __init__(
         self, prompt: list[int], max_new_tokens: int, params: SamplingParams,
         stop_checker: Callable[[int], bool] | None, detokenizer: IncrementalDetokenizer | None,
+        is_chat: bool,
     ) -> None:  # fmt: skip
         super().__init__(prompt, max_new_tokens, params, stop_checker=stop_checker)
         self.detokenizer = detokenizer
-        self.read_tokens: list[int] = []
+        self.parts: list[MessagePart] | None = [] if is_chat else None
+        self.num_read = 0  # tokens
         self._is_flushed = False
 
-    def read_text(self) -> str | None:
-        """Catch up with the engine, and return all the text so far."""
-        is_last = self.finish_reason is not None  # before the tokens, which the engine writes first
-        new = self.tokens[self.prompt_length + len(self.read_tokens) :]
-        self.read_tokens += new
-        if self.detokenizer is None:
-            return None
-        if (new or is_last) and not (self._is_flushed or self.detokenizer.stopped):
-            self.detokenizer.extend([t for t in new if t not in self.params.stop_token_ids], last=is_last)
-            self._is_flushed = is_last
-        return self.detokenizer.text
+    def read(self) -> Delta:
+        """Catch up with the engine, without waiting for it."""
+        finish_reason, start = self.finish_reason, self.num_read  # the engine writes the tokens first
+        new, is_last = self.tokens[self.prompt_length + start :], finish_reason is not None
+        self.num_read += len(new)
+        text, parts, detokenizer = "", [], self.detokenizer
+        if detokenizer is not None and (new or is_last) and not (self._is_flushed or detokenizer.stopped):
+            known = len(detokenizer.text)
+            detokenizer.extend([t for t in new if t not in self.params.stop_token_ids], last=is_last)
+            text, self._is_flushed = detokenizer.text[known:], is_last
+            if text and self.parts is not None:
+                parts = [MessagePart("content", text)]
+                self.parts += parts
+        return Delta(text, parts, new, *self.logprobs_from(start), finish_reason)
+
+    def logprobs_from(self, start: int) -> tuple[list[float] | None, list[dict[int, float]] | None]:
+        if self.params.logprobs is None:
+            return None, None
+        entries = self.logprobs[start : self.num_read]
+        return [entry.sampled for entry in entries], [entry.top for entry in entries]
 
 
 @dataclass(frozen=True)
@@ -44,20 +67,25 @@ class Completion:
     prompt_tokens: int = field(default=0, compare=False)
     cached_tokens: int = field(default=0, compare=False)  # of the prompt, that were not computed again
     steps: int = field(default=0, compare=False)  # passes of the model that gave the new tokens
+    message: dict[str, Any] | None = field(default=None, compare=False)  # OpenAI's form, for a chat prompt
+    stop_string: str | None = field(default=None, compare=False)  # that ended it
+    reasoning_tokens: int = field(default=0, compare=False)  # of the new ones
 
     @staticmethod
     def of(request: TextRequest) -> "Completion":
         assert request.finish_reason == "stop" or request.finish_reason == "length"
-        text, has_logprobs = request.read_text(), request.params.logprobs is not None
+        request.read()
+        detokenizer = request.detokenizer
         return Completion(
-            text,
+            None if detokenizer is None else detokenizer.text,
             request.output_tokens,
             request.finish_reason,
-            logprobs=[entry.sampled for entry in request.logprobs] if has_logprobs else None,
-            top_logprobs=[entry.top for entry in request.logprobs] if has_logprobs else None,
+            *request.logprobs_from(0),
             prompt_tokens=request.prompt_length,
             cached_tokens=request.num_cached or 0,
-            steps=len(request.read_tokens),
+            steps=request.num_read,
+            message=None if request.parts is None else join_parts(request.parts),
+            stop_string=None if detokenizer is None else detokenizer.stop_string,
         )
 
 
@@ -70,25 +98,39 @@ class Stream:
     def __init__(self, request: TextRequest, progress: Generator[None, None, None]) -> None:
         self.completion: Completion | None = None
         self._request, self._progress = request, progress
-        self._num_sent = 0  # characters
-        self._is_closed = False
+        self._has_ended = self._is_closed = False
 
     @property
     def token_ids(self) -> list[int]:
         """The new tokens so far."""
-        return list(self._request.read_tokens)
+        return self._request.output_tokens[: self._request.num_read]
+
+    def deltas(self) -> Iterator[Delta]:
+        """In place of the text alone: yields tokens, log-probabilities and the message's parts with it."""
+        while (delta := self._next_delta()) is not None:
+            yield delta
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> str:
-        for _ in self._progress:
-            if piece := (self._request.read_text() or "")[self._num_sent :]:
-                self._num_sent += len(piece)
-                return piece
-        if self._request.finish_reason in ("stop", "length") and not self._is_closed:
-            self.completion = Completion.of(self._request)
+        while (delta := self._next_delta()) is not None:
+            if delta.text:
+                return delta.text
         raise StopIteration
+
+    def _next_delta(self) -> Delta | None:
+        for _ in self._progress:
+            if not self._has_ended and ((delta := self._request.read()).token_ids or delta.finish_reason):
+                self._has_ended = delta.finish_reason is not None
+                return delta
+        if self._request.finish_reason not in ("stop", "length") or self._is_closed:
+            return None
+        if not self._has_ended:  # it had no room for a token, and never ran
+            self._has_ended = True
+            return self._request.read()
+        self.completion = Completion.of(self._request)
+        return None
 
     def close(self) -> None:
         self._is_closed = True

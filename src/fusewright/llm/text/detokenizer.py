@@ -26,8 +26,12 @@ class IncrementalDetokenizer:
         self._skipped = tokenizer.special_tokens if skip_special_tokens else {}
 
     @property
+    def stop_string(self) -> str | None:
+        return None if self._stop is None else self._stop.found
+
+    @property
     def stopped(self) -> bool:
-        return self._stop is not None and self._stop.found
+        return self.stop_string is not None
 
     def extend(self, tokens: list[int], *, last: bool) -> None:
         window, stop, start = self._window, self._stop, 0

@@ -51,6 +51,11 @@ class PromptProcessor:
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return self.require_tokenizer("text").decode(ids, skip_special_tokens)
 
+    def token_bytes(self, token: int) -> bytes:
+        """Empty for an id that only pads the model's vocabulary."""
+        table = self.require_tokenizer("a token's text").token_bytes
+        return table[token] if 0 <= token < len(table) else b""
+
     def check_ids(self, ids: Any) -> list[int]:
         if getattr(ids, "ndim", None) == 1:
             self._check_length(len(ids))

@@ -18,7 +18,7 @@ class StopStrings:
     """
 
     def __init__(self, strings: Sequence[str]) -> None:
-        self.found = False
+        self.found: str | None = None
         self._strings, self._longest = strings, max(map(len, strings))
         self._pending = self._tentative = ""
         self._skipped: list[_Skipped] = []
@@ -30,19 +30,19 @@ class StopStrings:
         self._pending, self._tentative = self._pending + text, tentative
         whole = self._pending + tentative
         if matches := self._matches(whole, []) + self._matches(whole, self._skipped):
-            self.found = True
-            return whole[: min(matches)[1]]
+            _, start, self.found = min(matches)
+            return whole[:start]
         return self._pending if last else self._release()
 
     def feed_skipped(self, spelling: str) -> str:
         self._skipped.append(_Skipped(len(self._pending + self._tentative), spelling))
         return self.feed("", self._tentative)
 
-    def _matches(self, text: str, skipped: list[_Skipped]) -> list[tuple[int, int]]:
+    def _matches(self, text: str, skipped: list[_Skipped]) -> list[tuple[int, int, str]]:
         """The end and start, in `text`, of each stop string's first occurrence."""
         spelled, offsets = _restore(text, skipped)
         return [
-            (offsets[at + len(string)], offsets[at])
+            (offsets[at + len(string)], offsets[at], string)
             for string in self._strings
             if (at := spelled.find(string)) >= 0
         ]

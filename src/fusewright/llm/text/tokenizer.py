@@ -2,9 +2,14 @@
 
 import re
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 _BYTE_FALLBACK = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+
+# Byte-level BPE spells a printable byte as itself, and the others, in order, as the letters from U+0100.
+_UNPRINTABLE = [*range(33), *range(127, 161), 173]
+_FROM_BYTE_LEVEL = {256 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
 
 
 class Tokenizer:
@@ -42,3 +47,27 @@ class Tokenizer:
             return not skip_special_tokens
         piece = self.inner.convert_ids_to_tokens(token)
         return piece is not None and not _BYTE_FALLBACK.fullmatch(piece)
+
+    @cached_property
+    def is_byte_level(self) -> bool:
+        return self.inner.convert_tokens_to_string(["ĠÃ©Ċ"]) == " é\n"
+
+    @cached_property
+    def token_bytes(self) -> list[bytes]:
+        """What each token adds to a text, when it is not the first."""
+        vocab = self.inner.get_vocab()
+        table = [b""] * (max(vocab.values()) + 1)
+        for piece, token in vocab.items():
+            table[token] = self._piece_bytes(piece)
+        for token, added in self.inner.added_tokens_decoder.items():
+            table[token] = added.content.encode()
+        return table
+
+    def _piece_bytes(self, piece: str) -> bytes:
+        if not self.is_byte_level:
+            is_byte = _BYTE_FALLBACK.fullmatch(piece)
+            return bytes.fromhex(piece[3:5]) if is_byte else piece.replace("▁", " ").encode()
+        try:
+            return piece.translate(_FROM_BYTE_LEVEL).encode("latin-1")
+        except UnicodeEncodeError:
+            return piece.encode()
