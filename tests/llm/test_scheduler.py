@@ -29,7 +29,7 @@ def alone(prompt, max_new_tokens):
 class FakeRunner:
     """A slot of its KV cache holds the whole prefix up to its position, and every read is checked."""
 
-    page_size = PAGE
+    page_size, state_pages, short_context = PAGE, 0, FULL
 
     def __init__(self, max_prefill_tokens=8, queue_depth=3, windows=(FULL,), max_pages=None):
         self.max_prefill_tokens, self.queue_depth = max_prefill_tokens, queue_depth

@@ -55,6 +55,7 @@ class PagedKV:
                 self.page_elements = max(self.page_elements, offset * self.page_size)
         self.windows, self.page_bytes = tuple(windows), self.page_elements * dtype.itemsize
         self.max_pages = None if max_bytes is None else max_bytes // self.page_bytes
+        self.state_pages = 0
         self._known_to_fit = 0
 
     def can_hold(self, num_live: int, num_new: int) -> bool:
@@ -81,6 +82,12 @@ class PagedKV:
             return torch.empty(self.page_elements, dtype=self.dtype, device=self.device)
         self._known_to_fit = 0
         raise MemoryError
+
+    def allocate_state(self) -> Tensor:
+        raise NotImplementedError
+
+    def copy_state(self, source: Tensor, target: Tensor) -> None:
+        target.copy_(source)
 
     def layer_view(self, page: Tensor, layer_index: int) -> Tensor:
         spec, offset = self.spec.layers[layer_index].mixer, self.slots[layer_index].offset * self.page_size

@@ -10,6 +10,7 @@ from torch import Tensor
 from fusewright.llm.backends.paged_kv import PagedKV
 from fusewright.llm.engine.runner import Batch, PendingOutput, StepOutput, WorkItem
 from fusewright.llm.loader import memory
+from fusewright.llm.models.spec import MAX_POSITIONS
 from fusewright.llm.models.weights import Model
 from fusewright.runtime import cuda_driver
 from fusewright.runtime.backend import backend
@@ -27,6 +28,7 @@ class TorchRunner:
         self.model, self.max_context, self.max_batch = model, max_context, MAX_BATCH
         self.device: torch.device = model.norm.weight.device
         self.dtype: torch.dtype = model.norm.weight.dtype
+        self.short_context: int = getattr(model.spec, "short_context", MAX_POSITIONS)
         self.allocator = PagedKV(model.spec, self.dtype, self.device, max_context, cache_bytes)
         self.max_cached_pages = self.allocator.max_cached_pages()
         # For each channel of a head, in float32 whatever the weights are.

@@ -16,11 +16,18 @@ class PageAllocator(Protocol):
     page_size: int
     windows: tuple[int, ...]  # of each group
     max_pages: int | None  # the user's limit
+    state_pages: int  # what one recurrent state, of all layers, costs in pages; 0 if the model has none
 
     def can_hold(self, num_live: int, num_new: int) -> bool: ...
 
     def allocate(self) -> Any:
         """One page's storage, which is freed with its last reference. Raises `MemoryError`."""
+
+    def allocate_state(self) -> Any:
+        """As `allocate`, for one recurrent state. It is uninitialised."""
+
+    def copy_state(self, source: Any, target: Any) -> None:
+        """Queued in order with the batches."""
 
 
 class Page:
@@ -36,13 +43,20 @@ class PageTable:
 
     def __init__(self) -> None:
         self.groups: list[list[Page | None]] = []
+        self.states: list[Page] = []  # a ring of recurrent states: see `state_at`
+        self.snapshots: dict[int, Page] = {}  # copies of the state before each of these positions
         self.num_published = 0  # leading pages that a prefix cache has been offered
         # Between a chat's turns: what the pages hold, and the weights that computed it.
         self.tokens: list[int] = []
         self.weights_version = b""
 
+    def state_at(self, position: int) -> Any:
+        """The storage for the recurrent state before that position."""
+        return self.states[position % len(self.states)].data
+
     def clear(self) -> None:
         self.groups, self.num_published, self.tokens = [], 0, []
+        self.states, self.snapshots = [], {}
 
     def evict(self) -> bool:
         self.clear()
@@ -58,11 +72,12 @@ class PagePool:
     def __init__(self, allocator: PageAllocator) -> None:
         self.allocator, self.page_size, self.windows = allocator, allocator.page_size, allocator.windows
         self._live: weakref.WeakSet[Page] = weakref.WeakSet()
+        self._live_states: weakref.WeakSet[Page] = weakref.WeakSet()
         # What no running request needs, in the order of eviction. The values mean nothing.
         self._evictable: weakref.WeakKeyDictionary[Evictable, None] = weakref.WeakKeyDictionary()
 
     def __len__(self) -> int:
-        return len(self._live)
+        return len(self._live) + len(self._live_states) * self.allocator.state_pages
 
     def num_pages(self, positions: int) -> int:
         return -(-positions // self.page_size)
@@ -73,7 +88,8 @@ class PagePool:
 
     def peak_pages(self, positions: int) -> int:
         """The fewest pages with which one sequence can reach that many positions."""
-        return sum(min(self.num_pages(positions), self.num_pages(window - 1) + 1) for window in self.windows)
+        kv = sum(min(self.num_pages(positions), self.num_pages(window - 1) + 1) for window in self.windows)
+        return kv + self.allocator.state_pages
 
     def allow_eviction(self, holder: Evictable) -> None:
         self._evictable[holder] = None
@@ -100,9 +116,13 @@ class PagePool:
             self.num_pages(max(end, total) if window >= total else end) - len(pages)
             for window, pages in zip(self.windows, table.groups, strict=True)
         ]
-        if not self.make_room(sum(max(count, 0) for count in counts)):
+        state_pages = 0 if table.states else self.allocator.state_pages
+        if not self.make_room(sum(max(count, 0) for count in counts) + state_pages):
             return False
         try:
+            if state_pages:
+                table.states = [Page(self.allocator.allocate_state())]
+                self._live_states.update(table.states)
             new = [[Page(self.allocator.allocate()) for _ in range(count)] for count in counts]
         except MemoryError:  # someone else has taken the memory since the allocator last looked
             return False

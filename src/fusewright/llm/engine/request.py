@@ -1,8 +1,8 @@
 """One prompt on its way to a completion."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 from fusewright.llm.engine.pages import PageTable
 from fusewright.llm.engine.prefix_cache import PrefixCache
@@ -53,6 +53,18 @@ class Probe(NamedTuple):
     num_prefill: int  # later positions take the decode step
 
 
+class Grammar(Protocol):
+    """Constrains one request's output. An exception from it ends that request alone."""
+
+    @property
+    def is_complete(self) -> bool: ...
+
+    def accept(self, token: int) -> None: ...
+
+    def mask(self) -> bytes | bytearray | memoryview | None:
+        """Little-endian 32-bit words, in which bit t is set if token t may come next. None if any may."""
+
+
 class Request:
     """The engine's thread writes it. Other threads may read `finish_reason`, and after that the output."""
 
@@ -68,6 +80,8 @@ class Request:
         self.tokens = list(prompt)  # the prompt, and then the output as it arrives
         self.prompt_length = len(prompt)
         self.params, self.stop_checker, self.probe = params, stop_checker, probe
+        self.grammar: Grammar | None = None
+        self.message_ends: Sequence[int] = ()  # in the prompt, where later prompts are likely to branch off
         self.logprobs: list[Logprobs] = []
         self.error: BaseException | None = None
 
@@ -78,6 +92,7 @@ class Request:
         # Positions that are cached once the submitted steps have run. It runs ahead of `tokens`.
         self.num_computed = 0
         self.num_cached: int | None = None  # of the prompt, found in a cache when it was first scheduled
+        self.is_long = False  # whether it had more than the runner's `short_context` tokens when admitted
 
         self.pages = PageTable()
         self.keeps_pages = False  # for the next turn of a chat

@@ -9,7 +9,10 @@ from fusewright.llm.engine.request import Logprobs, Request
 
 
 class WorkItem(NamedTuple):
-    """`count` consecutive positions of one request. Its pages hold those before, and have room for these."""
+    """`count` consecutive positions of one request. Its pages hold those before, and have room for these.
+
+    Recurrent layers read `state_at(start)`, or nothing at 0, and write `state_at(end)`. These may be one.
+    """
 
     request: Request
     start: int
@@ -24,12 +27,27 @@ class WorkItem(NamedTuple):
         """Empty for a decode item whose token has not been delivered yet."""
         return self.request.tokens[self.start : self.end]
 
+    @property
+    def snapshots(self) -> list[tuple[int, Any]]:
+        """Positions, ascending, before which a prefill item also stores the recurrent state, and where."""
+        planned = self.request.pages.snapshots
+        return [(at, planned[at].data) for at in sorted(planned) if self.start < at <= self.end]
+
+
+Masks = Mapping[int, bytes]  # see `Grammar.mask`; by the index of each decode item that has one
+
 
 class Batch(NamedTuple):
-    """An item may attend to pages that an earlier item of the same batch writes."""
+    """An item may attend to pages that an earlier item of the same batch writes.
+
+    It never starts from a recurrent state that the batch writes, and a request has at most one item.
+    """
 
     prefill: Sequence[WorkItem] = ()  # these only fill the KV cache
     decode: Sequence[WorkItem] = ()  # these take one token each, and sample the next
+    # Set if a decode item has a grammar. The runner calls it once, between queueing the forward pass and the
+    # sampling. It waits for the earlier steps, so requests may end and lose their pages and `runner_state`.
+    build_masks: Callable[[], Masks] | None = None
 
 
 class StepOutput(NamedTuple):
@@ -47,6 +65,7 @@ class ModelRunner(Protocol):
     max_prefill_tokens: int  # in a batch
     queue_depth: int  # decode batches to submit before the first one's output is read
     max_cached_pages: int  # that a prefix cache may keep for later calls
+    short_context: int  # with more tokens than this, LongRoPE has other frequencies at every position
 
     @property
     def allocator(self) -> PageAllocator: ...

@@ -115,6 +115,7 @@ class Scheduler:
         if not self.waiting or len(self.running) == self.max_batch:
             return None
         request, pool = self.waiting[0], self.pool
+        request.is_long = len(request.tokens) > self.runner.short_context
         cached = self._reuse_prefix(request)
         held = sum(page is not None for pages in request.pages.groups for page in pages)
         total = min(len(request.tokens), request.max_computed)
@@ -135,6 +136,9 @@ class Scheduler:
         """Fill the page table from a chat's last turn or the prefix cache. Returns how far it reaches."""
         table, wanted, length = request.pages, request.tokens[:-1], 0
         self.pool.forbid_eviction(table)
+        if self.pool.allocator.state_pages:
+            table.clear()
+            return 0
         if table.weights_version == request.weights_version:
             length = _common_length(table.tokens, wanted)
         length, table.tokens = self.pool.truncate(table, length), []

@@ -30,7 +30,10 @@ ADJUSTMENTS = tl.constexpr(5)  # the address of the request's `_adjustments`, or
 TEMPERATURE, TOP_P, MIN_P, REPETITION_PENALTY, PRESENCE_PENALTY, FREQUENCY_PENALTY = map(
     tl.constexpr, range(6, 12)
 )
-PAGES = tl.constexpr(12)
+IS_LONG = tl.constexpr(12)  # 1 if the row takes LongRoPE's long frequencies
+# Addresses: the recurrent state before position p is at field STATES + p % NUM_STATES. They may all be one.
+STATES, NUM_STATES = tl.constexpr(13), tl.constexpr(3)
+PAGES = tl.constexpr(16)
 
 
 @triton.jit
@@ -99,9 +102,12 @@ class RowTable:
         fields += [
             0 if adjustments is None else adjustments.data_ptr(),
             *np.array(floats, np.float32).view(np.int32),
+            request.is_long,
         ]
+        if request.pages.states:
+            fields += [request.pages.state_at(position).data_ptr() for position in range(NUM_STATES.value)]
         row = np.zeros(PAGES.value + self.num_groups * max(map(len, request.pages.groups)), np.int64)
-        row[: PAGES.value] = fields
+        row[: len(fields)] = fields
         for group, pages in enumerate(request.pages.groups):
             addresses = [0 if page is None else page.data.data_ptr() for page in pages]
             row[PAGES.value + group :: self.num_groups][: len(pages)] = addresses

@@ -42,6 +42,7 @@ class ContiguousKV:
     page_size = MAX_POSITIONS
     windows: tuple[int, ...] = (MAX_POSITIONS,)
     max_pages: int | None = None
+    state_pages = 0
 
     def __init__(self, spec: ModelSpec, resize: Resize) -> None:
         self._spec, self._resize = spec, resize
@@ -51,6 +52,12 @@ class ContiguousKV:
 
     def allocate(self) -> KVCache:
         return KVCache(self._spec, self._resize)
+
+    def allocate_state(self) -> Any:
+        raise NotImplementedError
+
+    def copy_state(self, source: Any, target: Any) -> None:
+        raise NotImplementedError
 
 
 def cache_of(request: Request) -> KVCache:

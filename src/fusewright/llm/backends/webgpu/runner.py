@@ -14,6 +14,7 @@ from fusewright.llm.backends.webgpu.prefill import prefill
 from fusewright.llm.backends.webgpu.sampler import Adjustments
 from fusewright.llm.backends.webgpu.warmup import example_batches
 from fusewright.llm.engine.runner import Batch, PendingOutput, StepOutput, WorkItem
+from fusewright.llm.models.spec import MAX_POSITIONS
 from fusewright.webgpu.ops.gemm import MAX_GEMV_ROWS
 
 MAX_PREFILL_TOKENS = 512  # whose activations fit the default binding limit
@@ -27,6 +28,7 @@ class WebGPURunner:
     max_batch = MAX_GEMV_ROWS
     queue_depth = 3
     max_cached_pages = 0
+    short_context = MAX_POSITIONS
 
     def __init__(self, model: WebGPUModel) -> None:
         self.model, self.allocator, self.max_prefill_tokens = model, model.new_allocator(), MAX_PREFILL_TOKENS
