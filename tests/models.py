@@ -16,13 +16,15 @@ END = 257
 
 
 def _tiny(family, **more):
-    return shape(family, 48, 72, 2, 6, 2, VOCABULARY, **{"max_position_embeddings": 1024, **more})
+    return {**shape(family, 48, 72, 2, 6, 2, VOCABULARY, max_position_embeddings=1024), **more}
 
 
 def _scaled(kind, **more):
     rope = {"rope_type": kind, "rope_theta": 5000.0, "factor": 4.0, **more}
     return _tiny("llama", head_dim=16, rope_parameters=rope)
 
+
+_GEMMA = {"head_dim": 16, "sliding_window": 20, "final_logit_softcapping": 3.0, "attention_bias": True}
 
 FAMILIES = {
     "llama": _tiny("llama", tie_word_embeddings=False),
@@ -37,6 +39,76 @@ FAMILIES = {
     "qwen2": _tiny("qwen2", sliding_window=8),  # which is off, for want of use_sliding_window
     "qwen2-windowed": _tiny("qwen2", sliding_window=8, use_sliding_window=True, max_window_layers=1),
     "qwen3": _tiny("qwen3", head_dim=24),
+    "qwen3_5": _tiny(
+        "qwen3_5_text",
+        layer_types=["linear_attention", "full_attention"],
+        head_dim=24,
+        attention_bias=True,
+        linear_num_key_heads=2,
+        linear_num_value_heads=4,
+        linear_key_head_dim=16,
+        linear_value_head_dim=24,
+        tie_word_embeddings=False,
+    ),
+    "gemma3": _tiny(
+        "gemma3_text",
+        **_GEMMA,
+        layer_types=["sliding_attention", "full_attention"],
+        query_pre_attn_scalar=20,
+        rope_scaling={"rope_type": "linear", "factor": 8.0},
+    ),
+    "gemma4": _tiny(
+        "gemma4_text",
+        **_GEMMA,
+        num_hidden_layers=4,
+        layer_types=["sliding_attention", "full_attention"] * 2,
+        global_head_dim=32,
+        num_global_key_value_heads=1,
+        attention_k_eq_v=True,
+        num_kv_shared_layers=2,
+        use_double_wide_mlp=True,
+        hidden_size_per_layer_input=12,
+        vocab_size_per_layer_input=VOCABULARY,
+    ),
+    "lfm2": _tiny("lfm2", layer_types=["conv", "full_attention"], conv_bias=True, block_multiple_of=20),
+    "phi3": _tiny(
+        "phi3",
+        num_attention_heads=3,
+        num_key_value_heads=1,
+        pad_token_id=None,
+        partial_rotary_factor=0.75,
+        original_max_position_embeddings=32,
+        rope_scaling={
+            "rope_type": "longrope",
+            "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
+            "long_factor": [1.5, 2.0, 3.0, 5.0, 8.0, 13.0],
+        },
+    ),
+    "smollm3": _tiny(
+        "smollm3", pad_token_id=None, no_rope_layer_interval=2, use_sliding_window=True, sliding_window=20
+    ),
+    "ministral3": _tiny(
+        "ministral3",
+        head_dim=16,
+        rope_parameters={
+            "rope_type": "yarn",
+            "rope_theta": 5000.0,
+            "factor": 64.0,
+            "original_max_position_embeddings": 16,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+            "llama_4_scaling_beta": 0.3,
+        },
+    ),
+    "granite": _tiny(
+        "granite",
+        attention_bias=True,
+        mlp_bias=True,
+        embedding_multiplier=3.0,
+        attention_multiplier=0.2,
+        residual_multiplier=0.4,
+        logits_scaling=1.7,
+    ),
 }
 # One layer and one KV head: for tests of everything but the arithmetic, since the interpreter is slow.
 SMALLEST = shape(

@@ -10,8 +10,8 @@ from support import DEVICE
 
 import fusewright as fw
 from fusewright.llm.models import registry
+from fusewright.llm.models.build import build_model, weight_shapes
 from fusewright.llm.models.spec import AttentionSpec, LayerSpec, MLPSpec, RopeSpec
-from fusewright.llm.models.weights import build_model, weight_shapes
 
 ODD_LAYER = LayerSpec(
     AttentionSpec(4, 1, 12, 0.4, RopeSpec((1.0, 0.5, 0.2, 0.1, 0.03, 0.01), 1.1), window=5, qkv_bias=True),
@@ -32,7 +32,7 @@ def by_the_formula(model, ids):
         mixer, mlp, spec = layer.mixer, layer.mlp, layer.mixer.spec
         q, k, v = (
             linear(norm(x, mixer.norm), part).unflatten(1, (-1, spec.head_dim)).transpose(0, 1)
-            for part in (mixer.q, mixer.k, mixer.v)
+            for part in mixer.inputs
         )
         turn = (
             torch.exp(1j * positions[:, None] * torch.tensor(spec.rope.inv_freq)) * spec.rope.attention_factor

@@ -71,8 +71,15 @@ def random_model(
         model = getattr(transformers, FAMILIES[family].architecture)._from_config(config, dtype=dtype)
     generator = torch.Generator(device).manual_seed(seed)
     for name, parameter in model.named_parameters():
-        std = parameter.shape[1] ** -0.5 if parameter.ndim == 2 else 0.2
-        parameter.data.normal_(1.0 if "norm" in name else 0.0, std, generator=generator)
+        std, mean = parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else 0.2, 0.0
+        if "norm" in name:  # where transformers has put it: at 1, or at 0 if it scales by 1 + w
+            mean = parameter.data.flatten()[0].item()
+        elif name.endswith("dt_bias"):  # so that some heads remember for hundreds of tokens
+            std, mean = 2.0, -3.0
+        parameter.data.normal_(mean, std, generator=generator)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.0, generator=generator)
     return model.eval()
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from fusewright.llm.models.rope import with_freq_factors
-from fusewright.llm.models.spec import ModelSpec, RopeSpec
+from fusewright.llm.models.spec import MAX_POSITIONS, ModelSpec, RopeSpec
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Rotary:
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """Where layers differ in anything but their window, this describes the first."""
+    """Where layers differ in anything but their window, this describes the first of its kind."""
 
     vocabulary: int
     width: int  # transformers' hidden_size
@@ -46,7 +46,7 @@ class ModelConfig:
 
 
 def summarize(spec: ModelSpec) -> ModelConfig:
-    attention, mlp = spec.layers[0].mixer, spec.layers[0].mlp
+    attention, mlp = next(iter(spec.attentions.values())), spec.layers[0].mlp
     return ModelConfig(
         vocabulary=spec.vocab_size,
         width=spec.hidden_size,
@@ -54,7 +54,7 @@ def summarize(spec: ModelSpec) -> ModelConfig:
         heads=attention.num_heads,
         kv_heads=attention.num_kv_heads,
         head_dim=attention.head_dim,
-        windows=tuple(layer.mixer.window for layer in spec.layers),
+        windows=tuple(getattr(layer.mixer, "window", MAX_POSITIONS) for layer in spec.layers),
         context=spec.max_positions,
         eps=spec.norm_eps,
         rotary=Rotary(attention.rope.inv_freq * 2, attention.rope.attention_factor, spec.max_positions),

@@ -82,7 +82,7 @@ def load(
         checkpoint, tokenizer.eos_token_id if given_tokenizer else None
     )
 
-    weights = HostWeights(checkpoint.spec, checkpoint.family.names, checkpoint.open_tensors())
+    weights = HostWeights(checkpoint.spec, checkpoint.family, checkpoint.open_tensors())
     if quantize is not None:
         weights.quantize(quantize)
     model: DeviceModel

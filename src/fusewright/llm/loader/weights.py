@@ -11,9 +11,10 @@ from rich.console import Console
 from rich.progress import Progress
 
 from fusewright.llm.loader.checkpoint import LazyQuantized, StateDict
-from fusewright.llm.models.family import WeightNames
+from fusewright.llm.models.build import build_model, weight_shapes
+from fusewright.llm.models.family import Family
 from fusewright.llm.models.spec import ModelSpec
-from fusewright.llm.models.weights import Model, build_model, weight_shapes
+from fusewright.llm.models.weights import Model
 from fusewright.ops.quantized_linear.weight import format_of, quantize_onto
 from fusewright.runtime.checks import FLOAT_DTYPES, Checks
 
@@ -23,8 +24,8 @@ GROUP_SIZE = 64
 class HostWeights:
     """The tensors that a spec calls for, checked before any of them is moved to a device."""
 
-    def __init__(self, spec: ModelSpec, names: WeightNames, tensors: StateDict) -> None:
-        self._names = names
+    def __init__(self, spec: ModelSpec, family: Family, tensors: StateDict) -> None:
+        names = self._names = family.names
         self._embedding, self._lm_head = (f"{names[role]}.weight" for role in ("embedding", "lm_head"))
         tensors = dict(tensors)
         if spec.tie_word_embeddings and self._lm_head in tensors:
@@ -35,6 +36,10 @@ class HostWeights:
                 spec = replace(spec, tie_word_embeddings=False)
         shapes = weight_shapes(spec, names)
         self.spec = spec
+        for index in range(len(spec.layers)):
+            for module, roles in family.fused.items():
+                parts = [f"{names[role].format(index)}.weight" for role in roles]
+                _split(tensors, f"{module.format(index)}.weight", {name: shapes[name] for name in parts})
         self.tensors = {name: _checked(tensors, name, shape) for name, shape in shapes.items()}
         known = {*shapes, self._lm_head}
         if unused := [name for name in tensors if name not in known and "rotary_emb" not in name]:
@@ -71,6 +76,14 @@ class HostWeights:
                 return moved
 
             return build_model(self.spec, self._names, source)
+
+
+def _split(tensors: dict[str, Any], name: str, parts: dict[str, tuple[int, ...]]) -> None:
+    """Replace a matrix by views of its rows."""
+    rows, columns = zip(*parts.values(), strict=True)
+    whole = _checked(tensors, name, (sum(rows), columns[0]))
+    del tensors[name]
+    tensors.update(zip(parts, whole.split(rows), strict=True))
 
 
 def _checked(tensors: StateDict, name: str, shape: tuple[int, ...]) -> Any:

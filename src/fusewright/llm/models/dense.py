@@ -1,14 +1,15 @@
-"""What Llama and its descendants share: grouped-query attention and a SwiGLU MLP in every layer."""
+"""Llama's layout, which the other families vary: grouped-query attention and a gated MLP."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from fusewright.llm.models import rope
 from fusewright.llm.models.spec import (
     MAX_HEAD_DIM,
     MAX_LAYERS,
     MAX_POSITIONS,
+    Activation,
     AttentionSpec,
     LayerSpec,
     MLPSpec,
@@ -49,67 +50,89 @@ GGUF_NAMES = {
     "lm_head": "output",
 }
 
-_SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
-_check = Checks("config")
+T = TypeVar("T")
+
+_ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
+check = Checks("config")
 
 
 def dense_spec(
-    config: Any,
-    *,
-    sliding_window: Any = None,
-    qkv_bias: bool = False,
-    out_bias: bool = False,
-    mlp_bias: bool = False,
-    qk_norm: bool = False,
+    config: Any, *, sliding_window: Any = None, mlp_bias: bool = False, **attention: Any
 ) -> ModelSpec:
     """`config` is a transformers config, which has already filled in its family's defaults."""
-    for name in _SIZES:
-        _check.integer(name, getattr(config, name), 1, 2**24)
-    _check.integer("num_hidden_layers", config.num_hidden_layers, 1, MAX_LAYERS)
-    _check.integer("max_position_embeddings", config.max_position_embeddings, 1)
-    _check.number("rms_norm_eps", config.rms_norm_eps, 0)
-    num_heads, num_kv_heads = config.num_attention_heads, config.num_key_value_heads
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // num_heads
-    if head_dim % 2 or not 2 <= head_dim <= MAX_HEAD_DIM:
-        _check.fail("head_dim", f"be even and at most {MAX_HEAD_DIM}", head_dim)
-    if num_heads % num_kv_heads:
-        _check.fail("num_attention_heads", f"be a multiple of num_key_value_heads, {num_kv_heads}", num_heads)
-    if config.hidden_act not in ("silu", "swish"):
-        _check.fail("hidden_act", "be silu", repr(config.hidden_act))
+    mixer, mlp, eps = attention_spec(config, **attention), mlp_spec(config, bias=mlp_bias), norm_eps(config)
+    windows = _windows(config, sliding_window)
+    return model_spec(config, [LayerSpec(replace(mixer, window=window), mlp, eps) for window in windows])
+
+
+def model_spec(config: Any, layers: Sequence[LayerSpec], **fields: Any) -> ModelSpec:
     if getattr(config, "quantization_config", None):
         raise ValueError("config: quantised checkpoints (quantization_config) are not supported; GGUF is")
     if not getattr(config, "is_causal", True):
         raise ValueError("config: bidirectional attention (is_causal=false) is not supported")
-
-    attention = AttentionSpec(
-        num_heads,
-        num_kv_heads,
-        head_dim,
-        scale=head_dim**-0.5,
-        rope=rope.rope_spec(config, head_dim),
-        qkv_bias=bool(qkv_bias),
-        out_bias=bool(out_bias),
-        qk_norm=qk_norm,
-    )
-    mlp, eps = MLPSpec(config.intermediate_size, bool(mlp_bias)), float(config.rms_norm_eps)
-    windows = _windows(config, sliding_window)
+    if not any(isinstance(layer.mixer, AttentionSpec) for layer in layers):
+        check.fail("layer_types", "include an attention layer", config.layer_types)
     return ModelSpec(
-        config.vocab_size,
-        config.hidden_size,
-        layers=tuple(LayerSpec(replace(attention, window=window), mlp, eps) for window in windows),
-        norm_eps=eps,
+        size(config, "vocab_size"),
+        size(config, "hidden_size"),
+        layers=tuple(layers),
+        norm_eps=layers[-1].norm_eps,
         tie_word_embeddings=bool(config.tie_word_embeddings),
         max_positions=min(rope.max_positions(config), MAX_POSITIONS),
+        **fields,
     )
+
+
+def attention_spec(
+    config: Any, *, layer_type: str | None = None, partial_rope: bool = False, long_rope: bool = False,
+    **fields: Any,
+) -> AttentionSpec:  # fmt: skip
+    """`layer_type` picks the RoPE parameters, in a config that has several."""
+    num_heads, num_kv_heads = size(config, "num_attention_heads"), size(config, "num_key_value_heads")
+    head_dim = getattr(config, "head_dim", None) or size(config, "hidden_size") // num_heads
+    if head_dim % 2 or not 2 <= head_dim <= MAX_HEAD_DIM:
+        check.fail("head_dim", f"be even and at most {MAX_HEAD_DIM}", head_dim)
+    if num_heads % num_kv_heads:
+        check.fail("num_attention_heads", f"be a multiple of num_key_value_heads, {num_kv_heads}", num_heads)
+    own_rope = rope.rope_spec(config, head_dim, layer_type, allow_partial=partial_rope, allow_long=long_rope)
+    return replace(AttentionSpec(num_heads, num_kv_heads, head_dim, head_dim**-0.5, own_rope), **fields)
+
+
+def mlp_spec(config: Any, activation_key: str = "hidden_act", *, bias: bool = False) -> MLPSpec:
+    check.choice(activation_key, activation := getattr(config, activation_key), tuple(_ACTIVATIONS))
+    return MLPSpec(size(config, "intermediate_size"), bool(bias), _ACTIVATIONS[activation])
+
+
+def by_layer_type(config: Any, choices: Mapping[str, T]) -> list[T]:
+    types = config.layer_types
+    if len(types) != size(config, "num_hidden_layers", MAX_LAYERS) or not set(types) <= set(choices):
+        check.fail("layer_types", f"give one of {', '.join(choices)} for each layer", types)
+    return [choices[layer_type] for layer_type in types]
+
+
+def size(config: Any, name: str, maximum: int = 2**24) -> int:
+    check.integer(name, value := getattr(config, name), 1, maximum)
+    return value
+
+
+def positive(config: Any, name: str) -> float:
+    check.number(name, value := getattr(config, name), 1e-30)
+    return float(value)
+
+
+def norm_eps(config: Any, name: str = "rms_norm_eps") -> float:
+    check.number(name, value := getattr(config, name), 0)
+    return float(value)
+
+
+def window_size(sliding_window: Any) -> int:
+    check.integer("sliding_window", sliding_window, 1)
+    return min(sliding_window, MAX_POSITIONS)
 
 
 def _windows(config: Any, sliding_window: Any) -> Sequence[int]:
     """The window applies to the layers that `layer_types` says, or without that list to all."""
-    if sliding_window is None:
-        return [MAX_POSITIONS] * config.num_hidden_layers
-    _check.integer("sliding_window", sliding_window, 1)
-    types = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
-    windows = {"sliding_attention": min(sliding_window, MAX_POSITIONS), "full_attention": MAX_POSITIONS}
-    if len(types) != config.num_hidden_layers or not set(types) <= set(windows):
-        _check.fail("layer_types", f"give one of {', '.join(windows)} for each layer", types)
-    return [windows[layer_type] for layer_type in types]
+    window = MAX_POSITIONS if sliding_window is None else window_size(sliding_window)
+    if sliding_window is None or not getattr(config, "layer_types", None):
+        return [window] * size(config, "num_hidden_layers", MAX_LAYERS)
+    return by_layer_type(config, {"sliding_attention": window, "full_attention": MAX_POSITIONS})

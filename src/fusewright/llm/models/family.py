@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from fusewright.llm.models.spec import ModelSpec
@@ -25,6 +25,7 @@ class Family:
     build_spec: Callable[[Any], ModelSpec]  # from a transformers config; raises for what we cannot run
     names: WeightNames  # in safetensors files and in memory
     gguf: GGUFLayout | None = None
+    fused: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # modules that stack several roles
 
 
 def translate(name: str, source: WeightNames, target: WeightNames) -> str:

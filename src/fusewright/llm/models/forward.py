@@ -1,11 +1,22 @@
 """The forward pass, written once, in steps of the size that one kernel can fuse.
 
-Activations are `[tokens, features]`. A step may overwrite the result of its own previous call.
+Activations are `[tokens, features]`. A step may overwrite the result of its own previous call, except that
+`norm_inputs` overwrites only those of a mixer with an equal spec.
 """
 
 from typing import Any, Protocol, TypeAlias
 
-from fusewright.llm.models.weights import MLP, Attention, Linear, Model
+from fusewright.llm.models.weights import (
+    MLP,
+    Attention,
+    GatedDelta,
+    Mixer,
+    Model,
+    OutputLinear,
+    PerLayerEmbedding,
+    PerLayerMLP,
+    ShortConv,
+)
 
 Tensor: TypeAlias = Any  # PyTorch's, or the WebGPU engine's
 
@@ -13,39 +24,71 @@ Tensor: TypeAlias = Any  # PyTorch's, or the WebGPU engine's
 class Projections(Protocol):
     """The GEMMs, each with the RMS norm before it or the residual after it."""
 
-    def norm_qkv(self, x: Tensor, attention: Attention) -> tuple[Tensor, Tensor, Tensor]: ...
+    def norm_inputs(self, x: Tensor, mixer: Mixer) -> tuple[Tensor, ...]:
+        """One result for each of `mixer.inputs`."""
 
     def norm_gate_up(self, x: Tensor, mlp: MLP) -> Tensor:
-        """With SwiGLU applied."""
+        """`activation(gate) * up`."""
 
-    def add_linear(self, residual: Tensor, x: Tensor, linear: Linear) -> Tensor: ...
+    def gate_per_layer(self, x: Tensor, inputs: Tensor, mlp: PerLayerMLP) -> Tensor:
+        """`activation(gate)` times this layer's part of `inputs`."""
 
-    def norm_logits(self, x: Tensor) -> Tensor: ...
+    def add_linear(self, residual: Tensor, x: Tensor, linear: OutputLinear) -> Tensor: ...
+
+    def norm_logits(self, x: Tensor) -> Tensor:
+        """With the spec's scale and soft cap applied."""
 
 
 class Steps(Protocol):
-    """One back end's way to run one batch. It knows the tokens, their positions and their KV caches."""
+    """One back end's way to run one batch. It knows the tokens, their positions and their caches."""
 
     @property
     def projections(self) -> Projections: ...
 
-    def embed(self) -> Tensor: ...
+    def embed(self) -> Tensor:
+        """With the spec's scale applied."""
+
+    def embed_per_layer(self, x: Tensor, embedding: PerLayerEmbedding) -> Tensor: ...
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, attention: Attention) -> Tensor:
-        """Apply any QK norm and RoPE, append to the KV cache, and attend over it."""
+        """Apply any norms and RoPE, append to the KV cache, attend over it, and apply any output gate.
+
+        A layer that shares its KV is given its source's k and v, so to append them again changes nothing.
+        """
+
+    def gated_delta(self, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor, layer: GatedDelta) -> Tensor:
+        """Everything between the layer's projections. It advances the recurrent state, as does the next."""
+
+    def short_conv(self, bcx: Tensor, layer: ShortConv) -> Tensor: ...
 
 
-def forward(model: Model, steps: Steps, *, kv_only: bool = False) -> Tensor:
+def forward(model: Model, steps: Steps, *, cache_only: bool = False) -> Tensor:
     """The hidden states before the final norm. `norm_logits` turns them into logits.
 
-    With `kv_only` it returns None as soon as the last layer's keys and values are cached.
+    With `cache_only` it returns None as soon as the last layer that has a cache has written it.
     """
-    project, x = steps.projections, steps.embed()
+    spec, project, x = model.spec, steps.projections, steps.embed()
+    last_cached = max((*spec.kv_layers, *spec.recurrent_layers))
+    shared_kv: dict[int | None, Any] = dict.fromkeys(mixer.kv_source for mixer in spec.attentions.values())
+    per_layer_inputs = model.per_layer_embedding and steps.embed_per_layer(x, model.per_layer_embedding)
     for layer in model.layers:
-        q, k, v = project.norm_qkv(x, layer.mixer)
-        attended = steps.attend(q, k, v, layer.mixer)
-        if kv_only and layer is model.layers[-1]:
+        mixer = layer.mixer
+        first, *rest = project.norm_inputs(x, mixer)
+        match mixer:
+            case Attention():
+                k, v = (rest[0], rest[-1]) if rest else shared_kv[mixer.cache_index]
+                if mixer.cache_index in shared_kv:
+                    shared_kv[mixer.cache_index] = k, v
+                mixed = steps.attend(first, k, v, mixer)
+            case GatedDelta():
+                z, b, a = rest
+                mixed = steps.gated_delta(first, z, b, a, mixer)
+            case ShortConv():
+                mixed = steps.short_conv(first, mixer)
+        if cache_only and mixer.cache_index == last_cached:
             return None
-        x = project.add_linear(x, attended, layer.mixer.out)
+        x = project.add_linear(x, mixed, mixer.out)
         x = project.add_linear(x, project.norm_gate_up(x, layer.mlp), layer.mlp.down)
+        if (third := layer.per_layer) is not None:
+            x = project.add_linear(x, project.gate_per_layer(x, per_layer_inputs, third), third.down)
     return x

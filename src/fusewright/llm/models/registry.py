@@ -2,10 +2,24 @@
 
 from typing import Any
 
-from fusewright.llm.models import llama, mistral, qwen2, qwen3
+from fusewright.llm.models import (
+    gemma3,
+    gemma4,
+    granite,
+    lfm2,
+    llama,
+    ministral3,
+    mistral,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    smollm3,
+)
 from fusewright.llm.models.family import Family
 
-FAMILIES = {module.FAMILY.model_type: module.FAMILY for module in (llama, mistral, qwen2, qwen3)}
+_MODULES = (llama, mistral, qwen2, qwen3, qwen3_5, gemma3, gemma4, lfm2, phi3, smollm3, ministral3, granite)
+FAMILIES = {module.FAMILY.model_type: module.FAMILY for module in _MODULES}
 GGUF_FAMILIES = {family.gguf.architecture: family for family in FAMILIES.values() if family.gguf}
 
 

@@ -1,18 +1,31 @@
 """The architecture of a model, layer by layer. Back ends read this, and never a family's name or config."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Literal
 
 MAX_LAYERS = 4096
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
+MAX_DELTA_HEAD_DIM = 128  # one program holds a head's whole state
+MAX_CONV_WIDTH = 8
 MAX_POSITIONS = 2**24  # float32 holds every position up to here
+
+Activation = Literal["silu", "gelu_tanh"]
 
 
 @dataclass(frozen=True, eq=False)
 class RopeSpec:
-    """Layers that share one instance share its cos and sin."""
+    """It rotates a head's first `rotary_dim` channels. Layers that share an instance share cos and sin."""
 
     inv_freq: tuple[float, ...] = field(repr=False)  # radians per position, for each pair of channels
     attention_factor: float = 1.0  # multiplies cos and sin
+    # LongRoPE: a sequence of more than `ModelSpec.short_context` tokens takes these, at all its positions.
+    long_inv_freq: tuple[float, ...] | None = field(default=None, repr=False)
+
+    @property
+    def rotary_dim(self) -> int:
+        return 2 * len(self.inv_freq)
 
 
 @dataclass(frozen=True)
@@ -26,6 +39,13 @@ class AttentionSpec:
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: bool = False
+    v_norm: bool = False  # an RMS norm of each value head, with no weight
+    v_from_k: bool = False  # the values come from the key projection, before its norm and RoPE
+    output_gate: bool = False  # each query head is followed by a gate, whose sigmoid scales its output
+    kv_source: int | None = None  # the earlier layer whose keys and values this one reads
+    # Queries are multiplied by 1 + growth · ln(1 + position // interval).
+    query_growth: float = 0.0
+    query_growth_interval: int = MAX_POSITIONS
 
     @property
     def q_size(self) -> int:
@@ -37,20 +57,69 @@ class AttentionSpec:
 
 
 @dataclass(frozen=True)
+class GatedDeltaSpec:
+    """Gated DeltaNet: a causal convolution of q, k and v, the gated delta rule, and a gated RMS norm.
+
+    Value head h reads key head h // (num_v_heads / num_k_heads).
+    """
+
+    num_k_heads: int
+    num_v_heads: int
+    k_head_dim: int
+    v_head_dim: int
+    conv_width: int
+
+    @property
+    def k_size(self) -> int:
+        return self.num_k_heads * self.k_head_dim
+
+    @property
+    def v_size(self) -> int:
+        return self.num_v_heads * self.v_head_dim
+
+    @property
+    def conv_channels(self) -> int:
+        return 2 * self.k_size + self.v_size
+
+    @property
+    def matrix_elements(self) -> int:
+        """Of the state, which is `[num_v_heads, k_head_dim, v_head_dim]`."""
+        return self.k_head_dim * self.v_size
+
+
+@dataclass(frozen=True)
+class ShortConvSpec:
+    """`c · conv(b · x)`, with a causal depthwise convolution, and b, c and x from one projection."""
+
+    conv_channels: int
+    conv_width: int
+    bias: bool = False
+    matrix_elements = 0
+
+
+RecurrentSpec = GatedDeltaSpec | ShortConvSpec
+MixerSpec = AttentionSpec | RecurrentSpec
+
+
+@dataclass(frozen=True)
 class MLPSpec:
-    """A SwiGLU block."""
+    """A gated MLP: SwiGLU or GeGLU."""
 
     intermediate_size: int
     bias: bool = False
+    activation: Activation = "silu"
 
 
 @dataclass(frozen=True)
 class LayerSpec:
     """A pre-norm residual block: the mixer, and then the MLP."""
 
-    mixer: AttentionSpec
+    mixer: MixerSpec
     mlp: MLPSpec
     norm_eps: float
+    post_norms: bool = False  # each branch is normalised before it joins the residual
+    residual_multiplier: float = 1.0  # of each branch
+    layer_scalar: bool = False  # a learned number multiplies the layer's output
 
 
 @dataclass(frozen=True)
@@ -61,13 +130,38 @@ class ModelSpec:
     norm_eps: float  # of the final norm
     tie_word_embeddings: bool
     max_positions: int
+    norm_offset: float = 0.0  # RMS norms scale by this plus their weight, except in gated delta layers
+    embedding_scale: float = 1.0
+    per_layer_size: int = 0  # of each layer's own embedding of the token, which feeds a third branch
+    logit_scale: float = 1.0
+    logit_softcap: float | None = None
+    short_context: int = MAX_POSITIONS  # see `RopeSpec`
+
+    @cached_property
+    def attentions(self) -> dict[int, AttentionSpec]:
+        """By layer index, as are the next two."""
+        mixers = (layer.mixer for layer in self.layers)
+        return {i: mixer for i, mixer in enumerate(mixers) if isinstance(mixer, AttentionSpec)}
+
+    @cached_property
+    def kv_layers(self) -> dict[int, AttentionSpec]:
+        """Those that have a KV cache of their own."""
+        return {i: mixer for i, mixer in self.attentions.items() if mixer.kv_source is None}
+
+    @cached_property
+    def recurrent_layers(self) -> dict[int, RecurrentSpec]:
+        mixers = (layer.mixer for layer in self.layers)
+        return {i: mixer for i, mixer in enumerate(mixers) if not isinstance(mixer, AttentionSpec)}
 
     @property
     def ropes(self) -> tuple[RopeSpec, ...]:
-        return tuple(dict.fromkeys(layer.mixer.rope for layer in self.layers))
+        return tuple(dict.fromkeys(mixer.rope for mixer in self.attentions.values()))
 
-    def with_ropes(self, new: dict[RopeSpec, RopeSpec]) -> "ModelSpec":
-        layers = [
-            replace(layer, mixer=replace(layer.mixer, rope=new[layer.mixer.rope])) for layer in self.layers
-        ]
+    def with_attentions(self, change: Callable[[int, AttentionSpec], AttentionSpec]) -> "ModelSpec":
+        layers = list(self.layers)
+        for index, mixer in self.attentions.items():
+            layers[index] = replace(layers[index], mixer=change(index, mixer))
         return replace(self, layers=tuple(layers))
+
+    def with_ropes(self, new: Mapping[RopeSpec, RopeSpec]) -> "ModelSpec":
+        return self.with_attentions(lambda _, mixer: replace(mixer, rope=new[mixer.rope]))

@@ -1,15 +1,11 @@
 """A model's weights, arranged as its spec says. The tensors are PyTorch's or the WebGPU engine's."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from fusewright.llm.models.family import WeightNames
-from fusewright.llm.models.spec import AttentionSpec, LayerSpec, ModelSpec
+from fusewright.llm.models.spec import Activation, AttentionSpec, GatedDeltaSpec, ModelSpec, ShortConvSpec
 
 Weight: TypeAlias = Any  # a tensor; a matrix may be quantised
-# From a tensor's name in the checkpoint, and the shape that it must have, to the tensor.
-WeightSource = Callable[[str, tuple[int, ...]], Weight]
 
 
 @dataclass(frozen=True)
@@ -22,19 +18,58 @@ class Linear:
 class RMSNorm:
     weight: Weight
     eps: float
+    offset: float = 0.0  # added to the weight in float32; a 16-bit sum would lose most of its digits
+
+
+@dataclass(frozen=True)
+class OutputLinear(Linear):
+    """Ends a branch: `residual = (residual + multiplier · post_norm(linear(x))) · layer_scalar`."""
+
+    post_norm: RMSNorm | None = None
+    multiplier: float = 1.0
+    layer_scalar: Weight | None = None  # [1]
+
+    @property
+    def is_plain(self) -> bool:
+        return self.post_norm is None and self.multiplier == 1 and self.layer_scalar is None
 
 
 @dataclass(frozen=True)
 class Attention:
     spec: AttentionSpec
-    layer_index: int
-    norm: RMSNorm
-    q: Linear
-    k: Linear
-    v: Linear
-    out: Linear
+    cache_index: int  # the layer whose KV cache it uses
+    norm: RMSNorm  # its eps and offset also hold for the norms of heads
+    inputs: tuple[Linear, ...]  # q, and then those of k and v that the layer has
+    out: OutputLinear
     q_norm: Weight | None
-    k_norm: Weight | None
+    k_norm: Weight | None  # the source layer's, if it has one
+
+
+@dataclass(frozen=True)
+class GatedDelta:
+    spec: GatedDeltaSpec
+    cache_index: int
+    norm: RMSNorm
+    inputs: tuple[Linear, ...]  # q, k and v in one; the output gate z; b for β; a for the decay
+    out: OutputLinear
+    conv: Weight  # [channels, 1, width], the latest position last
+    a_log: Weight  # a head's state decays by exp(−exp(a_log) · softplus(a + dt_bias))
+    dt_bias: Weight
+    out_norm: RMSNorm  # of each value head
+
+
+@dataclass(frozen=True)
+class ShortConv:
+    spec: ShortConvSpec
+    cache_index: int
+    norm: RMSNorm
+    inputs: tuple[Linear, ...]  # b, c and x in one
+    out: OutputLinear
+    conv: Weight
+    conv_bias: Weight | None
+
+
+Mixer = Attention | GatedDelta | ShortConv
 
 
 @dataclass(frozen=True)
@@ -42,79 +77,47 @@ class MLP:
     norm: RMSNorm
     gate: Linear
     up: Linear
-    down: Linear
+    down: OutputLinear
+    activation: Activation
+
+
+@dataclass(frozen=True)
+class PerLayerMLP:
+    """An MLP with no norm before it, whose `up` is the layer's own input from `PerLayerEmbedding`."""
+
+    layer_index: int
+    gate: Linear
+    down: OutputLinear
+    activation: Activation
+
+
+@dataclass(frozen=True)
+class PerLayerEmbedding:
+    """Each layer's input is `(norm(projection(x) / √hidden_size) + table[token] · √size) / √2`."""
+
+    table: Weight  # [vocab_size, layers × size]
+    projection: Linear  # of the scaled embedding x
+    norm: RMSNorm  # over one layer's part
 
 
 @dataclass(frozen=True)
 class Layer:
-    mixer: Attention
+    mixer: Mixer
     mlp: MLP
+    per_layer: PerLayerMLP | None = None
 
     @property
     def linears(self) -> tuple[Linear, ...]:
-        return (
-            self.mixer.q,
-            self.mixer.k,
-            self.mixer.v,
-            self.mixer.out,
-            self.mlp.gate,
-            self.mlp.up,
-            self.mlp.down,
-        )
+        third = () if self.per_layer is None else (self.per_layer.gate, self.per_layer.down)
+        return *self.mixer.inputs, self.mixer.out, self.mlp.gate, self.mlp.up, self.mlp.down, *third
 
 
 @dataclass(frozen=True)
 class Model:
     spec: ModelSpec
     embedding: Weight
+    per_layer_embedding: PerLayerEmbedding | None
     layers: tuple[Layer, ...]
     norm: RMSNorm
     lm_head: Linear
     nbytes: int
-
-
-def weight_shapes(spec: ModelSpec, names: WeightNames) -> dict[str, tuple[int, ...]]:
-    """Every tensor that the spec calls for, by its name in a checkpoint."""
-    shapes: dict[str, tuple[int, ...]] = {}
-    build_model(spec, names, shapes.setdefault)
-    return shapes
-
-
-def build_model(spec: ModelSpec, names: WeightNames, source: WeightSource) -> Model:
-    hidden_size, loaded = spec.hidden_size, []
-
-    def tensor(role: str, index: int, *shape: int, kind: str = "weight") -> Weight:
-        loaded.append(source(f"{names[role].format(index)}.{kind}", shape))
-        return loaded[-1]
-
-    def linear(role: str, index: int, out_features: int, in_features: int, bias: bool) -> Linear:
-        weight = tensor(role, index, out_features, in_features)
-        return Linear(weight, tensor(role, index, out_features, kind="bias") if bias else None)
-
-    def layer(i: int, own: LayerSpec) -> Layer:
-        a, intermediate_size = own.mixer, own.mlp.intermediate_size
-        attention = Attention(
-            a,
-            i,
-            norm=RMSNorm(tensor("attention_norm", i, hidden_size), own.norm_eps),
-            q=linear("q", i, a.q_size, hidden_size, a.qkv_bias),
-            k=linear("k", i, a.kv_size, hidden_size, a.qkv_bias),
-            v=linear("v", i, a.kv_size, hidden_size, a.qkv_bias),
-            out=linear("out", i, hidden_size, a.q_size, a.out_bias),
-            q_norm=tensor("q_norm", i, a.head_dim) if a.qk_norm else None,
-            k_norm=tensor("k_norm", i, a.head_dim) if a.qk_norm else None,
-        )
-        mlp = MLP(
-            norm=RMSNorm(tensor("mlp_norm", i, hidden_size), own.norm_eps),
-            gate=linear("gate", i, intermediate_size, hidden_size, own.mlp.bias),
-            up=linear("up", i, intermediate_size, hidden_size, own.mlp.bias),
-            down=linear("down", i, hidden_size, intermediate_size, own.mlp.bias),
-        )
-        return Layer(attention, mlp)
-
-    embedding = tensor("embedding", 0, spec.vocab_size, hidden_size)
-    norm = RMSNorm(tensor("final_norm", 0, hidden_size), spec.norm_eps)
-    lm_head = embedding if spec.tie_word_embeddings else tensor("lm_head", 0, spec.vocab_size, hidden_size)
-    layers = tuple(layer(*numbered) for numbered in enumerate(spec.layers))
-    nbytes = sum(getattr(weight, "nbytes", 0) for weight in {id(w): w for w in loaded}.values())
-    return Model(spec, embedding, layers, norm, Linear(lm_head), nbytes)

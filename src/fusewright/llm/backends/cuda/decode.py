@@ -95,7 +95,7 @@ class DecodeSteps:
         num_splits = decode_attention.split_count(num_rows, spec.num_kv_heads, self.target, self.has_long_row)
         is_small, slot = (
             num_rows <= decode_attention.MAX_SMALL_BATCH,
-            runner.allocator.slots[attention.layer_index],
+            runner.allocator.slots[attention.cache_index],
         )
         partial_out = out = self.buffers.get("attended", spec.q_size)
         partial_lse = None
@@ -105,7 +105,7 @@ class DecodeSteps:
             )
             partial_lse = self.buffers.get("partial_lse", spec.num_heads, num_splits, dtype=torch.float32)
         prefetch, mlp_weights = self.projections.gate_up_prefetch(
-            runner.model.layers[attention.layer_index].mlp
+            runner.model.layers[attention.cache_index].mlp
         )
         common = {
             "row_stride": self.rows.stride,

@@ -58,7 +58,7 @@ class PrefillSteps(TorchSteps):
         spec, buffers = attention.spec, self._buffers
         q_out, k_out = buffers.get("q_rotated", spec.q_size), buffers.get("k_rotated", spec.kv_size)
         rope_append, paged_attention = self._plan(attention)
-        slot = self._layer_slots[attention.layer_index]
+        slot = self._layer_slots[attention.cache_index]
         cos, sin = self.cos_sin[spec.rope]
         rope_append(q, k, v, attention.q_norm, attention.k_norm, cos, sin, self._table, slot, q_out, k_out)
         if not self._is_unpaged:

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from fusewright.llm.backends.cuda import batched_gemm
 from fusewright.llm.backends.cuda.buffers import Buffers
-from fusewright.llm.backends.reference.steps import TorchProjections
+from fusewright.llm.backends.reference.projections import TorchProjections
 from fusewright.llm.models.weights import MLP, Attention, Linear, Model, RMSNorm
 from fusewright.ops.common import projection
 from fusewright.ops.common.prefetch import CHUNK_BYTES, NO_PREFETCH, L2Prefetch
@@ -97,8 +97,8 @@ class ShortPrefillProjections(TorchProjections):
             tiles = (WIDE_TILE._replace(num_stages=2), NARROW_TILE._replace(num_stages=2))
         self._wide, self._narrow = tiles
 
-    def norm_qkv(self, x: Tensor, attention: Attention) -> tuple[Tensor, Tensor, Tensor]:
-        x, q, k, v = self._norm(x, attention.norm), attention.q, attention.k, attention.v
+    def norm_inputs(self, x: Tensor, attention: Attention) -> tuple[Tensor, Tensor, Tensor]:
+        x, (q, k, v) = self._norm(x, attention.norm), attention.inputs
         weights, outs = (q.weight, k.weight, v.weight), self._buffers.qkv(attention.spec)
         launch = self._cached(
             ("qkv", *map(id, outs), q.bias is None), lambda: qkv.launcher(x, weights, tile=self._wide)
@@ -141,8 +141,8 @@ class DecodeProjections:
         self.model, self.target, self.use_pdl = model, target, target.supports_pdl
         self._buffers, self._rows = buffers, buffers.rows
 
-    def norm_qkv(self, x: Tensor, attention: Attention) -> tuple[Tensor, Tensor, Tensor]:
-        linears, outs = (attention.q, attention.k, attention.v), self._buffers.qkv(attention.spec)
+    def norm_inputs(self, x: Tensor, attention: Attention) -> tuple[Tensor, Tensor, Tensor]:
+        linears, outs = attention.inputs, self._buffers.qkv(attention.spec)
         if _any_quantized(linears):
             self._quantized(x, attention.norm, linears, outs)
         else:
@@ -236,8 +236,8 @@ class BatchedProjections(DecodeProjections):
     _partials: Tensor | None = None
     _bias: Tensor | None = None
 
-    def norm_qkv(self, x: Tensor, attention: Attention) -> tuple[Tensor, Tensor, Tensor]:
-        x, linears = self._norm(x, attention.norm), (attention.q, attention.k, attention.v)
+    def norm_inputs(self, x: Tensor, attention: Attention) -> tuple[Tensor, Tensor, Tensor]:
+        x, linears = self._norm(x, attention.norm), attention.inputs
         outs = self._buffers.qkv(attention.spec)
         formats = {getattr(linear.weight, "format", None) for linear in linears}
         tensors = [t.data for linear in linears for t in (linear.weight, linear.bias) if t is not None]

@@ -1,51 +1,26 @@
-"""The forward pass as PyTorch GEMMs and our row-wise ops. The CUDA back end's prefill builds on it."""
+"""The forward pass in plain PyTorch and our row-wise ops. The CUDA back end's prefill builds on it."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusewright.llm.backends.reference import recurrent
+from fusewright.llm.backends.reference.projections import TorchProjections, apply_linear, apply_norm
 from fusewright.llm.backends.torch_runner import TorchRunner
 from fusewright.llm.engine.runner import WorkItem
 from fusewright.llm.models.forward import forward
-from fusewright.llm.models.weights import MLP, Attention, Linear, Model, RMSNorm
+from fusewright.llm.models.weights import Attention, GatedDelta, PerLayerEmbedding, ShortConv, Weight
 from fusewright.ops.linear_cross_entropy import linear_cross_entropy
-from fusewright.ops.qk_norm_rope import qk_norm_rope
-from fusewright.ops.quantized_linear import QuantizedWeight, dequantize_rows, quantized_linear
+from fusewright.ops.quantized_linear import QuantizedWeight, dequantize_rows
 from fusewright.ops.rms_norm import rms_norm
 from fusewright.ops.rope import rope
-from fusewright.ops.swiglu import swiglu
-from fusewright.runtime.layout import cdiv, upcast
+from fusewright.runtime.layout import cdiv
 
 LOGITS_CHUNK = 128  # rows of logits that exist on the device at once
-
-
-class TorchProjections:
-    """On a GPU the GEMMs are cuBLAS's."""
-
-    def __init__(self, model: Model) -> None:
-        self.model = model
-
-    def norm_qkv(self, x: Tensor, attention: Attention) -> tuple[Tensor, Tensor, Tensor]:
-        x = _norm(x, attention.norm)
-        return _linear(x, attention.q), _linear(x, attention.k), _linear(x, attention.v)
-
-    def norm_gate_up(self, x: Tensor, mlp: MLP) -> Tensor:
-        x = _norm(x, mlp.norm)
-        return swiglu(_linear(x, mlp.gate), _linear(x, mlp.up))
-
-    def add_linear(self, residual: Tensor, x: Tensor, linear: Linear) -> Tensor:
-        if isinstance(linear.weight, QuantizedWeight):
-            return residual.add_(_linear(x, linear))
-        if linear.bias is not None:
-            residual += linear.bias
-        return residual.addmm_(x, linear.weight.T)
-
-    def norm_logits(self, x: Tensor) -> Tensor:
-        return upcast(_linear(_norm(x, self.model.norm), self.model.lm_head))
 
 
 class TorchSteps:
@@ -56,19 +31,22 @@ class TorchSteps:
         self.lengths = [item.count for item in items]
         tokens = np.concatenate([item.tokens for item in items])
         positions = np.concatenate([np.arange(item.start, item.end) for item in items])
-        self.tokens, on_device = runner.upload(
-            torch.from_numpy(np.stack((tokens, positions), dtype=np.int64))
+        is_long = np.repeat([item.request.is_long for item in items], self.lengths)
+        self.tokens, self.positions, variant = runner.upload(
+            torch.from_numpy(np.stack((tokens, positions, is_long), dtype=np.int64))
         )
         dtype = torch.promote_types(runner.dtype, torch.float32)
         self.cos_sin = {}
         for spec, inv_freq in runner.inv_freq.items():
-            angles = (on_device[None, :, None] * inv_freq).to(dtype)
+            if spec.long_inv_freq is not None:
+                inv_freq = inv_freq.view(2, -1)[variant]
+            angles = (self.positions[None, :, None] * inv_freq).to(dtype)
             self.cos_sin[spec] = angles.cos() * spec.attention_factor, angles.sin() * spec.attention_factor
 
     def prefill(self) -> None:
-        """Fill the KV cache, and record what any probes ask for."""
+        """Fill the caches, and record what any probes ask for."""
         if not any(item.request.probe for item in self.items):
-            forward(self.runner.model, self, kv_only=True)
+            forward(self.runner.model, self, cache_only=True)
             return
         for item, hidden in zip(
             self.items, forward(self.runner.model, self).split(self.lengths), strict=True
@@ -83,24 +61,41 @@ class TorchSteps:
                 rows.copy_(self.projections.norm_logits(part))
 
     def embed(self) -> Tensor:
-        if isinstance(table := self.runner.model.embedding, QuantizedWeight):
-            return dequantize_rows(table, self.tokens, self.runner.dtype)
-        return F.embedding(self.tokens, table)
+        model = self.runner.model
+        return self._look_up(model.embedding, model.spec.embedding_scale)
+
+    def embed_per_layer(self, x: Tensor, embedding: PerLayerEmbedding) -> Tensor:
+        """`[tokens, layers, size]`."""
+        size = self.runner.model.spec.per_layer_size
+        projected = apply_linear(x, embedding.projection).view(len(x), -1, size) * x.shape[1] ** -0.5
+        own = self._look_up(embedding.table, size**0.5).view_as(projected)
+        return (apply_norm(projected, embedding.norm) + own) * 0.5**0.5
+
+    def gated_delta(self, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor, layer: GatedDelta) -> Tensor:
+        return recurrent.gated_delta(self.runner.allocator, self.items, qkv, z, b, a, layer)
+
+    def short_conv(self, bcx: Tensor, layer: ShortConv) -> Tensor:
+        return recurrent.short_conv(self.runner.allocator, self.items, bcx, layer)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, attention: Attention) -> Tensor:
-        spec, outputs = attention.spec, []
+        spec, norm, outputs = attention.spec, attention.norm, []
         q, k, v = (split_heads(x, spec.head_dim) for x in (q, k, v))
-        cos, sin = self.cos_sin[spec.rope]
-        if attention.q_norm is None or attention.k_norm is None:
-            q, k = rope(q, k, cos, sin)
-        else:
-            q, k = qk_norm_rope(q, k, attention.q_norm, attention.k_norm, cos, sin, attention.norm.eps)
+        q, gate = (q[:, ::2], q[:, 1::2]) if spec.output_gate else (q, None)
+        if spec.qk_norm:
+            q = apply_norm(q, replace(norm, weight=attention.q_norm))
+            k = apply_norm(k, replace(norm, weight=attention.k_norm))
+        if spec.v_norm:
+            v = rms_norm(v, None, norm.eps)
+        q, k = rope(q, k, *self.cos_sin[spec.rope])
+        if spec.query_growth:
+            intervals = (self.positions[:, None] // spec.query_growth_interval).float()
+            q *= 1 + spec.query_growth * intervals.log1p()
         parts = zip(
             self.items, q.split(self.lengths, 2), torch.cat((k, v)).split(self.lengths, 2), strict=True
         )
         for item, queries, new_kv in parts:
             first = max(item.start + 1 - spec.window, 0)
-            keys, values = self._append_and_gather(item, attention.layer_index, new_kv, first).split(1)
+            keys, values = self._append_and_gather(item, attention.cache_index, new_kv, first).split(1)
             mask = None
             if item.count > 1:
                 key_positions = torch.arange(first, item.end, device=q.device)
@@ -109,7 +104,15 @@ class TorchSteps:
             outputs.append(
                 F.scaled_dot_product_attention(queries, keys, values, mask, scale=spec.scale, enable_gqa=True)
             )
-        return torch.cat(outputs, 2)[0].transpose(0, 1).flatten(1)
+        out = torch.cat(outputs, 2)
+        return (out if gate is None else out * gate.sigmoid())[0].transpose(0, 1).flatten(1)
+
+    def _look_up(self, table: Weight, scale: float) -> Tensor:
+        if isinstance(table, QuantizedWeight):
+            rows = dequantize_rows(table, self.tokens, self.runner.dtype)
+        else:
+            rows = F.embedding(self.tokens, table)
+        return rows if scale == 1 else rows.mul_(scale)
 
     def _append_and_gather(self, item: WorkItem, layer_index: int, new_kv: Tensor, first: int) -> Tensor:
         """Write the item's keys and values to its pages, and return all from position `first` to its end."""
@@ -127,9 +130,10 @@ class TorchSteps:
     def _logprobs(self, hidden: Tensor, next_tokens: list[int]) -> Tensor:
         """NaN where the logits are not finite. The logits exist only a chunk at a time, if at all."""
         model, targets = self.runner.model, self.runner.upload(torch.tensor(next_tokens))
-        if isinstance(model.lm_head.weight, Tensor):
+        is_plain = model.spec.logit_scale == 1 and model.spec.logit_softcap is None
+        if is_plain and isinstance(model.lm_head.weight, Tensor):
             return -linear_cross_entropy(
-                _norm(hidden, model.norm), model.lm_head.weight, targets, reduction="none"
+                apply_norm(hidden, model.norm), model.lm_head.weight, targets, reduction="none"
             )
         chunks = zip(hidden.split(LOGITS_CHUNK), targets.split(LOGITS_CHUNK), strict=True)
         return -torch.cat(
@@ -140,12 +144,3 @@ class TorchSteps:
 def split_heads(x: Tensor, head_dim: int) -> Tensor:
     """From `[tokens, heads × head_dim]` to `[1, heads, tokens, head_dim]`."""
     return x.view(1, x.shape[0], -1, head_dim).transpose(1, 2)
-
-
-def _norm(x: Tensor, norm: RMSNorm) -> Tensor:
-    return rms_norm(x, norm.weight, norm.eps)
-
-
-def _linear(x: Tensor, linear: Linear) -> Tensor:
-    gemm: Any = quantized_linear if isinstance(linear.weight, QuantizedWeight) else F.linear
-    return gemm(x, linear.weight, linear.bias)

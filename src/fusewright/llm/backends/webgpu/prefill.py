@@ -19,8 +19,8 @@ LOGITS_CHUNK = 128  # the most rows of logits that exist on the device at once
 def prefill(model: WebGPUModel, items: Sequence[WorkItem]) -> None:
     for item in items:
         kv_cache.reserve(item)
-    kv_only = not any(item.request.probe for item in items)
-    hidden, first_row = forward(model.weights, PrefillSteps(model, items), kv_only=kv_only), 0
+    cache_only = not any(item.request.probe for item in items)
+    hidden, first_row = forward(model.weights, PrefillSteps(model, items), cache_only=cache_only), 0
     for item in items:
         if item.request.probe is not None:
             _record(model, item.request.probe, item, hidden, first_row)

@@ -6,7 +6,7 @@ from typing import Any
 from fusewright.llm.backends.webgpu.kv_cache import KVCache, cache_of
 from fusewright.llm.backends.webgpu.model import WebGPUModel
 from fusewright.llm.engine.runner import WorkItem
-from fusewright.llm.models.weights import MLP, Attention, Linear, RMSNorm
+from fusewright.llm.models.weights import MLP, Attention, Linear, Mixer, RMSNorm
 from fusewright.ops.attention.reference import Options
 from fusewright.runtime.layout import cdiv, clamp
 from fusewright.webgpu import Tensor
@@ -22,9 +22,8 @@ class WebGPUProjections:
     def __init__(self, model: WebGPUModel) -> None:
         self.model = model
 
-    def norm_qkv(self, x: Tensor, attention: Attention) -> tuple[Tensor, Tensor, Tensor]:
-        q, k, v = self._project(x, attention.norm, attention.q, attention.k, attention.v)
-        return q, k, v
+    def norm_inputs(self, x: Tensor, mixer: Mixer) -> tuple[Tensor, ...]:
+        return tuple(self._project(x, mixer.norm, *mixer.inputs))
 
     def norm_gate_up(self, x: Tensor, mlp: MLP) -> Tensor:
         return self._project(x, mlp.norm, mlp.gate, mlp.up, activation="swiglu")[0]
@@ -56,7 +55,7 @@ class _Steps:
         self, q: Tensor, k: Tensor, v: Tensor, attention: Attention
     ) -> tuple[dict[str, Any], dict[str, float]]:
         """The tensors and scalars of `shaders/common/rotary.wgsl`."""
-        spec, qk_norm = attention.spec, self.model.qk_norms[attention.layer_index]
+        spec, qk_norm = attention.spec, self.model.qk_norms[attention.cache_index]
         reads = {"q": q, "k": k, "v": v, "norm_weight": qk_norm, "cos_sin": self.cos_sin[spec.rope]}
         return reads, {
             "num_heads": spec.num_heads,
@@ -77,7 +76,7 @@ class PrefillSteps(_Steps):
         reads, scalars = self._rope_arguments(q, k, v, attention)
         pattern = AttentionParams(Options(True, spec.window, spec.scale, None, 0.0, ""))
         for item in self.items:
-            cache = cache_of(item.request).layers[attention.layer_index]
+            cache = cache_of(item.request).layers[attention.cache_index]
             padded_dim = cache.shape[3]
             workgroups = cdiv(item.count * (spec.num_heads + spec.num_kv_heads) * padded_dim // 4, 256)
             span = {"first_token": offset, "start_position": item.start, "num_tokens": item.count}
@@ -115,7 +114,7 @@ class DecodeSteps(_Steps):
         reads, common = self._rope_arguments(q, k, v, attention)
         reads["positions"] = self.positions
         for row, kv_cache in enumerate(self.kv_caches):
-            cache = kv_cache.layers[attention.layer_index]
+            cache = kv_cache.layers[attention.cache_index]
             num_splits = clamp(cdiv(min(kv_cache.capacity, spec.window), SPLIT_SIZE), 1, 64)
             scalars = common | {
                 "row": row,

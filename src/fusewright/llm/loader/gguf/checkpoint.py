@@ -39,7 +39,7 @@ def open_gguf(files: Files, filename: str) -> Checkpoint:
         spec,
         sampling.generation_config(name, metadata),
         name,
-        partial(_state_dict, family, tensors, spec.layers[0].mixer.head_dim),
+        partial(_state_dict, family, tensors, spec.attentions[0].head_dim),
         partial(_tokenizer, name, metadata),
     )
 

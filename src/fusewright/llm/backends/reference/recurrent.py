@@ -1,0 +1,84 @@
+"""The recurrent layers in plain PyTorch, one work item at a time."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusewright.llm.backends.paged_kv import LayerState, PagedKV
+from fusewright.llm.backends.reference.projections import apply_norm
+from fusewright.llm.engine.runner import WorkItem
+from fusewright.llm.models.weights import GatedDelta, ShortConv
+from fusewright.runtime.layout import upcast
+
+
+def gated_delta(
+    kv: PagedKV, items: Sequence[WorkItem], qkv: Tensor, z: Tensor, b: Tensor, a: Tensor, layer: GatedDelta
+) -> Tensor:
+    spec, outputs = layer.spec, []
+    beta, decay = (
+        upcast(b).sigmoid(),
+        (-upcast(layer.a_log).exp() * F.softplus(upcast(a) + layer.dt_bias)).exp(),
+    )
+    for rows, start, source, target in _segments(kv, items, layer.cache_index):
+        mixed = F.silu(_convolve(qkv[rows], start, source, target, layer.conv, None))
+        q, k, v = mixed.split((spec.k_size, spec.k_size, spec.v_size), 1)
+        q, k = (x.unflatten(1, (-1, spec.k_head_dim)) for x in (q, k))
+        q, k = (
+            (x * (x.square().sum(2, True) + 1e-6).rsqrt()).repeat_interleave(
+                spec.num_v_heads // spec.num_k_heads, 1
+            )
+            for x in (q, k)
+        )
+        v = v.unflatten(1, (-1, spec.v_head_dim))
+        state = source.matrix.view(-1, spec.k_head_dim, spec.v_head_dim)
+        state = state if start else torch.zeros_like(state)
+        for q_t, k_t, v_t, beta_t, decay_t in zip(q, k, v, beta[rows], decay[rows], strict=True):
+            state = state * decay_t[:, None, None]
+            delta = (v_t[:, None] - k_t[:, None] @ state) * beta_t[:, None, None]
+            state += k_t[:, :, None] * delta
+            outputs.append((q_t[:, None] @ state)[:, 0] * spec.k_head_dim**-0.5)
+        target.matrix.copy_(state.flatten())
+    out = apply_norm(torch.stack(outputs).to(z.dtype), layer.out_norm).flatten(1)
+    return out * F.silu(z)
+
+
+def short_conv(kv: PagedKV, items: Sequence[WorkItem], bcx: Tensor, layer: ShortConv) -> Tensor:
+    b, c, x = upcast(bcx).chunk(3, 1)
+    outputs = [
+        _convolve(b[rows] * x[rows], start, source, target, layer.conv, layer.conv_bias)
+        for rows, start, source, target in _segments(kv, items, layer.cache_index)
+    ]
+    return (c * torch.cat(outputs)).to(bcx.dtype)
+
+
+def _segments(
+    kv: PagedKV, items: Sequence[WorkItem], layer_index: int
+) -> Iterator[tuple[slice, int, LayerState, LayerState]]:
+    """Each item, cut at its snapshots: the rows, the first position, and the states before and after."""
+    row = 0
+    for item in items:
+        start, source = item.start, item.request.pages.state_at(item.start)
+        for end, target in (*item.snapshots, (item.end, item.request.pages.state_at(item.end))):
+            if end == start:
+                for new, old in zip(
+                    kv.state_view(target, layer_index), kv.state_view(source, layer_index), strict=True
+                ):
+                    new.copy_(old)
+            else:
+                states = (kv.state_view(state, layer_index) for state in (source, target))
+                yield slice(row, row + end - start), start, *states
+            row, start, source = row + end - start, end, target
+
+
+def _convolve(
+    x: Tensor, start: int, source: LayerState, target: LayerState, weight: Tensor, bias: Tensor | None
+) -> Tensor:
+    width, end = weight.shape[2], start + len(x)
+    history = source.conv.roll(-start, 0)[1:]
+    history[: max(width - 1 - start, 0)] = 0
+    padded = torch.cat((history, x))
+    target.conv.copy_(padded[-width:].roll(end, 0))
+    out = (padded.unfold(0, width, 1) * weight[:, 0]).sum(2)
+    return out if bias is None else out + bias

@@ -1,0 +1,154 @@
+"""Which tensors a spec calls for, by role, and how they make a `Model`."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from fusewright.llm.models.family import WeightNames
+from fusewright.llm.models.spec import AttentionSpec, GatedDeltaSpec, ModelSpec, ShortConvSpec
+from fusewright.llm.models.weights import (
+    MLP,
+    Attention,
+    GatedDelta,
+    Layer,
+    Linear,
+    Mixer,
+    Model,
+    OutputLinear,
+    PerLayerEmbedding,
+    PerLayerMLP,
+    RMSNorm,
+    ShortConv,
+    Weight,
+)
+
+# From a tensor's name in the checkpoint, and the shape that it must have, to the tensor.
+WeightSource = Callable[[str, tuple[int, ...]], Weight]
+
+
+def weight_shapes(spec: ModelSpec, names: WeightNames) -> dict[str, tuple[int, ...]]:
+    """Every tensor that the spec calls for, by its name in a checkpoint."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    build_model(spec, names, shapes.setdefault)
+    return shapes
+
+
+def build_model(spec: ModelSpec, names: WeightNames, source: WeightSource) -> Model:
+    return _Builder(spec, names, source).model()
+
+
+class _Builder:
+    def __init__(self, spec: ModelSpec, names: WeightNames, source: WeightSource) -> None:
+        self.spec, self.names, self.source, self.hidden_size = spec, names, source, spec.hidden_size
+        self.loaded: dict[str, Weight] = {}
+
+    def model(self) -> Model:
+        spec = self.spec
+        embedding = self.tensor("embedding", 0, spec.vocab_size, self.hidden_size)
+        norm = RMSNorm(self.tensor("final_norm", 0, self.hidden_size), spec.norm_eps, spec.norm_offset)
+        head_role = "embedding" if spec.tie_word_embeddings else "lm_head"
+        lm_head = self.linear(head_role, 0, spec.vocab_size, self.hidden_size)
+        per_layer = None
+        if size := len(spec.layers) * spec.per_layer_size:
+            per_layer = PerLayerEmbedding(
+                self.tensor("per_layer_embedding", 0, spec.vocab_size, size),
+                self.linear("per_layer_projection", 0, size, self.hidden_size),
+                replace(norm, weight=self.tensor("per_layer_norm", 0, spec.per_layer_size)),
+            )
+        layers = tuple(map(self.layer, range(len(spec.layers))))
+        nbytes = sum(getattr(w, "nbytes", 0) for w in {id(w): w for w in self.loaded.values()}.values())
+        return Model(spec, embedding, per_layer, layers, norm, lm_head, nbytes)
+
+    def layer(self, i: int) -> Layer:
+        spec, size = self.spec.layers[i].mlp, self.spec.per_layer_size
+        mixer = self.mixer(i)
+        mlp = MLP(
+            self.norm("mlp_norm", i),
+            self.linear("gate", i, spec.intermediate_size, self.hidden_size, spec.bias),
+            self.linear("up", i, spec.intermediate_size, self.hidden_size, spec.bias),
+            self.output("down", "post_mlp_norm", i, spec.intermediate_size, spec.bias, is_last=not size),
+            spec.activation,
+        )
+        if not size:
+            return Layer(mixer, mlp)
+        gate = self.linear("per_layer_gate", i, size, self.hidden_size)
+        down = self.output("per_layer_down", "post_per_layer_norm", i, size, is_last=True)
+        return Layer(mixer, mlp, PerLayerMLP(i, gate, down, spec.activation))
+
+    def mixer(self, i: int) -> Mixer:
+        match spec := self.spec.layers[i].mixer:
+            case AttentionSpec():
+                return self.attention(i, spec)
+            case GatedDeltaSpec():
+                return self.gated_delta(i, spec)
+            case ShortConvSpec():
+                return self.short_conv(i, spec)
+
+    def attention(self, i: int, spec: AttentionSpec) -> Attention:
+        sizes = {"q": spec.q_size * (1 + spec.output_gate)}
+        if spec.kv_source is None:
+            sizes |= dict.fromkeys("k" if spec.v_from_k else "kv", spec.kv_size)
+        cache_index = i if spec.kv_source is None else spec.kv_source
+        return Attention(
+            spec,
+            cache_index,
+            self.norm("attention_norm", i),
+            self.inputs(i, sizes, spec.qkv_bias),
+            self.output("out", "post_attention_norm", i, spec.q_size, spec.out_bias),
+            q_norm=self.tensor("q_norm", i, spec.head_dim) if spec.qk_norm else None,
+            k_norm=self.tensor("k_norm", cache_index, spec.head_dim) if spec.qk_norm else None,
+        )
+
+    def gated_delta(self, i: int, spec: GatedDeltaSpec) -> GatedDelta:
+        heads, norm = spec.num_v_heads, self.norm("attention_norm", i)
+        sizes = {"delta_qkv": spec.conv_channels, "delta_z": spec.v_size, "delta_b": heads, "delta_a": heads}
+        return GatedDelta(
+            spec,
+            i,
+            norm,
+            self.inputs(i, sizes),
+            self.output("delta_out", "post_attention_norm", i, spec.v_size),
+            conv=self.tensor("conv", i, spec.conv_channels, 1, spec.conv_width),
+            a_log=self.tensor("a_log", i, heads, suffix=""),
+            dt_bias=self.tensor("dt_bias", i, heads, suffix=""),
+            out_norm=RMSNorm(self.tensor("delta_norm", i, spec.v_head_dim), norm.eps),
+        )
+
+    def short_conv(self, i: int, spec: ShortConvSpec) -> ShortConv:
+        channels = spec.conv_channels
+        return ShortConv(
+            spec,
+            i,
+            self.norm("attention_norm", i),
+            self.inputs(i, {"conv_in": 3 * channels}, spec.bias),
+            self.output("conv_out", "post_attention_norm", i, channels, spec.bias),
+            conv=self.tensor("conv", i, channels, 1, spec.conv_width),
+            conv_bias=self.tensor("conv", i, channels, suffix=".bias") if spec.bias else None,
+        )
+
+    def inputs(self, i: int, sizes: dict[str, int], bias: bool = False) -> tuple[Linear, ...]:
+        return tuple(self.linear(role, i, size, self.hidden_size, bias) for role, size in sizes.items())
+
+    def output(
+        self, role: str, norm_role: str, i: int, in_features: int, bias: bool = False, is_last: bool = False
+    ) -> OutputLinear:
+        layer, linear = self.spec.layers[i], self.linear(role, i, self.hidden_size, in_features, bias)
+        return OutputLinear(
+            linear.weight,
+            linear.bias,
+            self.norm(norm_role, i) if layer.post_norms else None,
+            layer.residual_multiplier,
+            self.tensor("layer_scalar", i, 1, suffix="") if layer.layer_scalar and is_last else None,
+        )
+
+    def norm(self, role: str, i: int) -> RMSNorm:
+        weight = self.tensor(role, i, self.hidden_size)
+        return RMSNorm(weight, self.spec.layers[i].norm_eps, self.spec.norm_offset)
+
+    def linear(self, role: str, i: int, out_features: int, in_features: int, bias: bool = False) -> Linear:
+        weight = self.tensor(role, i, out_features, in_features)
+        return Linear(weight, self.tensor(role, i, out_features, suffix=".bias") if bias else None)
+
+    def tensor(self, role: str, i: int, *shape: int, suffix: str = ".weight") -> Weight:
+        if (name := self.names[role].format(i) + suffix) not in self.loaded:
+            self.loaded[name] = self.source(name, shape)
+        return self.loaded[name]
