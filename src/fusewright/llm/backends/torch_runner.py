@@ -10,7 +10,6 @@ from torch import Tensor
 from fusewright.llm.backends.paged_kv import PagedKV
 from fusewright.llm.engine.runner import Batch, PendingOutput, StepOutput, WorkItem
 from fusewright.llm.loader import memory
-from fusewright.llm.models.spec import MAX_POSITIONS
 from fusewright.llm.models.weights import Model
 from fusewright.runtime import cuda_driver
 from fusewright.runtime.backend import backend
@@ -28,12 +27,14 @@ class TorchRunner:
         self.model, self.max_context, self.max_batch = model, max_context, MAX_BATCH
         self.device: torch.device = model.norm.weight.device
         self.dtype: torch.dtype = model.norm.weight.dtype
-        self.short_context: int = getattr(model.spec, "short_context", MAX_POSITIONS)
+        self.short_context = model.spec.short_context
         self.allocator = PagedKV(model.spec, self.dtype, self.device, max_context, cache_bytes)
         self.max_cached_pages = self.allocator.max_cached_pages()
-        # For each channel of a head, in float32 whatever the weights are.
+        # For each channel of a head, in float32 whatever the weights are. LongRoPE's long ones follow.
         self.inv_freq = {
-            rope: torch.tensor(rope.inv_freq * 2, dtype=torch.float32, device=self.device)
+            rope: torch.tensor(
+                rope.inv_freq * 2 + (rope.long_inv_freq or ()) * 2, dtype=torch.float32, device=self.device
+            )
             for rope in model.spec.ropes
         }
         self.stream = None

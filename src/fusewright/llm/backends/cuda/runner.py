@@ -38,6 +38,7 @@ class CudaRunner(TorchRunner):
         self._rows, self._ring = RowTable(self), sampler.new_ring(self.max_batch, self.device)
         self._buffers: dict[int, Buffers] = {}
         self._graphs: dict[tuple[int, bool], DecodeGraph] = {}  # by bucket, and whether a row is long
+        self._num_kv_heads = max(mixer.num_kv_heads for mixer in model.spec.attentions.values())
         self._num_steps = 0
         self._in_ring: deque[PendingOutput] = deque()
         if self.stream is not None:  # steps that were queued past an end token still use these
@@ -90,9 +91,9 @@ class CudaRunner(TorchRunner):
         return min((len(graph.launches) for graph in graphs), default=None)
 
     def _long_row_length(self, rows: int) -> int:
-        num_kv_heads = self.model.spec.layers[0].mixer.num_kv_heads
         return (
-            decode_attention.long_row_length(rows, num_kv_heads, target_of(self.device)) or self.max_context
+            decode_attention.long_row_length(rows, self._num_kv_heads, target_of(self.device))
+            or self.max_context
         )
 
     def _graph(self, rows: int, has_long_row: bool) -> DecodeGraph:
