@@ -261,7 +261,9 @@ def test_any_arrival_order_gives_the_tokens_of_each_alone(shared, small_pages, m
     )
     prompts = [token_ids(draw.randint(1, 50), seed=i % 2) + [i] for i in range(100 if GPU else 16)]
     sizes, decode = [], (runner := llm._frontend.engine().loop.runner).decode
-    monkeypatch.setattr(runner, "decode", lambda items: sizes.append(len(items)) or decode(items))
+    monkeypatch.setattr(
+        runner, "decode", lambda items, masks: sizes.append(len(items)) or decode(items, masks)
+    )
     with ThreadPoolExecutor(len(prompts)) as pool:
         done = list(pool.map(lambda prompt: llm.generate(prompt, max_new_tokens=12).token_ids, prompts))
     assert done == [their_tokens(model, prompt, 12) for prompt in prompts]

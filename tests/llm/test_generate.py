@@ -136,11 +136,11 @@ def test_the_model_works_after_a_failed_step(raised, seen, path, monkeypatch):
     runner = llm._frontend.engine().loop.runner
     decode = runner.decode
 
-    def failing(items):
+    def failing(items, build_masks):
         calls.append(len(items))
         if len(calls) == 3:
             raise raised
-        return decode(items)
+        return decode(items, build_masks)
 
     monkeypatch.setattr(runner, "decode", failing)
     with pytest.raises(seen):

@@ -1,97 +1,15 @@
 """The scheduler and the page manager, against a runner that has no model."""
 
 import pytest
+from fake_runner import END, FULL, POISON, FakeGrammar, FakeRunner, alone, drain, request
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fusewright.llm.engine import scheduler as scheduling
-from fusewright.llm.engine.pages import PagePool
+from fusewright.llm.engine.pages import PageTable
 from fusewright.llm.engine.prefix_cache import PrefixCache
-from fusewright.llm.engine.request import Request, SamplingParams
-from fusewright.llm.engine.runner import StepOutput
 from fusewright.llm.engine.scheduler import Scheduler
-
-END, POISON, PAGE, FULL = 0, 99, 4, 2**24
-
-
-def next_token(context):
-    """Depends on every token, so that one that is lost, repeated or misplaced shows."""
-    return hash(tuple(context)) % 23
-
-
-def alone(prompt, max_new_tokens):
-    tokens = list(prompt)
-    while len(tokens) < len(prompt) + max_new_tokens and (len(tokens) == len(prompt) or tokens[-1] != END):
-        tokens.append(next_token(tokens))
-    return tokens[len(prompt) :]
-
-
-class FakeRunner:
-    """A slot of its KV cache holds the whole prefix up to its position, and every read is checked."""
-
-    page_size, state_pages, short_context = PAGE, 0, FULL
-
-    def __init__(self, max_prefill_tokens=8, queue_depth=3, windows=(FULL,), max_pages=None):
-        self.max_prefill_tokens, self.queue_depth = max_prefill_tokens, queue_depth
-        self.windows, self.max_pages = windows, max_pages
-        self.batches, self.pool = [], PagePool(self)
-
-    def can_hold(self, num_live, num_new):
-        return self.max_pages is None or num_live + num_new <= self.max_pages
-
-    def allocate(self):
-        return [None] * PAGE
-
-    def submit(self, batch):
-        self.batches.append(([item[1:] for item in batch.prefill], len(batch.decode)))
-        assert sum(item.count for item in batch.prefill) <= self.max_prefill_tokens and self.can_hold(
-            len(self.pool), 0
-        )
-        if any(POISON in item.tokens for item in batch.prefill):
-            raise MemoryError("poison")
-        for item in batch.prefill:
-            self._attend(item, item.request.tokens[: item.end])
-        for item in batch.decode:
-            context = item.request.tokens[: item.end] if item.tokens else item.request.runner_state
-            self._attend(item, context)
-            item.request.runner_state = [*context, next_token(context)]
-        output = StepOutput([item.request.runner_state[-1] for item in batch.decode])
-        return lambda: output
-
-    def _attend(self, item, context):
-        assert len(context) == item.end <= item.request.max_computed
-        for window, pages in zip(self.windows, item.request.pages.groups, strict=True):
-            for position in range(max(item.start + 1 - window, 0), item.end):
-                slots, prefix = pages[position // PAGE].data, (window, context[: position + 1])
-                if position >= item.start:
-                    assert (
-                        not pages[position // PAGE].is_shared
-                        or slots[position % PAGE] is None
-                        or item.request.keeps_pages
-                    )
-                    slots[position % PAGE] = prefix
-                assert slots[position % PAGE] == prefix
-
-    @property
-    def prefilled(self):
-        return sum(count for prefill, _ in self.batches for _, count in prefill)
-
-
-def request(prompt, max_new_tokens, stop=(), cache=None):
-    made = Request(prompt, max_new_tokens, SamplingParams(stop_token_ids=frozenset(stop)))
-    made.prefix_cache = cache if max_new_tokens else None
-    return made
-
-
-def drain(scheduler, *requests):
-    for each in requests:
-        scheduler.add(each)
-    for _ in range(2000):
-        if not scheduler.has_unfinished:
-            return requests
-        scheduler.step()
-        assert not scheduler.is_stalled and len(scheduler.in_flight) <= scheduler.runner.queue_depth
-    pytest.fail("it does not finish")
+from fusewright.llm.engine.snapshots import MAX_CHAT_SNAPSHOTS
 
 
 def test_prefill_packs_short_prompts_and_cuts_only_long_ones():
@@ -161,51 +79,106 @@ def test_the_newest_request_is_preempted_and_recomputed():
     assert [len(r.output_tokens) for r in done] == [12, 12] and runner.prefilled == 1 + 1 + 8
 
 
+def test_a_request_is_recomputed_at_the_token_that_makes_it_long():
+    runner = FakeRunner(max_prefill_tokens=64, short_context=10)
+    cache, scheduler = PrefixCache(runner.pool, 99), Scheduler(runner, runner.pool, 1)
+    [grown] = drain(scheduler, request([1] * 9, 6, cache=cache))
+    assert runner.batches == [([(0, 8)], 0), *[([], 1)] * 2, ([(0, 10)], 0), *[([], 1)] * 4]
+    later = [request(prompt, 1, cache=cache) for prompt in ([1] * 10, grown.tokens, [2] * 10, [2] * 11)]
+    assert [r.num_cached for r in drain(scheduler, *later)] == [8, 12, 0, 0]
+
+
+def test_long_prompts_of_a_batch_share_their_prefix_with_each_other_only():
+    prompts = [[7] * 8 + [token] * length for token, length in enumerate((1, 5, 2, 6))]
+    cache = PrefixCache.for_batch((runner := FakeRunner(short_context=10)).pool, prompts, b"")
+    done = drain(Scheduler(runner, runner.pool, 4), *[request(prompt, 1, cache=cache) for prompt in prompts])
+    assert [r.num_cached for r in done] == [0, 0, 8, 8]
+
+
+def test_a_mask_is_built_after_the_next_step_is_queued_and_before_it_samples():
+    scheduler, grammar, queued = Scheduler(runner := FakeRunner(), runner.pool, 2), FakeGrammar(3), []
+    accept = grammar.accept
+    grammar.accept = lambda token: (queued.append(len(runner.batches)), accept(token))
+    done, free = drain(scheduler, request([1], 9, grammar=grammar), request([2], 7))
+    assert queued == [2, 3, 4] and done.finish_reason == "stop"
+    assert (done.output_tokens, free.output_tokens) == (alone([1], 9, FakeGrammar(3)), alone([2], 7))
+
+
+@pytest.mark.parametrize(
+    ("method", "replacement", "message"),
+    [
+        ("mask", lambda: 1 / 0, "division"),
+        ("accept", lambda _: 1 / 0, "division"),
+        ("mask", lambda: bytes(4), "no token"),
+    ],
+)
+def test_a_grammar_that_fails_ends_only_its_own_request(method, replacement, message):
+    scheduler, grammar = Scheduler(runner := FakeRunner(), runner.pool, 2), FakeGrammar(9)
+    setattr(grammar, method, replacement)
+    failed, other = drain(
+        scheduler, request([1], 9, grammar=grammar), request([2], 5, grammar=FakeGrammar(9))
+    )
+    assert failed.finish_reason == "error" and message in str(failed.error)
+    assert other.output_tokens == alone([2], 5, FakeGrammar(9)) and len(runner.pool) == 0
+
+
+LONGEST = 44
 PROMPTS = st.builds(
     lambda stem, length, tail: ([stem] * length) + tail,
     st.integers(1, 2),
     st.integers(0, 14),
     st.lists(st.sampled_from([1, 2, 3] * 5 + [POISON]), min_size=1, max_size=5),
 )
-EVENTS = st.lists(
-    st.tuples(PROMPTS, st.integers(0, 14), st.booleans())
-    | st.just("step")
-    | st.just("step")
-    | st.integers(0, 9),
-    max_size=40,
+ARRIVALS = st.tuples(
+    PROMPTS,
+    st.integers(0, 14),  # new tokens
+    st.booleans(),  # whether it is a chat's turn
+    st.sampled_from([None, "answer", "prompt"]),  # how much of an earlier request it begins with
+    st.sampled_from([None, None, 3, 99]),  # the length of its grammar
+)
+EVENTS = st.lists(ARRIVALS | st.just(1) | st.just(7) | st.integers(-9, 0), max_size=30)  # steps, or an abort
+RUNNERS = st.tuples(
+    st.integers(1, 12),
+    st.integers(1, 3),
+    st.sampled_from([(FULL,), (6,), (FULL, 2, 9)]),
+    st.sampled_from([0, 1, 3]),
+    st.sampled_from([FULL, 8, 13]),
 )
 
 
-@settings(max_examples=600)
+@settings(max_examples=900)
 @given(
     EVENTS,
-    st.tuples(st.integers(1, 12), st.integers(1, 3), st.sampled_from([(FULL,), (6,), (FULL, 2, 9)])),
+    RUNNERS,
     st.integers(1, 5),
     st.booleans(),
     st.sampled_from([None, 2, 99]),
     st.sampled_from([0, 3, 99]),
 )
-def test_each_request_gets_what_it_would_alone_and_no_page_leaks(
+def test_each_request_gets_what_it_would_alone_and_nothing_leaks(
     events, limits, max_batch, interleave, cached, spare
 ):
     runner, requests, chats = FakeRunner(*limits), [], {}
-    runner.max_pages = runner.pool.peak_pages(33) + spare
+    runner.max_pages = runner.pool.peak_pages(LONGEST) + spare
     scheduler = Scheduler(runner, runner.pool, max_batch, interleave=interleave)
     cache = cached and PrefixCache(runner.pool, cached)
     for event in events:
-        if event == "step":
-            scheduler.step()
-            assert len(scheduler.running) <= max_batch
-        elif isinstance(event, tuple):
-            prompt, max_new_tokens, is_chat = event
-            requests.append(
-                (new := request(prompt, max_new_tokens, (END,), cache), alone(prompt, max_new_tokens))
-            )
-            new.keeps_pages = is_chat
+        if isinstance(event, tuple):
+            prompt, max_new_tokens, is_chat, begins_with, length = event
+            ended = [r for r in (chats if is_chat else dict(requests)) if r.finish_reason]
+            if ended and begins_with:
+                earlier = ended[-1].tokens[: None if begins_with == "answer" else ended[-1].prompt_length - 1]
+                prompt = (earlier + prompt[-5:])[: LONGEST - max_new_tokens]
+            new = request(prompt, max_new_tokens, (END,), cache, message_ends=(3, len(prompt) - 1))
+            new.grammar, new.keeps_pages = length and FakeGrammar(length), is_chat
             if is_chat:
-                ended = [turn for turn in chats if turn.finish_reason]
-                new.pages = chats[new] = chats.pop(ended[-1]) if ended else new.pages
+                new.pages = chats[new] = chats.pop(ended[-1]) if ended else PageTable()
+            requests.append((new, alone(prompt, max_new_tokens, length and FakeGrammar(length))))
             scheduler.add(new)
+        elif event > 0:
+            for _ in range(event):
+                scheduler.step()
+                assert len(scheduler.running) <= max_batch and not scheduler.is_stalled
         elif requests:
             scheduler.abort(requests[event % len(requests)][0])
     drain(scheduler)
@@ -213,12 +186,15 @@ def test_each_request_gets_what_it_would_alone_and_no_page_leaks(
     for done, expected in requests:
         if done.finish_reason == "abort":
             assert done.output_tokens == expected[: len(done.output_tokens)]
-        elif expected and POISON in done.tokens[: done.prompt_length - 1]:
-            assert (done.finish_reason, str(done.error)) == ("error", "poison")
-        elif done.error is None or done.tokens[done.prompt_length - 1] != POISON:  # which fails if recomputed
-            assert (done.output_tokens, done.error) == (expected, None)
-            assert done.finish_reason == ("stop" if expected[-1:] == [END] else "length")
+        elif done.error is not None:  # a poison that ends the prompt fails only if it is recomputed
+            assert POISON in done.tokens[: done.prompt_length] and str(done.error) == "poison"
+        else:
+            assert done.output_tokens == expected
+            is_stopped = expected[-1:] == [END] or (done.grammar and done.grammar.is_complete)
+            assert done.finish_reason == ("stop" if is_stopped else "length")
+            assert not expected or POISON not in done.tokens[done.num_cached : done.prompt_length - 1]
     for table in chats.values():
+        assert not table.states and len(table.snapshots) <= MAX_CHAT_SNAPSHOTS
         table.clear()
     assert len(runner.pool) <= (cached or 0)
     assert runner.pool.make_room(runner.max_pages) and len(runner.pool) == 0

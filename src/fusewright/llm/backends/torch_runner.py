@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fusewright.llm.backends.paged_kv import PagedKV
-from fusewright.llm.engine.runner import Batch, PendingOutput, StepOutput, WorkItem
+from fusewright.llm.engine.runner import Batch, Masks, PendingOutput, StepOutput, WorkItem
 from fusewright.llm.loader import memory
 from fusewright.llm.models.weights import Model
 from fusewright.runtime import cuda_driver
@@ -46,12 +46,12 @@ class TorchRunner:
         with memory.oom_as_memory_error(self.device, "generating"):
             if batch.prefill:
                 self.prefill(batch.prefill)
-            return self.decode(batch.decode) if batch.decode else StepOutput
+            return self.decode(batch.decode, batch.build_masks) if batch.decode else StepOutput
 
     def prefill(self, items: Sequence[WorkItem]) -> None:
         raise NotImplementedError
 
-    def decode(self, items: Sequence[WorkItem]) -> PendingOutput:
+    def decode(self, items: Sequence[WorkItem], build_masks: Callable[[], Masks] | None) -> PendingOutput:
         raise NotImplementedError
 
     def begin_call(self) -> Callable[[], None]:

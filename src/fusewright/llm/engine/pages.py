@@ -2,11 +2,12 @@
 
 Layers are split into groups of equal size, each with one attention window. A page holds `page_size` positions
 of one group's layers. A page lives as long as a page table or a prefix cache refers to it: Python's reference
-count is its reference count, so none can leak or be freed twice.
+count is its reference count, so none can leak or be freed twice. A recurrent state is a `Page` too, which
+counts as `state_pages` of them.
 """
 
+import contextlib
 import weakref
-from collections.abc import Iterable
 from typing import Any, Protocol
 
 
@@ -46,6 +47,7 @@ class PageTable:
         self.states: list[Page] = []  # a ring of recurrent states: see `state_at`
         self.snapshots: dict[int, Page] = {}  # copies of the state before each of these positions
         self.num_published = 0  # leading pages that a prefix cache has been offered
+        self.is_long = False  # see `Request.is_long`
         # Between a chat's turns: what the pages hold, and the weights that computed it.
         self.tokens: list[int] = []
         self.weights_version = b""
@@ -53,6 +55,9 @@ class PageTable:
     def state_at(self, position: int) -> Any:
         """The storage for the recurrent state before that position."""
         return self.states[position % len(self.states)].data
+
+    def drop_snapshots_after(self, position: int) -> None:
+        self.snapshots = {at: state for at, state in self.snapshots.items() if at <= position}
 
     def clear(self) -> None:
         self.groups, self.num_published, self.tokens = [], 0, []
@@ -73,8 +78,8 @@ class PagePool:
         self.allocator, self.page_size, self.windows = allocator, allocator.page_size, allocator.windows
         self._live: weakref.WeakSet[Page] = weakref.WeakSet()
         self._live_states: weakref.WeakSet[Page] = weakref.WeakSet()
-        # What no running request needs, in the order of eviction. The values mean nothing.
-        self._evictable: weakref.WeakKeyDictionary[Evictable, None] = weakref.WeakKeyDictionary()
+        # What no running request needs, in the order of eviction, and whether each goes only after the rest.
+        self._evictable: weakref.WeakKeyDictionary[Evictable, bool] = weakref.WeakKeyDictionary()
 
     def __len__(self) -> int:
         return len(self._live) + len(self._live_states) * self.allocator.state_pages
@@ -91,18 +96,18 @@ class PagePool:
         kv = sum(min(self.num_pages(positions), self.num_pages(window - 1) + 1) for window in self.windows)
         return kv + self.allocator.state_pages
 
-    def allow_eviction(self, holder: Evictable) -> None:
-        self._evictable[holder] = None
+    def allow_eviction(self, holder: Evictable, *, last: bool = False) -> None:
+        self._evictable[holder] = last
 
     def forbid_eviction(self, holder: Evictable) -> None:
         self._evictable.pop(holder, None)
 
-    def make_room(self, count: int) -> bool:
-        """Evict until `count` more pages fit. Returns whether they do."""
+    def make_room(self, count: int, *, is_spare: bool = False) -> bool:
+        """Evict until `count` more pages fit. Returns whether they do. Spares never evict what goes last."""
         if count <= 0 or self.allocator.can_hold(len(self), count):
             return True
-        for holder in list(self._evictable):
-            has_more = True
+        for holder, is_last in sorted(self._evictable.items(), key=lambda entry: entry[1]):
+            has_more = not (is_last and is_spare)
             while has_more:
                 has_more = holder.evict()
                 if self.allocator.can_hold(len(self), count):
@@ -110,7 +115,10 @@ class PagePool:
         return False
 
     def reserve(self, table: PageTable, end: int, total: int = 0) -> bool:
-        """Extend the table to `end` positions, or to `total` in groups whose window would keep them all."""
+        """Extend the table to `end` positions, or to `total` in groups whose window would keep them all.
+
+        A table with no recurrent state also gets one.
+        """
         table.groups = table.groups or [[] for _ in self.windows]
         counts = [
             self.num_pages(max(end, total) if window >= total else end) - len(pages)
@@ -121,8 +129,7 @@ class PagePool:
             return False
         try:
             if state_pages:
-                table.states = [Page(self.allocator.allocate_state())]
-                self._live_states.update(table.states)
+                table.states = [self._new_state()]
             new = [[Page(self.allocator.allocate()) for _ in range(count)] for count in counts]
         except MemoryError:  # someone else has taken the memory since the allocator last looked
             return False
@@ -130,6 +137,13 @@ class PagePool:
             self._live.update(extra)
             pages += extra
         return True
+
+    def spare_state(self) -> Page | None:
+        """A recurrent state that a request can do without, if there is room for it."""
+        with contextlib.suppress(MemoryError):
+            if self.make_room(self.allocator.state_pages, is_spare=True):
+                return self._new_state()
+        return None
 
     def slide(self, table: PageTable, position: int) -> None:
         """Give back the pages that no query from `position` on can see."""
@@ -140,9 +154,11 @@ class PagePool:
 
     def truncate(self, table: PageTable, length: int) -> int:
         """Keep up to `length` positions, and make the next one writable. Returns how many are kept."""
-        if length % self.page_size and any(
-            page is not None and page.is_shared for page in _column(table, length // self.page_size)
-        ):
+        if self.allocator.state_pages:
+            usable = (at for at in table.snapshots if at <= length and self._is_writable(table, at))
+            length = max(usable, default=0)
+            table.drop_snapshots_after(length)
+        elif not self._is_writable(table, length):
             length -= length % self.page_size
         for window, pages in zip(self.windows, table.groups, strict=False):
             del pages[self.num_pages(length) :]
@@ -153,6 +169,11 @@ class PagePool:
         self.slide(table, length)
         return length
 
+    def _is_writable(self, table: PageTable, position: int) -> bool:
+        """Whether a sequence can go on from there and leave the shared pages as they are."""
+        column = (pages[position // self.page_size] for pages in table.groups)
+        return position % self.page_size == 0 or not any(page and page.is_shared for page in column)
 
-def _column(table: PageTable, index: int) -> Iterable[Page | None]:
-    return (pages[index] for pages in table.groups)
+    def _new_state(self) -> Page:
+        self._live_states.add(state := Page(self.allocator.allocate_state()))
+        return state

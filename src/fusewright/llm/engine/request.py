@@ -82,6 +82,7 @@ class Request:
         self.params, self.stop_checker, self.probe = params, stop_checker, probe
         self.grammar: Grammar | None = None
         self.message_ends: Sequence[int] = ()  # in the prompt, where later prompts are likely to branch off
+        self.branch_points: Sequence[int] = ()  # where the prompts that came with it do
         self.logprobs: list[Logprobs] = []
         self.error: BaseException | None = None
 
@@ -93,12 +94,14 @@ class Request:
         self.num_computed = 0
         self.num_cached: int | None = None  # of the prompt, found in a cache when it was first scheduled
         self.is_long = False  # whether it had more than the runner's `short_context` tokens when admitted
+        self.decode_end = self.max_computed  # or less, if it must be recomputed there with `is_long`
 
         self.pages = PageTable()
         self.keeps_pages = False  # for the next turn of a chat
         self.prefix_cache: PrefixCache | None = None
         self.weights_version = b""  # KV computed with other weights is never reused
         self.runner_state: Any = None  # dropped when the request ends or is preempted
+        self._mask: bytes | None = None  # for the token that is being sampled
 
     @property
     def output_tokens(self) -> list[int]:
@@ -109,10 +112,20 @@ class Request:
         """The latest token is left to a decode step, so prefill needs no logits."""
         return len(self.tokens) - 1 if self.probe is None else self.probe.num_prefill
 
+    def next_mask(self) -> bytes | None:
+        """The grammar's, once every token so far has been appended."""
+        mask = None if self.grammar is None else self.grammar.mask()
+        self._mask = None if mask is None else bytes(mask)
+        return self._mask
+
     def append(self, token: int, logprobs: Logprobs | None) -> FinishReason | None:
         """Returns why the request should end, if it should."""
         if token == INVALID_TOKEN:
             raise non_finite_logits(len(self.tokens) - 1)
+        if self._mask is not None and not self._mask[token // 8] >> token % 8 & 1:
+            raise ValueError(
+                f"at position {len(self.tokens)} the grammar allows no token with a probability above zero"
+            )
         if logprobs is not None:
             self.logprobs.append(logprobs)
         self.tokens.append(token)
@@ -120,6 +133,10 @@ class Request:
             self.stop_checker is not None and self.stop_checker(token)
         ):
             return "stop"
+        if self.grammar is not None:
+            self.grammar.accept(token)
+            if self.grammar.is_complete:
+                return "stop"
         return "length" if len(self.tokens) > self.max_computed else None
 
 

@@ -3,10 +3,13 @@
 import traceback
 from collections import deque
 from collections.abc import Sequence
+from functools import partial
 
 from fusewright.llm.engine.pages import PagePool, PageTable
 from fusewright.llm.engine.request import FinishReason, Request
-from fusewright.llm.engine.runner import Batch, ModelRunner, PendingOutput, WorkItem
+from fusewright.llm.engine.reuse import PrefixReuse
+from fusewright.llm.engine.runner import Batch, Masks, ModelRunner, PendingOutput, WorkItem
+from fusewright.llm.engine.snapshots import StateReuse
 
 INTERLEAVED_PREFILL_TOKENS = 1024  # between two decode steps, which bounds the gap in a stream
 
@@ -27,7 +30,13 @@ class Scheduler:
         self.in_flight: deque[tuple[Sequence[WorkItem], PendingOutput]] = deque()
         self.is_stalled = False  # the last step found no pages even for one request
         self._suspects: set[Request] = set()  # of a failed prefill batch; each is retried alone
+        self._constrained: set[Request] = set()  # the unfinished ones that have a grammar
         self._updated: list[Request] = []
+        self._reuse = (
+            StateReuse(pool, runner.queue_depth, self.waiting, self.running)
+            if pool.allocator.state_pages
+            else PrefixReuse(pool)
+        )
 
     @property
     def has_unfinished(self) -> bool:
@@ -36,6 +45,9 @@ class Scheduler:
     def add(self, request: Request) -> None:
         if request.finish_reason is None:
             self.waiting.append(request)
+            self._reuse.expect(request)
+            if request.grammar is not None:
+                self._constrained.add(request)
 
     def abort(self, request: Request, error: BaseException | None = None) -> None:
         if request.finish_reason is None:
@@ -88,7 +100,7 @@ class Scheduler:
         budget = self.runner.max_prefill_tokens
         if self.interleave and any(map(_can_decode, self.running)):
             budget = min(budget, INTERLEAVED_PREFILL_TOKENS)
-        request = self.running[-1] if under_way else self._admit()
+        request = self.running[-1] if under_way else self._admit(items)
         while request is not None:
             involved.append(request)
             # A prompt that is cut must attend through the page table, which is slower. So it begins a batch.
@@ -99,7 +111,7 @@ class Scheduler:
                 budget -= item.count
             if _is_prefilling(request) or request in self._suspects:
                 break
-            request = self._admit()
+            request = self._admit(items)
         if items:
             self._submit_prefill(items, involved)
         elif len(self.running) == 1 and _is_prefilling(self.running[0]):
@@ -111,43 +123,22 @@ class Scheduler:
         wanted = 1 if self.interleave else min(max(self.max_batch // 32, 1), len(self.waiting))
         return bool(self.waiting) and len(self.running) + wanted <= self.max_batch
 
-    def _admit(self) -> Request | None:
+    def _admit(self, batch: Sequence[WorkItem]) -> Request | None:
         if not self.waiting or len(self.running) == self.max_batch:
             return None
-        request, pool = self.waiting[0], self.pool
-        request.is_long = len(request.tokens) > self.runner.short_context
-        cached = self._reuse_prefix(request)
-        held = sum(page is not None for pages in request.pages.groups for page in pages)
-        total = min(len(request.tokens), request.max_computed)
-        headroom = len(self.running) // 4 * len(pool.windows)  # or the next decode steps would preempt it
-        if not (
-            pool.make_room(pool.peak_pages(total) - held + headroom)
-            and pool.reserve(request.pages, cached + 1, total)
-        ):
-            request.pages.clear()
+        request, short_context = self.waiting[0], self.runner.short_context
+        request.is_long = len(request.tokens) > short_context
+        request.decode_end = (
+            request.max_computed if request.is_long else min(request.max_computed, short_context)
+        )
+        headroom = len(self.running) // 4 * len(self.pool.windows)  # or the next steps would preempt it
+        if (cached := self._reuse.claim(request, batch, headroom)) is None:
             return None
         request.num_computed = cached
         if request.num_cached is None:
             request.num_cached = cached
         self.running.append(self.waiting.popleft())
         return request
-
-    def _reuse_prefix(self, request: Request) -> int:
-        """Fill the page table from a chat's last turn or the prefix cache. Returns how far it reaches."""
-        table, wanted, length = request.pages, request.tokens[:-1], 0
-        self.pool.forbid_eviction(table)
-        if self.pool.allocator.state_pages:
-            table.clear()
-            return 0
-        if table.weights_version == request.weights_version:
-            length = _common_length(table.tokens, wanted)
-        length, table.tokens = self.pool.truncate(table, length), []
-        if request.prefix_cache is not None:
-            found = request.prefix_cache.match(wanted, request.weights_version)
-            if found.num_published * self.pool.page_size > length:
-                table.groups, table.num_published = found.groups, found.num_published
-                length = found.num_published * self.pool.page_size
-        return length
 
     def _next_chunk(self, request: Request, budget: int) -> WorkItem | None:
         start = request.num_computed
@@ -158,7 +149,7 @@ class Scheduler:
         if not count:
             return None
         request.num_computed += count
-        self._publish(request)  # now, so that later prompts of this batch can share the pages
+        self._reuse.publish(request)  # now, so that later prompts of this batch can share the pages
         return WorkItem(request, start, count)
 
     def _submit_prefill(self, items: Sequence[WorkItem], involved: Sequence[Request]) -> None:
@@ -173,8 +164,9 @@ class Scheduler:
                 self.abort(items[0].request, error)
             self._suspects.update(item.request for item in items if item.request.finish_reason is None)
             return
-        for request, _, _ in items:
-            self._release_passed_pages(request)
+        for item in items:
+            self._reuse.after_prefill(item)
+            self._release_passed_pages(request := item.request)
             if request.num_computed == request.max_computed:  # a probe, which samples nothing
                 self._finish(request, "length")
 
@@ -186,11 +178,28 @@ class Scheduler:
             if _can_decode(r)
             and (r.num_computed % page_size or self.pool.reserve(r.pages, r.num_computed + 1))
         ]
-        if items:
-            self.in_flight.append((items, self.runner.submit(Batch(decode=items))))
-            for request, _, _ in items:
-                request.num_computed += 1
-        return bool(items)
+        if not items:
+            return False
+        self._reuse.before_decode(items)
+        for request, _, _ in items:
+            request.num_computed += 1
+        is_masked = self._constrained and any(item.request in self._constrained for item in items)
+        batch = Batch(decode=items, build_masks=partial(self._build_masks, items) if is_masked else None)
+        self.in_flight.append((items, self.runner.submit(batch)))
+        return True
+
+    def _build_masks(self, items: Sequence[WorkItem]) -> Masks:
+        """The device runs the items' forward pass meanwhile."""
+        while self.in_flight:
+            self._deliver()
+        masks = {}
+        for index, (request, _, _) in enumerate(items):
+            try:
+                if request in self._constrained and (mask := request.next_mask()) is not None:
+                    masks[index] = mask
+            except Exception as error:
+                self.abort(request, error)
+        return masks
 
     def _deliver(self) -> None:
         items, pending = self.in_flight.popleft()
@@ -209,22 +218,17 @@ class Scheduler:
                 continue
             if reason is not None:
                 self._finish(request, reason)
-
-    def _publish(self, request: Request, *, refresh: bool = False) -> None:
-        known = min(request.num_computed, len(request.tokens))
-        if request.prefix_cache is not None and (
-            refresh or known // self.pool.page_size > request.pages.num_published
-        ):
-            request.prefix_cache.publish(request.pages, request.tokens[:known], request.weights_version)
+            elif start + 1 == request.decode_end:  # LongRoPE now has other frequencies at every position
+                self._preempt(request)
 
     def _release_passed_pages(self, request: Request) -> None:
-        self._publish(request)
+        self._reuse.publish(request)
         self.pool.slide(request.pages, request.num_computed)
 
     def _preempt(self, request: Request) -> None:
         self.running.remove(request)
         self.waiting.appendleft(request)
-        self._publish(request)
+        self._reuse.publish(request)
         request.pages.clear()
         request.num_computed, request.runner_state = 0, None
 
@@ -233,9 +237,7 @@ class Scheduler:
         if request in self.running:
             self.running.remove(request)
             if reason != "error":
-                self._publish(request, refresh=True)
-                table.tokens = request.tokens[: request.num_computed]
-                table.weights_version = request.weights_version
+                self._reuse.retire(request)
         else:
             self.waiting.remove(request)
         if request.keeps_pages and reason != "error":
@@ -243,14 +245,11 @@ class Scheduler:
         else:
             table.clear()
         self._suspects.discard(request)
+        self._constrained.discard(request)
         # Runners and results may refer to the request for a while, and must not keep its memory.
         request.pages, request.runner_state, request.prefix_cache = PageTable(), None, None
         request.finish_reason = reason
         self._updated.append(request)
-
-
-def _common_length(a: list[int], b: list[int]) -> int:
-    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
 def _is_prefilling(request: Request) -> bool:
@@ -258,4 +257,4 @@ def _is_prefilling(request: Request) -> bool:
 
 
 def _can_decode(request: Request) -> bool:
-    return request.prefill_end <= request.num_computed < request.max_computed
+    return request.prefill_end <= request.num_computed < request.decode_end

@@ -17,7 +17,7 @@ from torch import Tensor
 from fusewright.llm.backends.rows import DecodeRows, RowState
 from fusewright.llm.backends.torch_runner import TorchRunner
 from fusewright.llm.engine.request import Request
-from fusewright.llm.engine.runner import WorkItem
+from fusewright.llm.engine.runner import Masks, WorkItem
 from fusewright.runtime.language import Pointer, Scalar
 from fusewright.runtime.layout import cdiv
 
@@ -33,7 +33,8 @@ TEMPERATURE, TOP_P, MIN_P, REPETITION_PENALTY, PRESENCE_PENALTY, FREQUENCY_PENAL
 IS_LONG = tl.constexpr(12)  # 1 if the row takes LongRoPE's long frequencies
 # Addresses: the recurrent state before position p is at field STATES + p % NUM_STATES. They may all be one.
 STATES, NUM_STATES = tl.constexpr(13), tl.constexpr(3)
-PAGES = tl.constexpr(16)
+MASK = tl.constexpr(16)  # its row of `RowTable.masks`, or -1 if it has no grammar
+PAGES = tl.constexpr(17)
 
 
 @triton.jit
@@ -50,6 +51,7 @@ def as_pointer(address: Scalar, DTYPE: tl.constexpr) -> Pointer:
 class _RowState(RowState):
     adjustments: Tensor | None = None
     values: np.ndarray = field(default_factory=lambda: np.empty(0))  # its row of the table
+    num_states: int = 0  # in the ring that the row lists, which shrinks when memory is short
 
 
 class RowTable:
@@ -62,10 +64,18 @@ class RowTable:
         self.stride = PAGES.value + self.num_groups * cdiv(runner.max_context, self.page_size)
         self.table = torch.zeros(runner.max_batch, self.stride, dtype=torch.int64, device=runner.device)
         self.tokens = torch.zeros(runner.max_batch, dtype=torch.int64, device=runner.device)
+        words = cdiv(runner.model.spec.vocab_size, 32)
+        self.masks = torch.empty(runner.max_batch, words, dtype=torch.int32, device=runner.device)
+        self._has_states = runner.allocator.state_pages > 0
+        self._masked_rows: list[int] = []  # those that have a grammar; the nth has row n of `masks`
 
     def update(self, items: Sequence[WorkItem], num_rows: int, step: int) -> None:
         """Make the first rows describe these items, and the rest of `num_rows` vacant."""
         turned = [request for request, start, _ in items if start % self.page_size == 0]
+        if self._has_states:
+            turned += [
+                r for r, _, _ in items if r.runner_state and r.runner_state.num_states != len(r.pages.states)
+            ]
         if not turned and self.rows.is_unchanged(items):
             return
         inputs = self.rows.reassign(items)
@@ -75,6 +85,7 @@ class RowTable:
                 turned.append(request)
         for request in turned:
             request.runner_state.values = self._row(request)
+            request.runner_state.num_states = len(request.pages.states)
 
         # Two more columns carry the input tokens, so that one copy does.
         rows = [request.runner_state.values for request in self.rows.requests]
@@ -83,11 +94,24 @@ class RowTable:
             target[: len(values)] = values
         host[:, POSITION.value] = [item.start for item in items] + [-1] * (num_rows - len(items))
         host[:, STEP.value], host[len(items) :, NUM_LOGPROBS.value] = step, -1
+        self._masked_rows = [row for row, item in enumerate(items) if item.request.grammar is not None]
+        host[:, MASK.value] = -1
+        host[self._masked_rows, MASK.value] = range(len(self._masked_rows))
         host[: len(items), -2], host[: len(items), -1] = inputs
         staged = self.runner.upload(torch.from_numpy(host))
         self.table[:num_rows, : host.shape[1] - 2] = staged[:, :-2]
         known, sources = staged[:, -2], staged[:, -1]
         self.tokens[:num_rows] = torch.where(sources < 0, known, self.tokens[sources])
+
+    def write_masks(self, masks: Masks) -> None:
+        """Queue the copy, which may wait behind the forward pass. A row that has none may draw any token."""
+        used = self.masks[: len(self._masked_rows)]
+        host = torch.empty(
+            used.shape, dtype=used.dtype, device="cpu", pin_memory=self.runner.stream is not None
+        )
+        for words, row in zip(host.numpy(), self._masked_rows, strict=True):
+            words[:] = np.frombuffer(masks[row], np.int32, len(words)) if row in masks else -1
+        used.copy_(host, non_blocking=True)
 
     def clear(self) -> None:
         self.rows.clear()
@@ -114,12 +138,12 @@ class RowTable:
         return row
 
     def _adjustments(self, request: Request) -> Tensor | None:
-        """Three vectors over the vocabulary, for a request with a bias or penalties.
+        """Three vectors over the vocabulary, for a request with a bias, penalties or a grammar.
 
         The first counts 1 for a token of the prompt, and 2 each time that it was generated. The others are
         float32: the bias, and room for the adjusted logits.
         """
-        if not request.params.adjusts_logits:
+        if not request.params.adjusts_logits and request.grammar is None:
             return None
         runner, bias = self.runner, request.params.logit_bias
         tokens = np.array(request.tokens)

@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -13,7 +13,7 @@ from fusewright.llm.backends.cuda.decode import DecodeGraph, DecodeSteps
 from fusewright.llm.backends.cuda.prefill import PrefillPlan, PrefillSteps
 from fusewright.llm.backends.cuda.row_table import RowTable
 from fusewright.llm.backends.torch_runner import TorchRunner
-from fusewright.llm.engine.runner import PendingOutput, StepOutput, WorkItem
+from fusewright.llm.engine.runner import Masks, PendingOutput, StepOutput, WorkItem
 from fusewright.llm.models.weights import Model
 from fusewright.runtime.launch import compile_in_parallel
 from fusewright.runtime.layout import next_power_of_2
@@ -21,7 +21,10 @@ from fusewright.runtime.target import target_of
 
 
 class CudaRunner(TorchRunner):
-    """A batch runs in the graph of its bucket, the next power of two. All graphs share one row table."""
+    """A batch runs in the graph of its bucket, the next power of two. All graphs share one row table.
+
+    A batch with a grammar runs in two graphs, and the host builds its masks while the first one runs.
+    """
 
     backend = "triton"
 
@@ -38,11 +41,14 @@ class CudaRunner(TorchRunner):
         self._rows, self._ring = RowTable(self), sampler.new_ring(self.max_batch, self.device)
         self._buffers: dict[int, Buffers] = {}
         self._graphs: dict[tuple[int, bool], DecodeGraph] = {}  # by bucket, and whether a row is long
+        self._halves: dict[tuple[int, bool], tuple[DecodeGraph, DecodeGraph]] = {}  # cut before the sampler
         self._num_kv_heads = max(mixer.num_kv_heads for mixer in model.spec.attentions.values())
         self._num_steps = 0
         self._in_ring: deque[PendingOutput] = deque()
         if self.stream is not None:  # steps that were queued past an end token still use these
-            weakref.finalize(self, _wait_for, self.stream, self._ring, self._graphs).atexit = False
+            weakref.finalize(
+                self, _wait_for, self.stream, self._ring, self._graphs, self._halves
+            ).atexit = False
 
     def prefill(self, items: Sequence[WorkItem]) -> None:
         plan = self._prefill_plan
@@ -55,7 +61,7 @@ class CudaRunner(TorchRunner):
             self._compiled_prefills.add(variant)
         PrefillSteps(self, items, plan).prefill()
 
-    def decode(self, items: Sequence[WorkItem]) -> PendingOutput:
+    def decode(self, items: Sequence[WorkItem], build_masks: Callable[[], Masks] | None) -> PendingOutput:
         bucket = next_power_of_2(len(items))
         key = (bucket, max(item.start for item in items) > self._long_row_length(bucket))
         if key not in self._graphs:
@@ -63,7 +69,10 @@ class CudaRunner(TorchRunner):
         if len(self._in_ring) == sampler.RING_SIZE.value:
             self._in_ring.popleft()()  # read it before it is overwritten, as its stream may be paused
         self._rows.update(items, bucket, self._num_steps)
-        self._graphs[key].run()
+        if build_masks is None:
+            self._graphs[key].run()
+        else:
+            self._run_masked(key, items, build_masks)
         pending = self._rows.rows.pending = self._pending_output(items)
         self._in_ring.append(pending)
         self._num_steps += 1
@@ -83,12 +92,25 @@ class CudaRunner(TorchRunner):
             launches += warmup.prefill_launches(self, items, self._prefill_plan)
         compile_in_parallel(launches)
         self._rows.clear()
+        if self.stream is not None:  # the halves have the same kernels, and need only be captured
+            graphs += [half for halves in self._halves.values() for half in halves]
         for graph in graphs:
             graph.run()
 
     def num_launches(self, rows: int) -> int | None:
         graphs = (graph for (bucket, _), graph in self._graphs.items() if bucket == next_power_of_2(rows))
         return min((len(graph.launches) for graph in graphs), default=None)
+
+    def _run_masked(
+        self, key: tuple[int, bool], items: Sequence[WorkItem], build_masks: Callable[[], Masks]
+    ) -> None:
+        forward, sample = self._halves[key]
+        # A request may end while the masks are built, and the sampler still writes to its adjustments.
+        in_use = [item.request.runner_state for item in items]
+        forward.run()
+        self._rows.write_masks(build_masks())
+        sample.run()
+        del in_use
 
     def _long_row_length(self, rows: int) -> int:
         return (
@@ -100,7 +122,14 @@ class CudaRunner(TorchRunner):
         if (key := (rows, has_long_row)) not in self._graphs:
             buffers = self._buffers.setdefault(rows, Buffers(rows, self.dtype, self.device, zeroed=True))
             launches = DecodeSteps(self._rows, buffers, has_long_row).plan(self._ring)
-            self._graphs[key] = DecodeGraph(launches, can_capture=self.stream is not None)
+            graph, cut = (
+                functools.partial(DecodeGraph, can_capture=self.stream is not None),
+                -sampler.NUM_LAUNCHES,
+            )
+            self._graphs[key], self._halves[key] = (
+                graph(launches),
+                (graph(launches[:cut]), graph(launches[cut:])),
+            )
         return self._graphs[key]
 
     def _pending_output(self, items: Sequence[WorkItem]) -> PendingOutput:

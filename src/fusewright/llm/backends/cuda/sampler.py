@@ -1,4 +1,4 @@
-"""The end of a decode step: bias and penalties, the draw, log-probabilities, and each row's move onward.
+"""The end of a decode step: bias, penalties and masks, the draw, log-probabilities, and each row's advance.
 
 The step leaves its tokens and positions on the device, so that steps can be queued before the host knows a
 single token. It also writes its results straight into pinned memory, so no copy stands between two steps. The
@@ -39,6 +39,7 @@ from fusewright.runtime.language import (
 )
 from fusewright.runtime.launch import Launch
 
+NUM_LAUNCHES = 2  # of `sample`
 RING_SIZE = tl.constexpr(8)  # steps whose results the host may leave unread
 # A row's result is its token, that token's log-probability, and (id, log-probability) for each of the top.
 RESULT_WORDS = tl.constexpr(2 + 2 * request.MAX_TOP_LOGPROBS)
@@ -75,17 +76,17 @@ def sample(logits: Tensor, rows: RowTable, ring: Tensor, buffers: Buffers, use_p
     common = {"row_stride": rows.stride, "vocab_size": vocab_size, "USE_PDL": use_pdl, "launch_pdl": use_pdl}
     grid = (num_rows, chunks.programs_per_row(vocab_size))
     scan = Launch(scan_logits_kernel, grid, device, CHUNKS=chunks, **common)
-    scan(logits, rows.table, maxima, raw_maxima, partial_lse)
+    scan(logits, rows.table, rows.masks, maxima, raw_maxima, partial_lse)
     draw = Launch(next_token_kernel, (num_rows,), device, **common, **chunks.options())
     draw(logits, rows.table, maxima, raw_maxima, partial_lse, rows.tokens, ring)
 
 
 @triton.jit(do_not_specialize=["row_stride"])
 def scan_logits_kernel(
-    logits: Pointer, table: Pointer, maxima: Pointer, raw_maxima: Pointer, partial_lse: Pointer,
-    row_stride: Scalar, vocab_size: Scalar, CHUNKS: Constants, USE_PDL: tl.constexpr,
+    logits: Pointer, table: Pointer, masks: Pointer, maxima: Pointer, raw_maxima: Pointer,
+    partial_lse: Pointer, row_stride: Scalar, vocab_size: Scalar, CHUNKS: Constants, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The one pass over all logits. It applies any bias and penalties, and stores each chunk's maximum."""
+    """The one pass over all logits. It applies bias, penalties and mask, and stores each chunk's maximum."""
     pdl_launch_dependents(USE_PDL)
     index, chunks = tl.program_id(0).to(tl.int64), block_indices(tl.program_id(1), CHUNKS.per_program)
     row, token = table + index * row_stride, chunk_columns(chunks, CHUNKS)
@@ -106,6 +107,10 @@ def scan_logits_kernel(
         y = tl.where(counts != 0, tl.where(y < 0, y * penalty, y / penalty), y)
         y -= (counts >> 1) * load_float(row, row_table.FREQUENCY_PENALTY)
         y -= tl.where(counts > 1, load_float(row, row_table.PRESENCE_PENALTY), 0.0)
+        mask_row = tl.load(row + row_table.MASK)
+        if mask_row >= 0:
+            words = tl.load(masks + mask_row * tl.cdiv(vocab_size, 32) + (token >> 5), mask=mask, other=0)
+            y = tl.where(((words >> (token & 31)) & 1) != 0, y, float("-inf"))
         tl.store(bias + vocab_size, y, mask=mask)
         keys = tl.max(to_keys(y, False), 1)
     tl.store(maxima + slots, keys)

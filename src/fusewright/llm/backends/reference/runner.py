@@ -1,12 +1,12 @@
 """Runs batches in plain PyTorch. It keeps no state, because each step ends before the next is submitted."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from fusewright.llm.backends.reference import sampler
 from fusewright.llm.backends.reference.steps import TorchProjections, TorchSteps
 from fusewright.llm.backends.torch_runner import TorchRunner
 from fusewright.llm.engine.request import Logprobs
-from fusewright.llm.engine.runner import PendingOutput, StepOutput, WorkItem
+from fusewright.llm.engine.runner import Masks, PendingOutput, StepOutput, WorkItem
 from fusewright.llm.models.forward import forward
 
 
@@ -18,17 +18,17 @@ class ReferenceRunner(TorchRunner):
     def prefill(self, items: Sequence[WorkItem]) -> None:
         TorchSteps(self, items, TorchProjections(self.model)).prefill()
 
-    def decode(self, items: Sequence[WorkItem]) -> PendingOutput:
+    def decode(self, items: Sequence[WorkItem], build_masks: Callable[[], Masks] | None) -> PendingOutput:
         steps = TorchSteps(self, items, TorchProjections(self.model))
         tokens, logprobs = list[int](), dict[int, Logprobs]()
-        for (request, position, _), logits in zip(
-            items, steps.projections.norm_logits(forward(self.model, steps)), strict=True
-        ):
+        rows = steps.projections.norm_logits(forward(self.model, steps))
+        masks = {} if build_masks is None else build_masks()
+        for index, ((request, position, _), logits) in enumerate(zip(items, rows, strict=True)):
             if request.probe is not None:
                 request.probe.out[position] = logits
-            tokens.append(sampler.sample(logits, request, position))
+            tokens.append(sampler.sample(logits, request, position, masks.get(index)))
             if request.params.logprobs is not None:
-                logprobs[len(tokens) - 1] = sampler.logprobs(logits, tokens[-1], request.params.logprobs)
+                logprobs[index] = sampler.logprobs(logits, tokens[-1], request.params.logprobs)
         return lambda: StepOutput(tokens, logprobs)
 
     def warmup(self, max_batch: int) -> None:

@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,7 +11,7 @@ from fusewright.ops.sample import reference as sampling
 from fusewright.ops.top_k import top_k
 
 
-def sample(logits: Tensor, request: Request, position: int) -> int:
+def sample(logits: Tensor, request: Request, position: int, mask: bytes | None) -> int:
     params, seed = request.params, None
     if not logits.max() < torch.inf:
         return INVALID_TOKEN
@@ -18,6 +19,9 @@ def sample(logits: Tensor, request: Request, position: int) -> int:
         draw = random.Random(f"{params.seed} {position}").randrange(sampling.NUM_SEEDS)
         seed = torch.tensor(draw, device=logits.device)
     adjusted = _adjust(logits, request) if params.adjusts_logits else logits
+    if mask is not None:
+        bits = np.unpackbits(np.frombuffer(mask, np.uint8), count=len(logits), bitorder="little")
+        adjusted = adjusted.masked_fill(torch.from_numpy(bits == 0).to(logits.device), -torch.inf)
     return int(sampling.sample(adjusted, seed, params.temperature, params.top_k, params.top_p, params.min_p))
 
 
