@@ -116,6 +116,22 @@ SMALLEST = shape(
 )
 
 
+def shallow(settings, vocab_size=5000):
+    """With the same widths, but a small vocabulary and only one or two layers of each kind."""
+    layer_types = {
+        "qwen3_5_text": ["linear_attention", "full_attention"],
+        "gemma3_text": ["sliding_attention", "full_attention"],
+        "gemma4_text": ["sliding_attention", "full_attention"] * 2,
+        "lfm2": ["conv", "full_attention"],
+    }.get(settings["model_type"])
+    changes = {"num_hidden_layers": 2, "vocab_size": vocab_size}
+    if layer_types is not None:
+        changes |= {"num_hidden_layers": len(layer_types), "layer_types": layer_types}
+    if "num_kv_shared_layers" in settings:
+        changes |= {"num_kv_shared_layers": 2, "vocab_size_per_layer_input": vocab_size}
+    return settings | changes
+
+
 def build(settings=SMALLEST, dtype=torch.float32):
     return random_model(settings, dtype, "cpu").to(DEVICE)
 

@@ -12,6 +12,7 @@ import sys
 
 import torch
 import triton
+from models import shallow
 from triton.backends.compiler import GPUTarget
 
 import fusewright as fw
@@ -57,20 +58,21 @@ def pretend(card):
 
 
 def meta_model(settings, dtype, quantize=None):
-    """The CUDA runner, for one layer."""
+    """The CUDA runner, for one layer of each kind."""
     import transformers
 
     from fusewright.llm.backends.device import TorchDeviceModel
     from fusewright.llm.loader.weights import HostWeights
+    from fusewright.llm.models.build import weight_shapes
     from fusewright.llm.models.registry import family_of
-    from fusewright.llm.models.weights import weight_shapes
 
     family = family_of(settings["model_type"])
-    spec = family.build_spec(transformers.CONFIG_MAPPING[family.model_type].from_dict(dict(settings)))
-    spec = dataclasses.replace(spec, layers=spec.layers[:1])
+    spec = family.build_spec(
+        transformers.CONFIG_MAPPING[family.model_type].from_dict(shallow(settings, settings["vocab_size"]))
+    )
     shapes = weight_shapes(spec, family.names)
     weights = HostWeights(
-        spec, family.names, {name: torch.zeros(()).expand(shape) for name, shape in shapes.items()}
+        spec, family, {name: torch.zeros(()).expand(shape) for name, shape in shapes.items()}
     )
     weights.tensors = {name: tensor.to("meta") for name, tensor in weights.tensors.items()}
     if quantize:
@@ -131,6 +133,9 @@ def run_every_kernel(qwen):
     run_prefill(qwen, 100)
     run_prefill(qwen, 1000)
     run_prefill(qwen, 2049)
+    for name in ("qwen3.5-0.8b", "gemma-4-e2b", "lfm2.5-1.2b"):
+        run_decode(model := meta_model(SHAPES[name], torch.bfloat16), 1)
+        run_prefill(model, 1000)
     run_attention(128, torch.bfloat16)  # whose keys sum over whole groups
     run_attention(128, torch.bfloat16, cu_seqlens=torch.empty(9, dtype=torch.int32, device="meta"))
 
@@ -171,6 +176,10 @@ def run_every_variant(limits):
     for format in ("int4", "int8"):
         for rows in (1, 8, 16, 32, 256):
             run_decode(meta_model(SHAPES["qwen2.5-1.5b"], torch.bfloat16, format), rows)
+    for name, dtype in itertools.product(("qwen3.5-4b", "gemma-4-e2b"), (torch.bfloat16, torch.float32)):
+        run_prefill(model := meta_model(SHAPES[name], dtype), 100)
+        for rows in (1, 8, 64, 256):
+            run_decode(model, rows)
     widest = meta_model({**SHAPES["qwen3-0.6b"], "head_dim": 256}, torch.float16)
     for model in (widest, meta_model(SHAPES["smollm2-135m"], torch.float32)):
         run_prefill(model, 100)

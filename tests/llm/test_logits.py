@@ -5,7 +5,7 @@ import dataclasses
 
 import pytest
 import torch
-from models import FAMILIES, SMALLEST, VOCABULARY, build, small_chunks, their_logits, token_ids
+from models import FAMILIES, SMALLEST, VOCABULARY, build, shallow, small_chunks, their_logits, token_ids
 from support import DEVICE, DTYPES, GPU, kernels
 
 import fusewright as fw
@@ -19,12 +19,18 @@ DECODE_KERNELS = (
     "gate_up_swiglu_kernel",
     "linear_kernel",
 )
+OWN_KERNELS = {
+    "qwen3_5_text": ["gated_delta_step_kernel"],
+    "gemma4_text": ["embed_per_layer_kernel", "add_norm_kernel", "cap_logits_kernel"],
+    "lfm2": ["short_conv_step_kernel"],
+}
 
 
 def assert_matches(model, ids, prefill):
     llm = fw.load(model, device=DEVICE, dtype=model.dtype)
     if llm.backend == "triton":
-        watch = kernels(*DECODE_KERNELS, *["rope_append_kernel"] * (prefill > 0))
+        own = OWN_KERNELS.get(model.config.model_type, ())
+        watch = kernels(*DECODE_KERNELS, *own, *["rope_append_kernel"] * (prefill > 0))
     else:
         watch = poisoned_outputs()  # a fresh cache is full of NaN either way
     with watch:
@@ -41,7 +47,7 @@ def test_every_family(family, path):
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
-@pytest.mark.parametrize("family", ["llama-biased", "mistral", "qwen3"])
+@pytest.mark.parametrize("family", ["llama-biased", "mistral", "qwen3", "qwen3_5", "gemma4", "lfm2"])
 def test_16_bit(family, dtype, path):
     assert_matches(build(FAMILIES[family], dtype), token_ids(70), prefill=68)
 
@@ -61,8 +67,41 @@ def test_either_side_of_a_short_prompt(short, monkeypatch):
 
 
 @pytest.mark.parametrize("prefill", [0, 1])
-def test_from_the_first_position(prefill, path):
-    assert_matches(build(), token_ids(3), prefill)
+@pytest.mark.parametrize(
+    "settings", [SMALLEST, FAMILIES["qwen3_5"], FAMILIES["lfm2"]], ids=["llama", "qwen3_5", "lfm2"]
+)
+def test_from_the_first_position(settings, prefill, path):
+    assert_matches(build(settings), token_ids(3), prefill)
+
+
+def test_longrope_within_its_original_context(path):
+    assert_matches(build(FAMILIES["phi3"]), token_ids(32), prefill=31)
+
+
+def assert_batch_matches(model, rows, tolerance, **options):
+    """Against the reference path, through the top log-probabilities of each row's first token."""
+    llm = fw.load(model, device=DEVICE, dtype=model.dtype, **options)
+    prompts = [token_ids(1 + 2 * (row < 2), seed=row) for row in range(rows)]
+    with kernels("decode_attention_kernel", *OWN_KERNELS.get(model.config.model_type, ())):
+        ours = llm.generate_batch(prompts, max_new_tokens=1, logprobs=3)
+    with fw.backend("reference"):
+        theirs = llm.generate_batch(prompts, max_new_tokens=1, logprobs=3)
+    values = [[list(c.top_logprobs[0].values()) for c in completions] for completions in (ours, theirs)]
+    torch.testing.assert_close(*values, rtol=0, atol=tolerance)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma4", "lfm2", "granite"])
+@pytest.mark.parametrize(
+    ("rows", "quantize"),
+    [
+        (1, "int8"),
+        (3, None),
+        *[pytest.param(*case, marks=pytest.mark.slow) for case in [(3, "int4"), (17, None), (17, "int4")]],
+    ],
+)
+def test_every_kind_of_layer_in_every_gemm(family, rows, quantize):
+    assert_batch_matches(build(FAMILIES[family], torch.float16), rows, 2e-2, quantize=quantize)
 
 
 def test_far_positions_with_many_tiles_a_split(path):
@@ -91,12 +130,28 @@ def test_float16_scores_do_not_overflow(path):
     assert_matches(model, token_ids(6), prefill=4)
 
 
+WIDTHS = SHAPES | {
+    "gemma-3-1b": shape("gemma3_text", 1152, 6912, 26, 4, 1, 262_144, sliding_window=512),
+    "phi-4-mini": shape(
+        "phi3", 3072, 8192, 32, 24, 8, 200_064, partial_rotary_factor=0.75, pad_token_id=None
+    ),
+}
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize("name", WIDTHS)
 def test_real_widths(name):
-    model = random_model({**SHAPES[name], "num_hidden_layers": 2, "vocab_size": 5000}, torch.bfloat16, DEVICE)
+    model = random_model(shallow(WIDTHS[name]), torch.bfloat16, DEVICE)
     with fw.backend("triton"):
         assert_matches(model, token_ids(9000 if name == "qwen2.5-1.5b" else 2100), prefill=2060)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "quantize"), [(1, "int4"), (8, None), (64, None), (130, "int8")])
+@pytest.mark.parametrize("name", ["qwen3.5-4b", "gemma-4-e2b"])
+def test_batches_at_real_widths(name, rows, quantize):
+    model = random_model(shallow(SHAPES[name]), torch.float16, DEVICE)
+    assert_batch_matches(model, rows, 4e-2, quantize=quantize)
 
 
 @pytest.mark.gpu
@@ -114,13 +169,14 @@ def test_rope_holds_at_position_100_000():
 
 
 @pytest.mark.gpu
-def test_dependent_launch_changes_no_bit(monkeypatch):
+@pytest.mark.parametrize("name", ["qwen2.5-1.5b", "qwen3.5-4b", "gemma-4-e2b"])
+def test_dependent_launch_changes_no_bit(name, monkeypatch):
     from fusewright.llm.backends.cuda import decode
 
     target = decode.target_of(DEVICE)
     if not target.supports_pdl:
         pytest.skip("this GPU has no dependent launch")
-    model = random_model({**SHAPES["qwen2.5-1.5b"], "num_hidden_layers": 4}, torch.bfloat16, DEVICE)
+    model = random_model(shallow(SHAPES[name], 50_000), torch.bfloat16, DEVICE)
     prompts, results = [token_ids(20 + 90 * i, seed=i) for i in range(5)], []
     sampling = {"max_new_tokens": 300, "temperature": 1.0, "top_p": 0.9, "repetition_penalty": 1.2, "seed": 0}
     for on in (True, False):

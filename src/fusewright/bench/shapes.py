@@ -18,6 +18,13 @@ _LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 8192,
 }
+_GEMMA4_E2B = {
+    "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7,
+    "num_kv_shared_layers": 20,
+    "use_double_wide_mlp": True,
+    "final_logit_softcapping": 30.0,
+}
+_LFM2_1B = {"full_attn_idxs": [2, 5, 8, 10, 12, 14], "block_auto_adjust_ff_dim": False}
 
 
 def shape(
@@ -50,6 +57,10 @@ SHAPES = {
     "qwen3-0.6b": shape("qwen3", 1024, 3072, 28, 16, 8, 151_936, head_dim=128),
     "llama-3.1-8b": shape("llama", 4096, 14_336, 32, 32, 8, 128_256, tie_word_embeddings=False),
     "smollm2-135m": shape("llama", 576, 1536, 30, 9, 3, 49_152),
+    "qwen3.5-0.8b": shape("qwen3_5_text", 1024, 3584, 24, 8, 2, 248_320, linear_num_value_heads=16),
+    "qwen3.5-4b": shape("qwen3_5_text", 2560, 9216, 32, 16, 4, 248_320),
+    "gemma-4-e2b": shape("gemma4_text", 1536, 6144, 35, 8, 1, 262_144, **_GEMMA4_E2B),
+    "lfm2.5-1.2b": shape("lfm2", 2048, 8192, 16, 32, 8, 65_536, **_LFM2_1B),
 }
 
 # Small and awkward. Between them they turn on every optional part of the decode kernels.
@@ -77,6 +88,8 @@ def random_model(
         elif name.endswith("dt_bias"):  # so that some heads remember for hundreds of tokens
             std, mean = 2.0, -3.0
         parameter.data.normal_(mean, std, generator=generator)
+        if name.endswith("q_norm.weight") and family == "gemma4_text":  # whose scores have no other scale
+            parameter.data *= len(parameter) ** -0.5
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.uniform_(0.5, 1.0, generator=generator)

@@ -121,6 +121,12 @@ def silu(x: Block) -> Block:
 
 
 @triton.jit
+def norm_scale(weight: Block, OFFSET: tl.constexpr) -> Block:
+    """What an RMS norm multiplies by, in float32. Gemma's weights are stored less 1."""
+    return weight.to(tl.float32) if OFFSET == 0 else weight.to(tl.float32) + OFFSET
+
+
+@triton.jit
 def block_indices(block: Scalar, SIZE: tl.constexpr) -> Block:
     """The indices that block number `block` covers, in int64 so that offsets cannot wrap."""
     return tl.cast(block, tl.int64) * SIZE + tl.arange(0, SIZE)

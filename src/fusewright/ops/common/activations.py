@@ -34,6 +34,13 @@ def activate(x: Block, ACTIVATION: Constants) -> Block:
 
 
 @triton.jit
+def glu(gate: Block, up: Block, NAME: tl.constexpr) -> Block:
+    """SwiGLU or GeGLU, to float32 accuracy."""
+    u, _ = _tanh_argument(gate, NAME)
+    return gate * tl.sigmoid(gate if NAME == "silu" else 2 * u) * up
+
+
+@triton.jit
 def activate_with_grad(x: Block, ACTIVATION: Constants) -> tl.tuple:
     """The activation and its derivative. `ACTIVATION` is an `Activation`."""
     if ACTIVATION.name == "relu":

@@ -24,6 +24,7 @@ from fusewright.runtime.language import (
     Strides,
     block_indices,
     dot,
+    norm_scale,
     pdl_launch_dependents,
     pdl_wait,
 )
@@ -54,6 +55,17 @@ class Tile(NamedTuple):
 
     def num_programs(self, M: int, *out_features: int) -> int:
         return cdiv(M, self.block_m) * sum(cdiv(N, self.block_n) for N in out_features)
+
+
+class Fusion(NamedTuple):
+    """The constants of the RMS norm before a projection, and of the activation after gate and up."""
+
+    eps: float = 0.0
+    norm_offset: float = 0.0  # added to the norm's weight
+    activation: str = "silu"
+
+
+NO_FUSION = Fusion()
 
 
 def uses_gemv(M: int, K: int, dtype: torch.dtype) -> bool:
@@ -153,7 +165,7 @@ def grouped_tile_position(
 def linear_tile(
     x: Pointer, norm_weight: Pointer, w: Pointer, bias: Pointer, residual: Pointer, out: Pointer,
     pid_m: Scalar, pid_n: Scalar, M: Scalar, N: Scalar,
-    x_strides: Strides, w_strides: Strides, eps: Scalar, K: tl.constexpr, TILE: Constants,
+    x_strides: Strides, w_strides: Strides, FUSION: Constants, K: tl.constexpr, TILE: Constants,
 ) -> None:  # fmt: skip
     """Compute and store one tile of `out[M, N]`, which is contiguous and may alias `residual`."""
     m, n = block_indices(pid_m, TILE.block_m), block_indices(pid_n, TILE.block_n)
@@ -165,10 +177,10 @@ def linear_tile(
         # Start the accumulator from the residual. Added last, it would be loaded last: a second stall.
         acc_init = tl.load(residual + tl.minimum(n, N - 1)[:, None]).to(tl.float32)
         _, _, bias_values = weight
-        y = _gemv(x, x_strides[1], norm_tiles, eps, (weight,), acc_init, K, TILE)[0] + bias_values[None, :]
+        y = _gemv(x, x_strides[1], norm_tiles, FUSION, (weight,), acc_init, K, TILE)[0] + bias_values[None, :]
     else:
         residual_values = 0.0 if residual is None else tl.load(residual + offsets, mask=mask)
-        y = matmul(x, x_strides, m, M, norm_tiles, eps, (weight,), K, TILE)[0] + residual_values
+        y = matmul(x, x_strides, m, M, norm_tiles, FUSION, (weight,), K, TILE)[0] + residual_values
     tl.store(out + offsets, y, mask=mask)
 
 
@@ -197,12 +209,12 @@ def load_norm_weight(norm_weight: Pointer, K: tl.constexpr, TILE: Constants) -> 
 
 @triton.jit
 def matmul(
-    x: Pointer, strides: Strides, m: Block, M: Scalar, norm_tiles: tl.tuple, eps: Scalar, weights: tl.tuple,
-    K: tl.constexpr, TILE: Constants,
+    x: Pointer, strides: Strides, m: Block, M: Scalar, norm_tiles: tl.tuple, FUSION: Constants,
+    weights: tl.tuple, K: tl.constexpr, TILE: Constants,
 ) -> tl.tuple:  # fmt: skip
     """Rows `m` of x times each prepared weight, plus its bias: float32 `[block_m, block_n]` each."""
     if TILE.block_m == 1:
-        accs = _gemv(x, strides[1], norm_tiles, eps, weights, 0.0, K, TILE)
+        accs = _gemv(x, strides[1], norm_tiles, FUSION, weights, 0.0, K, TILE)
     elif TILE.split_k > 1:
         accs = _split_k_gemm(x + m * strides[0], strides[1], m < M, weights, K, TILE)
     else:
@@ -231,8 +243,8 @@ def _load_rows(
 
 @triton.jit
 def _gemv(
-    x: Pointer, stride_k: Scalar, norm_tiles: tl.tuple, eps: Scalar, weights: tl.tuple, acc_init: Block,
-    K: tl.constexpr, TILE: Constants,
+    x: Pointer, stride_k: Scalar, norm_tiles: tl.tuple, FUSION: Constants, weights: tl.tuple,
+    acc_init: Block, K: tl.constexpr, TILE: Constants,
 ) -> tl.tuple:  # fmt: skip
     loaded = _load_rows(x, stride_k, K, TILE.block_k, "")
     x_tiles: tl.tuple = ()
@@ -241,9 +253,9 @@ def _gemv(
         x_tile = loaded[i].to(tl.float32)
         if len(norm_tiles) > 0:
             squares += x_tile * x_tile
-            x_tile *= norm_tiles[i].to(tl.float32)
+            x_tile *= norm_scale(norm_tiles[i], FUSION.norm_offset)
         x_tiles += (x_tile,)
-    rstd = tl.rsqrt(tl.sum(squares) / K + eps) if len(norm_tiles) > 0 else 1.0
+    rstd = tl.rsqrt(tl.sum(squares) / K + FUSION.eps) if len(norm_tiles) > 0 else 1.0
 
     results: tl.tuple = ()
     for j in tl.static_range(len(weights)):

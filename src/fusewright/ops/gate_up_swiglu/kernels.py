@@ -1,7 +1,7 @@
 """out = silu(x @ w_gate.T + b_gate) * (x @ w_up.T + b_up), with an optional RMS norm of x first.
 
 A program takes the same rows of both weights, so neither gate nor up is written to memory. Everything is
-float32 until the store.
+float32 until the store. The generator also uses it for GeGLU.
 """
 
 import triton
@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusewright.ops.common import projection
+from fusewright.ops.common.activations import glu
 from fusewright.ops.common.prefetch import NO_PREFETCH, L2Prefetch, prefetch_weight
 from fusewright.ops.common.projection import (
     load_norm_weight,
@@ -18,7 +19,7 @@ from fusewright.ops.common.projection import (
     tile_position,
 )
 from fusewright.runtime.allocation import allocator
-from fusewright.runtime.language import Constants, Pointer, Scalar, Strides, block_indices, pdl_wait, silu
+from fusewright.runtime.language import Constants, Pointer, Scalar, Strides, block_indices, pdl_wait
 from fusewright.runtime.launch import Launch, strides_of
 from fusewright.runtime.layout import RowView, matrix_shape
 from fusewright.runtime.op import Function
@@ -29,7 +30,7 @@ from fusewright.runtime.target import target_of
 def gate_up_swiglu_kernel(
     x: Pointer, norm_weight: Pointer, w_gate: Pointer, w_up: Pointer, b_gate: Pointer, b_up: Pointer,
     out: Pointer, w_down: Pointer, M: Scalar, N: Scalar, x_strides: Strides, gate_strides: Strides,
-    up_strides: Strides, eps: Scalar, K: tl.constexpr, TILE: Constants, PREFETCH: Constants,
+    up_strides: Strides, FUSION: Constants, K: tl.constexpr, TILE: Constants, PREFETCH: Constants,
 ) -> None:  # fmt: skip
     """`w_down` is only prefetched into L2, for the next kernel of a decode step."""
     pdl_prologue(TILE)
@@ -42,9 +43,9 @@ def gate_up_swiglu_kernel(
     )
     norm_tiles = load_norm_weight(norm_weight, K, TILE)
     pdl_wait(TILE.use_pdl)
-    gate, up = matmul(x, x_strides, m, M, norm_tiles, eps, weights, K, TILE)
+    gate, up = matmul(x, x_strides, m, M, norm_tiles, FUSION, weights, K, TILE)
     mask = (m < M)[:, None] & (n < N)[None, :]
-    tl.store(out + m[:, None] * N + n[None, :], silu(gate) * up, mask=mask)
+    tl.store(out + m[:, None] * N + n[None, :], glu(gate, up, FUSION.activation), mask=mask)
 
 
 def launcher(
@@ -52,7 +53,7 @@ def launcher(
     w_gate: Tensor,
     w_up: Tensor,
     *,
-    eps: float = 0.0,
+    fusion: projection.Fusion = projection.NO_FUSION,
     use_pdl: bool = False,
     prefetch: L2Prefetch = NO_PREFETCH,
     tile: projection.Tile | None = None,
@@ -68,7 +69,7 @@ def launcher(
         x_strides=strides_of(x),
         gate_strides=strides_of(w_gate),
         up_strides=strides_of(w_up),
-        eps=eps,
+        FUSION=fusion,
         K=K,
         PREFETCH=prefetch,
         **tile.options(),

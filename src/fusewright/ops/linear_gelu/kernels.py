@@ -31,7 +31,7 @@ def linear_gelu_kernel(
     pid_m, pid_n = tile_position(M, tl.cdiv(N, TILE.block_n), TILE)
     m, n = block_indices(pid_m, TILE.block_m), block_indices(pid_n, TILE.block_n)
     weight = prepare_weight(w, w_strides, bias, n, N, K, TILE)
-    z = matmul(x, x_strides, m, M, (), 0.0, (weight,), K, TILE)[0]
+    z = matmul(x, x_strides, m, M, (), None, (weight,), K, TILE)[0]
     offsets, mask = m[:, None] * N + n[None, :], (m < M)[:, None] & (n < N)[None, :]
     if preact is not None:
         tl.store(preact + offsets, z, mask=mask)

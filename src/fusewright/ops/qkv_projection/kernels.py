@@ -22,33 +22,30 @@ from fusewright.runtime.target import target_of
 
 @triton.jit(do_not_specialize=["M"])
 def qkv_projection_kernel(
-    x: Pointer, norm_weight: Pointer, wq: Pointer, wk: Pointer, wv: Pointer,
-    bq: Pointer, bk: Pointer, bv: Pointer, q: Pointer, k: Pointer, v: Pointer,
-    M: Scalar, out_features: tl.tuple, x_strides: Strides, w_strides: tl.tuple, eps: Scalar,
-    K: tl.constexpr, TILE: Constants,
+    x: Pointer, norm_weight: Pointer, weights: tl.tuple, biases: tl.tuple, outs: tl.tuple, M: Scalar,
+    out_features: tl.tuple, x_strides: Strides, w_strides: tl.tuple, FUSION: Constants, K: tl.constexpr,
+    TILE: Constants,
 ) -> None:  # fmt: skip
+    """The generator's layers have from one to four such weights."""
     pdl_prologue(TILE)
-    Nq, Nk, Nv = out_features
-    wq_strides, wk_strides, wv_strides = w_strides
-    k_start = tl.cdiv(Nq, TILE.block_n)
-    v_start = k_start + tl.cdiv(Nk, TILE.block_n)
-    num_pid_n = v_start + tl.cdiv(Nv, TILE.block_n)
+    num_pid_n = 0
+    for i in tl.static_range(len(weights)):
+        num_pid_n += tl.cdiv(out_features[i], TILE.block_n)
     pid_m, pid_n = tile_position(M, num_pid_n, TILE)
-    if pid_n < k_start:
-        linear_tile(x, norm_weight, wq, bq, None, q, pid_m, pid_n, M, Nq, x_strides, wq_strides, eps, K, TILE)
-    elif pid_n < v_start:
-        pid_n -= k_start
-        linear_tile(x, norm_weight, wk, bk, None, k, pid_m, pid_n, M, Nk, x_strides, wk_strides, eps, K, TILE)
-    else:
-        pid_n -= v_start
-        linear_tile(x, norm_weight, wv, bv, None, v, pid_m, pid_n, M, Nv, x_strides, wv_strides, eps, K, TILE)
+    for i in tl.static_range(len(weights)):
+        if (pid_n >= 0) & (pid_n < tl.cdiv(out_features[i], TILE.block_n)):
+            linear_tile(
+                x, norm_weight, weights[i], biases[i], None, outs[i], pid_m, pid_n, M, out_features[i],
+                x_strides, w_strides[i], FUSION, K, TILE,
+            )  # fmt: skip
+        pid_n -= tl.cdiv(out_features[i], TILE.block_n)
 
 
 def launcher(
     x: Tensor,
     weights: tuple[Tensor, ...],
     *,
-    eps: float = 0.0,
+    fusion: projection.Fusion = projection.NO_FUSION,
     use_pdl: bool = False,
     tile: projection.Tile | None = None,
 ) -> Launch:
@@ -66,7 +63,7 @@ def launcher(
         out_features=out_features,
         x_strides=strides_of(x),
         w_strides=tuple(map(strides_of, weights)),
-        eps=eps,
+        FUSION=fusion,
         K=K,
         **tile.options(),
     )
@@ -81,7 +78,7 @@ def plan(x: Tensor, wq: Tensor, wk: Tensor, wv: Tensor, *biases: Tensor | None) 
         q, k, v = new_q(), new_k(), new_v()
         if has_strided_bias:
             biases = tuple(None if bias is None else bias.contiguous() for bias in biases)
-        launch(rows(x), None, wq, wk, wv, *biases, q, k, v)
+        launch(rows(x), None, (wq, wk, wv), biases, (q, k, v))
         return q, k, v
 
     return run

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from fusewright.ops.common.activations import glu
 from fusewright.ops.quantized_linear.dequant import (
     load_block,
     low_half,
@@ -24,9 +25,9 @@ from fusewright.runtime.language import (
     Constants,
     Pointer,
     Scalar,
+    norm_scale,
     pdl_launch_dependents,
     pdl_wait,
-    silu,
 )
 from fusewright.runtime.layout import cdiv, clamp, next_power_of_2
 from fusewright.runtime.target import INTERPRETER, Target
@@ -159,10 +160,10 @@ def _fma_code(
 @triton.jit
 def project(
     x: Pointer, norm_weight: Pointer, w: Pointer, bias: Pointer, w_up: Pointer, up_bias: Pointer,
-    residual: Pointer, out: Pointer, m: Scalar, pid_n: Scalar, N: Scalar, eps: Scalar, K: tl.constexpr,
-    LAYOUT: Constants, UP_LAYOUT: Constants, TILE: Constants,
+    residual: Pointer, out: Pointer, m: Scalar, pid_n: Scalar, N: Scalar, FUSION: Constants,
+    K: tl.constexpr, LAYOUT: Constants, UP_LAYOUT: Constants, TILE: Constants,
 ) -> None:  # fmt: skip
-    """Compute and store one tile of row `m` of `out`. With `w_up` it is SwiGLU, and `w` is the gate."""
+    """Compute and store one tile of row `m` of `out`. With `w_up` it is a GLU, and `w` is the gate."""
     pdl_launch_dependents(TILE.use_pdl)
     THREADS: tl.constexpr = TILE.num_groups * TILE.lanes
     ROWS: tl.constexpr = TILE.rows_per_group
@@ -189,12 +190,14 @@ def project(
         for e in tl.static_range(32):
             value = x_block[e][None, :]
             squares += value * value
-            values += (value if norm_weight is None else value * norm_block[e][None, :],)
+            if norm_weight is not None:
+                value *= norm_scale(norm_block[e], FUSION.norm_offset)[None, :]
+            values += (value,)
         acc = _dot_block(acc, w_blocks[step], values, LAYOUT)
         if w_up is not None:
             acc_up = _dot_block(acc_up, up_blocks[step], values, UP_LAYOUT)
-    rstd = 1.0 if norm_weight is None else tl.rsqrt(_reduce_lanes(squares, TILE) / K + eps)
+    rstd = 1.0 if norm_weight is None else tl.rsqrt(_reduce_lanes(squares, TILE) / K + FUSION.eps)
     y += _reduce_lanes(acc, TILE) * rstd
     if w_up is not None:
-        y = silu(y) * (y_up + _reduce_lanes(acc_up, TILE) * rstd)
+        y = glu(y, y_up + _reduce_lanes(acc_up, TILE) * rstd, FUSION.activation)
     tl.store(out + m * N + n, y, mask=n < N)

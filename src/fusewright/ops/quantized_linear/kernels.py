@@ -1,4 +1,4 @@
-"""out = rms_norm(x) @ w.T + bias + residual, for up to three packed weights in one grid; or SwiGLU of two.
+"""out = rms_norm(x) @ w.T + bias + residual, for several packed weights in one grid; or a GLU of two.
 
 Weights are read only in their packed form. A program takes one row of x (`gemv`), or in 16 bits a whole small
 batch (`skinny_gemm`). For larger M the weight is dequantised to memory, and cuBLAS runs the GEMM.
@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusewright.ops.common.projection import NO_FUSION, Fusion
 from fusewright.ops.quantized_linear import dequant, gemv, skinny_gemm
 from fusewright.ops.quantized_linear.format import DENSE, Format, Layout
 from fusewright.runtime.allocation import allocator
@@ -28,36 +29,30 @@ MAX_K = 2**16  # the longest row that a program's registers hold
 
 @triton.jit(do_not_specialize=["M"])
 def quantized_linear_kernel(
-    x: Pointer, norm_weight: Pointer, residual: Pointer, w0: Pointer, w1: Pointer, w2: Pointer,
-    b0: Pointer, b1: Pointer, b2: Pointer, out0: Pointer, out1: Pointer, out2: Pointer,
-    M: Scalar, out_features: tl.tuple, eps: Scalar, K: tl.constexpr, SKINNY_GEMM: tl.constexpr,
-    L0: Constants, L1: Constants, L2: Constants, TILE: Constants,
+    x: Pointer, norm_weight: Pointer, residual: Pointer, weights: tl.tuple, biases: tl.tuple, outs: tl.tuple,
+    M: Scalar, out_features: tl.tuple, FUSION: Constants, K: tl.constexpr, SKINNY_GEMM: tl.constexpr,
+    LAYOUTS: tl.tuple, TILE: Constants,
 ) -> None:  # fmt: skip
-    """One weight and one output; three of each (QKV); or two weights (gate and up) and one output.
-
-    L0, L1 and L2 are the `Layout`s of the weights.
-    """
+    """Each weight has its own output (QKV), or two weights (gate and up) share one."""
     project: tl.constexpr = skinny_gemm.project if SKINNY_GEMM else gemv.project
     if SKINNY_GEMM:  # it takes the number of rows as `m`, and the GEMV takes the index of one
         m, pid_n, block_n = M, tl.program_id(0), skinny_gemm.BLOCK_N
     else:
         m, pid_n = (tl.program_id(0) % M).to(tl.int64), tl.program_id(0) // M
         block_n = TILE.num_groups * TILE.rows_per_group
-    if out1 is None:
-        N = out_features[0]
-        project(x, norm_weight, w0, b0, w1, b1, residual, out0, m, pid_n, N, eps, K, L0, L1, TILE)
+    if len(weights) > len(outs):
+        project(
+            x, norm_weight, weights[0], biases[0], weights[1], biases[1], None, outs[0], m, pid_n,
+            out_features[0], FUSION, K, LAYOUTS[0], LAYOUTS[1], TILE,
+        )  # fmt: skip
     else:
-        N0, N1, N2 = out_features
-        start1 = tl.cdiv(N0, block_n)
-        start2 = start1 + tl.cdiv(N1, block_n)
-        if pid_n < start1:
-            project(x, norm_weight, w0, b0, None, None, None, out0, m, pid_n, N0, eps, K, L0, L0, TILE)
-        elif pid_n < start2:
-            pid_n -= start1
-            project(x, norm_weight, w1, b1, None, None, None, out1, m, pid_n, N1, eps, K, L1, L1, TILE)
-        else:
-            pid_n -= start2
-            project(x, norm_weight, w2, b2, None, None, None, out2, m, pid_n, N2, eps, K, L2, L2, TILE)
+        for i in tl.static_range(len(weights)):
+            if len(weights) == 1 or (pid_n >= 0) & (pid_n < tl.cdiv(out_features[i], block_n)):
+                project(
+                    x, norm_weight, weights[i], biases[i], None, None, residual, outs[i], m, pid_n,
+                    out_features[i], FUSION, K, LAYOUTS[i], LAYOUTS[i], TILE,
+                )  # fmt: skip
+            pid_n -= tl.cdiv(out_features[i], block_n)
 
 
 def uses_skinny_gemm(M: int, dtype: torch.dtype, formats: Sequence[Format | None]) -> bool:
@@ -70,7 +65,7 @@ def launcher(
     out_features: Sequence[int],
     formats: Sequence[Format | None],
     *,
-    eps: float = 0.0,
+    fusion: Fusion = NO_FUSION,
     use_pdl: bool = False,
 ) -> Launch:
     """For contiguous tensors. `out_features` has an entry per output, and a format of None is unquantised."""
@@ -90,10 +85,10 @@ def launcher(
         x.device,
         M=M,
         out_features=tuple(out_features),
-        eps=eps,
+        FUSION=fusion,
         K=K,
         SKINNY_GEMM=is_skinny_gemm,
-        **dict(zip(("L0", "L1", "L2"), [*layouts, DENSE, DENSE], strict=False)),
+        LAYOUTS=tuple(layouts),
         TILE=tile._replace(use_pdl=use_pdl),
         num_warps=tile.num_warps,
         num_stages=1,
@@ -114,7 +109,7 @@ def plan(x: Tensor, data: Tensor, bias: Tensor | None, in_features: int, *format
         bias, out = None if bias is None else bias.contiguous(), new_out()
         x = x.contiguous()
         x = x.clone() if x.data_ptr() % 16 else x  # the kernel reads it as 32-bit words
-        launch(x, None, None, data.contiguous(), None, None, bias, None, None, out, None, None)
+        launch(x, None, None, (data.contiguous(),), (bias,), (out,))
         return out
 
     return run

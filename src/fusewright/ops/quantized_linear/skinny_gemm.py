@@ -11,6 +11,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from fusewright.ops.common.activations import glu
 from fusewright.ops.quantized_linear.dequant import dequantize8, load_block
 from fusewright.ops.quantized_linear.format import BLOCK_SIZE
 from fusewright.runtime.language import (
@@ -22,7 +23,6 @@ from fusewright.runtime.language import (
     dot,
     pdl_launch_dependents,
     pdl_wait,
-    silu,
 )
 from fusewright.runtime.layout import cdiv, clamp, next_power_of_2
 from fusewright.runtime.target import Target
@@ -47,10 +47,10 @@ def config(M: int, N: int, K: int, target: Target) -> Tile:
 @triton.jit
 def project(
     x: Pointer, norm_weight: Pointer, w: Pointer, bias: Pointer, w_up: Pointer, up_bias: Pointer,
-    residual: Pointer, out: Pointer, M: Scalar, pid_n: Scalar, N: Scalar, eps: Scalar, K: tl.constexpr,
-    LAYOUT: Constants, UP_LAYOUT: Constants, TILE: Constants,
+    residual: Pointer, out: Pointer, M: Scalar, pid_n: Scalar, N: Scalar, FUSION: Constants,
+    K: tl.constexpr, LAYOUT: Constants, UP_LAYOUT: Constants, TILE: Constants,
 ) -> None:  # fmt: skip
-    """Compute and store one tile of `out[M, N]`. With `w_up` it is SwiGLU, and `w` is the gate."""
+    """Compute and store one tile of `out[M, N]`. With `w_up` it is a GLU, and `w` is the gate."""
     tl.static_assert(norm_weight is None, "only the GEMV fuses the RMS norm")
     # Four threads share rows `row` and `row + 8` of x and of the weight tile, a block each per step.
     BLOCKS_PER_STEP: tl.constexpr = 4 * TILE.num_warps
@@ -81,7 +81,7 @@ def project(
     mask = (m < M) & (n < N)
     y = _reduce_and_add_bias(acc, bias, n, N)
     if w_up is not None:
-        y = silu(y) * _reduce_and_add_bias(acc_up, up_bias, n, N)
+        y = glu(y, _reduce_and_add_bias(acc_up, up_bias, n, N), FUSION.activation)
     if residual is not None:
         y += tl.load(residual + m * N + n, mask=mask)
     tl.store(out + m * N + n, y, mask=mask)

@@ -18,6 +18,7 @@ from fusewright.runtime.language import (
     Scalar,
     Strides,
     block_indices,
+    norm_scale,
     pdl_launch_dependents,
     pdl_wait,
 )
@@ -32,7 +33,8 @@ TWO_PASS_BLOCK_N = 4096  # columns per program, when a row is too wide for one
 def rms_norm_kernel(
     x: Pointer, weight: Pointer, out: Pointer, residual: Pointer, residual_out: Pointer, means: Pointer,
     n_rows: Scalar, strides: Strides, residual_strides: Strides, eps: Scalar, N_COLS: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, USE_PDL: tl.constexpr, EARLY: tl.constexpr,
+    OFFSET: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, USE_PDL: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     stride_m, stride_n = strides
     m = block_indices(tl.program_id(0), BLOCK_M)[:, None]
@@ -40,7 +42,7 @@ def rms_norm_kernel(
     pdl_wait(EARLY)
     w = 1.0
     if weight is not None:
-        w = tl.load(weight + n, mask=n < N_COLS)
+        w = norm_scale(tl.load(weight + n, mask=n < N_COLS), OFFSET)
     pdl_wait(USE_PDL)
     pdl_launch_dependents(USE_PDL)  # only after the wait, as in the batched decode projections
     mask = (m < n_rows) & (n < N_COLS)
@@ -93,8 +95,9 @@ def plan_means(x: Tensor) -> Callable[[Tensor, Tensor | None, Tensor | None], Te
 
 
 def launcher(
-    x: Tensor, eps: float, residual: Tensor | None = None, *, one_pass: bool = True, use_pdl: bool = False
-) -> Launch:
+    x: Tensor, eps: float, residual: Tensor | None = None, *, offset: float = 0.0, one_pass: bool = True,
+    use_pdl: bool = False,
+) -> Launch:  # fmt: skip
     rows = RowView(x)
     block_n = next_power_of_2(rows.width) if one_pass else TWO_PASS_BLOCK_N
     block_m = max(1, 1024 // block_n)
@@ -107,6 +110,7 @@ def launcher(
         residual_strides=strides_of(x if residual is None else residual),
         eps=float(eps),
         N_COLS=rows.width,
+        OFFSET=offset,
         BLOCK_M=block_m,
         BLOCK_N=block_n,
         USE_PDL=use_pdl,

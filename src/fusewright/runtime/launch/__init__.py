@@ -76,7 +76,7 @@ class Launch:
     ) -> None:  # fmt: skip
         self.kernel, self._descriptors = kernel, dict(sorted((descriptors or {}).items()))
         self.grid = (*grid, 1, 1)[:3]
-        self.fixed = {name: _as_constexprs(v) if hasattr(v, "_fields") else v for name, v in fixed.items()}
+        self.fixed = {name: _as_constexprs(value) for name, value in fixed.items()}
         self.fixed["enable_fp_fusion"] = True  # the default, until Triton 3.10
         if not fixed.get("launch_pdl", True):
             del self.fixed["launch_pdl"]  # only NVIDIA's back end knows the option
@@ -180,6 +180,8 @@ def dispatch_tf32(x: Tensor, launcher: Callable[[bool], Launch]) -> Callable[...
     return lambda *tensors: (tf32 if settings.fp32_precision == "tf32" else ieee)(*tensors)
 
 
-def _as_constexprs(config: Any) -> Any:
-    """A NamedTuple whose fields a kernel sees as compile-time constants."""
-    return config._make(map(triton.language.constexpr, config))
+def _as_constexprs(value: Any) -> Any:
+    """A kernel sees the fields of a NamedTuple as compile-time constants."""
+    if hasattr(value, "_fields"):
+        return value._make(map(triton.language.constexpr, value))
+    return tuple(map(_as_constexprs, value)) if isinstance(value, tuple) else value

@@ -18,7 +18,7 @@ SUPPORTED = (3, 6) <= TRITON_VERSION <= (3, 9) and not torch.version.hip and not
 
 MAX_CACHED_DESCRIPTORS = 128  # per argument
 
-Argument = Tensor | tuple[Tensor, ...] | None
+Argument = Tensor | tuple[Tensor | None, ...] | None
 Launcher = Callable[..., None]
 
 _SOURCE = """

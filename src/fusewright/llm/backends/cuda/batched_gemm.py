@@ -13,7 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusewright.llm.models.weights import Linear, RMSNorm
+from fusewright.llm.models.weights import MLP, Linear
+from fusewright.ops.common.activations import glu
 from fusewright.ops.quantized_linear import QuantizedWeight
 from fusewright.ops.quantized_linear.dequant import dequantize8, load_block
 from fusewright.ops.quantized_linear.format import DENSE, Layout
@@ -26,10 +27,9 @@ from fusewright.runtime.language import (
     dot,
     pdl_launch_dependents,
     pdl_wait,
-    silu,
 )
 from fusewright.runtime.launch import Launch
-from fusewright.runtime.layout import cdiv, clamp, next_power_of_2
+from fusewright.runtime.layout import cdiv, clamp
 from fusewright.runtime.target import Target
 
 
@@ -73,12 +73,15 @@ def config(
 
 
 def linears(x: Tensor, layers: Sequence[Linear], outs: Sequence[Tensor], target: Target) -> None:
-    """One or three weights of one format, each with its own output."""
+    """Weights of one format, each with its own output."""
     _launch(x, layers, [layer.bias for layer in layers], outs, config(x, layers, target))
 
 
-def gate_up(x: Tensor, gate: Linear, up: Linear, out: Tensor, target: Target) -> None:
-    _launch(x, (gate, up), (gate.bias, up.bias), (out,), config(x, (gate, up), target, gated=True))
+def gate_up(x: Tensor, mlp: MLP, out: Tensor, target: Target) -> None:
+    layers = (mlp.gate, mlp.up)
+    _launch(
+        x, layers, (mlp.gate.bias, mlp.up.bias), (out,), config(x, layers, target, gated=True), mlp.activation
+    )
 
 
 def partial_sums(x: Tensor, linear: Linear, out: Tensor, tile: Tile) -> None:
@@ -87,8 +90,9 @@ def partial_sums(x: Tensor, linear: Linear, out: Tensor, tile: Tile) -> None:
 
 
 def _launch(
-    x: Tensor, layers: Sequence[Linear], biases: Sequence[Tensor | None], outs: Sequence[Tensor], tile: Tile
-) -> None:
+    x: Tensor, layers: Sequence[Linear], biases: Sequence[Tensor | None], outs: Sequence[Tensor], tile: Tile,
+    activation: str = "",
+) -> None:  # fmt: skip
     (M, K), sizes = x.shape, [out.shape[-1] for out in outs]
     weights = [layer.weight for layer in layers]
     layouts = [Layout.of(w.format, K) if isinstance(w, QuantizedWeight) else DENSE for w in weights]
@@ -99,6 +103,7 @@ def _launch(
         M=M,
         out_features=tuple(sizes),
         K=K,
+        ACTIVATION=activation,
         LAYOUT=layouts[0],
         UP_LAYOUT=layouts[-1],
         TILE=tile._replace(split_k=1),  # which the kernel reads from its grid
@@ -106,31 +111,29 @@ def _launch(
         num_stages=tile.num_stages,
         launch_pdl=tile.use_pdl,
     )
-    groups = ([weight.data for weight in weights], biases, outs)
-    launch(x, *[tensor for group in groups for tensor in (*group, None, None)[:3]])
+    launch(x, tuple(weight.data for weight in weights), tuple(biases), tuple(outs))
 
 
 @triton.jit(do_not_specialize=["M"])
 def batched_gemm_kernel(
-    x: Pointer, w0: Pointer, w1: Pointer, w2: Pointer, b0: Pointer, b1: Pointer, b2: Pointer,
-    out0: Pointer, out1: Pointer, out2: Pointer, M: Scalar, out_features: tl.tuple, K: tl.constexpr,
-    LAYOUT: Constants, UP_LAYOUT: Constants, TILE: Constants,
+    x: Pointer, weights: tl.tuple, biases: tl.tuple, outs: tl.tuple, M: Scalar, out_features: tl.tuple,
+    K: tl.constexpr, ACTIVATION: tl.constexpr, LAYOUT: Constants, UP_LAYOUT: Constants, TILE: Constants,
 ) -> None:  # fmt: skip
-    """One weight and one output; three of each (QKV); or two weights (gate and up) and one output."""
-    GATED: tl.constexpr = w1 is not None and out1 is None
+    """Each weight has its own output (QKV), or two weights (gate and up) share one."""
+    GATED: tl.constexpr = len(weights) > len(outs)
     pdl_wait(TILE.use_pdl)
     pdl_launch_dependents(TILE.use_pdl)
     pid_n, split, split_k = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    w, bias, out, N = w0, b0, out0, out_features[0]
-    if out1 is not None:  # by pointers and not by branches, so that the loop is compiled once
-        start1 = tl.cdiv(out_features[0], TILE.block_n)
-        start2 = start1 + tl.cdiv(out_features[1], TILE.block_n)
-        which = (pid_n >= start1).to(tl.int32) + (pid_n >= start2)
-        if b0 is not None:
-            bias = _select_pointer(which, b0, b1, b2)
-        w, out = _select_pointer(which, w0, w1, w2), _select_pointer(which, out0, out1, out2)
-        N = tl.where(which == 0, N, tl.where(which == 1, out_features[1], out_features[2]))
-        pid_n -= tl.where(which == 0, 0, tl.where(which == 1, start1, start2))
+    w, bias, out, N, start = weights[0], biases[0], outs[0], out_features[0], 0
+    for i in tl.static_range(
+        1, len(outs)
+    ):  # by pointers and not by branches, so that the loop is compiled once
+        start += tl.cdiv(out_features[i - 1], TILE.block_n)
+        is_past = tl.program_id(1) >= start
+        if biases[0] is not None:
+            bias = _select_pointer(is_past, biases[i], bias)
+        w, out = _select_pointer(is_past, weights[i], w), _select_pointer(is_past, outs[i], out)
+        N, pid_n = tl.where(is_past, out_features[i], N), tl.where(is_past, tl.program_id(1) - start, pid_n)
 
     m, n = block_indices(tl.program_id(0), TILE.block_m), block_indices(pid_n, TILE.block_n)
     NUM_STEPS: tl.constexpr = (K + TILE.block_k - 1) // TILE.block_k
@@ -141,23 +144,23 @@ def batched_gemm_kernel(
         x_tile = tl.trans(_load_dense(x, tl.program_id(0), M, step, K, TILE.block_m, TILE.block_k))
         acc = dot(_load_weight(w, pid_n, N, step, K, LAYOUT, TILE).to(x_tile.dtype), x_tile, acc)
         if GATED:
-            acc_up = dot(
-                _load_weight(w1, pid_n, N, step, K, UP_LAYOUT, TILE).to(x_tile.dtype), x_tile, acc_up
-            )
+            up_tile = _load_weight(weights[1], pid_n, N, step, K, UP_LAYOUT, TILE)
+            acc_up = dot(up_tile.to(x_tile.dtype), x_tile, acc_up)
 
-    if b0 is not None:
+    if biases[0] is not None:
         acc += tl.load(bias + n, mask=n < N)[:, None]
     if GATED:
-        acc = silu(acc) * (acc_up if b1 is None else acc_up + tl.load(b1 + n, mask=n < N)[:, None])
+        if biases[1] is not None:
+            acc_up += tl.load(biases[1] + n, mask=n < N)[:, None]
+        acc = glu(acc, acc_up, ACTIVATION)
     offsets = (m[None, :] * split_k + split) * N + n[:, None]
     tl.store(out + offsets, acc, mask=(m < M)[None, :] & (n < N)[:, None])
 
 
 @triton.jit
-def _select_pointer(which: Scalar, a: Pointer, b: Pointer, c: Pointer) -> Pointer:
-    """As integers, because AMD's back end cannot merge pointers. All three must be 16-byte aligned."""
-    address = tl.where(which == 0, a.to(tl.int64), tl.where(which == 1, b.to(tl.int64), c.to(tl.int64)))
-    return tl.multiple_of(address.to(a.dtype), 16)
+def _select_pointer(condition: Scalar, a: Pointer, b: Pointer) -> Pointer:
+    """As integers, because AMD's back end cannot merge pointers. Both must be 16-byte aligned."""
+    return tl.multiple_of(tl.where(condition, a.to(tl.int64), b.to(tl.int64)).to(a.dtype), 16)
 
 
 @triton.jit
@@ -186,50 +189,3 @@ def _load_weight(
         even = tl.join(dequantize8(words, 0, LAYOUT), dequantize8(words, 2, LAYOUT))
         odd = tl.join(dequantize8(words, 1, LAYOUT), dequantize8(words, 3, LAYOUT))
         return tl.join(even, odd).permute(0, 2, 3, 1).reshape(TILE.block_n, TILE.block_k)
-
-
-def reduce_add_norm(
-    partials: Tensor, bias: Tensor | None, residual: Tensor, norm: RMSNorm, out: Tensor, use_pdl: bool
-) -> None:
-    """`residual += partials.sum(1) + bias`, and then `out = rms_norm(residual)`."""
-    M, split_k, N = partials.shape
-    block = next_power_of_2(N)
-    launch = Launch(
-        reduce_add_norm_kernel,
-        (M,),
-        out.device,
-        eps=norm.eps,
-        N=N,
-        SPLIT_K=split_k,
-        BLOCK=block,
-        USE_PDL=use_pdl,
-        num_warps=clamp(block // 256, 1, 16),
-        launch_pdl=use_pdl,
-    )
-    launch(partials, bias, residual, norm.weight, out)
-
-
-@triton.jit
-def reduce_add_norm_kernel(
-    partials: Pointer, bias: Pointer, residual: Pointer, weight: Pointer, out: Pointer, eps: Scalar,
-    N: tl.constexpr, SPLIT_K: tl.constexpr, BLOCK: tl.constexpr, USE_PDL: tl.constexpr,
-) -> None:  # fmt: skip
-    row, n = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    w = tl.load(weight + n, mask=n < N)
-    x = (
-        tl.zeros((BLOCK,), tl.float32)
-        if bias is None
-        else tl.load(bias + n, mask=n < N, other=0.0).to(tl.float32)
-    )
-    pdl_wait(USE_PDL)
-    pdl_launch_dependents(USE_PDL)
-    for split in tl.static_range(SPLIT_K):
-        x += tl.load(partials + (row * SPLIT_K + split) * N + n, mask=n < N, other=0.0)
-    x = (
-        (x + tl.load(residual + row * N + n, mask=n < N, other=0.0))
-        .to(residual.dtype.element_ty)
-        .to(tl.float32)
-    )
-    rstd = tl.rsqrt(tl.sum(x * x) / N + eps)  # its barrier also orders the store below after every load
-    tl.store(residual + row * N + n, x, mask=n < N)
-    tl.store(out + row * N + n, x * rstd * w, mask=n < N)

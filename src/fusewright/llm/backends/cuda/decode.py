@@ -5,50 +5,20 @@ import math
 from collections.abc import Callable, Sequence
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from fusewright.llm.backends.cuda import decode_attention, projections, row_table, sampler
+from fusewright.llm.backends.cuda import decode_attention, decode_recurrent, embedding, projections, sampler
 from fusewright.llm.backends.cuda.buffers import Buffers
+from fusewright.llm.backends.cuda.heads import Heads
 from fusewright.llm.backends.cuda.row_table import RowTable
 from fusewright.llm.models.forward import forward
 from fusewright.llm.models.spec import RopeSpec
-from fusewright.llm.models.weights import Attention
+from fusewright.llm.models.weights import Attention, GatedDelta, PerLayerEmbedding, ShortConv, Weight
 from fusewright.ops.quantized_linear import QuantizedWeight, dequant
 from fusewright.runtime import cuda_driver
-from fusewright.runtime.language import Pointer, Scalar, block_indices, pdl_launch_dependents
 from fusewright.runtime.launch import DeferredLaunch, Launch, deferred_launches
-from fusewright.runtime.layout import cdiv
+from fusewright.runtime.layout import cdiv, next_power_of_2
 from fusewright.runtime.target import target_of
-
-EMBED_BLOCK = 256
-
-
-@triton.jit(do_not_specialize=["row_stride"])
-def embed_kernel(
-    tokens: Pointer, table: Pointer, embedding: Pointer, inv_freq: Pointer, x: Pointer, cos_sin: Pointer,
-    row_stride: Scalar, attention_factor: Scalar, HIDDEN_SIZE: tl.constexpr, HEAD_DIM: tl.constexpr,
-    BLOCK: tl.constexpr, USE_PDL: tl.constexpr,
-) -> None:  # fmt: skip
-    """Look up each row's token, and compute the cos and sin of its position.
-
-    It is launched without PDL, so the whole step comes after everything queued before it.
-    """
-    pdl_launch_dependents(USE_PDL)
-    block, row = tl.program_id(0), tl.program_id(1)
-    n = block_indices(block, BLOCK)
-    token, position = (
-        tl.load(tokens + row),
-        tl.load(table + row.to(tl.int64) * row_stride + row_table.POSITION),
-    )
-    frequency = tl.load(inv_freq + n, mask=n < HEAD_DIM, other=0.0)
-    if embedding is not None:
-        values = tl.load(embedding + token * HIDDEN_SIZE + n, mask=n < HIDDEN_SIZE)
-        tl.store(x + row * HIDDEN_SIZE + n, values, mask=n < HIDDEN_SIZE)
-    angle = position.to(tl.float32) * frequency
-    tl.store(cos_sin + 2 * row * HEAD_DIM + n, tl.cos(angle) * attention_factor, mask=n < HEAD_DIM)
-    tl.store(cos_sin + (2 * row + 1) * HEAD_DIM + n, tl.sin(angle) * attention_factor, mask=n < HEAD_DIM)
 
 
 class DecodeSteps:
@@ -57,37 +27,72 @@ class DecodeSteps:
     def __init__(self, rows: RowTable, buffers: Buffers, has_long_row: bool) -> None:
         self.rows, self.runner, self.buffers, self.has_long_row = rows, rows.runner, buffers, has_long_row
         self.target = target_of(self.runner.device)
+        self.use_pdl = self.target.supports_pdl
         self.projections = projections.for_decode(self.runner.model, buffers, self.target)
 
     def plan(self, ring: Tensor) -> list[DeferredLaunch]:
         """The step's launches, none of which has run."""
         with deferred_launches() as launches:
             logits = self.projections.norm_logits(forward(self.runner.model, self))
-            sampler.sample(logits, self.rows, ring, self.buffers, self.target.supports_pdl)
+            sampler.sample(logits, self.rows, ring, self.buffers, self.use_pdl)
         return launches
 
     def embed(self) -> Tensor:
-        model, device, rows, num_rows = self.runner.model, self.runner.device, self.rows, self.buffers.rows
-        hidden_size, embedding = model.spec.hidden_size, model.embedding
-        x = self.buffers.get("hidden", hidden_size)
-        if isinstance(embedding, QuantizedWeight):
-            dequant.launcher(num_rows, hidden_size, embedding.format, device)(embedding.data, rows.tokens, x)
-            embedding = None
+        spec, rows = self.runner.model.spec, self.rows
+        x = self.buffers.get("hidden", spec.hidden_size)
+        weight: Tensor | None
+        tokens, weight = self._look_up(self.runner.model.embedding)
         for rope, inv_freq in self.runner.inv_freq.items():
             launch = Launch(
-                embed_kernel,
-                (cdiv(max(hidden_size, len(inv_freq)), EMBED_BLOCK), num_rows),
-                device,
+                embedding.embed_kernel,
+                (cdiv(max(spec.hidden_size, rope.rotary_dim), embedding.BLOCK.value), len(x)),
+                x.device,
                 row_stride=rows.stride,
+                scale=spec.embedding_scale,
                 attention_factor=rope.attention_factor,
-                HIDDEN_SIZE=hidden_size,
-                HEAD_DIM=len(inv_freq),
-                BLOCK=EMBED_BLOCK,
-                USE_PDL=self.target.supports_pdl,
+                HIDDEN_SIZE=spec.hidden_size,
+                ROTARY_DIM=rope.rotary_dim,
+                LONG_ROPE=rope.long_inv_freq is not None,
+                USE_PDL=self.use_pdl,
             )
-            launch(rows.tokens, rows.table, embedding, inv_freq, x, self._cos_sin(rope))
-            embedding = None
+            launch(tokens, rows.table, weight, inv_freq, x, self._cos_sin(rope))
+            weight = None
         return x
+
+    def embed_per_layer(self, x: Tensor, per_layer: PerLayerEmbedding) -> Tensor:
+        spec, norm = self.runner.model.spec, per_layer.norm
+        num_layers, size = len(spec.layers), spec.per_layer_size
+        projected = self.buffers.get("per_layer_projected", num_layers * size)
+        out, (tokens, weight) = (
+            self.buffers.get("per_layer", num_layers, size),
+            self._look_up(per_layer.table),
+        )
+        self.projections.linears(x, None, [per_layer.projection], [projected])
+        launch = Launch(
+            embedding.embed_per_layer_kernel,
+            (num_layers, len(x)),
+            x.device,
+            projection_scale=spec.hidden_size**-0.5,
+            embedding_scale=size**0.5,
+            eps=norm.eps,
+            OFFSET=norm.offset,
+            SIZE=size,
+            BLOCK_N=next_power_of_2(size),
+            USE_PDL=self.use_pdl,
+            launch_pdl=self.use_pdl,
+        )
+        launch(tokens, weight, projected, norm.weight, out)
+        return out
+
+    def gated_delta(self, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor, layer: GatedDelta) -> Tensor:
+        out = self.buffers.get("mixed", layer.spec.v_size)
+        decode_recurrent.gated_delta(self.rows, (qkv, z, b, a), layer, out, self.use_pdl)
+        return out
+
+    def short_conv(self, bcx: Tensor, layer: ShortConv) -> Tensor:
+        out = self.buffers.get("mixed", layer.spec.conv_channels)
+        decode_recurrent.short_conv(self.rows, bcx, layer, out, self.use_pdl)
+        return out
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, attention: Attention) -> Tensor:
         spec, runner, num_rows = attention.spec, self.runner, self.buffers.rows
@@ -104,13 +109,13 @@ class DecodeSteps:
                 "partial_out", spec.num_heads, num_splits, spec.head_dim, dtype=torch.float32
             )
             partial_lse = self.buffers.get("partial_lse", spec.num_heads, num_splits, dtype=torch.float32)
-        prefetch, mlp_weights = self.projections.gate_up_prefetch(
-            runner.model.layers[attention.cache_index].mlp
-        )
+        mlp = next(layer.mlp for layer in runner.model.layers if layer.mixer is attention)
+        prefetch, mlp_weights = self.projections.gate_up_prefetch(mlp)
         common = {
             "row_stride": self.rows.stride,
             "window": spec.window,
             "C": config,
+            "HEADS": Heads.of(attention),
             "launch_pdl": config.use_pdl,
         }
 
@@ -123,7 +128,6 @@ class DecodeSteps:
             page_group=slot.group,
             layer_offset=slot.offset,
             scale=spec.scale * math.log2(math.e),
-            eps=attention.norm.eps,
             PREFETCH=prefetch,
             num_warps=config.num_warps,
             num_stages=config.num_stages,
@@ -136,11 +140,21 @@ class DecodeSteps:
             grid = (cdiv(spec.head_dim, block_d), spec.num_heads, num_rows)
             sizes = {"num_splits": num_splits, "BLOCK_D": block_d, "num_warps": 1}
             merge = Launch(decode_attention.merge_splits_kernel, grid, runner.device, **sizes, **common)
-            merge(self.rows.table, partial_out, partial_lse, out)
+            merge(self.rows.table, q, partial_out, partial_lse, out)
         return out
 
     def _cos_sin(self, rope: RopeSpec) -> Tensor:
-        return self.buffers.get(rope, 2, 2 * len(rope.inv_freq), dtype=torch.float32)
+        return self.buffers.get(rope, 2, rope.rotary_dim, dtype=torch.float32)
+
+    def _look_up(self, table: Weight) -> tuple[Tensor | None, Tensor]:
+        """The tokens and the table; or, of a quantised one, None and those tokens' rows."""
+        if not isinstance(table, QuantizedWeight):
+            return self.rows.tokens, table
+        rows = self.buffers.get("looked_up", table.width)
+        dequant.launcher(len(rows), table.width, table.format, rows.device)(
+            table.data, self.rows.tokens, rows
+        )
+        return None, rows
 
 
 class DecodeGraph:

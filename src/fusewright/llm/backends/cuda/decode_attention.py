@@ -1,4 +1,4 @@
-"""Attention for one new token per row: QK norm, RoPE, the KV cache write and split-KV attention.
+"""Attention for one new token per row: head norms, RoPE, the KV cache write, split-KV attention and any gate.
 
 A program serves all query heads of one KV head, so the cache is read once. Its tiles are dealt round-robin
 to `num_splits` programs, as many as fill the GPU. The grid is fixed, and programs with no tile prefetch some
@@ -22,6 +22,7 @@ import triton
 import triton.language as tl
 
 from fusewright.llm.backends.cuda import row_table
+from fusewright.llm.backends.cuda.heads import norm_values, query_growth
 from fusewright.llm.backends.paged_kv import PagedKV
 from fusewright.llm.models.spec import AttentionSpec
 from fusewright.ops.common.prefetch import prefetch_weight
@@ -32,6 +33,7 @@ from fusewright.runtime.language import (
     Pointer,
     Scalar,
     dot,
+    norm_scale,
     pdl_launch_dependents,
     pdl_wait,
 )
@@ -70,7 +72,9 @@ def config(spec: AttentionSpec, rows: int, kv: PagedKV, target: Target) -> Confi
     if is_small:
         num_warps = 8 if rows == 1 and has_large_tiles else 4
     else:  # with several waves of CTAs, small ones hide each other's latency
-        num_warps = 8 if rows * spec.num_kv_heads <= target.num_sms and has_large_tiles else 2
+        num_warps = (
+            8 if rows * spec.num_kv_heads <= target.num_sms and has_large_tiles else max(block_d // 128, 2)
+        )
     block_n = min(16 if kv.dtype.itemsize == 4 else num_warps * 16 * 128 // max(block_d, 128), kv.page_size)
     return Config(
         spec.num_heads,
@@ -107,8 +111,8 @@ def long_row_length(rows: int, num_kv_heads: int, target: Target) -> int | None:
 def decode_attention_kernel(
     q: Pointer, k: Pointer, v: Pointer, q_norm: Pointer, k_norm: Pointer, cos_sin: Pointer, table: Pointer,
     out: Pointer, partial_lse: Pointer, w_gate: Pointer, w_up: Pointer, row_stride: Scalar,
-    page_group: Scalar, layer_offset: Scalar, window: Scalar, scale: Scalar, eps: Scalar,
-    C: Constants, PREFETCH: Constants,
+    page_group: Scalar, layer_offset: Scalar, window: Scalar, scale: Scalar, C: Constants,
+    HEADS: Constants, PREFETCH: Constants,
 ) -> None:  # fmt: skip
     """`out` has a result for each split. With one split it is final, and `partial_lse` is None."""
     pdl_launch_dependents(C.use_pdl)
@@ -143,18 +147,19 @@ def decode_attention_kernel(
     new_slot = _key_pointer(k, pages, head_offset, position, C) + position % C.page_size * C.head_dim
     first_k, first_v = _load_kv(k, pages, head_offset, start, position, C)
     g, d = tl.arange(0, C.block_g)[:, None], tl.arange(0, C.block_d)[None, :]
-    q_weight, k_weight = _load_norm_weight(q_norm, d, C), _load_norm_weight(k_norm, d, C)
+    q_weight, k_weight = _load_norm_weight(q_norm, d, C, HEADS), _load_norm_weight(k_norm, d, C, HEADS)
+    scale *= query_growth(position, HEADS)
 
     pdl_wait(C.use_pdl)
     kv_offset, mask_d = (row * C.num_kv_heads + kv_head) * C.head_dim, d < C.head_dim
     heads = row * C.num_heads + kv_head * C.group + g
-    cos = tl.load(cos_sin + 2 * row * C.head_dim + d, mask=mask_d, other=0.0)
-    sin = tl.load(cos_sin + (2 * row + 1) * C.head_dim + d, mask=mask_d, other=0.0)
-    q_pair = _load_pair(q + heads * C.head_dim, d, mask_d & (g < C.group), C)
-    k_pair = _load_pair(k + kv_offset, d, mask_d, C)
-    new_v = tl.load(v + kv_offset + d, mask=mask_d, other=0.0)
-    queries = _norm_rope(q_pair, q_weight, cos, sin, d, eps, q_norm is not None, C)
-    new_k = _norm_rope(k_pair, k_weight, cos, sin, d, eps, k_norm is not None, C)
+    cos = tl.load(cos_sin + 2 * row * HEADS.rotary_dim + d, mask=d < HEADS.rotary_dim, other=1.0)
+    sin = tl.load(cos_sin + (2 * row + 1) * HEADS.rotary_dim + d, mask=d < HEADS.rotary_dim, other=0.0)
+    q_pair = _load_pair(q + heads * HEADS.q_stride, d, mask_d & (g < C.group), HEADS)
+    k_pair = _load_pair(k + kv_offset, d, mask_d, HEADS)
+    new_v = norm_values(tl.load(v + kv_offset + d, mask=mask_d, other=0.0), C.head_dim, HEADS)
+    queries = _norm_rope(q_pair, q_weight, cos, sin, d, q_norm is not None, C, HEADS)
+    new_k = _norm_rope(k_pair, k_weight, cos, sin, d, k_norm is not None, C, HEADS)
 
     # The first split caches the new token, and starts its softmax from it. The others start empty.
     is_first = split == 0
@@ -171,16 +176,19 @@ def decode_attention_kernel(
         state = online_softmax_update(state, queries, k_tile, v_tile, visible, scale)
 
     row_max, row_sum, acc = state
-    slot = heads * num_splits + split
-    tl.store(out + slot * C.head_dim + d, acc / row_sum[:, None], mask=mask_d & (g < C.group))
+    slot, mask = heads * num_splits + split, mask_d & (g < C.group)
+    acc /= row_sum[:, None]
+    if partial_lse is None:
+        acc *= _output_gate(q, heads, d, mask, C, HEADS)
+    tl.store(out + slot * C.head_dim + d, acc, mask=mask)
     if partial_lse is not None:
         tl.store(partial_lse + slot, (row_max + tl.log2(row_sum))[:, None], mask=g < C.group)
 
 
 @triton.jit(do_not_specialize=["row_stride", "window", "num_splits"])
 def merge_splits_kernel(
-    table: Pointer, partial_out: Pointer, partial_lse: Pointer, out: Pointer, row_stride: Scalar,
-    window: Scalar, num_splits: Scalar, BLOCK_D: tl.constexpr, C: Constants,
+    table: Pointer, q: Pointer, partial_out: Pointer, partial_lse: Pointer, out: Pointer, row_stride: Scalar,
+    window: Scalar, num_splits: Scalar, BLOCK_D: tl.constexpr, C: Constants, HEADS: Constants,
 ) -> None:  # fmt: skip
     """Average the splits' outputs, each weighted by the exponential of its logsumexp."""
     pdl_launch_dependents(C.use_pdl)
@@ -194,9 +202,10 @@ def merge_splits_kernel(
     pdl_wait(C.use_pdl)
     lse = tl.load(partial_lse + slot, mask=active, other=float("-inf"))
     parts = tl.load(partial_out + slot * C.head_dim + d, mask=active & (d < C.head_dim), other=0.0)
+    gate = _output_gate(q, head, d, d < C.head_dim, C, HEADS)
     weights = tl.exp2(lse - tl.max(lse))
     merged = tl.sum(weights * parts, 0, keep_dims=True) / tl.sum(weights)
-    tl.store(out + head * C.head_dim + d, merged, mask=d < C.head_dim)
+    tl.store(out + head * C.head_dim + d, merged * gate, mask=d < C.head_dim)
 
 
 @triton.jit
@@ -242,25 +251,37 @@ def _load_kv(
 
 
 @triton.jit
-def _load_pair(head: Pointer, d: Block, mask: Block, C: Constants) -> tl.tuple:
+def _load_pair(head: Pointer, d: Block, mask: Block, HEADS: Constants) -> tl.tuple:
     """Each channel of a head, and the channel that RoPE pairs it with."""
-    other, _ = rotate_half_indices(d, C.head_dim)
+    other, _ = rotate_half_indices(d, HEADS.rotary_dim)
     return tl.load(head + d, mask=mask, other=0.0), tl.load(head + other, mask=mask, other=0.0)
 
 
 @triton.jit
-def _load_norm_weight(weight: Pointer, d: Block, C: Constants) -> tl.tuple:
-    return (1.0, 1.0) if weight is None else _load_pair(weight, d, d < C.head_dim, C)
+def _load_norm_weight(weight: Pointer, d: Block, C: Constants, HEADS: Constants) -> tl.tuple:
+    if weight is None:
+        return 1.0, 1.0
+    else:
+        own, other = _load_pair(weight, d, d < C.head_dim, HEADS)
+        return norm_scale(own, HEADS.norm_offset), norm_scale(other, HEADS.norm_offset)
 
 
 @triton.jit
 def _norm_rope(
-    pair: tl.tuple, weights: tl.tuple, cos: Block, sin: Block, d: Block, eps: Scalar, NORM: tl.constexpr,
-    C: Constants,
+    pair: tl.tuple, weights: tl.tuple, cos: Block, sin: Block, d: Block, NORM: tl.constexpr, C: Constants,
+    HEADS: Constants,
 ) -> Block:  # fmt: skip
     x, partner = pair[0].to(tl.float32), pair[1].to(tl.float32)
-    _, sign = rotate_half_indices(d, C.head_dim)
+    _, sign = rotate_half_indices(d, HEADS.rotary_dim)
     rotated = x * weights[0] * cos + sign * partner * weights[1] * sin
     if NORM:
-        rotated *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / C.head_dim + eps)
+        rotated *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / C.head_dim + HEADS.eps)
     return rotated.to(pair[0].dtype)
+
+
+@triton.jit
+def _output_gate(q: Pointer, heads: Block, d: Block, mask: Block, C: Constants, HEADS: Constants) -> Block:
+    if HEADS.q_stride == C.head_dim:
+        return 1.0
+    else:
+        return tl.sigmoid(tl.load(q + heads * HEADS.q_stride + C.head_dim + d, mask=mask).to(tl.float32))

@@ -7,17 +7,21 @@ pages. It is always our kernel, because cuDNN would plan again for every new len
 import math
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fusewright.llm.backends.cuda import prefill_attention, projections
 from fusewright.llm.backends.cuda.buffers import Buffers
+from fusewright.llm.backends.cuda.heads import Heads
+from fusewright.llm.backends.cuda.prefill_recurrent import RecurrentPrefill
 from fusewright.llm.backends.reference.steps import TorchSteps, split_heads
 from fusewright.llm.backends.torch_runner import TorchRunner
 from fusewright.llm.engine.runner import WorkItem
-from fusewright.llm.models.weights import Attention
+from fusewright.llm.models.weights import Attention, GatedDelta, ShortConv
 from fusewright.ops.attention import attention as flash_attention
+from fusewright.ops.attention.checks import MAX_HEAD_DIM
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.target import target_of
 
@@ -33,10 +37,16 @@ class PrefillPlan:
 
     def __init__(self, runner: TorchRunner) -> None:
         self.max_short = projections.max_short_prefill(runner.model)
-        self.block = prefill_attention.tile_size(runner.allocator, target_of(runner.device))
         # Each layer's `LayerSlot` is a tensor, and not a scalar argument, so that layers can share launches.
-        slots = [runner.allocator.slots[index] for index in range(len(runner.model.layers))]
-        self.layer_slots = torch.tensor(slots, dtype=torch.int64, device=runner.device).unbind()
+        slots = runner.allocator.slots
+        on_device = torch.tensor(list(slots.values()), dtype=torch.int64, device=runner.device)
+        self.layer_slots = dict(zip(slots, on_device.unbind(), strict=True))
+
+
+class _AttentionPlan(NamedTuple):
+    table: Tensor
+    rope_append: Launch
+    paged_attention: Launch | None  # None if the `attention` op attends
 
 
 class PrefillSteps(TorchSteps):
@@ -46,46 +56,60 @@ class PrefillSteps(TorchSteps):
         super().__init__(runner, items, projections.for_prefill(runner.model, offsets[-1], plan.max_short))
         self._target, self._is_unpaged = target_of(runner.device), is_unpaged(items)
         self._buffers = Buffers(offsets[-1], runner.dtype, runner.device, zeroed=False)
-        self._block = plan.block
-        table, self._num_tiles = prefill_attention.build_table(items, runner.allocator, self._block)
-        self._table = runner.upload(torch.from_numpy(table))
         self._cu_seqlens = (
             runner.upload(torch.tensor(offsets)) if self._is_unpaged and len(items) > 1 else None
         )
-        self._launches: dict[tuple[object, ...], tuple[Launch, Launch]] = {}
+        self._tables: dict[int, tuple[Tensor, int]] = {}  # and the number of tiles, by their size
+        if runner.model.spec.recurrent_layers:
+            self._recurrent = RecurrentPrefill(runner, items, self._buffers)
+        self._plans: dict[tuple[object, ...], _AttentionPlan] = {}
+
+    def gated_delta(self, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor, layer: GatedDelta) -> Tensor:
+        return self._recurrent.gated_delta(qkv, z, b, a, layer)
+
+    def short_conv(self, bcx: Tensor, layer: ShortConv) -> Tensor:
+        return self._recurrent.short_conv(bcx, layer)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, attention: Attention) -> Tensor:
         spec, buffers = attention.spec, self._buffers
         q_out, k_out = buffers.get("q_rotated", spec.q_size), buffers.get("k_rotated", spec.kv_size)
-        rope_append, paged_attention = self._plan(attention)
-        slot = self._layer_slots[attention.cache_index]
-        cos, sin = self.cos_sin[spec.rope]
-        rope_append(q, k, v, attention.q_norm, attention.k_norm, cos, sin, self._table, slot, q_out, k_out)
-        if not self._is_unpaged:
-            paged_attention(q_out, self._table, slot, out := buffers.get("attended", spec.q_size))
-            return out
-        heads = (split_heads(x, spec.head_dim) for x in (q_out, k_out, v))
-        out = flash_attention(
-            *heads, causal=True, window=spec.window, scale=spec.scale, cu_seqlens=self._cu_seqlens
+        # Layers that are alike share their launches, which the host would else take as long to set up.
+        if (plan := self._plans.get(key := (spec, attention.norm.eps))) is None:
+            plan = self._plans[key] = self._plan(attention)
+        slot, (cos, sin) = self._layer_slots[attention.cache_index], self.cos_sin[spec.rope]
+        plan.rope_append(
+            q, k, v, attention.q_norm, attention.k_norm, cos, sin, plan.table, slot, q_out, k_out
         )
-        return out.transpose(1, 2).reshape(len(q), -1)
-
-    def _plan(self, attention: Attention) -> tuple[Launch, Launch]:
-        """Layers that are alike share their launches, which the host would else take as long to set up."""
-        spec, device = attention.spec, self.runner.device
-        if (key := (spec, attention.norm.eps)) not in self._launches:
-            config = prefill_attention.config(spec, self.runner.allocator, self._block)
-            grid = (spec.num_heads + spec.num_kv_heads, self._num_tiles)
-            self._launches[key] = (
-                Launch(prefill_attention.rope_append_kernel, grid, device, eps=attention.norm.eps, C=config),
-                Launch(
-                    prefill_attention.paged_attention_kernel,
-                    (spec.num_heads, self._num_tiles),
-                    device,
-                    window=spec.window,
-                    scale=spec.scale * math.log2(math.e),
-                    C=config,
-                    num_stages=3 if self._target.has_large_smem else 2,
-                ),
+        if plan.paged_attention is not None:
+            plan.paged_attention(q_out, plan.table, slot, out := buffers.get("attended", spec.q_size))
+        else:
+            heads = (split_heads(x, spec.head_dim) for x in (q_out, k_out, v))
+            out = flash_attention(
+                *heads, causal=True, window=spec.window, scale=spec.scale, cu_seqlens=self._cu_seqlens
             )
-        return self._launches[key]
+            out = out.transpose(1, 2).reshape(len(q), -1)
+        if spec.output_gate:
+            split_heads(out, spec.head_dim).mul_(split_heads(q, spec.head_dim)[:, 1::2].sigmoid())
+        return out
+
+    def _plan(self, attention: Attention) -> _AttentionPlan:
+        spec, runner, kv = attention.spec, self.runner, self.runner.allocator
+        block = prefill_attention.tile_size(spec, kv, self._target)
+        if block not in self._tables:
+            words, count = prefill_attention.build_table(self.items, kv, block)
+            self._tables[block] = runner.upload(torch.from_numpy(words)), count
+        (table, num_tiles), config = self._tables[block], prefill_attention.config(spec, kv, block)
+        grid, heads = (spec.num_heads + spec.num_kv_heads, num_tiles), Heads.of(attention)
+        rope_append = Launch(prefill_attention.rope_append_kernel, grid, runner.device, C=config, HEADS=heads)
+        if self._is_unpaged and spec.head_dim <= MAX_HEAD_DIM and not spec.v_norm:
+            return _AttentionPlan(table, rope_append, None)
+        paged_attention = Launch(
+            prefill_attention.paged_attention_kernel,
+            (spec.num_heads, num_tiles),
+            runner.device,
+            window=spec.window,
+            scale=spec.scale * math.log2(math.e),
+            C=config,
+            **prefill_attention.launch_options(config, kv, self._target),
+        )
+        return _AttentionPlan(table, rope_append, paged_attention)

@@ -1,6 +1,6 @@
 """Attention for prefill over the paged KV cache, for any number of sequences in two launches.
 
-The first applies any QK norm and RoPE, and writes k and v to their pages. The second is FlashAttention's
+The first applies any head norms and RoPE, and writes k and v to their pages. The second is FlashAttention's
 forward pass, reading every key from a page. The host cuts the tokens into tiles that are aligned to their
 positions, so a tile of queries or keys always lies in one page.
 """
@@ -13,11 +13,12 @@ import triton
 import triton.language as tl
 
 from fusewright.llm.backends.cuda.decode_attention import EMPTY_MAX, online_softmax_update
+from fusewright.llm.backends.cuda.heads import norm_values, query_growth
 from fusewright.llm.backends.cuda.row_table import as_pointer
 from fusewright.llm.backends.paged_kv import PagedKV
 from fusewright.llm.engine.runner import WorkItem
 from fusewright.llm.models.spec import MAX_POSITIONS, AttentionSpec
-from fusewright.runtime.language import Block, Constants, Pointer, Scalar
+from fusewright.runtime.language import Block, Constants, Pointer, Scalar, norm_scale
 from fusewright.runtime.layout import cdiv, clamp, mma_size, next_power_of_2
 from fusewright.runtime.target import Target
 
@@ -38,9 +39,17 @@ class Config(NamedTuple):
     has_window: bool
 
 
-def tile_size(kv: PagedKV, target: Target) -> int:
-    row_bytes = max(mma_size(layer.mixer.head_dim) for layer in kv.spec.layers) * kv.dtype.itemsize
-    return clamp((16384 if target.shared_memory > 2**16 else 8192) // row_bytes, 16, min(64, kv.page_size))
+def tile_size(spec: AttentionSpec, kv: PagedKV, target: Target) -> int:
+    is_large = target.has_large_smem and kv.dtype.itemsize == 2
+    tile_bytes = 32768 if is_large else 16384 if target.shared_memory > 2**16 else 8192
+    return clamp(tile_bytes // (mma_size(spec.head_dim) * kv.dtype.itemsize), 16, min(64, kv.page_size))
+
+
+def launch_options(config: Config, kv: PagedKV, target: Target) -> dict[str, int]:
+    """A stage holds a tile of keys and one of values, beside the tile of queries."""
+    num_tiles = target.shared_memory * 7 // 8 // (config.block * config.block_d * kv.dtype.itemsize)
+    num_stages = clamp((num_tiles - 1) // 2, 1, 3 if target.has_large_smem else 2)
+    return {"num_warps": 8 if config.block_d > 256 else 4, "num_stages": num_stages}
 
 
 def config(spec: AttentionSpec, kv: PagedKV, block: int) -> Config:
@@ -68,33 +77,33 @@ def build_table(items: Sequence[WorkItem], kv: PagedKV, block: int) -> tuple[np.
 @triton.jit
 def rope_append_kernel(
     q: Pointer, k: Pointer, v: Pointer, q_norm: Pointer, k_norm: Pointer, cos: Pointer, sin: Pointer,
-    table: Pointer, layer_slot: Pointer, q_out: Pointer, k_out: Pointer, eps: Scalar, C: Constants,
+    table: Pointer, layer_slot: Pointer, q_out: Pointer, k_out: Pointer, C: Constants, HEADS: Constants,
 ) -> None:  # fmt: skip
     """A program takes one query head or one KV head of one tile. `k_out` gets the rotated keys too."""
     head = tl.program_id(0)
     page_group, layer_offset = _load_slot(layer_slot, C)
     first, rows, is_own, _, pages = _load_tile(table, tl.program_id(1), page_group, C)
     half = tl.arange(0, C.block_half)[None, :]
-    mask, angles = is_own & (half < C.head_dim // 2), rows * C.head_dim + half
-    cos_sin = tl.load(cos + angles, mask=mask), tl.load(sin + angles, mask=mask)
+    channels, mask = _pair_channels(half, C, HEADS), is_own & (half < C.head_dim // 2)
+    angles, is_rotated = rows * HEADS.rotary_dim + half, is_own & (half < HEADS.rotary_dim // 2)
+    cos_sin = (
+        tl.load(cos + angles, mask=is_rotated, other=1.0),
+        tl.load(sin + angles, mask=is_rotated, other=0.0),
+    )
     if head < C.num_heads:
-        offsets = (rows * C.num_heads + head) * C.head_dim + half
-        low, high = _norm_rope(q + offsets, q_norm, cos_sin, half, mask, eps, C)
-        tl.store(q_out + offsets, low, mask=mask)
-        tl.store(q_out + offsets + C.head_dim // 2, high, mask=mask)
+        index, growth = rows * C.num_heads + head, query_growth(first + tl.arange(0, C.block)[:, None], HEADS)
+        low, high = _norm_rope(q + index * HEADS.q_stride, q_norm, cos_sin, channels, half, mask, C, HEADS)
+        _store_pair(q_out + index * C.head_dim, channels, low * growth, high * growth, mask)
     else:
         kv_head = head - C.num_heads
-        offsets = (rows * C.num_kv_heads + kv_head) * C.head_dim + half
-        low, high = _norm_rope(k + offsets, k_norm, cos_sin, half, mask, eps, C)
-        tl.store(k_out + offsets, low, mask=mask)
-        tl.store(k_out + offsets + C.head_dim // 2, high, mask=mask)
+        offsets = (rows * C.num_kv_heads + kv_head) * C.head_dim
+        low, high = _norm_rope(k + offsets, k_norm, cos_sin, channels, half, mask, C, HEADS)
+        _store_pair(k_out + offsets, channels, low, high, mask)
         keys = _key_rows(k, pages, layer_offset, kv_head, first, C)
-        tl.store(keys + half, low, mask=mask)
-        tl.store(keys + half + C.head_dim // 2, high, mask=mask)
+        _store_pair(keys, channels, low, high, mask)
         d = tl.arange(0, C.block_d)[None, :]
-        v_tile = tl.load(
-            v + (rows * C.num_kv_heads + kv_head) * C.head_dim + d, mask=is_own & (d < C.head_dim)
-        )
+        v_tile = tl.load(v + offsets + d, mask=is_own & (d < C.head_dim), other=0.0)
+        v_tile = norm_values(v_tile, C.head_dim, HEADS)
         tl.store(keys + C.num_kv_heads * C.page_size * C.head_dim + d, v_tile, mask=is_own & (d < C.head_dim))
 
 
@@ -166,18 +175,37 @@ def _key_rows(
 
 
 @triton.jit
+def _pair_channels(half: Block, C: Constants, HEADS: Constants) -> tl.tuple:
+    """The two channels of each pair that RoPE rotates. The rest are paired too, and rotated by 0."""
+    ROTATED: tl.constexpr = HEADS.rotary_dim // 2
+    if HEADS.rotary_dim == C.head_dim:
+        return half, half + ROTATED
+    else:
+        return half + tl.where(half < ROTATED, 0, ROTATED), half + tl.where(
+            half < ROTATED, ROTATED, C.head_dim // 2
+        )
+
+
+@triton.jit
 def _norm_rope(
-    x: Pointer, weight: Pointer, cos_sin: tl.tuple, half: Block, mask: Block, eps: Scalar, C: Constants
-) -> tl.tuple:
-    """The two halves of each head, rotated."""
-    HALF: tl.constexpr = C.head_dim // 2
-    low, high = (
-        tl.load(x, mask=mask, other=0.0).to(tl.float32),
-        tl.load(x + HALF, mask=mask, other=0.0).to(tl.float32),
-    )
+    x: Pointer, weight: Pointer, cos_sin: tl.tuple, channels: tl.tuple, half: Block, mask: Block,
+    C: Constants, HEADS: Constants,
+) -> tl.tuple:  # fmt: skip
+    low = tl.load(x + channels[0], mask=mask, other=0.0).to(tl.float32)
+    high = tl.load(x + channels[1], mask=mask, other=0.0).to(tl.float32)
     if weight is not None:
-        rstd = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / C.head_dim + eps)
-        low *= rstd * tl.load(weight + half, mask=half < HALF)
-        high *= rstd * tl.load(weight + HALF + half, mask=half < HALF)
+        rstd = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / C.head_dim + HEADS.eps)
+        low *= rstd * norm_scale(
+            tl.load(weight + channels[0], mask=half < C.head_dim // 2), HEADS.norm_offset
+        )
+        high *= rstd * norm_scale(
+            tl.load(weight + channels[1], mask=half < C.head_dim // 2), HEADS.norm_offset
+        )
     cos, sin = cos_sin
     return low * cos - high * sin, high * cos + low * sin
+
+
+@triton.jit
+def _store_pair(out: Pointer, channels: tl.tuple, low: Block, high: Block, mask: Block) -> None:
+    tl.store(out + channels[0], low, mask=mask)
+    tl.store(out + channels[1], high, mask=mask)

@@ -9,6 +9,7 @@
 | prefill | many      | cuBLAS                        | `quantized_linear`: dequantise, cuBLAS  |
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import torch
@@ -16,16 +17,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusewright.llm.backends.cuda import batched_gemm
+from fusewright.llm.backends.cuda import batched_gemm, elementwise
 from fusewright.llm.backends.cuda.buffers import Buffers
+from fusewright.llm.backends.cuda.residual import PendingAdd
 from fusewright.llm.backends.reference.projections import TorchProjections
-from fusewright.llm.models.weights import MLP, Attention, Linear, Model, RMSNorm
+from fusewright.llm.models.weights import MLP, Linear, Mixer, Model, OutputLinear, PerLayerMLP, RMSNorm
 from fusewright.ops.common import projection
 from fusewright.ops.common.prefetch import CHUNK_BYTES, NO_PREFETCH, L2Prefetch
-from fusewright.ops.common.projection import Tile, linear_tile, pdl_prologue, tile_position
+from fusewright.ops.common.projection import NO_FUSION, Fusion, Tile, linear_tile, pdl_prologue, tile_position
 from fusewright.ops.gate_up_swiglu import kernels as gate_up
 from fusewright.ops.qkv_projection import kernels as qkv
 from fusewright.ops.quantized_linear import kernels as quantized
+from fusewright.ops.quantized_linear.format import Format
 from fusewright.ops.rms_norm import kernels as rms_norm
 from fusewright.runtime.language import Constants, Pointer, Scalar
 from fusewright.runtime.launch import Launch
@@ -47,21 +50,28 @@ MIN_PREFETCH_BYTES = 2**24  # of a weight; the CTAs that PDL starts early load m
 @triton.jit(do_not_specialize=["M"])
 def linear_kernel(
     x: Pointer, norm_weight: Pointer, w: Pointer, bias: Pointer, residual: Pointer, out: Pointer,
-    M: Scalar, N: Scalar, eps: Scalar, K: tl.constexpr, TILE: Constants,
+    M: Scalar, N: Scalar, FUSION: Constants, K: tl.constexpr, TILE: Constants,
 ) -> None:  # fmt: skip
     """out = rms_norm(x) @ w.T + bias + residual, for contiguous tensors."""
     pdl_prologue(TILE)
     pid_m, pid_n, strides = 0, tl.program_id(0), (K, 1)
     if TILE.block_m > 16:
         pid_m, pid_n = tile_position(M, tl.cdiv(N, TILE.block_n), TILE)
-    linear_tile(x, norm_weight, w, bias, residual, out, pid_m, pid_n, M, N, strides, strides, eps, K, TILE)
+    linear_tile(x, norm_weight, w, bias, residual, out, pid_m, pid_n, M, N, strides, strides, FUSION, K, TILE)
 
 
-def _linear_launcher(M: int, weight: Tensor, tile: Tile, eps: float = 0.0) -> Launch:
+def _linear_launcher(M: int, weight: Tensor, tile: Tile, fusion: Fusion = NO_FUSION) -> Launch:
     """A tile of up to 16 rows must hold them all."""
     N, K = weight.shape
     return Launch(
-        linear_kernel, (tile.num_programs(M, N),), weight.device, M=M, N=N, eps=eps, K=K, **tile.options()
+        linear_kernel,
+        (tile.num_programs(M, N),),
+        weight.device,
+        M=M,
+        N=N,
+        FUSION=fusion,
+        K=K,
+        **tile.options(),
     )
 
 
@@ -97,37 +107,40 @@ class ShortPrefillProjections(TorchProjections):
             tiles = (WIDE_TILE._replace(num_stages=2), NARROW_TILE._replace(num_stages=2))
         self._wide, self._narrow = tiles
 
-    def norm_inputs(self, x: Tensor, attention: Attention) -> tuple[Tensor, Tensor, Tensor]:
-        x, (q, k, v) = self._norm(x, attention.norm), attention.inputs
-        weights, outs = (q.weight, k.weight, v.weight), self._buffers.qkv(attention.spec)
-        launch = self._cached(
-            ("qkv", *map(id, outs), q.bias is None), lambda: qkv.launcher(x, weights, tile=self._wide)
-        )
-        launch(x, None, *weights, q.bias, k.bias, v.bias, *outs)
+    def norm_inputs(self, x: Tensor, mixer: Mixer) -> tuple[Tensor, ...]:
+        x, outs = self._norm(x, mixer.norm), self._buffers.inputs(mixer)
+        weights, biases = zip(*((linear.weight, linear.bias) for linear in mixer.inputs), strict=True)
+        launch = self._cached(("inputs", id(outs)), lambda: qkv.launcher(x, weights, tile=self._wide))
+        launch(x, None, weights, biases, outs)
         return outs
 
     def norm_gate_up(self, x: Tensor, mlp: MLP) -> Tensor:
         x, gate, up = self._norm(x, mlp.norm), mlp.gate, mlp.up
-        out = self._buffers.get("activated", gate.weight.shape[0])
+        out, fusion = self._buffers.get("activated", gate.weight.shape[0]), _fusion(None, mlp.activation)
         launch = self._cached(
-            ("gate_up", id(out), gate.bias is None),
-            lambda: gate_up.launcher(x, gate.weight, up.weight, tile=self._wide),
+            ("gate_up", id(out), gate.bias is None, fusion),
+            lambda: gate_up.launcher(x, gate.weight, up.weight, fusion=fusion, tile=self._wide),
         )
         launch(x, None, gate.weight, up.weight, gate.bias, up.bias, out, None)
         return out
 
-    def add_linear(self, residual: Tensor, x: Tensor, linear: Linear) -> Tensor:
-        weight, bias = linear.weight, linear.bias
-        key = ("linear", weight.shape, bias is None)
+    def add_linear(self, residual: Tensor, x: Tensor, linear: OutputLinear) -> Tensor:
+        weight, bias, is_plain = linear.weight, linear.bias, linear.is_plain
+        key = ("linear", weight.shape, bias is None, is_plain)
         launch = self._cached(key, lambda: _linear_launcher(len(x), weight, self._narrow))
-        launch(x, None, weight, bias, residual, residual)
+        if is_plain:
+            launch(x, None, weight, bias, residual, residual)
+            return residual
+        pending = PendingAdd(self._buffers.get("sums", 1, len(weight), dtype=torch.float32), linear)
+        launch(x, None, weight, None, None, pending.sums)
+        add = self._cached(("add", pending.kind), lambda: pending.launcher(None, use_pdl=False))
+        add(*pending.arguments(residual, None, None))
         return residual
 
     def _norm(self, x: Tensor, norm: RMSNorm) -> Tensor:
         out = self._buffers.get("normed", self.model.spec.hidden_size)
-        self._cached(("norm", norm.eps), lambda: rms_norm.launcher(x, norm.eps))(
-            x, norm.weight, out, None, None, None
-        )
+        launch = self._cached(("norm", norm.eps), lambda: rms_norm.launcher(x, norm.eps, offset=norm.offset))
+        launch(x, norm.weight, out, None, None, None)
         return out
 
     def _cached(self, key: tuple[object, ...], plan: Callable[[], Launch]) -> Launch:
@@ -135,88 +148,108 @@ class ShortPrefillProjections(TorchProjections):
 
 
 class DecodeProjections:
-    """For up to 16 rows: one launch each, chained by PDL. Each call plans anew, for one graph."""
+    """For up to 16 rows: one launch each, chained by PDL. Each call plans anew, for one graph.
+
+    A branch that its GEMM cannot finish stays pending, and the next norm's launch adds it to the residual.
+    """
 
     def __init__(self, model: Model, buffers: Buffers, target: Target) -> None:
         self.model, self.target, self.use_pdl = model, target, target.supports_pdl
         self._buffers, self._rows = buffers, buffers.rows
+        self._pending: PendingAdd | None = None
 
-    def norm_inputs(self, x: Tensor, attention: Attention) -> tuple[Tensor, Tensor, Tensor]:
-        linears, outs = attention.inputs, self._buffers.qkv(attention.spec)
+    def linears(
+        self, x: Tensor, norm: RMSNorm | None, linears: Sequence[Linear], outs: Sequence[Tensor],
+        residual: Tensor | None = None,
+    ) -> None:  # fmt: skip
+        """Several projections of `norm(x)`, or one with a residual."""
+        x, norm = self._input(x, norm, linears)
+        weights, biases = zip(*((linear.weight, linear.bias) for linear in linears), strict=True)
         if _any_quantized(linears):
-            self._quantized(x, attention.norm, linears, outs)
+            self._quantized(x, norm, linears, outs, residual, _fusion(norm))
+        elif len(linears) > 1:
+            launch = qkv.launcher(x, weights, fusion=_fusion(norm), use_pdl=self.use_pdl)
+            launch(x, norm and norm.weight, weights, biases, tuple(outs))
         else:
-            x, norm_weight = self._dense_input(x, attention.norm)
-            weights = tuple(linear.weight for linear in linears)
-            launch = qkv.launcher(x, weights, eps=attention.norm.eps, use_pdl=self.use_pdl)
-            launch(x, norm_weight, *weights, *[linear.bias for linear in linears], *outs)
+            (N, K), has_residual = weights[0].shape, residual is not None
+            tile = projection.config(
+                self._rows, N, K, x.dtype, self.target, has_residual=has_residual, use_pdl=self.use_pdl
+            )
+            launch = _linear_launcher(self._rows, weights[0], tile, _fusion(norm))
+            launch(x, norm and norm.weight, *weights, *biases, residual, *outs)
+
+    def norm_inputs(self, x: Tensor, mixer: Mixer) -> tuple[Tensor, ...]:
+        self.linears(x, mixer.norm, mixer.inputs, outs := self._buffers.inputs(mixer))
         return outs
 
     def norm_gate_up(self, x: Tensor, mlp: MLP) -> Tensor:
         gate, up = mlp.gate, mlp.up
-        out = self._buffers.get("activated", gate.weight.shape[0])
+        x, norm = self._input(x, mlp.norm, (gate, up))
+        out, fusion = self._buffers.get("activated", gate.weight.shape[0]), _fusion(norm, mlp.activation)
         if _any_quantized((gate, up)):
-            self._quantized(x, mlp.norm, (gate, up), (out,))
+            self._quantized(x, norm, (gate, up), (out,), None, fusion)
         else:
-            x, norm_weight = self._dense_input(x, mlp.norm)
             prefetch, (down,) = self._prefetch(DOWN_PREFETCH, mlp.down)
             launch = gate_up.launcher(
-                x, gate.weight, up.weight, eps=mlp.norm.eps, use_pdl=self.use_pdl, prefetch=prefetch
+                x, gate.weight, up.weight, fusion=fusion, use_pdl=self.use_pdl, prefetch=prefetch
             )
-            launch(x, norm_weight, gate.weight, up.weight, gate.bias, up.bias, out, down)
+            launch(x, norm and norm.weight, gate.weight, up.weight, gate.bias, up.bias, out, down)
         return out
 
-    def add_linear(self, residual: Tensor, x: Tensor, linear: Linear) -> Tensor:
-        return self._linear(x, None, linear, residual, residual)
+    def gate_per_layer(self, x: Tensor, inputs: Tensor, mlp: PerLayerMLP) -> Tensor:
+        self.linears(x, None, [mlp.gate], [out := self._buffers.get("activated", inputs.shape[2])])
+        elementwise.gate(out, inputs[:, mlp.layer_index], mlp.activation, self.use_pdl)
+        return out
+
+    def add_linear(self, residual: Tensor, x: Tensor, linear: OutputLinear) -> Tensor:
+        if linear.is_plain:
+            self.linears(x, None, [linear], [residual], residual)
+        else:
+            sums = self._buffers.get("sums", 1, residual.shape[1], dtype=torch.float32)
+            self.linears(x, None, [Linear(linear.weight)], [sums[:, 0]])
+            self._pending = PendingAdd(sums, linear)
+        return residual
 
     def norm_logits(self, x: Tensor) -> Tensor:
-        return self._linear(x, self.model.norm, self.model.lm_head, self._buffers.logits(self.model.spec))
+        model = self.model
+        self.linears(x, model.norm, [model.lm_head], [logits := self._buffers.logits(model.spec)])
+        elementwise.scale_and_cap(logits, model.spec, self.use_pdl)
+        return logits
 
     def gate_up_prefetch(self, mlp: MLP) -> tuple[L2Prefetch, Sequence[Tensor | None]]:
         """What the attention kernel before this MLP should prefetch, and from which weights."""
         return self._prefetch(GATE_UP_PREFETCH, mlp.gate, mlp.up)
 
-    def _linear(
-        self, x: Tensor, norm: RMSNorm | None, linear: Linear, out: Tensor, residual: Tensor | None = None
-    ) -> Tensor:
-        if _any_quantized((linear,)):
-            self._quantized(x, norm, (linear,), (out,), residual)
-            return out
-        x, norm_weight = (x, None) if norm is None else self._dense_input(x, norm)
-        (N, K), has_residual = linear.weight.shape, residual is not None
-        tile = projection.config(
-            self._rows, N, K, x.dtype, self.target, has_residual=has_residual, use_pdl=self.use_pdl
-        )
-        launch = _linear_launcher(self._rows, linear.weight, tile, norm.eps if norm else 0.0)
-        launch(x, norm_weight, linear.weight, linear.bias, residual, out)
-        return out
-
     def _quantized(
         self, x: Tensor, norm: RMSNorm | None, linears: Sequence[Linear], outs: Sequence[Tensor],
-        residual: Tensor | None = None,
+        residual: Tensor | None, fusion: Fusion,
     ) -> None:  # fmt: skip
-        formats = [getattr(linear.weight, "format", None) for linear in linears]
-        norm_weight, eps = (None, 0.0) if norm is None else (norm.weight, norm.eps)
-        if norm is not None and quantized.uses_skinny_gemm(self._rows, x.dtype, formats):
-            x, norm_weight = self._norm(x, norm), None
-        launch = quantized.launcher(x, [out.shape[1] for out in outs], formats, eps=eps, use_pdl=self.use_pdl)
-        groups = ([linear.weight.data for linear in linears], [linear.bias for linear in linears], outs)
-        launch(x, norm_weight, residual, *[tensor for group in groups for tensor in (*group, None, None)[:3]])
+        sizes, formats = [out.shape[1] for out in outs], list(map(_format, linears))
+        launch = quantized.launcher(x, sizes, formats, fusion=fusion, use_pdl=self.use_pdl)
+        weights, biases = zip(*((linear.weight.data, linear.bias) for linear in linears), strict=True)
+        launch(x, norm and norm.weight, residual, weights, biases, tuple(outs))
 
-    def _dense_input(self, x: Tensor, norm: RMSNorm) -> tuple[Tensor, Tensor | None]:
-        """A dense projection's input, and the norm weight if the projection is to apply it.
+    def _input(
+        self, x: Tensor, norm: RMSNorm | None, linears: Sequence[Linear]
+    ) -> tuple[Tensor, RMSNorm | None]:
+        """What to project, and the norm if that is left to the projection.
 
-        Tensor cores take their operands from shared memory as they are, so a batch is normalised first.
+        Tensor cores take their operands from shared memory as they are, so only a GEMV can apply it.
         """
-        return (
-            (x, norm.weight)
-            if projection.uses_gemv(self._rows, x.shape[1], x.dtype)
-            else (self._norm(x, norm), None)
-        )
+        if _any_quantized(linears):
+            is_gemv = not quantized.uses_skinny_gemm(self._rows, x.dtype, list(map(_format, linears)))
+        else:
+            is_gemv = projection.uses_gemv(self._rows, x.shape[1], x.dtype)
+        return (x, norm) if is_gemv and self._pending is None else (self._add_norm(x, norm), None)
 
-    def _norm(self, x: Tensor, norm: RMSNorm) -> Tensor:
-        out = self._buffers.get("normed", x.shape[1])
-        rms_norm.launcher(x, norm.eps, use_pdl=self.use_pdl)(x, norm.weight, out, None, None, None)
+    def _add_norm(self, x: Tensor, norm: RMSNorm | None) -> Tensor:
+        pending, self._pending = self._pending, None
+        out = x if norm is None else self._buffers.get("normed", x.shape[1])
+        if pending is not None:
+            pending.launcher(norm, self.use_pdl)(*pending.arguments(x, norm, out))
+        elif norm is not None:
+            launch = rms_norm.launcher(x, norm.eps, offset=norm.offset, use_pdl=self.use_pdl)
+            launch(x, norm.weight, out, None, None, None)
         return out
 
     def _prefetch(
@@ -231,48 +264,42 @@ class DecodeProjections:
 
 
 class BatchedProjections(DecodeProjections):
-    """For more rows. `add_linear` leaves split-K partial sums, which the next norm adds to the residual."""
+    """For more rows. Every branch stays pending, as split-K partial sums."""
 
-    _partials: Tensor | None = None
-    _bias: Tensor | None = None
-
-    def norm_inputs(self, x: Tensor, attention: Attention) -> tuple[Tensor, Tensor, Tensor]:
-        x, linears = self._norm(x, attention.norm), attention.inputs
-        outs = self._buffers.qkv(attention.spec)
-        formats = {getattr(linear.weight, "format", None) for linear in linears}
-        tensors = [t.data for linear in linears for t in (linear.weight, linear.bias) if t is not None]
-        # Shared weights may be views of one flat buffer, at any offset.
-        if len(formats) == 1 and not any(tensor.data_ptr() % 16 for tensor in tensors):
-            batched_gemm.linears(x, linears, outs, self.target)
-        else:
-            for linear, out in zip(linears, outs, strict=True):
-                batched_gemm.linears(x, [linear], [out], self.target)
-        return outs
+    def linears(
+        self, x: Tensor, norm: RMSNorm | None, linears: Sequence[Linear], outs: Sequence[Tensor],
+        residual: Tensor | None = None,
+    ) -> None:  # fmt: skip
+        assert residual is None
+        x, launches = self._add_norm(x, norm), defaultdict[object, list[int]](list)
+        for index, linear in enumerate(linears):
+            # Shared weights may be views of one flat buffer, at any offset.
+            is_aligned = not any(
+                t.data.data_ptr() % 16 for t in (linear.weight, linear.bias) if t is not None
+            )
+            launches[_format(linear) if is_aligned else index].append(index)
+        for indices in launches.values():
+            batched_gemm.linears(x, [linears[i] for i in indices], [outs[i] for i in indices], self.target)
 
     def norm_gate_up(self, x: Tensor, mlp: MLP) -> Tensor:
         out = self._buffers.get("activated", mlp.gate.weight.shape[0])
-        batched_gemm.gate_up(self._norm(x, mlp.norm), mlp.gate, mlp.up, out, self.target)
+        batched_gemm.gate_up(self._add_norm(x, mlp.norm), mlp, out, self.target)
         return out
 
-    def add_linear(self, residual: Tensor, x: Tensor, linear: Linear) -> Tensor:
+    def add_linear(self, residual: Tensor, x: Tensor, linear: OutputLinear) -> Tensor:
         tile = batched_gemm.config(x, [linear], self.target, can_split=True)
-        self._partials = self._buffers.get("partials", tile.split_k, residual.shape[1], dtype=torch.float32)
-        self._bias = linear.bias
-        batched_gemm.partial_sums(x, linear, self._partials, tile)
+        sums = self._buffers.get("sums", tile.split_k, residual.shape[1], dtype=torch.float32)
+        batched_gemm.partial_sums(x, linear, sums, tile)
+        self._pending = PendingAdd(sums, linear)
         return residual
 
-    def norm_logits(self, x: Tensor) -> Tensor:
-        out = self._buffers.logits(self.model.spec)
-        batched_gemm.linears(self._norm(x, self.model.norm), [self.model.lm_head], [out], self.target)
-        return out
 
-    def _norm(self, x: Tensor, norm: RMSNorm) -> Tensor:
-        if self._partials is None:
-            return super()._norm(x, norm)
-        out = self._buffers.get("normed", x.shape[1])
-        batched_gemm.reduce_add_norm(self._partials, self._bias, x, norm, out, self.use_pdl)
-        self._partials = None
-        return out
+def _fusion(norm: RMSNorm | None, activation: str = NO_FUSION.activation) -> Fusion:
+    return Fusion(activation=activation) if norm is None else Fusion(norm.eps, norm.offset, activation)
+
+
+def _format(linear: Linear) -> Format | None:
+    return getattr(linear.weight, "format", None)
 
 
 def _any_quantized(linears: Sequence[Linear]) -> bool:

@@ -36,11 +36,12 @@ def example_prefills(runner: TorchRunner, plan: PrefillPlan, max_batch: int) -> 
     kv, unpaged = runner.allocator, prefill.MIN_UNPAGED_TOKENS
     lengths = (1, 8, 16, 17, plan.max_short + 1, unpaged, unpaged + 1, runner.max_prefill_tokens)
     packed = [[unpaged, 1], [unpaged, 16]] if max_batch > 1 else []
-    page = Page(kv.allocate())
+    page, states = Page(kv.allocate()), [Page(kv.allocate_state())] if kv.state_pages else []
     for counts in [[length] for length in lengths] + packed:
         if counts[0] < runner.max_context and sum(counts) <= runner.max_prefill_tokens:
             request = Request([0] * counts[0], 1, SamplingParams())
             request.pages.groups = [[page] * cdiv(counts[0], kv.page_size) for _ in kv.windows]
+            request.pages.states = states
             yield [WorkItem(request, 0, count) for count in counts]
 
 
