@@ -47,7 +47,7 @@ class PageTable:
         self.states: list[Page] = []  # a ring of recurrent states: see `state_at`
         self.snapshots: dict[int, Page] = {}  # copies of the state before each of these positions
         self.num_published = 0  # leading pages that a prefix cache has been offered
-        self.is_long = False  # see `Request.is_long`
+        self.is_long = False  # see `Request.plan`
         # Between a chat's turns: what the pages hold, and the weights that computed it.
         self.tokens: list[int] = []
         self.weights_version = b""

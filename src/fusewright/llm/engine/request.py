@@ -93,8 +93,7 @@ class Request:
         # Positions that are cached once the submitted steps have run. It runs ahead of `tokens`.
         self.num_computed = 0
         self.num_cached: int | None = None  # of the prompt, found in a cache when it was first scheduled
-        self.is_long = False  # whether it had more than the runner's `short_context` tokens when admitted
-        self.decode_end = self.max_computed  # or less, if it must be recomputed there with `is_long`
+        self.is_long, self.prefill_end, self.decode_end = False, 0, 0  # see `plan`
 
         self.pages = PageTable()
         self.keeps_pages = False  # for the next turn of a chat
@@ -107,10 +106,15 @@ class Request:
     def output_tokens(self) -> list[int]:
         return self.tokens[self.prompt_length :]
 
-    @property
-    def prefill_end(self) -> int:
-        """The latest token is left to a decode step, so prefill needs no logits."""
-        return len(self.tokens) - 1 if self.probe is None else self.probe.num_prefill
+    def plan(self, short_context: int) -> None:
+        """At each admission. The latest token is left to a decode step, so prefill needs no logits.
+
+        Past `short_context` tokens LongRoPE has other frequencies at every position. So a request that is not
+        yet that long decodes only up to there, and is then recomputed.
+        """
+        self.is_long = len(self.tokens) > short_context
+        self.prefill_end = len(self.tokens) - 1 if self.probe is None else self.probe.num_prefill
+        self.decode_end = self.max_computed if self.is_long else min(self.max_computed, short_context)
 
     def next_mask(self) -> bytes | None:
         """The grammar's, once every token so far has been appended."""

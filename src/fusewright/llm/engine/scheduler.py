@@ -126,11 +126,8 @@ class Scheduler:
     def _admit(self, batch: Sequence[WorkItem]) -> Request | None:
         if not self.waiting or len(self.running) == self.max_batch:
             return None
-        request, short_context = self.waiting[0], self.runner.short_context
-        request.is_long = len(request.tokens) > short_context
-        request.decode_end = (
-            request.max_computed if request.is_long else min(request.max_computed, short_context)
-        )
+        request = self.waiting[0]
+        request.plan(self.runner.short_context)
         headroom = len(self.running) // 4 * len(self.pool.windows)  # or the next steps would preempt it
         if (cached := self._reuse.claim(request, batch, headroom)) is None:
             return None
@@ -218,7 +215,7 @@ class Scheduler:
                 continue
             if reason is not None:
                 self._finish(request, reason)
-            elif start + 1 == request.decode_end:  # LongRoPE now has other frequencies at every position
+            elif start + 1 == request.decode_end:  # it has turned long
                 self._preempt(request)
 
     def _release_passed_pages(self, request: Request) -> None:
