@@ -20,7 +20,7 @@ import fusewright as fw
 from fusewright.bench.shapes import SHAPES, random_model, shape
 from fusewright.cli import main
 from fusewright.llm.loader import weights as loader_weights
-from fusewright.llm.models.rope import rope_spec
+from fusewright.llm.models import llama
 from fusewright.testing import Difference
 
 PATHS = [
@@ -181,7 +181,7 @@ def test_config_and_rope_scaling_come_from_the_file(family, tmp_path):
         more = {"type": rope["rope_type"], "factor": 4.0, "original_context_length": 256}
     if rope["rope_type"] == "llama3":
         plain = 5000.0 ** -torch.arange(0, 1, 1 / 8)
-        divisors = plain / torch.tensor(rope_spec(model.config, 16).inv_freq)
+        divisors = plain / torch.tensor(llama.build_spec(model.config).ropes[0].inv_freq)
         model.add_module("rope_freqs", torch.nn.ParameterDict({"weight": divisors}))
     file = write(tmp_path / "m.gguf", model, "F32", **{f"llama.rope.scaling.{k}": v for k, v in more.items()})
     llm = fw.load(file, device="cpu")
