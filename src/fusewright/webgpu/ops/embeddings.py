@@ -38,7 +38,9 @@ def embedding_backward(self: Core, grad_out: Tensor, input: Tensor, weight: Tens
     return grad_weight
 
 
-def look_up(self: Core, ids: Tensor | None, weight: Tensor, out: Tensor, first_row: int = 0) -> None:
+def look_up(
+    self: Core, ids: Tensor | None, weight: Tensor, out: Tensor, first_row: int = 0, scale: float = 1.0
+) -> None:
     """Fill `out` with the rows of `weight` at `ids`, or else from `first_row` on, dequantised. No checks."""
     (rows, width), chunk, num_tokens = weight.shape, weight_chunk_size([weight]), math.prod(out.shape[:-1])
     for part_start, part in weight.pieces():
@@ -48,6 +50,7 @@ def look_up(self: Core, ids: Tensor | None, weight: Tensor, out: Tensor, first_r
             "part_start": part_start,
             "part_end": part_start + part.shape[0],
             "first_row": first_row,
+            "scale": float(scale),
         }
         groups, reads = cdiv(num_tokens * cdiv(width, chunk), 64), {"ids": ids, "w": part}
         self.run("embedding", groups, reads, {"out": out}, uniforms, THREADS=64, WIDTH=width, CHUNK=chunk)

@@ -5,18 +5,20 @@ With few rows a projection is bound by reading the weights, and `gemv.wgsl` read
 """
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from fusewright.runtime.layout import cdiv, clamp, next_power_of_2
 from fusewright.webgpu.core import Core
-from fusewright.webgpu.ops.elementwise import swiglu
+from fusewright.webgpu.ops.elementwise import pointwise
 from fusewright.webgpu.ops.embeddings import look_up, weight_chunk_size
-from fusewright.webgpu.ops.rowwise import rms_norm
+from fusewright.webgpu.ops.rowwise import Norm, apply_norm
 from fusewright.webgpu.tensor import Tensor
 
 MAX_GEMV_ROWS = 16
 MAX_DEQUANTIZED_BYTES = 64 * 2**20
 MIN_LARGE_TILES = 96  # with fewer tiles of 128, tiles of 64 occupy more of the GPU
+GATED_FORMULAS: dict[str | None, str] = {"silu": "swiglu", "gelu_tanh": "geglu"}  # by activation
 
 
 class Projection(NamedTuple):
@@ -34,47 +36,86 @@ class GemmOperand(NamedTuple):
     offset: int = 0
 
 
+class Factor(NamedTuple):
+    """A matrix of a result's shape, within a tensor."""
+
+    tensor: Tensor
+    stride: int
+    offset: int
+
+
 class Epilogue(NamedTuple):
-    """What happens to a result between the bias and the store."""
+    """What happens to a result between the bias and the store, in this order."""
 
     activation: str | None = None
+    scale: float = 1.0
+    softcap: float | None = None
+    factor: Factor | None = None  # multiplies it elementwise
     accumulate: bool = False  # add it to the output, in place of overwriting that
+
+    def arguments(self) -> tuple[dict[str, Any], dict[str, float], dict[str, Any]]:
+        """A shader's tensors, uniforms and constants."""
+        factor, stride, offset = self.factor or (None, 0, 0)
+        uniforms = {"scale": float(self.scale), "softcap": float(self.softcap or 1)}
+        constants = {"ACTIVATION": self.activation, "ACCUMULATE": self.accumulate}
+        return (
+            {"factor": factor},
+            uniforms | {"factor_stride": stride, "factor_offset": offset},
+            constants | {"HAS_SOFTCAP": self.softcap is not None},
+        )
 
 
 PLAIN_STORE = Epilogue()
 
 
-def project(
-    self: Core, x: Tensor, projections: Sequence[Projection], *, norm: tuple[Tensor, float] | None = None,
-    activation: str | None = None, residual: Tensor | None = None, op: str = "linear",
-) -> list[Tensor]:  # fmt: skip
-    """`activation(rms_norm(x) @ weight.T + bias)` for each projection, without checks.
+class _Problem(NamedTuple):
+    projections: Sequence[Projection]  # one, or a gate and what it multiplies
+    out: Tensor
+    n_offset: int  # the first column of `out`, and the first element of a bias
 
-    `norm` is the norm's `(weight, eps)`. The activation "swiglu" makes one result of two projections.
-    If `residual` is given, the result is added to it in place.
+
+def project(
+    self: Core, x: Tensor, projections: Sequence[Projection], *, norm: Norm | None = None,
+    epilogue: Epilogue = PLAIN_STORE, gated: bool = False, joined: bool = False, out: Tensor | None = None,
+    op: str = "linear",
+) -> list[Tensor]:  # fmt: skip
+    """`epilogue(rms_norm(x) @ weight.T + bias)` for each projection, without checks.
+
+    Args:
+        gated: make one result of two projections, `activation(gate) * up`. That is the whole epilogue.
+        joined: all results are one tensor, in which they lie side by side. There must be no bias.
+        out: where a single result goes.
     """
     *leading, in_features = x.shape
-    problems = [projections] if activation == "swiglu" else [[projection] for projection in projections]
-    outs = [residual or self.empty((*leading, problem[0].weight.shape[0]), op=op) for problem in problems]
+    groups = [projections] if gated else [[projection] for projection in projections]
+    widths = [group[0].weight.shape[0] for group in groups]
+    if joined:
+        outs = [self.empty((*leading, sum(widths)), op=op)] * len(widths)
+        n_offsets = list(accumulate(widths[:-1], initial=0))
+    else:
+        outs, n_offsets = [out or self.empty((*leading, n), op=op) for n in widths], [0] * len(widths)
+    problems = list(map(_Problem, groups, outs, n_offsets))
     m = max(out.size // max(out.shape[-1], 1) for out in outs)
     is_split = any(weight.parts for weight, _ in projections)
-    bindings = 1 + (norm is not None) + len(outs) + sum(1 + (bias is not None) for _, bias in projections)
-    use_gemv, epilogue = m <= MAX_GEMV_ROWS and in_features > 0, Epilogue(activation, residual is not None)
+    bindings = 1 + (norm is not None) + (epilogue.factor is not None) + len(set(outs))
+    bindings += sum(1 + (bias is not None) for _, bias in projections)
+    use_gemv = m <= MAX_GEMV_ROWS and in_features > 0
     if use_gemv and not is_split and bindings <= self.limits.bindings:
-        _gemv(self, x, norm, problems, outs, m, 0, epilogue)
+        _gemv(self, x, norm, problems, m, epilogue)
         return outs
-    if activation == "swiglu":
+    if gated:
         gate, up = project(self, x, projections, norm=norm, op=op)
-        return [swiglu(self, gate, up, out=outs[0])]
+        return [pointwise(self, GATED_FORMULAS[epilogue.activation], gate.shape, gate, up, out=outs[0])]
     if norm is not None and not use_gemv:
-        x = rms_norm(self, x, *norm)
-    for (weight, bias), out in zip(projections, outs, strict=True):
-        for n_offset, part in weight.pieces():
+        x = apply_norm(self, x, norm)
+    for [(weight, bias)], out, n_offset in problems:
+        for first_row, part in weight.pieces():
             if use_gemv:
-                _gemv(self, x, norm, [[Projection(part, bias)]], [out], m, n_offset, epilogue)
+                problem = _Problem([Projection(part, bias)], out, n_offset + first_row)
+                _gemv(self, x, norm, [problem], m, epilogue)
             else:
                 linear = _dense_linear if part.is_plain else _quantized_linear
-                linear(self, x, part, bias, out, m, n_offset, epilogue)
+                linear(self, x, part, bias, out, m, n_offset + first_row, epilogue)
     return outs
 
 
@@ -84,7 +125,8 @@ def gemm(
 ) -> None:  # fmt: skip
     """`a @ b + bias` goes through the epilogue into `out`, from column `n_offset` on."""
     tile, thread_tiles, block_k = gemm_config(batch_size, m, n, core.limits.workgroup_bytes)
-    uniforms = {"m": m, "n": n, "k": k, "n_offset": n_offset, "out_stride": out.shape[-1]}
+    reads, uniforms, constants = epilogue.arguments()
+    uniforms |= {"m": m, "n": n, "k": k, "n_offset": n_offset, "out_stride": out.shape[-1]}
     for name, x in (("a", a), ("b", b)):
         uniforms[f"{name}_stride"] = x.stride
         uniforms[f"{name}_batch_stride"] = x.batch_stride
@@ -92,7 +134,7 @@ def gemm(
     core.run(
         "matmul",
         batch_size * cdiv(m, tile) * cdiv(n, tile),
-        {"a": a.tensor, "b": b.tensor, "bias": bias},
+        {"a": a.tensor, "b": b.tensor, "bias": bias, **reads},
         {"out": out},
         uniforms,
         flops=2.0 * batch_size * m * n * k,
@@ -104,8 +146,7 @@ def gemm(
         ALIGNED_A=(a.stride | a.offset | (m if a.transposed else k)) % 4 == 0,
         ALIGNED_B=(b.stride | b.offset | (k if b.transposed else n)) % 4 == 0,
         ALIGNED_OUT=(n | n_offset | out.shape[-1]) % 4 == 0,
-        ACTIVATION=epilogue.activation,
-        ACCUMULATE=epilogue.accumulate,
+        **constants,
     )
 
 
@@ -151,27 +192,28 @@ def _quantized_linear(
 
 
 def _gemv(
-    core: Core, x: Tensor, norm: tuple[Tensor, float] | None, problems: Sequence[Sequence[Projection]],
-    outs: list[Tensor], m: int, n_offset: int, epilogue: Epilogue,
-) -> None:  # fmt: skip
-    """A grouped GEMV in one dispatch. A problem has one output and one weight, or two for SwiGLU."""
-    k, num_weights = x.shape[-1], len(problems[0])
-    chunk = weight_chunk_size([weight for problem in problems for weight, _ in problem])
-    out_features = [problem[0].weight.shape[0] for problem in problems]
+    core: Core, x: Tensor, norm: Norm | None, problems: Sequence[_Problem], m: int, epilogue: Epilogue
+) -> None:
+    """A grouped GEMV in one dispatch."""
+    k, num_weights = x.shape[-1], len(problems[0].projections)
+    chunk = weight_chunk_size([weight for problem in problems for weight, _ in problem.projections])
+    out_features = [problem.projections[0].weight.shape[0] for problem in problems]
     threads, block_m, block_n = gemv_config(m, cdiv(k, chunk), chunk, out_features, num_weights)
-    norm_weight, eps = norm or (None, 0.0)
-    reads: dict[str, Any] = {"x": x, "norm_weight": norm_weight}
-    uniforms, num_blocks = {"m": m, "n_offset": n_offset, "eps": float(eps)}, 0
-    for j, (problem, n, out) in enumerate(zip(problems, out_features, outs, strict=True)):
-        for i, (weight, bias) in enumerate(problem):
+    norm_weight, eps, norm_offset = norm or Norm(None, 0.0)
+    (reads, uniforms, constants), num_blocks = epilogue.arguments(), 0
+    reads |= {"x": x, "norm_weight": norm_weight}
+    uniforms |= {"m": m, "eps": float(eps)}
+    for j, ((projections, out, n_offset), n) in enumerate(zip(problems, out_features, strict=True)):
+        for i, (weight, bias) in enumerate(projections):
             reads |= {f"w{j}{i}": weight, f"bias{j}{i}": bias}
-        uniforms |= {f"first_block{j}": num_blocks, f"n{j}": n, f"out_stride{j}": out.shape[-1]}
+        uniforms |= {f"first_block{j}": num_blocks, f"n{j}": n}
+        uniforms |= {f"n_offset{j}": n_offset, f"out_stride{j}": out.shape[-1]}
         num_blocks += cdiv(n, block_n)
     core.run(
         "gemv",
         num_blocks * cdiv(m, block_m),
         reads,
-        {f"out{j}": out for j, out in enumerate(outs)},
+        {f"out{j}": problem.out for j, problem in enumerate(problems)},
         uniforms,
         THREADS=threads,
         WIDTH=k,
@@ -180,6 +222,6 @@ def _gemv(
         BLOCK_N=block_n,
         NUM_PROBLEMS=len(problems),
         NUM_WEIGHTS=num_weights,
-        ACTIVATION=epilogue.activation,
-        ACCUMULATE=epilogue.accumulate,
+        NORM_OFFSET=float(norm_offset),
+        **constants,
     )

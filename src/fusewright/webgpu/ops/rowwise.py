@@ -1,7 +1,7 @@
 """RMS norm and softmax, which reduce over the last dimension with one workgroup per row."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.layout import cdiv, clamp, next_power_of_2
@@ -13,10 +13,23 @@ from fusewright.webgpu.tensor import Tensor
 MAX_REGISTER_WIDTH = 8192  # the widest row that stays in registers between passes
 
 
+class Norm(NamedTuple):
+    """An RMS norm that scales by `weight + offset`."""
+
+    weight: Tensor | None
+    eps: float
+    offset: float = 0.0
+
+
 def rms_norm(self: Core, x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
     _check_norm(self, "rms_norm", x, weight, eps)
-    out = self.empty(x.shape, op="rms_norm")
-    run_per_row(self, "rms_norm", x, {"weight": weight}, {"out": out}, {"eps": float(eps)})
+    return apply_norm(self, x, Norm(weight, eps))
+
+
+def apply_norm(core: Core, x: Tensor, norm: Norm) -> Tensor:
+    out = core.empty(x.shape, op="rms_norm")
+    uniforms = {"eps": float(norm.eps), "weight_offset": float(norm.offset)}
+    run_per_row(core, "rms_norm", x, {"weight": norm.weight}, {"out": out}, uniforms)
     return out
 
 
@@ -27,7 +40,7 @@ def add_rms_norm(
     _check_norm(self, "add_rms_norm", x, weight, eps, residual=residual)
     out, residual_out = (self.empty(x.shape, op="add_rms_norm") for _ in range(2))
     reads, writes = {"residual": residual, "weight": weight}, {"out": out, "residual_out": residual_out}
-    run_per_row(self, "rms_norm", x, reads, writes, {"eps": float(eps)})
+    run_per_row(self, "rms_norm", x, reads, writes, {"eps": float(eps), "weight_offset": 0.0})
     return out, residual_out
 
 

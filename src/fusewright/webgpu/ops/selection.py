@@ -43,15 +43,15 @@ def top_k(self: Core, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return values, indices
 
 
-def chunk_max(core: Core, x: Tensor) -> Tensor:
-    """The largest sort key in each chunk of each row."""
+def chunk_max(core: Core, x: Tensor, masks: Tensor | None = None) -> Tensor:
+    """The largest sort key in each chunk of each row, after any `masks` have been applied to `x`."""
     width = x.shape[-1]
     maxima = core.empty((x.size // width, cdiv(width, CHUNK)), "int32")
     core.run(
         "chunk_max",
         cdiv(maxima.size, 64),
-        {"x": x},
-        {"maxima": maxima},
+        {"x": x} if masks is None else {"masks": masks},
+        {"maxima": maxima, "x": None if masks is None else x},
         {"width": width, "total_chunks": maxima.size},
         THREADS=64,
         ALIGNED=width % 4 == 0,

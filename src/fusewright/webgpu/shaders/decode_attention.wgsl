@@ -1,14 +1,14 @@
-// Split-KV decode attention for one new token, fused with QK norm, RoPE and the KV cache write. A workgroup takes one
-// head over one split.
+// Split-KV decode attention for one new token, fused with the norms of heads, RoPE, the KV cache write and the output
+// gate. A workgroup takes one head over one split.
 //
 // Tiles of THREADS positions go to the splits round-robin. The new token is read from workgroup memory, so no workgroup
 // reads what another has just written. With several splits, `merge_splits.wgsl` combines their results.
 #from "common/tensors.wgsl" import bind with context
 #include "common/rotary.wgsl"
 #include "common/reduce.wgsl"
-#include "common/math.wgsl"
 #set VECS = (HEAD_DIM + 3) // 4
 #set V_ROWS = THREADS // VECS
+#set QKV_STEPS = range((3 * VECS + THREADS - 1) // THREADS)
 {{ bind("positions") }}
 {{ bind("out", HEAD_DIM % 4 == 0 or SPLIT) }}
 
@@ -25,19 +25,36 @@ fn run(group: i32, tid: i32) {
     let position = positions_load(p.row);
     let d = tid % VECS * 4;
     let v_row = tid / VECS;
-    let q_base = (p.row * p.num_heads + head) * HEAD_DIM;
+    let q_base = q_offset(p.row, head);
     let kv_base = (p.row * p.num_kv_heads + kv_head) * HEAD_DIM;
     let writes_cache = split == 0 && head % (p.num_heads / p.num_kv_heads) == 0;
-    if v_row == 0 {
-        new_qkv[tid] = rope_q(q_base, d, position) * (inv_rms_q(q_base) * p.scale);
-    } else if v_row <= 2 {
-        var value = v_load4(kv_base + d, HEAD_DIM - d);
-        if v_row == 1 {
-            value = rope_k(kv_base, d, position) * inv_rms_k(kv_base);
-        }
-        new_qkv[tid] = value;
-        cache_store4(cache_offset(position, v_row - 1, kv_head) + d, select(0, 4, writes_cache), value);
+    let gate = output_gate(q_base, d);
+
+    var squares = vec4f();  // of q, k and v
+#for u in QKV_STEPS
+    let part{{ u }} = (tid + {{ u }} * THREADS) / VECS;
+    let d{{ u }} = (tid + {{ u }} * THREADS) % VECS * 4;
+    var new{{ u }} = vec4f();
+#for x in "qkv"
+#set base = "q_base" if x == "q" else "kv_base"
+    if part{{ u }} == {{ loop.index0 }} {
+        let raw = {{ x }}_load4({{ base }} + d{{ u }}, HEAD_DIM - d{{ u }});
+        squares[{{ loop.index0 }}] += dot(raw, raw);
+        new{{ u }} = {{ "raw" if x == "v" else "rope_%s(%s, d%d, position)" % (x, base, u) }};
     }
+#endfor
+#endfor
+#if V_NORM or "norm_weight" in tensors
+    squares = workgroup_sum(squares);
+#endif
+    let scales = inv_rms(squares.xyz) * vec3f(p.scale * query_growth(position), 1.0, 1.0);
+#for u in QKV_STEPS
+    if part{{ u }} < 3 {
+        let value = new{{ u }} * scales[part{{ u }}];
+        new_qkv[tid + {{ u }} * THREADS] = value;
+        cache_store4(cache_offset(position, part{{ u }} - 1, kv_head) + d{{ u }}, select(0, 4, writes_cache && part{{ u }} > 0), value);
+    }
+#endfor
     workgroupBarrier();
 
     // The first split starts its online softmax from the new token. The others start empty.
@@ -84,11 +101,12 @@ fn run(group: i32, tid: i32) {
         for (var i = 1; i < V_ROWS; i++) {
             acc += partial_accs[i * VECS + tid];
         }
+        acc *= gate;
 #if SPLIT
         out_store4(group * (PADDED_DIM + 4) + d, 4, acc);
         out_store4(group * (PADDED_DIM + 4) + PADDED_DIM, select(0, 4, tid == 0), vec4f(row_max, row_sum, 0.0, 0.0));
 #else
-        out_store4(q_base + d, HEAD_DIM - d, acc / row_sum);
+        out_store4((p.row * p.num_heads + head) * HEAD_DIM + d, HEAD_DIM - d, acc / row_sum);
 #endif
     }
 }

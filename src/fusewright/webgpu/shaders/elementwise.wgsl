@@ -38,6 +38,7 @@ fn formula({% for x in OPERANDS %}{{ x }}: vec4f, {% endfor %}) -> vec4f {
         "relu_backward": "select(b, vec4f(), a <= vec4f())",
         "silu": "silu(a)",
         "swiglu": "silu(a) * b",
+        "geglu": "gelu_tanh(a) * b",
         "silu_backward": "b * c * sigmoid(a) * (1.0 + a * sigmoid(-a))",
     }[FORMULA] }};
 }

@@ -1,4 +1,4 @@
-// out[token] = w[ids[token]], for the ids that lie in this part of the matrix. A thread copies one chunk.
+// out[token] = w[ids[token]] · scale, for the ids that lie in this part of the matrix. A thread copies one chunk.
 // Without ids it dequantises consecutive rows, from p.first_row on.
 #from "common/tensors.wgsl" import bind with context
 #from "common/weights.wgsl" import weights with context
@@ -18,6 +18,6 @@ fn run(group: i32, tid: i32) {
     }
     let chunk = w_chunk(select(0, id - p.part_start, valid), c);
 #for i in range(0, CHUNK, 4)
-    out_store4(token * {{ WIDTH }} + c * {{ CHUNK }} + {{ i }}, {{ WIDTH - i }} - c * {{ CHUNK }}, select(vec4f(nan()), w_quad{{ i // 4 }}(chunk), valid));
+    out_store4(token * {{ WIDTH }} + c * {{ CHUNK }} + {{ i }}, {{ WIDTH - i }} - c * {{ CHUNK }}, select(vec4f(nan()), w_quad{{ i // 4 }}(chunk) * p.scale, valid));
 #endfor
 }

@@ -1,11 +1,11 @@
-// out = activation(rms_norm(x) · wᵀ + bias), for a few rows of x. One grid runs up to three problems that share x.
+// out = activation(rms_norm(x) · wᵀ + bias), for a few rows of x. One grid runs up to four problems that share x.
 //
 // A workgroup takes BLOCK_M rows of x, and BLOCK_N rows of each of a problem's weights. Its threads split K, so that
 // weights are read once, with coalesced loads. The norm's 1 / RMS is applied in the epilogue.
 #from "common/tensors.wgsl" import bind with context
 #from "common/weights.wgsl" import weights with context
 #include "common/reduce.wgsl"
-#include "common/math.wgsl"
+#include "common/epilogue.wgsl"
 #set CHUNKS = (WIDTH + CHUNK - 1) // CHUNK
 #set STEPS = (CHUNKS + THREADS - 1) // THREADS
 #set UNROLLED = STEPS if STEPS * BLOCK_M * CHUNK <= 48 else 1
@@ -54,7 +54,7 @@ fn gemv{{ j }}(first_row: i32, first_col: i32, tid: i32) {
                 var v = x_load4(min(first_row + {{ r }}, p.m - 1) * {{ WIDTH }} + k, remaining);
 #if HAS_NORM
                 {{ acc_at(NUM_ACCS + r) | trim }} = dot_add(v, v, {{ acc_at(NUM_ACCS + r) | trim }});
-                v *= norm_weight_load4(k, remaining);
+                v *= norm_weight_load4(k, remaining){{ " + %r" % NORM_OFFSET if NORM_OFFSET }};
 #endif
 #for wi in range(NUM_WEIGHTS)
 #for o in range(BLOCK_N)
@@ -86,10 +86,10 @@ fn gemv{{ j }}(first_row: i32, first_col: i32, tid: i32) {
     if row == first_row + {{ r }} { y *= inverseSqrt({{ acc_at(NUM_ACCS + r) | trim }} / {{ WIDTH }}.0 + p.eps); }
 #endfor
 #for wi in range(NUM_WEIGHTS) if "bias%d%d" % (j, wi) in tensors
-    y[{{ wi }}] += bias{{ j }}{{ wi }}_load(p.n_offset + col);
+    y[{{ wi }}] += bias{{ j }}{{ wi }}_load(p.n_offset{{ j }} + col);
 #endfor
-    let result = {{ "silu(y).x * y.y" if ACTIVATION == "swiglu" else (ACTIVATION or "") ~ "(y).x" }};
-    let index = row * p.out_stride{{ j }} + p.n_offset + col;
+    let result = finish({{ ACTIVATION or "" }}(y){{ " * y.y" if NUM_WEIGHTS == 2 }}, row, p.n_offset{{ j }} + col).x;
+    let index = row * p.out_stride{{ j }} + p.n_offset{{ j }} + col;
     out{{ j }}_store(index, result{{ " + out%d_load(index)" % j if ACCUMULATE }});
 }
 #endfor

@@ -3,7 +3,7 @@
 // Tiles of a and b, BLOCK_K deep, are staged in workgroup memory with K outermost. Each thread accumulates
 // THREAD_TILES × THREAD_TILES tiles of 4 × 4 in registers, and prefetches the next K tile while it multiplies this one.
 #from "common/tensors.wgsl" import bind with context
-#include "common/math.wgsl"
+#include "common/epilogue.wgsl"
 #set SIDE_THREADS = TILE // 4 // THREAD_TILES
 #set FRAGMENTS = TILE * BLOCK_K // 16
 #set K_UNROLL = [UNROLL, BLOCK_K] | min
@@ -128,7 +128,8 @@ fn epilogue(batch: i32, row: i32, column: i32, acc: vec4f) {
     let remaining = p.n - column;
     if row < p.m && remaining > 0 {
         let index = (batch * p.m + row) * p.out_stride + p.n_offset + column;
-        let result = {{ ACTIVATION or "" }}(acc{{ " + bias_load4(p.n_offset + column, remaining)" if "bias" in tensors }});
+        let activated = {{ ACTIVATION or "" }}(acc{{ " + bias_load4(p.n_offset + column, remaining)" if "bias" in tensors }});
+        let result = finish(activated, row, p.n_offset + column);
         out_store4(index, remaining, result{{ " + out_load4(index, remaining)" if ACCUMULATE }});
     }
 }

@@ -1,12 +1,14 @@
-"""The KV cache of one sequence, contiguous in each layer."""
+"""The KV cache of one sequence, contiguous in each layer, and the allocator of caches and states."""
 
 from collections.abc import Callable
 from typing import Any
 
+from fusewright.llm.backends.webgpu.recurrent import State, state_shape
 from fusewright.llm.engine.request import Request
 from fusewright.llm.engine.runner import WorkItem
 from fusewright.llm.models.spec import MAX_POSITIONS, AttentionSpec, ModelSpec
 from fusewright.runtime.layout import cdiv
+from fusewright.webgpu import ComputeEngine
 
 GRANULARITY = 256  # capacities are multiples of this, so that the allocator can reuse their blocks
 HEADROOM = 256  # positions set aside for new tokens when a request starts
@@ -16,11 +18,11 @@ Resize = Callable[[AttentionSpec, Any, int], Any]
 
 
 class KVCache:
-    """One tensor per layer, in the back end's layout. Unwritten positions are never read."""
+    """One tensor per layer that has a cache, in the back end's layout. Unwritten positions are never read."""
 
     def __init__(self, spec: ModelSpec, resize: Resize) -> None:
         self._spec, self._resize = spec, resize
-        self.layers: list[Any] = [None] * len(spec.layers)
+        self.layers: dict[int, Any] = dict.fromkeys(spec.kv_layers)
         self.capacity = 0
 
     def reserve(self, positions: int) -> bool:
@@ -30,8 +32,8 @@ class KVCache:
         capacity = cdiv(max(positions, self.capacity * 3 // 2), GRANULARITY) * GRANULARITY
         self.capacity = 0  # after a failure the layers differ in size, so the next call must resize them all
         # One layer at a time, so that both sizes are never held whole.
-        for index, layer in enumerate(self._spec.layers):
-            self.layers[index] = self._resize(layer.mixer, self.layers[index], capacity)
+        for index, attention in self._spec.kv_layers.items():
+            self.layers[index] = self._resize(attention, self.layers[index], capacity)
         self.capacity = capacity
         return True
 
@@ -42,10 +44,10 @@ class ContiguousKV:
     page_size = MAX_POSITIONS
     windows: tuple[int, ...] = (MAX_POSITIONS,)
     max_pages: int | None = None
-    state_pages = 0
 
-    def __init__(self, spec: ModelSpec, resize: Resize) -> None:
-        self._spec, self._resize = spec, resize
+    def __init__(self, engine: ComputeEngine, spec: ModelSpec, resize: Resize) -> None:
+        self._engine, self._spec, self._resize = engine, spec, resize
+        self.state_pages = int(bool(spec.recurrent_layers))
 
     def can_hold(self, num_live: int, num_new: int) -> bool:
         return True  # WebGPU does not tell how much memory is free
@@ -53,11 +55,12 @@ class ContiguousKV:
     def allocate(self) -> KVCache:
         return KVCache(self._spec, self._resize)
 
-    def allocate_state(self) -> Any:
-        raise NotImplementedError
+    def allocate_state(self) -> State:
+        return {i: self._engine.empty(state_shape(layer)) for i, layer in self._spec.recurrent_layers.items()}
 
-    def copy_state(self, source: Any, target: Any) -> None:
-        raise NotImplementedError
+    def copy_state(self, source: State, target: State) -> None:
+        for index, layer in source.items():
+            self._engine.copy(layer, target[index])
 
 
 def cache_of(request: Request) -> KVCache:

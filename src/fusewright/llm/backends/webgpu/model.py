@@ -9,7 +9,7 @@ from fusewright.llm.backends.webgpu.kv_cache import ContiguousKV
 from fusewright.llm.loader.checkpoint import LazyQuantized
 from fusewright.llm.loader.weights import HostWeights
 from fusewright.llm.models.spec import AttentionSpec, RopeSpec
-from fusewright.llm.models.weights import Attention
+from fusewright.llm.models.weights import Attention, GatedDelta, Mixer, ShortConv
 from fusewright.ops.quantized_linear.format import Layout
 from fusewright.runtime.layout import cdiv, next_power_of_2
 from fusewright.webgpu import ComputeEngine, Tensor
@@ -22,27 +22,28 @@ class WebGPUModel:
         self.engine, self.dtype = engine, dtype
         self.weights = weights.to_model(self._upload)
         self.spec = self.weights.spec
-        # Per layer, both QK norm weights in one tensor, since a shader has few bindings.
-        self.qk_norms = [self._join_qk_norms(layer.mixer) for layer in self.weights.layers]
+        self.params = {layer.mixer: self._join_params(layer.mixer) for layer in self.weights.layers}
         # A layer's KV cache and a RoPE table must each fit one binding.
-        mixers = [layer.mixer for layer in self.spec.layers]
-        table_rows = engine.limits.binding_bytes // (4 * max(mixer.head_dim for mixer in mixers))
-        self.max_context = min(self.spec.max_positions, table_rows, *map(self._max_cached, mixers))
-        self._cos_sin: dict[RopeSpec, Tensor] = {}
+        table_rows = [engine.limits.binding_bytes // (4 * rope.rotary_dim) for rope in self.spec.ropes]
+        cache_rows = map(self._max_cached, self.spec.kv_layers.values())
+        self.max_context = min((self.spec.max_positions, *table_rows, *cache_rows))
+        self._cos_sin: dict[tuple[RopeSpec, bool], Tensor] = {}
 
     def new_allocator(self) -> ContiguousKV:
-        return ContiguousKV(self.spec, self._resize)
+        return ContiguousKV(self.engine, self.spec, self._resize)
 
-    def cos_sin(self, rope: RopeSpec, positions: int) -> Tensor:
+    def cos_sin(self, rope: RopeSpec, is_long: bool, positions: int) -> Tensor:
         """A table of at least that many positions. A shader's own sine drifts by 0.01 at large angles."""
-        if rope not in self._cos_sin or self._cos_sin[rope].shape[0] < min(positions, self.max_context):
+        key = (rope, is_long)
+        if key not in self._cos_sin or self._cos_sin[key].shape[0] < min(positions, self.max_context):
             count = min(next_power_of_2(max(positions, 1024)), self.max_context)
-            inv_freq = torch.tensor(rope.inv_freq, dtype=torch.float32, device="cpu")
+            frequencies = (is_long and rope.long_inv_freq) or rope.inv_freq
+            inv_freq = torch.tensor(frequencies, dtype=torch.float32, device="cpu")
             angles = torch.arange(count, device="cpu")[:, None] * inv_freq
-            self._cos_sin[rope] = self.engine.tensor(
+            self._cos_sin[key] = self.engine.tensor(
                 torch.cat((angles.cos(), angles.sin()), 1) * rope.attention_factor
             )
-        return self._cos_sin[rope]
+        return self._cos_sin[key]
 
     def _upload(self, weight: Any) -> Tensor:
         if not isinstance(weight, LazyQuantized):
@@ -50,13 +51,22 @@ class WebGPUModel:
         raw = weight.pack(torch.device("cpu")).data.numpy().view("uint8").reshape(-1)
         return self.engine.upload(weight.shape, Layout.of(weight.format, weight.shape[1]), raw)
 
-    def _join_qk_norms(self, attention: Attention) -> Tensor | None:
-        if attention.q_norm is None or attention.k_norm is None:
+    def _join_params(self, mixer: Mixer) -> Tensor | None:
+        """The mixer's small weights in one tensor, since a shader has few bindings."""
+        match mixer:
+            case Attention():
+                parts = [mixer.q_norm, mixer.k_norm]
+            case GatedDelta():
+                parts = [mixer.conv, mixer.a_log, mixer.dt_bias, mixer.out_norm.weight]
+            case ShortConv():
+                parts = [mixer.conv, mixer.conv_bias]
+        if not (present := [part for part in parts if part is not None]):
             return None
-        both = self.engine.empty((2, attention.spec.head_dim), attention.q_norm.dtype)
-        self.engine.copy(attention.q_norm, both)
-        self.engine.copy(attention.k_norm, both, attention.spec.head_dim)
-        return both
+        joined, offset = self.engine.empty((sum(part.size for part in present),), present[0].dtype), 0
+        for part in present:
+            self.engine.copy(part, joined, offset)
+            offset += part.size
+        return joined
 
     def _max_cached(self, spec: AttentionSpec) -> int:
         return self.engine.limits.binding_bytes // (math.prod(_position_shape(spec)) * self.dtype.itemsize)

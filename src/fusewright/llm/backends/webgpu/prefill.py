@@ -7,7 +7,8 @@ import torch
 from fusewright.llm.backends.webgpu import kv_cache
 from fusewright.llm.backends.webgpu.logprobs import logprobs
 from fusewright.llm.backends.webgpu.model import WebGPUModel
-from fusewright.llm.backends.webgpu.steps import PrefillSteps, WebGPUProjections
+from fusewright.llm.backends.webgpu.projections import WebGPUProjections
+from fusewright.llm.backends.webgpu.steps import PrefillSteps
 from fusewright.llm.engine.request import Probe
 from fusewright.llm.engine.runner import WorkItem
 from fusewright.llm.models.forward import forward

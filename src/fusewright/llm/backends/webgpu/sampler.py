@@ -1,10 +1,11 @@
-"""The end of a decode step: the bias and penalties, the draw, and each row's move to its next position."""
+"""The end of a decode step: the bias, penalties and masks, the draw, and the move to the next position."""
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from fusewright.llm.engine.request import INVALID_TOKEN, Request, SamplingParams
+from fusewright.llm.engine.runner import Masks
 from fusewright.runtime.layout import cdiv
 from fusewright.webgpu import ComputeEngine, Tensor
 from fusewright.webgpu.ops.selection import CHUNK, chunk_max
@@ -28,6 +29,19 @@ class Adjustments:
         }
 
 
+class GrammarMasks:
+    """A bit for each token of each row of a batch, which is set if the token may be sampled."""
+
+    def __init__(self, engine: ComputeEngine, rows: int, vocab_size: int) -> None:
+        self.engine, self.tensor = engine, engine.empty((rows, cdiv(vocab_size, CHUNK)), "int32")
+
+    def write(self, masks: Masks) -> None:
+        words = np.full(self.tensor.shape, -1, np.int32)
+        for row, mask in masks.items():
+            words[row] = np.frombuffer(mask, "<i4", words.shape[1])
+        self.engine.write(self.tensor, words)
+
+
 class Sampler:
     """For one batch. It replaces each row's input token with the sampled one."""
 
@@ -41,10 +55,10 @@ class Sampler:
             "seeds_top_k": engine.tensor([[p.seed % 2**28, p.seed >> 28, p.top_k] for p in params], "int32"),
         }
 
-    def __call__(self, logits: Tensor) -> None:
+    def __call__(self, logits: Tensor, masks: Tensor | None = None) -> None:
         """Adjusts the logits in place."""
         rows, vocab_size = logits.shape
-        if len(self._adjustments) < rows:
+        if len(self._adjustments) < rows and masks is None:
             maxima = chunk_max(self.engine, logits)
         else:
             maxima = self.engine.empty((rows, cdiv(vocab_size, CHUNK)), "int32")
@@ -59,6 +73,8 @@ class Sampler:
                 THREADS=64,
                 ALIGNED=aligned,
             )
+        if masks is not None:
+            maxima = chunk_max(self.engine, logits, masks)
         reads = {"x": logits, "maxima": maxima, **self._params}
         self.engine.run(
             "sample", rows, reads, state, {"width": vocab_size}, ALIGNED=aligned, INVALID_TOKEN=INVALID_TOKEN

@@ -1,87 +1,118 @@
 """The forward pass as shader dispatches, for prefill and for decode."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from fusewright.llm.backends.webgpu.kv_cache import KVCache, cache_of
+from fusewright.llm.backends.webgpu.kv_cache import cache_of
 from fusewright.llm.backends.webgpu.model import WebGPUModel
+from fusewright.llm.backends.webgpu.projections import WebGPUProjections
+from fusewright.llm.backends.webgpu.recurrent import RecurrentLayer, Segment, prefill_segments, scan
+from fusewright.llm.engine.request import Request
 from fusewright.llm.engine.runner import WorkItem
-from fusewright.llm.models.weights import MLP, Attention, Linear, Mixer, RMSNorm
+from fusewright.llm.models.spec import AttentionSpec
+from fusewright.llm.models.weights import Attention, GatedDelta, PerLayerEmbedding, ShortConv
 from fusewright.ops.attention.reference import Options
 from fusewright.runtime.layout import cdiv, clamp
 from fusewright.webgpu import Tensor
 from fusewright.webgpu.ops.flash_attention import AttentionParams, HeadsView
-from fusewright.webgpu.ops.gemm import Projection
 
 SPLIT_SIZE = 512  # positions that one workgroup attends to. More splits cost a dispatch to merge them.
 
 
-class WebGPUProjections:
-    """For a few rows, each is one dispatch."""
-
-    def __init__(self, model: WebGPUModel) -> None:
-        self.model = model
-
-    def norm_inputs(self, x: Tensor, mixer: Mixer) -> tuple[Tensor, ...]:
-        return tuple(self._project(x, mixer.norm, *mixer.inputs))
-
-    def norm_gate_up(self, x: Tensor, mlp: MLP) -> Tensor:
-        return self._project(x, mlp.norm, mlp.gate, mlp.up, activation="swiglu")[0]
-
-    def add_linear(self, residual: Tensor, x: Tensor, linear: Linear) -> Tensor:
-        return self._project(x, None, linear, residual=residual)[0]
-
-    def norm_logits(self, x: Tensor) -> Tensor:
-        return self._project(x, self.model.weights.norm, self.model.weights.lm_head)[0]
-
-    def _project(self, x: Tensor, norm: RMSNorm | None, *linears: Linear, **options: Any) -> list[Tensor]:
-        projections = [Projection(linear.weight, linear.bias) for linear in linears]
-        fused_norm = None if norm is None else (norm.weight, norm.eps)
-        return self.model.engine.project(x, projections, norm=fused_norm, op="generate", **options)
+def decode_attention_config(spec: AttentionSpec, capacity: int) -> tuple[int, int]:
+    """A workgroup's threads, and the number of splits."""
+    return 256, clamp(cdiv(min(capacity, spec.window), SPLIT_SIZE), 1, 64)
 
 
-class _Steps:
-    def __init__(self, model: WebGPUModel, tokens: Tensor, max_positions: int) -> None:
-        self.model, self.engine, self.tokens = model, model.engine, tokens
+class _Steps(ABC):
+    def __init__(
+        self, model: WebGPUModel, tokens: Tensor, requests: Sequence[Request], max_positions: int
+    ) -> None:
+        self.model, self.engine, self.tokens, self.requests = model, model.engine, tokens, requests
         self.projections = WebGPUProjections(model)
-        self.cos_sin = {rope: model.cos_sin(rope, max_positions) for rope in model.spec.ropes}
+        self.cos_sin = {
+            (rope, is_long): model.cos_sin(rope, is_long, max_positions)
+            for rope in model.spec.ropes
+            for is_long in {request.is_long for request in requests}
+        }
 
     def embed(self) -> Tensor:
-        x = self.engine.empty((self.tokens.size, self.model.spec.hidden_size))
-        self.engine.look_up(self.tokens, self.model.weights.embedding, x)
-        return x
+        return self._look_up(self.model.weights.embedding, self.model.spec.embedding_scale)
+
+    def embed_per_layer(self, x: Tensor, embedding: PerLayerEmbedding) -> Tensor:
+        """`[tokens, layers, size]`."""
+        (tokens, width), size = x.shape, self.model.spec.per_layer_size
+        projected = self.projections.linear(x, embedding.projection, width**-0.5).reshape(tokens, -1, size)
+        own = self._look_up(embedding.table, size**0.5).reshape(projected.shape)
+        return self.projections.add_branch(own, projected, embedding.norm, scale=0.5**0.5)
+
+    def gated_delta(self, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor, layer: GatedDelta) -> Tensor:
+        """All four are one tensor: see `WebGPUProjections.norm_inputs`."""
+        return self._scan(qkv, layer, layer.spec.v_size)
+
+    def short_conv(self, bcx: Tensor, layer: ShortConv) -> Tensor:
+        return self._scan(bcx, layer, layer.spec.conv_channels)
+
+    @abstractmethod
+    def _segments(self, layer_index: int) -> Iterable[Segment]: ...
+
+    def _scan(self, inputs: Tensor, layer: RecurrentLayer, width: int) -> Tensor:
+        out, params = self.engine.empty((self.tokens.size, width)), self.model.params[layer]
+        assert params is not None
+        for segment in self._segments(layer.cache_index):
+            scan(self.engine, layer, params, inputs, out, segment)
+        return out
+
+    def _look_up(self, table: Tensor, scale: float) -> Tensor:
+        rows = self.engine.empty((self.tokens.size, table.shape[1]))
+        self.engine.look_up(self.tokens, table, rows, scale=scale)
+        return rows
 
     def _rope_arguments(
-        self, q: Tensor, k: Tensor, v: Tensor, attention: Attention
-    ) -> tuple[dict[str, Any], dict[str, float]]:
-        """The tensors and scalars of `shaders/common/rotary.wgsl`."""
-        spec, qk_norm = attention.spec, self.model.qk_norms[attention.cache_index]
-        reads = {"q": q, "k": k, "v": v, "norm_weight": qk_norm, "cos_sin": self.cos_sin[spec.rope]}
-        return reads, {
+        self, q: Tensor, k: Tensor, v: Tensor, attention: Attention, request: Request
+    ) -> tuple[dict[str, Any], dict[str, float], dict[str, Any]]:
+        """The tensors, scalars and constants of `shaders/common/rotary.wgsl`."""
+        spec = attention.spec
+        cos_sin = self.cos_sin[spec.rope, request.is_long]
+        reads = {"q": q, "k": k, "v": v, "norm_weight": self.model.params[attention], "cos_sin": cos_sin}
+        scalars = {
             "num_heads": spec.num_heads,
             "num_kv_heads": spec.num_kv_heads,
-            "eps": attention.norm.eps,
+            "eps": float(attention.norm.eps),
+            "weight_offset": float(attention.norm.offset),
+            "growth": float(spec.query_growth),
+            "growth_interval": spec.query_growth_interval,
         }
+        constants = {
+            "HEAD_DIM": spec.head_dim,
+            "ROTARY_DIM": spec.rope.rotary_dim,
+            "OUTPUT_GATE": spec.output_gate,
+            "V_NORM": spec.v_norm,
+            "QUERY_GROWTH": spec.query_growth != 0,
+        }
+        return reads, scalars, constants
 
 
 class PrefillSteps(_Steps):
     def __init__(self, model: WebGPUModel, items: Sequence[WorkItem]) -> None:
         tokens = model.engine.tensor([token for item in items for token in item.tokens], "int32")
-        super().__init__(model, tokens, max(item.end for item in items))
+        super().__init__(model, tokens, [item.request for item in items], max(item.end for item in items))
         self.items = items
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, attention: Attention) -> Tensor:
         spec, engine, offset = attention.spec, self.engine, 0
-        queries, out = engine.empty(q.shape), engine.empty(q.shape)
-        reads, scalars = self._rope_arguments(q, k, v, attention)
+        queries, out = (engine.empty((self.tokens.size, spec.q_size)) for _ in range(2))
+        gates = engine.empty(out.shape) if spec.output_gate else None
         pattern = AttentionParams(Options(True, spec.window, spec.scale, None, 0.0, ""))
         for item in self.items:
+            reads, scalars, constants = self._rope_arguments(q, k, v, attention, item.request)
             cache = cache_of(item.request).layers[attention.cache_index]
             padded_dim = cache.shape[3]
             workgroups = cdiv(item.count * (spec.num_heads + spec.num_kv_heads) * padded_dim // 4, 256)
-            span = {"first_token": offset, "start_position": item.start, "num_tokens": item.count}
-            writes = {"q_out": queries, "cache": cache}
-            engine.run("append_kv_cache", workgroups, reads, writes, scalars | span, HEAD_DIM=spec.head_dim)
+            scalars |= {"first_token": offset, "start_position": item.start, "num_tokens": item.count}
+            writes = {"q_out": queries, "gates": gates, "cache": cache}
+            engine.run("append_kv_cache", workgroups, reads, writes, scalars, **constants)
             q_view = (
                 (1, spec.num_heads, item.count, spec.head_dim),
                 (0, spec.head_dim, spec.q_size),
@@ -97,41 +128,39 @@ class PrefillSteps(_Steps):
             )
             engine.attend(HeadsView(queries, *q_view), keys, values, HeadsView(out, *q_view), pattern=pattern)
             offset += item.count
-        return out
+        return out if gates is None else engine.mul(out, gates, out=out)
+
+    def _segments(self, layer_index: int) -> Iterable[Segment]:
+        return prefill_segments(self.engine, self.items, layer_index)
 
 
 class DecodeSteps(_Steps):
     """Tokens and positions are read on the device, so these steps can be recorded once."""
 
     def __init__(
-        self, model: WebGPUModel, tokens: Tensor, positions: Tensor, kv_caches: Sequence[KVCache]
+        self, model: WebGPUModel, tokens: Tensor, positions: Tensor, requests: Sequence[Request]
     ) -> None:
-        super().__init__(model, tokens, max(cache.capacity for cache in kv_caches))
-        self.positions, self.kv_caches = positions, kv_caches
+        super().__init__(model, tokens, requests, max(cache_of(request).capacity for request in requests))
+        self.positions = positions
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, attention: Attention) -> Tensor:
-        spec, engine, out = attention.spec, self.engine, self.engine.empty(q.shape)
-        reads, common = self._rope_arguments(q, k, v, attention)
-        reads["positions"] = self.positions
-        for row, kv_cache in enumerate(self.kv_caches):
-            cache = kv_cache.layers[attention.cache_index]
-            num_splits = clamp(cdiv(min(kv_cache.capacity, spec.window), SPLIT_SIZE), 1, 64)
-            scalars = common | {
-                "row": row,
-                "num_splits": num_splits,
-                "window": spec.window,
-                "scale": spec.scale,
-            }
-            partial = (
-                out if num_splits == 1 else engine.empty((num_splits, spec.num_heads, cache.shape[3] + 4))
-            )
-            writes, constants = {"cache": cache, "out": partial}, {"HEAD_DIM": spec.head_dim}
+        spec, engine = attention.spec, self.engine
+        out = engine.empty((self.tokens.size, spec.q_size))
+        for row, request in enumerate(self.requests):
+            reads, scalars, constants = self._rope_arguments(q, k, v, attention, request)
+            cache = cache_of(request).layers[attention.cache_index]
+            threads, num_splits = decode_attention_config(spec, cache_of(request).capacity)
+            scalars |= {"row": row, "num_splits": num_splits, "window": spec.window}
+            scalars["scale"] = float(spec.scale)
+            padded_dim = cache.shape[3]
+            partial = out if num_splits == 1 else engine.empty((num_splits, spec.num_heads, padded_dim + 4))
             engine.run(
                 "decode_attention",
                 num_splits * spec.num_heads,
-                reads,
-                writes,
+                reads | {"positions": self.positions},
+                {"cache": cache, "out": partial},
                 scalars,
+                THREADS=threads,
                 SPLIT=num_splits > 1,
                 **constants,
             )
@@ -142,7 +171,11 @@ class DecodeSteps(_Steps):
                     {"partials": partial},
                     {"out": out},
                     scalars,
-                    THREADS=64,
-                    **constants,
+                    THREADS=max(padded_dim // 4, 64),
+                    HEAD_DIM=spec.head_dim,
                 )
         return out
+
+    def _segments(self, layer_index: int) -> Iterable[Segment]:
+        for row, request in enumerate(self.requests):
+            yield Segment(row, 1, self.positions, [page.data for page in request.pages.states])
