@@ -16,7 +16,9 @@ from fusewright.runtime.checks import Checks
 from fusewright.runtime.devices import WEBGPU, find_device
 from fusewright.webgpu import ComputeEngine
 
-TARGETS = {"qwen2.5-1.5b": {SHORT.label: 400}}
+LATER = replace(LONG, label="decode only after 2,048", prompt=2048)
+CASES = (SHORT, GREEDY, SAMPLED, LATER, BATCH, PROMPT)
+TARGETS = {"qwen2.5-1.5b": {SHORT.label: 400}, "qwen3.5-0.8b": {GREEDY.label: 600}}
 
 
 @dataclass
@@ -38,11 +40,12 @@ class WebGPUBench(Bench):
 
 
 def jobs(engine: ComputeEngine, shape: tuple[str, dict[str, Any]] | None, dtype: torch.dtype) -> list[Job]:
-    later = replace(LONG, label="decode only after 2,048", prompt=2048)
-    name, cases = "qwen2.5-1.5b", [SHORT, GREEDY, SAMPLED, later, BATCH, PROMPT]
+    names, cases = list(TARGETS), list(CASES)
     if engine.adapter.is_software:
-        name, cases = "smollm2-135m", [replace(GREEDY, label="greedy, 8 tokens", prompt=8, new=8)]
-    torch_device = find_device(Checks("bench"))
-    return WebGPUBench(*(shape or (name, SHAPES[name])), dtype, torch_device, False, engine=engine).jobs(
-        cases
+        names, cases = ["smollm2-135m"], [replace(GREEDY, label="greedy, 8 tokens", prompt=8, new=8)]
+    shapes, device = (
+        [shape] if shape else [(name, SHAPES[name]) for name in names],
+        find_device(Checks("bench")),
     )
+    benches = [WebGPUBench(name, settings, dtype, device, False, engine=engine) for name, settings in shapes]
+    return [job for bench in benches for job in bench.jobs(cases)]
