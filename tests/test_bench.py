@@ -23,8 +23,8 @@ __version__ = "fake"
 assert os.environ["VLLM_NO_USAGE_STATS"] == "1" and os.environ["VLLM_HOST_IP"] == "127.0.0.1"
 
 class LLM:
-    def __init__(self, folder, **options):
-        assert os.path.exists(folder + "/config.json") and options["max_num_seqs"] == 2
+    def __init__(self, model, **options):
+        assert os.path.exists(model + "/config.json") and options["max_num_seqs"] == 2
         self.llm_engine = types.SimpleNamespace(engine_core=types.SimpleNamespace(shutdown=print))
 
     def generate(self, prompts, params, use_tqdm):
@@ -55,8 +55,8 @@ def test_bench_times_each_scenario_against_its_baselines(name, run, monkeypatch)
     assert code == 0, err
     results = json.loads(out)["results"]
     assert results and all(r["name"] == name and min([r["ours"], *r["rivals"].values()]) > 0 for r in results)
-    assert name in ("batching", "quantized") or all(r["rivals"] for r in results)
-    assert name in ("attention", "batching", "quantized") or all(r["rivals"]["eager"] > 0 for r in results)
+    assert name in ("batching", "models", "quantized") or all(r["rivals"] for r in results)
+    assert name == "attention" or all(r["rivals"]["eager"] > 0 for r in results if r["rivals"])
     assert name != "sweep" or {r["case"].split()[0] for r in results} == set(specs())
 
 
@@ -176,16 +176,17 @@ def test_plot_asks_for_matplotlib_before_it_measures(run, monkeypatch):
 
 def test_vllm_gets_the_same_calls_in_a_process_of_its_own(tmp_path, monkeypatch):
     from fusewright.bench import shapes, vllm_baseline
+    from fusewright.bench.calls import Call
 
     (executor := tmp_path / "vllm" / "v1" / "executor").mkdir(parents=True)
     (executor / "uniproc_executor.py").touch()
     (tmp_path / "vllm" / "__init__.py").write_text(FAKE_VLLM)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    model = shapes.random_model(shapes.TINY["tiny-llama"], torch.float32, "cpu")
-    calls = [vllm_baseline.Call([[1, 2], [3]], [4, 5]), vllm_baseline.Call([[1]], [2], logprobs=5)]
-    version, seconds = vllm_baseline.time_calls(sys.executable, model, calls, max_batch=2, cache_bytes=9)
-    assert version == "fake" and len(seconds) == 2
+    model = shapes.random_model(shapes.TINY["tiny-qwen3.5"], torch.float32, "cpu")
+    calls = [Call([[1, 2], [3]], [4, 5]), Call([[1]], [2], logprobs=5)]
+    timings = vllm_baseline.time_cases(sys.executable, "tiny", model, {"case": calls})
+    assert timings.note == "vLLM fake" and timings.rivals("case")["vLLM"] > 0
     with pytest.raises(ValueError, match="another number of tokens"):
-        vllm_baseline.time_calls(
-            sys.executable, model, [calls[0]._replace(new_tokens=[4, 99])], max_batch=2, cache_bytes=9
+        vllm_baseline.time_cases(
+            sys.executable, "tiny", model, {"case": [calls[0]._replace(new_tokens=[4, 99])]}
         )

@@ -2,11 +2,9 @@
 
 import functools
 import random
-import statistics
 import threading
 import time
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import islice, pairwise
@@ -16,16 +14,15 @@ import tokenizers
 import torch
 import transformers
 
-from fusewright.bench import timing, vllm_baseline
+from fusewright.bench import vllm_baseline
+from fusewright.bench.calls import Call, median, time_batches, time_calls
 from fusewright.bench.decode import Bench
 from fusewright.bench.quantized import SMALL
-from fusewright.bench.results import Job, Mismatch, Result
+from fusewright.bench.results import Job, Result
 from fusewright.bench.shapes import SHAPES
-from fusewright.bench.vllm_baseline import Call
 from fusewright.llm import LLM, load
 
 NAME, MODEL = "batching", "qwen2.5-1.5b"
-VLLM_CACHE_BYTES = 24 * 2**30  # more than any case needs
 
 MIXED, CACHED = "512 requests of mixed lengths", "first token, 4,096 cached tokens + 64 new"
 LOGPROBS = "batch of 64, logprobs=5"
@@ -71,11 +68,9 @@ class BatchingBench:
 
     def offline(self, label: str) -> Iterator[Result]:
         calls = self.cases[label]
-        seconds = _median(
-            self._time(self._load(prefix_caching=True) if label == CACHED else self.model.llm, calls)
-        )
-        version, theirs = self._vllm
-        rivals, note = {"vLLM": _median(theirs[label])} if theirs else {}, f"vLLM {version}" * bool(theirs)
+        llm = self._load(prefix_caching=True) if label == CACHED else self.model.llm
+        seconds = time_batches(llm, calls, self.model.device)
+        rivals, note = self._vllm.rivals(label), self._vllm.note
         if label == CACHED:
             rivals = {name: 1e3 * value for name, value in rivals.items()}
             yield self._result(label, "ms", 1e3 * seconds, CACHED_MS, rivals, note)
@@ -97,7 +92,7 @@ class BatchingBench:
                     pool.map(lambda p, n: llm.generate(p, max_new_tokens=n), call.prompts, call.new_tokens)
                 )
 
-            rate = sum(calls[0].new_tokens) / _median([self._checked_time(run, call) for call in calls])
+            rate = sum(calls[0].new_tokens) / time_calls(run, calls, self.model.device)
         target = THREADS_SHARE * self.rates.get("batch of 64", 0)
         yield self._result("64 threads, continuous batching", "tokens/s", rate, target)
 
@@ -124,50 +119,23 @@ class BatchingBench:
                         break
             gaps.append(max(later - earlier for earlier, later in pairwise(times)))
         yield self._result(
-            "longest gap while an 8,192-token prompt arrives", "ms", 1e3 * _median(gaps), MAX_GAP_MS
+            "longest gap while an 8,192-token prompt arrives", "ms", 1e3 * median(gaps), MAX_GAP_MS
         )
 
     def quantized(self) -> Iterator[Result]:
         llm = self._load(quantize="int4")
         for label in ("batch of 64", "batch of 256"):
             calls = self.cases[label][:3]
-            yield self._result(
-                f"int4, {label}", "tokens/s", sum(calls[0].new_tokens) / _median(self._time(llm, calls))
-            )
+            rate = sum(calls[0].new_tokens) / time_batches(llm, calls, self.model.device)
+            yield self._result(f"int4, {label}", "tokens/s", rate)
 
     @functools.cached_property
-    def _vllm(self) -> tuple[str, dict[str, list[float]]]:
-        python = vllm_baseline.interpreter()
-        if python is None or not self.model.baselines or self.model.device.type != "cuda":
-            return "", {}
-        calls = [call for case in self.cases.values() for call in case]
-        try:
-            version, seconds = vllm_baseline.time_calls(
-                python, self.model.model, calls, max_batch=256, cache_bytes=VLLM_CACHE_BYTES
-            )
-        except ValueError as error:
-            warnings.warn(str(error), stacklevel=1)
-            return "", {}
-        remaining = iter(seconds)
-        return version, {label: list(islice(remaining, len(case))) for label, case in self.cases.items()}
+    def _vllm(self) -> vllm_baseline.Timings:
+        return vllm_baseline.measure(self.model, self.cases)
 
     def _load(self, **options: Any) -> LLM:
         _ = self.model.llm  # which is checked, so that a wrong generator is not timed
         return load(self.model.model, device=self.model.device, dtype=self.model.dtype, **options)
-
-    def _time(self, llm: LLM, calls: list[Call]) -> list[float]:
-        def run(call: Call) -> list[Any]:
-            per_prompt: Any = [{"max_new_tokens": count} for count in call.new_tokens]
-            return llm.generate_batch(call.prompts, per_prompt=per_prompt, logprobs=call.logprobs)
-
-        return [self._checked_time(run, call) for call in calls]
-
-    def _checked_time(self, run: Callable[[Call], list[Any]], call: Call) -> float:
-        completions: list[Any] = []
-        seconds = timing.wall_time(lambda: completions.extend(run(call)), self.model.device)
-        if [len(completion.token_ids) for completion in completions] != call.new_tokens:
-            raise Mismatch("a request got another number of tokens")
-        return seconds
 
     def _result(
         self, case: str, unit: str, ours: float, target: float = 0, rivals: dict[str, float] | None = None,
@@ -205,8 +173,3 @@ def _word_tokenizer(vocab_size: int) -> Any:
     """Every token is a word, so that each gives a stream a piece of text."""
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(vocab_size)}, "w0"))
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core)
-
-
-def _median(seconds: list[float]) -> float:
-    """Without the warm-up."""
-    return statistics.median(seconds[1:])

@@ -19,6 +19,8 @@ from fusewright.bench import timing
 from fusewright.bench.results import Job, Mismatch, Result
 from fusewright.bench.shapes import SHAPES, random_model
 from fusewright.llm import LLM, load
+from fusewright.llm.models.registry import family_of
+from fusewright.llm.models.spec import ModelSpec
 from fusewright.testing import Difference
 
 SAMPLING = {"temperature": 0.7, "top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1}
@@ -135,9 +137,9 @@ class Bench:
 
     def speed(self, case: Case) -> Iterator[Result]:
         rate = self.measured[case.label] = throughput(self.llm, case, self.device)
-        share, target = self._min_time(case) * rate or None, self.targets.get(case.label)
+        share, target = self.min_time(case) * rate or None, self.targets.get(case.label)
         baselines = self._transformers(case) if self.baselines and case.baselines else {}
-        note = "" if case.new == 1 else self._launches(case.rows)
+        note = "" if case.new == 1 else self.launches(case.rows)
         yield Result(self.name, case.label, "tokens/s", rate, baselines, share, target, note)
 
     def _transformers(self, case: Case) -> dict[str, float]:
@@ -195,22 +197,31 @@ class Bench:
         return sum(parameter.numel() for parameter in self.model.parameters())
 
     def _cache_bytes(self, positions: float) -> float:
-        c = self.llm.config
-        return 2 * c.layers * c.kv_heads * c.head_dim * positions * self.dtype.itemsize
+        """Of the KV cache, and of recurrent states, which a step both reads and writes."""
+        spec = self._spec
+        kv = sum(2 * layer.kv_size * min(positions, layer.window) for layer in spec.kv_layers.values())
+        states = sum(layer.matrix_elements for layer in spec.recurrent_layers.values())
+        return kv * self.dtype.itemsize + 2 * states * torch.float32.itemsize
 
-    def _min_time(self, case: Case) -> float:
+    @functools.cached_property
+    def _spec(self) -> ModelSpec:
+        return family_of(self.settings["model_type"]).build_spec(self.model.config)
+
+    def min_time(self, case: Case) -> float:
         """Per token: reading the weights and the KV cache, or for prefill the layers' GEMMs."""
-        c, roofline = self.llm.config, self.roofline
-        head = c.vocabulary * c.width
-        layers = self._weights() - head * (1 if c.tied else 2)
+        spec, roofline = self._spec, self.roofline
+        head = spec.vocab_size * spec.hidden_size
+        per_layer_table = spec.vocab_size * len(spec.layers) * spec.per_layer_size
+        layers = self._weights() - head * (1 if spec.tie_word_embeddings else 2) - per_layer_table
         if case.new == 1:
-            return roofline.min_time(0, 2 * layers + 2 * c.layers * c.heads * c.head_dim * case.prompt)
+            scores = sum(layer.q_size * min(case.prompt, layer.window) for layer in spec.attentions.values())
+            return roofline.min_time(0, 2 * (layers + scores))
         size = (layers + head) * self.dtype.itemsize / case.rows + self._cache_bytes(
             case.prompt + case.new / 2
         )
         return roofline.min_time(size, 2 * (layers + head))
 
-    def _launches(self, rows: int) -> str:
+    def launches(self, rows: int) -> str:
         if self.llm.backend == "reference":
             return "reference path"
         return f"{self.llm._frontend.engine().loop.runner.num_launches(rows)} launches a step"

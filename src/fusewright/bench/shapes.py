@@ -25,6 +25,23 @@ _GEMMA4_E2B = {
     "final_logit_softcapping": 30.0,
 }
 _LFM2_1B = {"full_attn_idxs": [2, 5, 8, 10, 12, 14], "block_auto_adjust_ff_dim": False}
+_TINY_QWEN3_5 = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 24,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 24,
+    "linear_value_head_dim": 20,
+}
+_TINY_GEMMA4 = {
+    "layer_types": ["sliding_attention", "full_attention"],
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": 9,
+    "hidden_size_per_layer_input": 12,
+    "vocab_size_per_layer_input": 101,
+    "final_logit_softcapping": 3.0,
+}
 
 
 def shape(
@@ -67,6 +84,9 @@ SHAPES = {
 TINY = {
     "tiny-qwen3": shape("qwen3", 40, 72, 1, 4, 2, 101, head_dim=24),
     "tiny-llama": shape("llama", 48, 72, 1, 6, 2, 101, attention_bias=True, mlp_bias=True),
+    "tiny-qwen3.5": shape("qwen3_5_text", 40, 72, 2, 2, 1, 101, **_TINY_QWEN3_5),
+    "tiny-gemma4": shape("gemma4_text", 40, 72, 2, 2, 1, 101, **_TINY_GEMMA4),
+    "tiny-lfm2": shape("lfm2", 48, 72, 2, 2, 1, 101, **_LFM2_1B | {"full_attn_idxs": [1]}),
 }
 
 

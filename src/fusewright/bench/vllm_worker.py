@@ -1,14 +1,14 @@
-"""Times vLLM's offline engine: `python vllm_worker.py FOLDER`. Its interpreter needs no Fusewright.
+"""Times vLLM's offline engine: `python vllm_worker.py`. Its interpreter needs no Fusewright.
 
-The folder holds a model's config.json, and calls.json, a list of calls. The seconds that each takes are
-written to seconds.json.
+calls.json, in the working directory, has the engine's arguments and each case's calls. The seconds that each
+call takes are written to seconds.json.
 """
 
 import json
 import os
-import sys
 import time
 from pathlib import Path
+from typing import Any
 
 # By default vLLM reports usage, finds its own address by a route to a public host, and listens everywhere.
 STAY_LOCAL = {
@@ -36,28 +36,27 @@ def main(folder: Path) -> None:
     job = json.loads((folder / "calls.json").read_bytes())
     # With a fixed KV cache, the utilisation only says how much of the GPU must be free at the start.
     llm = vllm.LLM(
-        str(folder),
-        load_format="dummy",
-        skip_tokenizer_init=True,
-        gpu_memory_utilization=0.05,
-        **job["engine"],
+        load_format="dummy", skip_tokenizer_init=True, gpu_memory_utilization=0.05, **job["engine"]
     )
-    seconds = []
-    for call in job["calls"]:
+
+    def time_call(call: dict[str, Any]) -> float:
         prompts = [{"prompt_token_ids": prompt} for prompt in call["prompts"]]
         common = {"temperature": 0, "ignore_eos": True, "detokenize": False, "logprobs": call["logprobs"]}
         params = [vllm.SamplingParams(max_tokens=count, **common) for count in call["new_tokens"]]
         start = time.perf_counter()
         outputs = llm.generate(prompts, params, use_tqdm=False)
-        seconds.append(time.perf_counter() - start)
+        elapsed = time.perf_counter() - start
         if [len(output.outputs[0].token_ids) for output in outputs] != call["new_tokens"]:
             raise RuntimeError("vLLM generated another number of tokens")
+        return elapsed
+
+    seconds = {label: list(map(time_call, calls)) for label, calls in job["cases"].items()}
     (folder / "seconds.json").write_text(json.dumps({"version": vllm.__version__, "seconds": seconds}))
     llm.llm_engine.engine_core.shutdown()
 
 
 if __name__ in ("__main__", "__mp_main__"):  # the second is the engine's own process
     os.environ.update(STAY_LOCAL, VLLM_WORKER_MULTIPROC_METHOD="spawn")
-    _rendezvous_through_a_file(Path(sys.argv[1]))
+    _rendezvous_through_a_file(Path.cwd())
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path.cwd())

@@ -37,7 +37,7 @@ def _scenario_jobs(name: str, dtype: torch.dtype, device: Any, baselines: bool) 
 
 
 # What `bench` times beyond single ops and the generator.
-SCENARIOS = ("attention", "batching", "hyper_connections", "pinn", "quantized", "sweep", "training")
+SCENARIOS = ("attention", "batching", "hyper_connections", "models", "pinn", "quantized", "sweep", "training")
 
 
 def _known_names() -> list[str]:
