@@ -100,7 +100,8 @@ class PrefillSteps(TorchSteps):
             self._tables[block] = runner.upload(torch.from_numpy(words)), count
         (table, num_tiles), config = self._tables[block], prefill_attention.config(spec, kv, block)
         grid, heads = (spec.num_heads + spec.num_kv_heads, num_tiles), Heads.of(attention)
-        rope_append = Launch(prefill_attention.rope_append_kernel, grid, runner.device, C=config, HEADS=heads)
+        options = {"C": config, "HEADS": heads, "num_warps": 4 if config.block_d <= 128 else 16}
+        rope_append = Launch(prefill_attention.rope_append_kernel, grid, runner.device, **options)
         if self._is_unpaged and spec.head_dim <= MAX_HEAD_DIM and not spec.v_norm:
             return _AttentionPlan(table, rope_append, None)
         paged_attention = Launch(
