@@ -7,13 +7,15 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor
 
+from fusewright.llm.api.async_stream import AsyncCall, AsyncStream
 from fusewright.llm.api.chat import Chat
 from fusewright.llm.api.config import ModelConfig
 from fusewright.llm.api.frontend import MAX_BATCH, Frontend
 from fusewright.llm.api.options import GenerateKwargs
 from fusewright.llm.api.outputs import Completion, Stream, TextRequest
+from fusewright.llm.api.scores import ScoreRecorder, Scores
 from fusewright.llm.engine.core import Engine
-from fusewright.llm.engine.request import Probe, Request, SamplingParams, non_finite_logits
+from fusewright.llm.engine.request import MAX_TOP_LOGPROBS, Probe, Request, SamplingParams, non_finite_logits
 from fusewright.llm.text.prompts import Prompt, is_chat
 from fusewright.runtime.checks import Checks
 
@@ -26,17 +28,24 @@ class LLM:
     """
 
     def __init__(self, frontend: Frontend, config: ModelConfig) -> None:
-        self.config, self.tokenizer = config, frontend.prompts.tokenizer
+        self.config = config
+        self.tokenizer: Any = frontend.prompts.tokenizer  # transformers', or None
         self.max_context = frontend.prompts.max_context
         self.device: torch.device | str = frontend.model.device
         self.dtype: torch.dtype = frontend.model.dtype
         self.weight_bytes = frontend.model.weights.nbytes  # on the device
+        self.generation_config: Mapping[str, Any] = dict(frontend.generation_config)  # the checkpoint's
         self._frontend = frontend
 
     @property
     def backend(self) -> str:
         """The path that a call made now would take: `triton`, `webgpu` or `reference`."""
         return "webgpu" if self.device == "webgpu" else self._frontend.model.backend_name()
+
+    @property
+    def max_batch(self) -> int:
+        """The most requests that decode together."""
+        return self._frontend.engine().loop.max_batch
 
     def generate(self, prompt: Prompt, **options: Unpack[GenerateKwargs]) -> Completion:
         """Continue one prompt."""
@@ -80,6 +89,12 @@ class LLM:
         request = self._frontend.request(prompt, self._frontend.options(options))
         return Stream(request, self._run([request], self._frontend.engine(), streaming=True))
 
+    def astream(self, prompt: Prompt, **options: Unpack[GenerateKwargs]) -> AsyncStream:
+        """Like `stream`, for `async for`. This call tokenizes and checks, and may be made in any thread."""
+        request = self._frontend.request(prompt, self._frontend.options(options))
+        self._stamp([request])
+        return AsyncStream(request, self._frontend.engine())
+
     def chat(self, system: str | None = None) -> Chat:
         """Start a conversation that keeps its KV cache between turns."""
         return Chat(self, system)
@@ -98,6 +113,24 @@ class LLM:
                 if out.isnan().any():
                     raise non_finite_logits(int(out.isnan().nonzero()[0]))
         return [out.tolist() for _, out in probes]
+
+    async def ascore(self, token_ids: Sequence[int], *, top_logprobs: int = 0) -> Scores:
+        """`score` for one prompt, with the likeliest tokens at each position. It can be cancelled."""
+        Checks("ascore").integer("top_logprobs", top_logprobs, 0, MAX_TOP_LOGPROBS)
+        tokens = self._frontend.prompts.check_ids(token_ids)
+        out = ScoreRecorder(tokens[1:], min(top_logprobs, self.config.vocabulary))
+        request = self._probe(tokens, Probe("logits", out, len(out)))
+        with contextlib.closing(AsyncCall(self._frontend.engine(), request, streaming=False)) as call:
+            await call.wait()
+        return out.scores()
+
+    def encode(self, prompt: Prompt, **options: Unpack[GenerateKwargs]) -> list[int]:
+        """The token ids that the model would be given for this prompt with these options."""
+        return self._frontend.encode(prompt, self._frontend.options(options))
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds to a text, which may be part of a character. A special one gives its spelling."""
+        return self._frontend.prompts.token_bytes(token)
 
     def logits(self, token_ids: Sequence[int], *, prefill: int = 1) -> Tensor:
         """Float32 `[len(token_ids), vocab_size]` on the CPU, row i predicting token i + 1.
@@ -129,13 +162,16 @@ class LLM:
         self._frontend.require_cache(self._frontend.engine(), len(probe.out))
         return Request(tokens, 0, SamplingParams(), probe=probe)
 
-    def _run(
-        self, requests: Sequence[Request], engine: Engine, *, streaming: bool = False
-    ) -> Generator[None, None, None]:
+    def _stamp(self, requests: Sequence[Request]) -> None:
         if self._frontend.config.prefix_caching:
             version = self._frontend.model.weights_version()
             for request in requests:
                 request.weights_version = version
+
+    def _run(
+        self, requests: Sequence[Request], engine: Engine, *, streaming: bool = False
+    ) -> Generator[None, None, None]:
+        self._stamp(requests)
         yield from engine.run(requests, streaming=streaming)
 
     def _finish(self, requests: Sequence[Request]) -> None:

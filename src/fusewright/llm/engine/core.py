@@ -6,6 +6,7 @@ a caller's stream and autograd mode are never touched.
 """
 
 import atexit
+import contextlib
 import os
 import queue
 import threading
@@ -40,10 +41,9 @@ class Engine:
         call = Call(requests, streaming=streaming)
         if not call.unfinished:
             return
-        self._check_process()
         is_done = False
         try:
-            self._post(partial(self.loop.start, call, self.loop.runner.begin_call()))
+            self.start(call)
             while not (is_done := call.events.get()):
                 yield
                 self._check_process()
@@ -51,11 +51,19 @@ class Engine:
                     self._post(partial(self.loop.resume, call))
         finally:
             if not is_done:
-                self._inbox.put((self.loop, partial(self.loop.abort, call)))
+                self.abort(call)
         for request in requests:
             if request.error is not None:
                 raise request.error
         yield
+
+    def start(self, call: Call) -> None:
+        self._check_process()
+        self._post(partial(self.loop.start, call, self.loop.runner.begin_call()))
+
+    def abort(self, call: Call) -> None:
+        """Safe in a finalizer, and after the call has ended."""
+        self._inbox.put((self.loop, partial(self.loop.abort, call)))
 
     def execute(self, function: Callable[[], object]) -> None:
         """Run `function` on the engine's thread, after every command that is already queued."""
@@ -98,15 +106,16 @@ def _serve(inbox: Inbox) -> None:
 
 def _serve_until_idle(inbox: Inbox, loop: EngineLoop, command: Command) -> bool:
     """Returns False if told to exit."""
-    with loop.runner.activate():
-        command()
+    with contextlib.ExitStack() as stack:
+        loop.guarded(lambda: stack.enter_context(loop.runner.activate()))
+        loop.guarded(command)
         while loop.runnable or not inbox.empty():
             if inbox.empty():
-                loop.step()
+                loop.guarded(loop.step)
             elif (message := inbox.get()) is None:
                 return False
             else:
-                message[1]()
+                loop.guarded(message[1])
     return True
 
 

@@ -3,8 +3,9 @@
 import contextlib
 import queue
 import traceback
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 from fusewright.llm.engine.pages import PagePool
 from fusewright.llm.engine.prefix_cache import PrefixCache
@@ -15,13 +16,19 @@ from fusewright.llm.engine.scheduler import Scheduler
 TIME_SLICE = 8  # steps before the next scheduler's turn, since a switch rewrites the runner's rows
 
 Command = Callable[[], None]
+Listener = Callable[[list[Any]], None]  # is told once a step which of its calls have news
 
 
 class Call:
-    """The requests of one `generate`, `generate_batch`, `stream` or `score`."""
+    """The requests of one `generate`, `generate_batch`, `stream` or `score`.
 
-    def __init__(self, requests: Sequence[Request], *, streaming: bool) -> None:
-        self.requests, self.streaming = requests, streaming
+    A thread waits on `events`. An event loop has a `listener` instead, and its calls never pause.
+    """
+
+    def __init__(
+        self, requests: Sequence[Request], *, streaming: bool, listener: Listener | None = None
+    ) -> None:
+        self.requests, self.streaming, self.listener = requests, streaming, listener
         self.events: queue.SimpleQueue[bool] = queue.SimpleQueue()  # False for progress, True at the end
         self.unfinished = {request for request in requests if request.finish_reason is None}
         self.scheduler: Scheduler | None = None
@@ -42,8 +49,22 @@ class EngineLoop:
         self.calls: dict[Request, Call] = {}
         self.runnable: deque[Scheduler] = deque()
         self._steps_taken = 0
+        self._failure: RuntimeError | None = None
+
+    def guarded(self, command: Callable[[], object]) -> None:
+        """An error that gets this far has left the engine's state unknown. It fails every call, for good."""
+        try:
+            command()
+        except BaseException as error:
+            self._failure = RuntimeError(f"the engine has stopped after {error!r}; load the model again")
+            self._failure.__cause__ = error
+            self.runnable.clear()
+            self._fail_calls(set(self.calls.values()))
 
     def start(self, call: Call, wait_for_caller: Command) -> None:
+        if self._failure is not None:
+            self._fail_calls([call])
+            return
         requests = [r for r in call.requests if r in call.unfinished]
         call.scheduler = self.shared or Scheduler(self.runner, self.pool, self.max_batch)
         if len(requests) > self.max_batch:
@@ -100,6 +121,7 @@ class EngineLoop:
             request.prefix_cache = cache
 
     def _notify(self, updated: Sequence[Request]) -> None:
+        news = []
         for request in list(updated):
             if (call := self.calls.get(request)) is None:
                 continue
@@ -107,11 +129,21 @@ class EngineLoop:
                 call.unfinished.discard(request)
             if request.error is not None or not call.unfinished:
                 self.abort(call)
-                call.events.put(True)
+                news.append(call)
             elif call.streaming:
-                call.events.put(False)
-                if call.scheduler is not self.shared:  # a stream of its own runs only while it is read
-                    self._pause(call.scheduler)
+                news.append(call)
+                if call.listener is None and call.scheduler is not self.shared:
+                    self._pause(call.scheduler)  # a stream of its own runs only while it is read
+        _announce(news)
+
+    def _fail_calls(self, calls: Collection[Call]) -> None:
+        for call in calls:
+            for request in call.unfinished:
+                request.error, request.finish_reason = self._failure, "error"
+            call.unfinished.clear()
+            call.scheduler = None
+        self.calls.clear()
+        _announce(calls)
 
     def _pause(self, scheduler: Scheduler | None) -> None:
         with contextlib.suppress(ValueError):
@@ -135,6 +167,17 @@ class EngineLoop:
         for request in list(scheduler.running or scheduler.waiting):
             scheduler.abort(request, error)
         self._notify([r for r, call in self.calls.items() if call.scheduler is scheduler and r.finish_reason])
+
+
+def _announce(calls: Collection[Call]) -> None:
+    heard = defaultdict[Listener, list[Call]](list)
+    for call in calls:
+        if call.listener is None:
+            call.events.put(not call.unfinished)
+        else:
+            heard[call.listener].append(call)
+    for listener, its_calls in heard.items():
+        listener(its_calls)
 
 
 def _no_room_for(num_tokens: int) -> MemoryError:

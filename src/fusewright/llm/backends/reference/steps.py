@@ -53,12 +53,13 @@ class TorchSteps:
         ):
             if (probe := item.request.probe) is None:
                 continue
-            out = probe.out[item.start : item.end]
             if probe.kind == "logprobs":
-                out.copy_(self._logprobs(hidden, item.request.tokens[item.start + 1 : item.end + 1]))
+                targets = item.request.tokens[item.start + 1 : item.end + 1]
+                probe.out[item.start : item.end] = self._logprobs(hidden, targets)
                 continue
-            for rows, part in zip(out.split(LOGITS_CHUNK), hidden.split(LOGITS_CHUNK), strict=True):
-                rows.copy_(self.projections.norm_logits(part))
+            for index, part in enumerate(hidden.split(LOGITS_CHUNK)):
+                start = item.start + index * LOGITS_CHUNK
+                probe.out[start : start + len(part)] = self.projections.norm_logits(part)
 
     def embed(self) -> Tensor:
         model = self.runner.model
