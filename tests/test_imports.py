@@ -5,14 +5,26 @@ import graphlib
 import re
 import sys
 import tomllib
+from itertools import chain
 
 from support import ROOT
 
 PACKAGE = ROOT / "src" / "fusewright"
 # A part imports only itself and the parts of earlier layers.
-LAYERS = ["runtime", "ops", "nn optim webgpu", "testing llm hf", "__init__", "bench", "cli", "__main__"]
+LAYERS = [
+    "runtime",
+    "ops",
+    "nn optim webgpu",
+    "testing llm hf",
+    "__init__",
+    "server",
+    "bench",
+    "cli",
+    "__main__",
+]
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts.split()}
 ONLY_FOR_BENCH = {"liger_kernel", "matplotlib", "vllm"}  # which does without them
+ONLY_INDIRECT = {"fusewright", "uvloop"}  # one extra includes another, and uvicorn finds its event loop
 
 
 def imports():
@@ -67,7 +79,8 @@ def test_the_engine_imports_only_itself_and_the_standard_library():
 
 def test_every_package_that_is_imported_is_declared():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
-    required = project["dependencies"] + project["optional-dependencies"]["webgpu"]
+    extras = [lines for name, lines in project["optional-dependencies"].items() if name != "dev"]
+    required = chain(project["dependencies"], *extras)
     declared = {re.match(r"[\w-]+", line)[0].replace("-", "_") for line in required}
     used = {name[0] for _, part, name in imports() if not (part == "bench" and name[0] in ONLY_FOR_BENCH)}
-    assert used - sys.stdlib_module_names - {"fusewright"} == declared
+    assert used - sys.stdlib_module_names - {"fusewright"} == declared - ONLY_INDIRECT

@@ -10,7 +10,7 @@ from rich.console import Console
 import fusewright
 from fusewright.bench.results import printable
 from fusewright.cli.errors import USER_ERRORS, report
-from fusewright.cli.parser import NUMERIC_OPTIONS
+from fusewright.cli.parser import NUMERIC_OPTIONS, loading_options
 from fusewright.cli.stdin import read_messages, read_prompt
 
 _COMMANDS = {"/help": "show this", "/reset": "start over", "/exit": "end the chat, as Ctrl-D does"}
@@ -89,16 +89,7 @@ def _load_model(args: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
     resolve(options, {"do_sample": True})  # validate before the download
     if sys.stderr.isatty():
         print(f"Loading {args.model}", file=sys.stderr)
-    llm = fusewright.load(
-        args.model,
-        device=args.device,
-        dtype=args.dtype,
-        quantize=args.quantize,
-        max_context=args.max_context,
-        tokenizer=args.tokenizer,
-        revision=args.revision,
-        cache_gib=args.cache_gib,
-    )
+    llm = fusewright.load(args.model, **loading_options(args))
     if llm.tokenizer is None:
         raise ValueError(f"{args.model} has no tokenizer; name one with --tokenizer")
     if args.no_think:

@@ -39,7 +39,7 @@ def build_parser() -> Parser:
     parser = Parser(prog="fusewright", description=fusewright.__doc__)
     parser.add_argument("--version", action="version", version=f"fusewright {fusewright.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for add_command in (_add_generate, _add_chat, _add_info, _add_check, _add_bench):
+    for add_command in (_add_generate, _add_chat, _add_serve, _add_info, _add_check, _add_bench):
         add_command(commands)
     return parser
 
@@ -60,6 +60,23 @@ def _add_chat(commands: Any) -> None:
     parser.set_defaults(run=("generate", "chat"))
     _add_loading_arguments(parser)
     _add_generation_arguments(parser)
+
+
+def _add_serve(commands: Any) -> None:
+    parser = commands.add_parser("serve", help="answer OpenAI's and Anthropic's clients over HTTP")
+    parser.set_defaults(run=("serve", "serve"))
+    _add_loading_arguments(parser)
+    add = parser.add_argument_group("serving").add_argument
+    add("--host", default="127.0.0.1", help="the address to listen on; only this machine's by default")
+    add("--port", type=int, default=8000, metavar="N", help="8000 by default; 0 takes a free one")
+    add("--api-key", metavar="KEY", help="that clients must send; FUSEWRIGHT_API_KEY by default")
+    add("--served-model-name", metavar="NAME", help="what clients call the model; MODEL by default")
+    help_text = "let web pages of this origin, such as http://localhost:3000, call; may be repeated"
+    add("--allow-origin", action="append", default=[], metavar="ORIGIN", help=help_text)
+    add("--max-batch", type=int, metavar="N", help="the most requests that decode together; 256 by default")
+    add("--max-queue", type=int, metavar="N", help="the most that wait for a place; 1024 by default")
+    add("--no-prefix-caching", action="store_true", help="never reuse another request's KV cache")
+    add("--replicas", type=int, metavar="N", help="run N engines, one on each GPU, with Ray Serve")
 
 
 def _add_info(commands: Any) -> None:
@@ -101,6 +118,12 @@ def _add_selection_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help=help_text)
     parser.add_argument("--shape", help="your own sizes for one NAME, such as 1,1536,8960")
     parser.add_argument("--dtype", action=_StoreDtype, choices=(*DTYPE_ALIASES.values(), *DTYPE_ALIASES))
+
+
+def loading_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The arguments of `load` that the flags below give."""
+    names = ("revision", "device", "dtype", "quantize", "max_context", "cache_gib", "tokenizer")
+    return {name: getattr(args, name) for name in names}
 
 
 def _add_loading_arguments(parser: argparse.ArgumentParser) -> None:

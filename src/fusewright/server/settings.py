@@ -1,0 +1,31 @@
+"""What a server is told at its start."""
+
+import ipaddress
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from fusewright.runtime.checks import Checks
+
+MAX_QUEUE = 1024  # choices that may wait for a place in the batch
+
+
+@dataclass(frozen=True)
+class Settings:
+    model_name: str
+    host: str = "127.0.0.1"
+    api_key: str | None = field(default_factory=lambda: os.getenv("FUSEWRIGHT_API_KEY") or None, repr=False)
+    allowed_origins: Sequence[str] = ()  # of web pages that may call the server, or "*"
+    max_queue: int = MAX_QUEUE
+
+    def __post_init__(self) -> None:
+        Checks("serve").integer("max_queue", self.max_queue, 0)
+        if self.api_key is not None and not (self.api_key and all("!" <= c <= "~" for c in self.api_key)):
+            raise ValueError("serve: the API key must be printable ASCII with no spaces, and not empty")
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
