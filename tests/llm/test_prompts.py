@@ -124,7 +124,8 @@ def test_a_rendered_chat_gets_one_start_token():
     ("template", "given", "text"),
     [
         (TURNS, message([{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]), "<s>user:ab</s>"),
-        (TURNS, call("{}"), "<s>assistant:</s>"),
+        ("{# tool_calls #}" + TURNS, call("{}"), "<s>assistant:</s>"),
+        (TURNS, message([{"type": "refusal", "refusal": "no"}], "assistant"), "<s>assistant:no</s>"),
         (TURNS, message("a", "developer"), "<s>system:a</s>"),
         ("{{ messages[0].role == 'developer' }}", message("a", "developer"), "True"),
         ("{{ 'tool_calls' in messages[0] }}", message("a", "assistant", tool_calls=None), "False"),
@@ -139,9 +140,24 @@ def test_openais_forms(template, given, text):
     assert rendered(template, [given]) == text
 
 
-def test_an_image_is_refused_and_not_dropped():
-    with pytest.raises(ValueError, match=r"content parts must be .* got .*image_url"):
-        rendered(TURNS, [message([{"type": "image_url", "image_url": {}}])])
+@pytest.mark.parametrize("role", ["user", "tool"])
+@pytest.mark.parametrize("kind", ["image_url", "image", "input_audio", "audio_url", "video"])
+def test_media_are_refused_and_not_dropped(role, kind):
+    with pytest.raises(ValueError, match=f"only text is supported.*{kind}"):
+        rendered(TURNS, [message([{"type": "text", "text": "a"}, {"type": kind, kind: {}}], role)])
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        (message("a", images=["aGk="]), "holds image input"),
+        (message([{"type": "text"}]), "content parts must be"),
+        (message(None, "assistant", tool_calls=[{"function": {}}]), "a tool call must be"),
+    ],
+)
+def test_a_bad_message_is_refused(given, cause):
+    with pytest.raises(ValueError, match=cause):
+        rendered(TURNS, [given])
 
 
 def test_tools_that_the_template_ignores_warn():

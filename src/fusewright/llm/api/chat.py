@@ -1,6 +1,6 @@
 """A conversation with a loaded model."""
 
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Mapping, Sequence
 from typing import Any, Protocol, Unpack
 
 from fusewright.llm.api.frontend import Frontend
@@ -8,7 +8,11 @@ from fusewright.llm.api.options import GenerateKwargs
 from fusewright.llm.api.outputs import Completion, Stream, TextRequest
 from fusewright.llm.engine.core import Engine
 from fusewright.llm.engine.pages import PageTable
+from fusewright.llm.text.prompts import is_chat
+from fusewright.llm.text.tool_prompt import Message
 from fusewright.runtime.checks import Checks
+
+Turn = str | Message | Sequence[Message]  # the user's text, or messages such as the results of tool calls
 
 
 class _Loaded(Protocol):
@@ -29,26 +33,24 @@ class Chat:
         self._frontend = llm._frontend
         self._pages: dict[Engine, PageTable] = {}  # of the last turn
 
-    def send(self, message: str, **options: Unpack[GenerateKwargs]) -> Completion:
+    def send(self, message: Turn, **options: Unpack[GenerateKwargs]) -> Completion:
         request, progress = self._start(message, options, streaming=False)
         for _ in progress:
             pass
         return Completion.of(request)
 
-    def stream(self, message: str, **options: Unpack[GenerateKwargs]) -> Stream:
+    def stream(self, message: Turn, **options: Unpack[GenerateKwargs]) -> Stream:
         return Stream(*self._start(message, options, streaming=True))
 
     def _start(
-        self, message: str, options: GenerateKwargs, *, streaming: bool
+        self, message: Turn, options: GenerateKwargs, *, streaming: bool
     ) -> tuple[TextRequest, Generator[None, None, None]]:
-        if not isinstance(message, str):
-            Checks("chat").fail("message", "be a string", type(message).__name__, TypeError)
-        frontend, question = self._frontend, {"role": "user", "content": message}
-        request = frontend.request([*self.messages, question], frontend.options(options))
-        return request, self._turn(question, request, frontend.engine(), streaming)
+        frontend, new = self._frontend, _as_messages(message)
+        request = frontend.request([*self.messages, *new], frontend.options(options))
+        return request, self._turn(new, request, frontend.engine(), streaming)
 
     def _turn(
-        self, question: Mapping[str, Any], request: TextRequest, engine: Engine, streaming: bool
+        self, new: list[Message], request: TextRequest, engine: Engine, streaming: bool
     ) -> Generator[None, None, None]:
         # The turn takes the pages away while it runs, so that two open streams never write to one.
         pages = self._pages.pop(engine, request.pages)
@@ -58,4 +60,23 @@ class Chat:
             yield from engine.run([request], streaming=streaming)
         finally:
             self._pages = {engine: pages}
-        self.messages += [question, {"role": "assistant", "content": Completion.of(request).text}]
+        self.messages += [*new, _answer(request)]
+
+
+def _as_messages(turn: Any) -> list[Message]:
+    if isinstance(turn, str):
+        return [{"role": "user", "content": turn}]
+    if not isinstance(turn, Mapping) and not is_chat(turn):
+        Checks("chat").fail(
+            "message", "be a string, a dict or a list of dicts", type(turn).__name__, TypeError
+        )
+    return [turn] if isinstance(turn, Mapping) else list(turn)
+
+
+def _answer(request: TextRequest) -> Message:
+    """Its text, which templates give back token for token, unless that loses its calls or markers."""
+    done = Completion.of(request)
+    assert done.message is not None and request.message is not None
+    if "tool_calls" in done.message or request.message.text_hides_reasoning:
+        return done.message
+    return {"role": "assistant", "content": done.text}

@@ -1,9 +1,10 @@
 """What `LLM` and `Chat` share: turning a prompt into a request, and choosing the engine that runs it."""
 
 import bisect
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from fusewright.llm.api.options import Options, resolve
@@ -11,7 +12,13 @@ from fusewright.llm.api.outputs import TextRequest
 from fusewright.llm.backends.device import DeviceModel
 from fusewright.llm.engine.core import Engine, forked_error
 from fusewright.llm.engine.loop import EngineLoop
+from fusewright.llm.engine.request import SamplingParams
+from fusewright.llm.text.answer_grammar import AnswerRules
+from fusewright.llm.text.answer_parser import AnswerParser
 from fusewright.llm.text.detokenizer import IncrementalDetokenizer
+from fusewright.llm.text.formats import AnswerSyntax
+from fusewright.llm.text.grammar import GrammarCompiler
+from fusewright.llm.text.message_reader import MessageReader
 from fusewright.llm.text.prompts import PROGRAM_ROLES, Prompt, PromptProcessor, is_chat
 from fusewright.runtime.checks import Checks
 
@@ -68,41 +75,89 @@ class Frontend:
         return resolve(kwargs, self.generation_config, self.prompts.vocab_size)
 
     def encode(self, prompt: Prompt, options: Options) -> list[int]:
-        return self.prompts.encode(
-            prompt,
-            options.chat_template_kwargs,
-            allow_special_tokens=options.allow_special_tokens,
-            # Special tokens that are kept in answers go back to the model as it wrote them.
-            trusted_roles=PROGRAM_ROLES if options.skip_special_tokens else (*PROGRAM_ROLES, "assistant"),
-        )
-
-    def warm_text(self) -> None:
-        """Build the tables that the first request with a grammar would."""
-        if self.prompts.tokenizer is not None:
-            self.prompts.token_bytes(0)
+        return self.prompts.encode(prompt, options.chat_template_kwargs, **_chat_options(prompt, options))
 
     def request(self, prompt: Prompt, options: Options, index: int = 0) -> TextRequest:
-        prompts, engine = self.prompts, self.engine()
+        prompts, engine, chat = self.prompts, self.engine(), None
         if options.stop:
             prompts.require_tokenizer("stop")
-        tokens = self.encode(prompt, options)
-        detokenizer = stop_checker = None
-        if prompts.tokenizer is not None:
-            tokenizer = prompts.require_tokenizer("text")
-            continued = not is_chat(prompt) or options.chat_template_kwargs.get("continue_final_message")
-            context = tokens if continued else ()  # a new message opens without a space
-            new = partial(
-                IncrementalDetokenizer, tokenizer, options.stop, context, options.skip_special_tokens
-            )
-            detokenizer, stop_checker = new(), _stop_checker(new()) if options.stop else None
+        if is_chat(prompt):
+            chat = prompts.encode_chat(prompt, options.chat_template_kwargs, **_chat_options(prompt, options))
+        tokens, syntax = (self.encode(prompt, options), None) if chat is None else (chat.ids, chat.syntax)
         max_new_tokens = self._max_new_tokens(len(tokens), options)
         if max_new_tokens:  # one that the caller has not set ends where the cache does
             needed = len(tokens) + (0 if options.max_new_tokens is None else max_new_tokens - 1)
             max_new_tokens = min(max_new_tokens, self.require_cache(engine, needed) + 1 - len(tokens))
-        params = options.params(index)
-        if self._end_of_turn is not None and is_chat(prompt) and not options.ignore_eos:
-            params = replace(params, stop_token_ids=params.stop_token_ids | {self._end_of_turn})
-        return TextRequest(tokens, max_new_tokens, params, stop_checker, detokenizer, is_chat(prompt))
+        params, tools = options.params(index), options.tools
+        if syntax is not None:
+            params = self._chat_params(params, options, syntax)
+            if tools is not None and tools.choice == "none":
+                syntax, tools = syntax._replace(calls=None), None
+        grammar = None
+        if options.constraint is not None or (tools is not None and tools.is_enforced):
+            params = replace(params, stop_token_ids=params.stop_token_ids | {self._grammars.end_token})
+            rules = AnswerRules(syntax or AnswerSyntax(), options.constraint, tools)
+            grammar = self._grammars.matcher(rules, params.stop_token_ids)
+        request = TextRequest(
+            tokens, max_new_tokens, params, *self._readers(tokens, options, syntax, params.seed)
+        )
+        request.grammar = grammar
+        if chat is not None and engine.loop.pool.allocator.state_pages:
+            request.message_ends = prompts.message_ends(chat, self._end_tokens)
+        return request
+
+    @cached_property
+    def _end_tokens(self) -> list[int]:
+        """The tokenizer's, and then the checkpoint's."""
+        own = self.prompts.require_tokenizer("structured output").inner.eos_token_id
+        stored = self.options({"seed": 0}).sampling.stop_token_ids
+        return [token for token in (own, *sorted(stored)) if token is not None]
+
+    @cached_property
+    def _grammars(self) -> GrammarCompiler:
+        if not self._end_tokens:
+            raise ValueError("structured output needs an end token, and this model has none")
+        tokenizer = self.prompts.require_tokenizer("structured output")
+        return GrammarCompiler(tokenizer, self.prompts.vocab_size, self._end_tokens[0])
+
+    def _chat_params(self, params: SamplingParams, options: Options, syntax: AnswerSyntax) -> SamplingParams:
+        added, ends = self.prompts.added_tokens, [self._end_of_turn]
+        if syntax.calls is not None and options.tools is not None:
+            ends.append(added.get(syntax.calls.end_token))
+            if options.tools.choice == "none" and syntax.calls.open in added:
+                params = replace(
+                    params, logit_bias={**params.logit_bias, added[syntax.calls.open]: -math.inf}
+                )
+        if options.ignore_eos:
+            return params
+        return replace(params, stop_token_ids=params.stop_token_ids.union(t for t in ends if t is not None))
+
+    def _readers(
+        self, tokens: list[int], options: Options, syntax: AnswerSyntax | None, seed: int
+    ) -> tuple[Callable[[int], bool] | None, IncrementalDetokenizer | None, MessageReader | None]:
+        """Of the new tokens: for stop strings, for the text, and for the message."""
+        if self.prompts.tokenizer is None:
+            return None, None, None
+        tokenizer, skips, message = self.prompts.require_tokenizer("text"), options.skip_special_tokens, None
+        # A new message opens without a space, unless a grammar has asked for one.
+        is_continued = syntax is None or options.chat_template_kwargs.get("continue_final_message")
+        context = tokens if is_continued or options.constraint else ()
+        new = partial(IncrementalDetokenizer, tokenizer, options.stop, context, skips)
+        if syntax is not None:
+            tools, markers = (
+                options.tools,
+                {self.prompts.added_tokens.get(marker) for marker in syntax.markers},
+            )
+            # With the prompt in their seed, the ids of calls differ from turn to turn.
+            parser = (
+                AnswerParser(syntax, tools.schemas, hash((seed, *tokens)))
+                if tools
+                else AnswerParser(syntax, {})
+            )
+            message = MessageReader(
+                parser, tokenizer, tokenizer.special_tokens.keys() & markers if skips else (), new
+            )
+        return _stop_checker(new()) if options.stop else None, new(), message
 
     def require_cache(self, engine: Engine, positions: int) -> int:
         """Raise unless one sequence of that length fits `cache_gib`. Returns the longest that does."""
@@ -130,6 +185,17 @@ class Frontend:
                 f" {options.max_length}; set max_new_tokens"
             )
         return min(room, options.max_length - prompt_length)
+
+
+def _chat_options(prompt: Prompt, options: Options) -> dict[str, Any]:
+    if options.tools is not None and not is_chat(prompt):
+        raise ValueError("tools need a prompt that is a list of messages")
+    return {
+        "tools": None if options.tools is None else options.tools.definitions,
+        "allow_special_tokens": options.allow_special_tokens,
+        # Special tokens that are kept in answers go back to the model as it wrote them.
+        "trusted_roles": PROGRAM_ROLES if options.skip_special_tokens else (*PROGRAM_ROLES, "assistant"),
+    }
 
 
 def _stop_checker(detokenizer: IncrementalDetokenizer) -> Callable[[int], bool]:

@@ -11,6 +11,8 @@ from typing import Any, TypedDict
 import torch
 
 from fusewright.llm.engine.request import MAX_TOP_LOGPROBS, SamplingParams
+from fusewright.llm.text.schemas import Constraint, check_constraint
+from fusewright.llm.text.tools import Tools, check_tools
 from fusewright.ops.sample.filters import Filters
 from fusewright.runtime.checks import Checks
 
@@ -43,6 +45,12 @@ class GenerateKwargs(TypedDict, total=False):
     skip_special_tokens: bool | None
     allow_special_tokens: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
+    json_schema: Mapping[str, Any] | str | type | None
+    regex: str | None
+    grammar: str | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
 
 
 @dataclass(frozen=True)
@@ -56,6 +64,8 @@ class Options:
     allow_special_tokens: bool
     ignore_eos: bool
     chat_template_kwargs: Mapping[str, Any]
+    constraint: Constraint | None
+    tools: Tools | None
 
     def params(self, index: int) -> SamplingParams:
         """Each prompt of a batch has its own random stream, whichever row and moment it gets."""
@@ -107,11 +117,16 @@ def resolve(
         check.fail(stop_name, "be a string or a list of strings", repr(stop), TypeError)
     if "" in stop:
         check.fail(stop_name, "hold no empty string", repr(stop))
-    for name in ("ignore_eos", "skip_special_tokens", "allow_special_tokens"):
+    for name in ("ignore_eos", "skip_special_tokens", "allow_special_tokens", "parallel_tool_calls"):
         if not isinstance(given.get(name, False), bool):
             check.fail(name, "be True or False", repr(given[name]), TypeError)
     if not isinstance(template := given.get("chat_template_kwargs", {}), Mapping):
         check.fail("chat_template_kwargs", "be a dict", type(template).__name__, TypeError)
+    tools = check_tools(
+        given.get("tools", ()), given.get("tool_choice", "auto"), given.get("parallel_tool_calls", True)
+    )
+    if tools is not None and template.get("tools"):
+        raise ValueError("tools are given both as an option and in chat_template_kwargs")
 
     eos_ids = stored.get("eos_token_id", ())
     eos_ids = [eos_ids] if isinstance(eos_ids, numbers.Integral) else eos_ids
@@ -137,6 +152,8 @@ def resolve(
         allow_special_tokens=given.get("allow_special_tokens", False),
         ignore_eos=given.get("ignore_eos", False),
         chat_template_kwargs=template,
+        constraint=check_constraint(given),
+        tools=tools,
     )
 
 

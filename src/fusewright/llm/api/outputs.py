@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, Self
 from fusewright.llm.engine.request import FinishReason, Request, SamplingParams
 from fusewright.llm.text.detokenizer import IncrementalDetokenizer
 from fusewright.llm.text.message import MessagePart, join_parts
+from fusewright.llm.text.message_reader import MessageReader
 
 
 class Delta(NamedTuple):
@@ -26,11 +27,10 @@ class TextRequest(Request):
     def __init__(
         self, prompt: list[int], max_new_tokens: int, params: SamplingParams,
         stop_checker: Callable[[int], bool] | None, detokenizer: IncrementalDetokenizer | None,
-        is_chat: bool,
+        message: MessageReader | None,
     ) -> None:  # fmt: skip
         super().__init__(prompt, max_new_tokens, params, stop_checker=stop_checker)
-        self.detokenizer = detokenizer
-        self.parts: list[MessagePart] | None = [] if is_chat else None
+        self.detokenizer, self.message = detokenizer, message
         self.num_read = 0  # tokens
         self._is_flushed = False
 
@@ -40,13 +40,12 @@ class TextRequest(Request):
         new, is_last = self.tokens[self.prompt_length + start :], finish_reason is not None
         self.num_read += len(new)
         text, parts, detokenizer = "", [], self.detokenizer
-        if detokenizer is not None and (new or is_last) and not (self._is_flushed or detokenizer.stopped):
-            known = len(detokenizer.text)
-            detokenizer.extend([t for t in new if t not in self.params.stop_token_ids], last=is_last)
+        if detokenizer is not None and (new or is_last) and not self._is_flushed:
+            known, shown = len(detokenizer.text), [t for t in new if t not in self.params.stop_token_ids]
+            detokenizer.extend(shown, last=is_last)
             text, self._is_flushed = detokenizer.text[known:], is_last
-            if text and self.parts is not None:
-                parts = [MessagePart("content", text)]
-                self.parts += parts
+            if self.message is not None:
+                parts = self.message.feed(shown, text, finish_reason)
         return Delta(text, parts, new, *self.logprobs_from(start), finish_reason)
 
     def logprobs_from(self, start: int) -> tuple[list[float] | None, list[dict[int, float]] | None]:
@@ -75,7 +74,7 @@ class Completion:
     def of(request: TextRequest) -> "Completion":
         assert request.finish_reason == "stop" or request.finish_reason == "length"
         request.read()
-        detokenizer = request.detokenizer
+        detokenizer, message = request.detokenizer, request.message
         return Completion(
             None if detokenizer is None else detokenizer.text,
             request.output_tokens,
@@ -84,8 +83,9 @@ class Completion:
             prompt_tokens=request.prompt_length,
             cached_tokens=request.num_cached or 0,
             steps=request.num_read,
-            message=None if request.parts is None else join_parts(request.parts),
+            message=None if message is None else join_parts(message.parser.parts),
             stop_string=None if detokenizer is None else detokenizer.stop_string,
+            reasoning_tokens=0 if message is None else message.count_reasoning(request.output_tokens),
         )
 
 

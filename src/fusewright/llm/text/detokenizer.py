@@ -1,6 +1,6 @@
 """Tokens to text as they arrive, without broken characters or the start of a stop string."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from fusewright.llm.text.stop_strings import StopStrings
 from fusewright.llm.text.tokenizer import Tokenizer
@@ -19,10 +19,11 @@ class IncrementalDetokenizer:
         stop: Sequence[str],
         prompt: Sequence[int] = (),
         skip_special_tokens: bool = True,
+        kept: Collection[int] = (),  # special tokens that are not skipped
     ) -> None:
         self.text = ""
-        self._window = _DecodeWindow(tokenizer, prompt, skip_special_tokens)
-        self._stop = StopStrings(stop) if stop else None
+        self._window = _DecodeWindow(tokenizer, prompt, skip_special_tokens, kept)
+        self._stop, self._kept = StopStrings(stop) if stop else None, kept
         self._skipped = tokenizer.special_tokens if skip_special_tokens else {}
 
     @property
@@ -39,7 +40,7 @@ class IncrementalDetokenizer:
             self.text += window.advance(tokens, last=last)
             return
         for index, token in enumerate(tokens):
-            if token in self._skipped:
+            if token in self._skipped and token not in self._kept:
                 self.text += stop.feed(window.advance(tokens[start:index]), window.tentative())
                 self.text += stop.feed_skipped(self._skipped[token])
                 start = index + 1
@@ -53,8 +54,10 @@ class _DecodeWindow:
     invalid byte turns its whole run of byte tokens into U+FFFD, so a run is settled only once it has ended.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special_tokens: bool) -> None:
-        self._tokenizer, self._skip_special_tokens = tokenizer, skip_special_tokens
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special_tokens: bool, kept: Collection[int]
+    ) -> None:
+        self._tokenizer, self._skip_special_tokens, self._kept = tokenizer, skip_special_tokens, kept
         self._prompt = self._window = self._tail(prompt)
         self._byte_run: list[int] = []
         self._offset: int | None = None  # of the window's unread text; None until some has been read
@@ -107,9 +110,12 @@ class _DecodeWindow:
         return list(tokens[start:])
 
     def _ends_byte_run(self, token: int) -> bool:
-        return self._tokenizer.ends_byte_run(token, self._skip_special_tokens)
+        return token in self._kept or self._tokenizer.ends_byte_run(token, self._skip_special_tokens)
 
     def _decode(self, tokens: list[int]) -> str:
+        if self._kept:
+            special = self._tokenizer.special_tokens
+            return self._tokenizer.decode([t for t in tokens if t in self._kept or t not in special], False)
         return self._tokenizer.decode(tokens, self._skip_special_tokens)
 
 

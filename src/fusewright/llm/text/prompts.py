@@ -1,11 +1,13 @@
 """The three kinds of prompt, turned into checked token ids."""
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from fusewright.llm.text.chat_template import DATA_KWARGS, ChatTemplate, Message
+from fusewright.llm.text.chat_template import DATA_KWARGS, ChatTemplate
 from fusewright.llm.text.escaping import SpecialTokenEscaper
+from fusewright.llm.text.formats import HERMES, AnswerSyntax, find_reasoning_format, find_tool_format
 from fusewright.llm.text.tokenizer import Tokenizer
+from fusewright.llm.text.tool_prompt import Message
 from fusewright.runtime.checks import INTEGERS
 
 Prompt = str | Sequence[int] | Sequence[Message]
@@ -20,6 +22,12 @@ class PromptTooLongError(ValueError):
     """The prompt does not fit the context."""
 
 
+class ChatPrompt(NamedTuple):
+    ids: list[int]
+    syntax: AnswerSyntax
+    question: Callable[[], str | None]  # renders up to the last user message, if others follow it
+
+
 def is_chat(prompt: Any) -> bool:
     return isinstance(prompt, (list, tuple)) and bool(prompt) and isinstance(prompt[0], Mapping)
 
@@ -31,22 +39,59 @@ class PromptProcessor:
         self.tokenizer, self.vocab_size, self.max_context = tokenizer, vocab_size, max_context
         self._tokenizer = None if tokenizer is None else Tokenizer(tokenizer)
         self._escaper = None if self._tokenizer is None else SpecialTokenEscaper(self._tokenizer)
+        self.added_tokens: dict[str, int] = {} if tokenizer is None else dict(tokenizer.get_added_vocab())
 
-    def encode(
-        self,
-        prompt: Any,
-        template_kwargs: Mapping[str, Any],
-        *,
-        allow_special_tokens: bool = False,
-        trusted_roles: Collection[str] = PROGRAM_ROLES,
-    ) -> list[int]:
-        """Special tokens in messages stay text, except in `trusted_roles` or with `allow_special_tokens`."""
+    def encode(self, prompt: Any, template_kwargs: Mapping[str, Any], **chat_options: Any) -> list[int]:
         if is_chat(prompt):
-            prompt = self._encode_chat(prompt, template_kwargs, allow_special_tokens, trusted_roles)
-        elif isinstance(prompt, str):
+            return self.encode_chat(prompt, template_kwargs, **chat_options).ids
+        if isinstance(prompt, str):
             self._check_text(prompt)
             prompt = self.require_tokenizer("a text prompt").encode_prompt(prompt)
         return self.check_ids(prompt)
+
+    def encode_chat(
+        self, given: Sequence[Any], kwargs: Mapping[str, Any], *, tools: list[dict[str, Any]] | None = None,
+        allow_special_tokens: bool = False, trusted_roles: Collection[str] = PROGRAM_ROLES,
+    ) -> ChatPrompt:  # fmt: skip
+        """Special tokens in messages stay text, except in `trusted_roles` or with `allow_special_tokens`."""
+        tokenizer, escaper = self.require_tokenizer("a chat prompt"), self._escaper
+        template = ChatTemplate(tokenizer.inner, kwargs, tools)
+        messages = list(map(template.normalize, given))
+        text = template.render(messages, kwargs, tools)
+        self._check_text(text)
+        template.warn_of_ignored(messages, kwargs, text)
+        is_opened = bool(kwargs.get("continue_final_message")) and messages[-1]["role"] == "assistant"
+        syntax = self._answer_syntax(template, text, str(messages[-1]["content"]) if is_opened else "", tools)
+
+        encode: Callable[[str], list[int]] = tokenizer.encode
+        if escaper is not None and not allow_special_tokens:
+            escaped = [m if m["role"] in trusted_roles else escaper.escape(m) for m in messages]
+            if is_opened:
+                escaped[-1] = messages[-1]  # the program's own opening of the answer
+            data = {name: kwargs[name] for name in DATA_KWARGS if name in kwargs}
+            escaped_data, escaped_tools = escaper.escape((data, tools))
+            if (escaped, escaped_data, escaped_tools) != (messages, data, tools):
+                messages, kwargs, tools = escaped, {**kwargs, **escaped_data}, escaped_tools
+                text, encode = template.render(messages, kwargs, tools), escaper.encode
+
+        def question() -> str | None:
+            count = max((i + 1 for i, m in enumerate(messages) if m["role"] == "user"), default=len(messages))
+            settings = {**kwargs, "continue_final_message": False}
+            return None if count == len(messages) else template.render(messages[:count], settings, tools)
+
+        return ChatPrompt(self.check_ids(encode(text)), syntax, question)
+
+    def message_ends(self, prompt: ChatPrompt, end_tokens: Collection[int]) -> list[int]:
+        """Where a later prompt is likely to branch off: after the first message, and after the last.
+
+        Also after the last question, since templates drop the reasoning from there on once another is asked.
+        """
+        ends = [position for position, token in enumerate(prompt.ids, 1) if token in end_tokens]
+        wanted = [*ends[:1], *ends[-1:]]
+        if ends and (question := prompt.question()) is not None:
+            spellings = (self.decode([token], False) for token in {prompt.ids[end - 1] for end in ends})
+            wanted += ends[: sum(map(question.count, spellings))][-1:]
+        return sorted(set(wanted))
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return self.require_tokenizer("text").decode(ids, skip_special_tokens)
@@ -80,26 +125,18 @@ class PromptProcessor:
             raise ValueError(f"{what} needs a tokenizer, and this model has none; pass tokenizer= to load")
         return self._tokenizer
 
-    def _encode_chat(
-        self, given: Sequence[Any], kwargs: Mapping[str, Any], allow_special: bool, trusted: Collection[str]
-    ) -> list[int]:
-        tokenizer, escaper = self.require_tokenizer("a chat prompt"), self._escaper
-        template = ChatTemplate(tokenizer.inner, kwargs)
-        messages = list(map(template.normalize, given))
-        text = template.render(messages, kwargs)
-        self._check_text(text)
-        template.warn_of_ignored(messages, kwargs, text)
-        if escaper is None or allow_special:
-            return tokenizer.encode(text)
-
-        escaped = [m if m["role"] in trusted else escaper.escape(m) for m in messages]
-        if kwargs.get("continue_final_message") and messages[-1]["role"] == "assistant":
-            escaped[-1] = messages[-1]  # the program's own opening of the answer
-        data = {name: kwargs[name] for name in DATA_KWARGS if name in kwargs}
-        escaped_data = escaper.escape(data)
-        if (escaped, escaped_data) == (messages, data):
-            return tokenizer.encode(text)
-        return escaper.encode(template.render(escaped, {**kwargs, **escaped_data}))
+    def _answer_syntax(self, template: ChatTemplate, prompt: str, opening: str, tools: Any) -> AnswerSyntax:
+        """`opening` is what the program has written of the answer."""
+        calls = None if tools is None else find_tool_format(template.source) or HERMES
+        reasoning, prompt = find_reasoning_format(template.source, self.added_tokens), prompt.rstrip()
+        if reasoning is not None:
+            if prompt.endswith(reasoning.open) or opening.rfind(reasoning.open) > opening.rfind(
+                reasoning.close
+            ):
+                return AnswerSyntax(reasoning, True, calls)
+            if opening or prompt.endswith(reasoning.close):
+                reasoning = None
+        return AnswerSyntax(reasoning, False, calls)
 
     def _check_length(self, length: int) -> None:
         if length == 0:

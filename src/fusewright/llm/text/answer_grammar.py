@@ -1,0 +1,99 @@
+"""The grammar of a whole answer: its reasoning, which is free, and then its text or its tool calls."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from llguidance import regex_to_lark
+
+from fusewright.llm.text.argument_grammars import ARGUMENT_GRAMMARS
+from fusewright.llm.text.formats import AnswerSyntax, ToolFormat
+from fusewright.llm.text.lark import TEXT, Lark, either, literal
+from fusewright.llm.text.schemas import Constraint, types_of
+from fusewright.llm.text.tools import Function, Tools
+
+Validate = Callable[[str], str]  # gives what is wrong with a grammar, or the empty string
+
+
+class AnswerRules(NamedTuple):
+    """All that a grammar depends on, and so the key of their cache."""
+
+    syntax: AnswerSyntax
+    constraint: Constraint | None
+    tools: Tools | None  # None unless it may call them
+
+
+def answer_grammar(rules: AnswerRules, special: Mapping[str, int], validate: Validate) -> str:
+    """In llguidance's JSON form, since the caller's own grammar has its own names and `%ignore`."""
+    (syntax, constraint, tools), options, nested = rules, [], []
+    lark = Lark({marker: special[marker] for marker in syntax.markers if marker in special})
+    if tools is not None and (calls := syntax.calls) is not None:
+        functions = [_call(lark, calls, f, index, validate) for index, f in enumerate(tools.callable)]
+        after_open, opening = _calls(lark, calls, either(functions), tools.parallel), lark.syntax(calls.open)
+        is_free = tools.choice == "auto" and constraint is None
+        if calls.is_bare:
+            options += [f"({opening})? {after_open}", *[r"/(?s:\s*[^{\s].*)/"] * is_free]
+        elif is_free:
+            options += [f"{lark.until(calls.open)} {after_open}", TEXT]
+        else:
+            options += [f"{opening} {after_open}"]
+    if constraint is not None and (tools is None or tools.choice == "auto"):
+        kind, source = constraint
+        if kind == "json_schema":
+            options.append(lark.json(json.loads(source)))
+        elif kind == "regex":
+            options.append(f"/{regex_to_lark(source, 'd')}/")
+        else:
+            options.append("@own")
+            nested.append({"name": "own", "lark_grammar": source})
+    lark.rule(f"{_reasoning(lark, syntax)} {either(options)}", "start")
+    # Where only one text can follow, llguidance allows only the tokens that the model has learnt for it.
+    # But the spelling of a special token would get that token, which the grammar then refuses.
+    spelled = f"{lark} {nested}".replace("\\", "")
+    if any(spelling in spelled for spelling in special):
+        lark.add('%llguidance {"no_forcing": true}')
+    return json.dumps({"grammars": [{"lark_grammar": str(lark)}, *nested]})
+
+
+def _reasoning(lark: Lark, syntax: AnswerSyntax) -> str:
+    if syntax.reasoning is None:
+        return ""
+    rest = rf"{lark.until(syntax.reasoning.close)} /\n{{1,2}}/?"
+    return rest if syntax.starts_in_reasoning else f"({lark.syntax(syntax.reasoning.open)} {rest})?"
+
+
+def _calls(lark: Lark, calls: ToolFormat, functions: str, parallel: bool) -> str:
+    """All of an answer's, from after the first opening marker."""
+    call, close = lark.rule(functions), lark.syntax(calls.close)
+    if calls.is_list:
+        return f'/ ?\\[/ {call} {f"""(", " {call})*""" * parallel} "]" {close}'
+    another = f"({literal(calls.between)} {lark.syntax(calls.open)} {call} {close})*"
+    return f"{call} {close} {another * (parallel and not calls.is_bare)}"
+
+
+def _call(lark: Lark, calls: ToolFormat, function: Function, index: int, validate: Validate) -> str:
+    """A function that is not strict is held to its arguments' names and types, if no more can be enforced."""
+    schema, (prefix, infix, suffix) = function.schema, calls.pieces
+    for attempt in (schema,) if function.is_strict else (schema, _outline(schema)):
+        own = Lark(lark.markers, f"f{index}")
+        try:
+            arguments = ARGUMENT_GRAMMARS[calls.syntax](own, attempt, function.is_strict).build()
+            name = own.rule(f"{own.syntax(prefix + function.name + infix)} {arguments} {own.syntax(suffix)}")
+            error = validate(f"start: {name}\n{own}")
+        except ValueError as refusal:
+            error = str(refusal)
+        except (TypeError, AttributeError, KeyError):  # a keyword's value is not of its type
+            error = validate(f"start: %json {function.parameters}") or "it is not a valid schema"
+        except RecursionError:
+            error = "its references are nested too deep"
+        if not error:
+            lark.add(str(own))
+            return name
+    raise ValueError(f"the parameters of the tool {function.name!r} can't be enforced: {error}")
+
+
+def _outline(schema: Mapping[str, Any]) -> dict[str, Any]:
+    types = {
+        key: {"type": sorted(types_of(value, schema))} for key, value in schema.get("properties", {}).items()
+    }
+    return {"type": "object", "properties": types, "required": schema.get("required", [])}
