@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 
 import fusewright as fw
@@ -40,6 +41,19 @@ def assert_right(op, *args, **kwargs):
     with kernels():
         comparison = fw.testing.compare(op, *args, **kwargs)
     assert comparison, str(comparison)
+
+
+def round_bfloat16_as_a_gpu_does(monkeypatch):
+    """For kernels that only convert to and from bfloat16, this makes the interpreter exact."""
+    from triton.runtime import interpreter
+
+    def convert(bits, source, target, rounding):
+        if target.is_bf16():
+            return torch.tensor(np.asarray(bits).view(np.float32)).bfloat16().view(torch.uint16).numpy()
+        return bits.astype(np.uint32) << 16 if source.is_bf16() else others(bits, source, target, rounding)
+
+    others = interpreter._convert_float
+    monkeypatch.setattr(interpreter, "_convert_float", convert)
 
 
 def python(*arguments, stdin=None, **env):

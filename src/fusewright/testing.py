@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fusewright.ops.fourier_derivatives import fourier_derivatives
+from fusewright.ops.gated_delta_rule import gated_delta_rule
 from fusewright.ops.sample import sample
 from fusewright.ops.sample.filters import Filters
 from fusewright.ops.sample.reference import sorted_weights
@@ -91,6 +92,8 @@ def compare(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Comparison:
         exact = _outputs_and_grads(op, args, kwargs, float64=True)
     missing = torch.empty(0, dtype=torch.bool)
     ulps = 32 if op is fourier_derivatives else 8  # its matmuls keep 22 of float32's 24 bits
+    if op is gated_delta_rule and ours["output 0"].dtype == torch.bfloat16:
+        ulps = 2**16  # the float32 state is a sum of bfloat16 products, so its floor is one ULP of those
     return Comparison(
         tuple(
             Difference.between(name, ours.get(name, missing), plain[name], exact[name], ulps)

@@ -79,11 +79,14 @@ def random_shape(spec, draw):
     most = {"batch": 3, "heads": 3, "kv_heads": 3, "streams": 16, "inputs": 4, "depth": 4, "channels": 64}
     most |= {"frequencies": 70, "width": 128, "outputs": 5} if "depth" in spec.dims else {}
     most |= {"tokens": 20} if {"streams", "heads"} & set(spec.dims) else {}
+    most |= {"tokens": 70} if "k_dim" in spec.dims else {}
+    most |= {"k_heads": 2, "v_heads": 2, "k_dim": 128, "v_dim": 128, "taps": 8}
     sizes = {dim: round(most.get(dim, 300) ** draw.random()) for dim in spec.dims}
     for dim in {"keys", "classes", "width", "streams"} & set(sizes):
         sizes[dim] = max(sizes[dim], 3)
     derived = {
         "heads": lambda: sizes["heads"] * sizes["kv_heads"],
+        "v_heads": lambda: sizes["v_heads"] * sizes["k_heads"],
         "channels": lambda: 2 * sizes["channels"] + 2,
         "rotated": lambda: 2 * draw.randint(1, sizes["channels"]),
         "k": lambda: draw.randint(1, sizes["width"]),

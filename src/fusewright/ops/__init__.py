@@ -9,6 +9,7 @@ from fusewright.ops.cross_entropy import cross_entropy
 from fusewright.ops.ffn import ffn
 from fusewright.ops.fourier_features import fourier_features
 from fusewright.ops.gate_up_swiglu import gate_up_swiglu
+from fusewright.ops.gated_delta_rule import gated_delta_rule
 from fusewright.ops.linear_cross_entropy import linear_cross_entropy
 from fusewright.ops.linear_gelu import linear_gelu
 from fusewright.ops.mhc_post import mhc_post
@@ -18,6 +19,7 @@ from fusewright.ops.quantized_linear import QuantizedWeight, dequantize, quantiz
 from fusewright.ops.rms_norm import rms_norm
 from fusewright.ops.rope import rope
 from fusewright.ops.sample import sample
+from fusewright.ops.short_conv import short_conv
 from fusewright.ops.sinkhorn import sinkhorn
 from fusewright.ops.stream_mix import stream_mix
 from fusewright.ops.swiglu import swiglu
@@ -33,6 +35,7 @@ __all__ = [
     "ffn",
     "fourier_features",
     "gate_up_swiglu",
+    "gated_delta_rule",
     "linear_cross_entropy",
     "linear_gelu",
     "mhc_post",
@@ -43,6 +46,7 @@ __all__ = [
     "rms_norm",
     "rope",
     "sample",
+    "short_conv",
     "sinkhorn",
     "specs",
     "stream_mix",

@@ -7,9 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusewright.llm.backends.paged_kv import LayerState, PagedKV
-from fusewright.llm.backends.reference.projections import apply_norm
 from fusewright.llm.engine.runner import WorkItem
 from fusewright.llm.models.weights import GatedDelta, ShortConv
+from fusewright.ops.gated_delta_rule import reference as delta_rule
+from fusewright.ops.rms_norm import rms_norm
+from fusewright.ops.short_conv.reference import convolve
 from fusewright.runtime.layout import upcast
 
 
@@ -17,31 +19,23 @@ def gated_delta(
     kv: PagedKV, items: Sequence[WorkItem], qkv: Tensor, z: Tensor, b: Tensor, a: Tensor, layer: GatedDelta
 ) -> Tensor:
     spec, outputs = layer.spec, []
-    beta, decay = (
-        upcast(b).sigmoid(),
-        (-upcast(layer.a_log).exp() * F.softplus(upcast(a) + layer.dt_bias)).exp(),
-    )
+    g, beta = -upcast(layer.a_log).exp() * F.softplus(upcast(a) + layer.dt_bias), upcast(b).sigmoid()
     for rows, start, source, target in _segments(kv, items, layer.cache_index):
         mixed = F.silu(_convolve(qkv[rows], start, source, target, layer.conv, None))
         q, k, v = mixed.split((spec.k_size, spec.k_size, spec.v_size), 1)
         q, k = (x.unflatten(1, (-1, spec.k_head_dim)) for x in (q, k))
-        q, k = (
-            (x * (x.square().sum(2, True) + 1e-6).rsqrt()).repeat_interleave(
-                spec.num_v_heads // spec.num_k_heads, 1
+        inputs = q, k, v.unflatten(1, (-1, spec.v_head_dim)), g[rows], beta[rows]
+        before, after = (x.matrix.view(-1, spec.k_head_dim, spec.v_head_dim) for x in (source, target))
+        if start and len(mixed) == 1:
+            out = delta_rule.step(*[x[0] for x in inputs], after.copy_(before))[None]
+        else:
+            (out,), (state,) = delta_rule.gated_delta_rule(
+                *[x[None] for x in inputs], before[None] if start else None
             )
-            for x in (q, k)
-        )
-        v = v.unflatten(1, (-1, spec.v_head_dim))
-        state = source.matrix.view(-1, spec.k_head_dim, spec.v_head_dim)
-        state = state if start else torch.zeros_like(state)
-        for q_t, k_t, v_t, beta_t, decay_t in zip(q, k, v, beta[rows], decay[rows], strict=True):
-            state = state * decay_t[:, None, None]
-            delta = (v_t[:, None] - k_t[:, None] @ state) * beta_t[:, None, None]
-            state += k_t[:, :, None] * delta
-            outputs.append((q_t[:, None] @ state)[:, 0] * spec.k_head_dim**-0.5)
-        target.matrix.copy_(state.flatten())
-    out = apply_norm(torch.stack(outputs).to(z.dtype), layer.out_norm).flatten(1)
-    return out * F.silu(z)
+            after.copy_(state)
+        outputs.append(out)
+    out = rms_norm(torch.cat(outputs), upcast(layer.out_norm.weight), layer.out_norm.eps).flatten(1)
+    return (out * F.silu(upcast(z))).to(z.dtype)
 
 
 def short_conv(kv: PagedKV, items: Sequence[WorkItem], bcx: Tensor, layer: ShortConv) -> Tensor:
@@ -80,5 +74,4 @@ def _convolve(
     history[: max(width - 1 - start, 0)] = 0
     padded = torch.cat((history, x))
     target.conv.copy_(padded[-width:].roll(end, 0))
-    out = (padded.unfold(0, width, 1) * weight[:, 0]).sum(2)
-    return out if bias is None else out + bias
+    return convolve(padded, weight[:, 0], bias)
