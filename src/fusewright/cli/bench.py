@@ -41,7 +41,7 @@ SCENARIOS = ("attention", "batching", "hyper_connections", "models", "pinn", "qu
 
 
 def _known_names() -> list[str]:
-    return list(dict.fromkeys(["decode", *specs(), *SCENARIOS]))
+    return list(dict.fromkeys(["decode", *specs(), *SCENARIOS, "serve"]))
 
 
 def _known_webgpu_names() -> list[str]:
@@ -125,6 +125,12 @@ def _jobs(
             jobs.append(
                 Job(spec.label(workload.shape), partial(time_op, spec, workload, dtype, device, baselines))
             )
+    if "serve" in args.names:  # only when it is named, as it needs an extra and a download
+        from fusewright.bench import serve
+
+        if args.shape is not None:
+            raise ValueError("serve has no --shape")
+        jobs += serve.jobs(dtype, device, args.tokenizer)
     for name in names:
         if name in SCENARIOS and args.shape is None:
             jobs += _scenario_jobs(name, dtype, device, baselines)

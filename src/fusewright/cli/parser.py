@@ -106,6 +106,7 @@ def _add_bench(commands: Any) -> None:
     help_text = "with --from, show only results whose `name: case` fits, with * for any text; may be repeated"
     add("--case", dest="cases", action="append", metavar="PATTERN", help=help_text)
     add("--no-rivals", dest="baselines", action="store_false", help="time only our own code")
+    add("--tokenizer", metavar="SOURCE", help="for serve: a Hub name or folder, in place of Qwen2.5's")
 
 
 def _add_device_argument(parser: argparse.ArgumentParser) -> None:
