@@ -119,7 +119,10 @@ class ServeBench:
             rate, answers = self._served_rate(clients, rounds, {})
             if len(answers) == 1 and answers[0].text != completions[0].text:  # a batch's rounding may differ
                 raise Mismatch("the server's answer is not the library's")
-            note = f"{rate / library:.0%} of the library's {library:,.0f}"
+            slowest = 1e3 * max(answer.first_token_seconds for answer in answers)
+            note = (
+                f"{rate / library:.0%} of the library's {library:,.0f}; first tokens within {slowest:,.0f} ms"
+            )
             yield self._result(case, "tokens/s", rate, max(share * library, floor), note)
 
     def _schema(self, client: Client) -> Result:

@@ -66,6 +66,8 @@ class Server(uvicorn.Server):
             app,
             http="h11",  # httptools puts no bound on a request's headers
             ws="none",
+            proxy_headers=False,
+            server_header=False,
             log_level="warning",
             access_log=False,  # a URL may hold a key
             timeout_keep_alive=75,  # longer than clients keep an idle connection, so that they close it first

@@ -12,9 +12,9 @@ from fusewright.llm.engine.core import Engine
 from fusewright.llm.engine.loop import Call
 from fusewright.llm.engine.request import Request
 
-# Readers share the GIL with the engine, and one that is woken holds it for some 50 µs. Beyond this rate they
+# Readers share the GIL with the engine, and one that is woken holds it for some 80 µs. Beyond this rate they
 # take turns, and get several tokens at a time.
-WAKES_PER_SECOND = 4000
+WAKES_PER_SECOND = 2000
 
 
 class AsyncStream:

@@ -19,7 +19,8 @@ class Tokenizer:
     """
 
     def __init__(self, inner: Any) -> None:
-        self.inner = inner
+        self.inner, self._backend = inner, getattr(inner, "backend_tokenizer", None)
+        self._ends_byte_run: dict[int, bool] = {}
         self.special_tokens: dict[int, str] = {
             index: token.content for index, token in inner.added_tokens_decoder.items() if token.special
         }
@@ -36,6 +37,8 @@ class Tokenizer:
         return ids[1:] if is_doubled else ids
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        if self._backend is not None:  # transformers' checks of each id take longer than decoding it
+            return self._backend.decode(ids, skip_special_tokens)
         # Cleaning up spaces would rewrite text that has already been streamed.
         return self.inner.decode(
             ids, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
@@ -45,8 +48,10 @@ class Tokenizer:
         """False for a byte-fallback token, and for one that decoding leaves out."""
         if token in self.special_tokens:
             return not skip_special_tokens
-        piece = self.inner.convert_ids_to_tokens(token)
-        return piece is not None and not _BYTE_FALLBACK.fullmatch(piece)
+        if token not in self._ends_byte_run:
+            piece = self.inner.convert_ids_to_tokens(token)
+            self._ends_byte_run[token] = piece is not None and not _BYTE_FALLBACK.fullmatch(piece)
+        return self._ends_byte_run[token]
 
     @cached_property
     def is_byte_level(self) -> bool:
