@@ -8,6 +8,8 @@ from typing import Any
 from fastapi import FastAPI
 from pydantic import BaseModel, ConfigDict, PositiveInt
 from ray import serve
+from ray._private import ray_constants
+from ray.serve._private import replica
 
 from fusewright.server import limits
 from fusewright.server.process import load_app
@@ -65,6 +67,8 @@ def application(source: str, settings: Settings, loading: dict[str, Any], replic
 
 class Replica:
     def __init__(self, source: str, settings: Settings, loading: dict[str, Any]) -> None:
+        if not ray_constants.ENABLE_RAY_CLUSTER:
+            _keep_grpc_on_loopback()
         self._app = load_app(source, settings, **loading)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
@@ -73,3 +77,11 @@ class Replica:
     async def check_health(self) -> None:
         if (failure := self._app.state.service.failure) is not None:
             raise RuntimeError(f"the engine has failed: {failure}")
+
+
+def _keep_grpc_on_loopback() -> None:
+    """Serve opens a replica's gRPC port on every interface, even in a Ray that is kept to one machine."""
+    add_port = replica.add_port_to_grpc_server
+    replica.add_port_to_grpc_server = lambda server, address: add_port(
+        server, address.replace("[::]", "127.0.0.1")
+    )

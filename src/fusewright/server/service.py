@@ -29,6 +29,8 @@ class Service:
         self._probe: asyncio.Task[None] | None = None
         # The library's default is transformers' 50, which a client of these protocols does not expect.
         self._defaults: JSON = {"top_k": llm.generation_config.get("top_k") or 0}
+        if not llm.generation_config.get("do_sample"):  # or it would warn that `top_k` does nothing
+            self._defaults["temperature"] = 0
         self.metrics.open_choices.set_function(lambda: self._num_open)
 
     def check_model(self, name: str | None) -> None:
