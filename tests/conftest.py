@@ -29,7 +29,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 # It would mix in the literals of whichever modules a worker has imported, and so vary in spite of the seed.
 providers._get_local_constants = lambda: providers._local_constants
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("answers", "support", "webgpu_models")
 
 
 def pytest_addoption(parser):

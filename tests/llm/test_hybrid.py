@@ -3,18 +3,14 @@
 import copy
 
 import pytest
-import torch
-from models import FAMILIES, build, byte_tokenizer, live_pages, small_chunks, their_logits, token_ids
+from answers import NEW, REWRITING, assert_as_alone, end_answers_after, send
+from models import FAMILIES, build, byte_tokenizer, live_pages, small_chunks, token_ids
 from support import DEVICE, GPU
 
 import fusewright as fw
 from fusewright.llm.backends import paged_kv
 
 PAGE = 16
-NEW = {"max_new_tokens": 6, "temperature": 0, "ignore_eos": True, "logprobs": 0}
-# As reasoning models have it: the generation prompt opens a thought, which the finished turn leaves out.
-REWRITING = byte_tokenizer().chat_template.replace("<assistant>{% endif", "<assistant>hm{% endif")
-ASCII = {token: 100 for token in byte_tokenizer().encode("abcdefgh", add_special_tokens=False)}
 
 hybrids = pytest.mark.parametrize("family", ["qwen3_5", "lfm2"])
 # The interpreter takes seconds for each step, so without a GPU only a few tests run the kernels.
@@ -46,25 +42,6 @@ def prefills(llm, monkeypatch):
         runner, "prefill", lambda items: batches.append([(i.start, i.end) for i in items]) or prefill(items)
     )
     return batches
-
-
-def assert_as_alone(model, prompt, done, bias={}):  # noqa: B006
-    """Against transformers, with no cache: each token comes from a whole pass over those before it."""
-    for index, (token, logprob) in enumerate(zip(done.token_ids, done.logprobs, strict=True)):
-        exact = their_logits(model, prompt + done.token_ids[:index])[-1].log_softmax(0)
-        assert logprob == pytest.approx(exact[token].item(), abs=2e-4)
-        exact[list(bias)] += torch.tensor(list(bias.values()))
-        assert token == exact.argmax()
-
-
-def send(model, llm, chat, message, **options):
-    """Returns the prompt's length and the completion."""
-    prompt = llm.tokenizer.apply_chat_template(
-        [*chat.messages, {"role": "user", "content": message}], add_generation_prompt=True, return_dict=False
-    )
-    done = chat.send(message, **{**NEW, "logit_bias": ASCII, **options})
-    assert_as_alone(model, prompt, done, ASCII)
-    return len(prompt), done
 
 
 @hybrids
@@ -156,15 +133,8 @@ def test_a_turn_resumes_at_the_end_of_an_answer_that_steps_were_queued_past(fami
     model, llm = load(family)
     if path == "triton":
         runner_of(llm).queue_depth = 3  # as on a GPU
-    chat, request = llm.chat(), llm._frontend.request
-
-    def ending_early(*args):
-        made = request(*args)
-        made.stop_checker = lambda _: len(made.output_tokens) == 2
-        return made
-
-    llm._frontend.request = ending_early
-    length, first = send(model, llm, chat, "A")
+    end_answers_after(llm, 2)
+    length, first = send(model, llm, chat := llm.chat(), "A")
     _, second = send(model, llm, chat, "B", max_new_tokens=1)
     assert first.finish_reason == "stop" and second.cached_tokens == length + 1
 

@@ -1,6 +1,6 @@
 """The generator on WebGPU, against transformers and the reference sampler."""
 
-import copy
+import re
 import sys
 import threading
 import time
@@ -10,52 +10,23 @@ from dataclasses import replace
 
 import pytest
 import torch
-from models import FAMILIES, SMALLEST, byte_tokenizer, their_logits, their_tokens, token_ids
+from models import FAMILIES, SMALLEST, their_logits, their_tokens, token_ids
 from support import GPU, SMOLLM
+from webgpu_models import assert_matches, engine_of, load, on_webgpu, spy
 
 import fusewright as fw
 from fusewright.bench.shapes import random_model
 from fusewright.cli import main
 from fusewright.llm.api import loading
 from fusewright.llm.backends.webgpu import kv_cache, runner, steps
-from fusewright.llm.backends.webgpu.sampler import Sampler
+from fusewright.llm.backends.webgpu.sampler import GrammarMasks, Sampler
 from fusewright.llm.engine.request import INVALID_TOKEN, SamplingParams
-from fusewright.testing import Difference
 
 pytestmark = pytest.mark.webgpu
 
 
-def load(settings=SMALLEST, dtype=torch.float32, **options):
-    model = random_model(settings, dtype, "cpu")
-    return model, on_webgpu(model, **options)
-
-
-def on_webgpu(model, **options):
-    return fw.load(model, device="webgpu", tokenizer=byte_tokenizer(), **options)
-
-
-def engine_of(llm):
-    return llm._frontend.model.model.engine
-
-
-def spy(monkeypatch, owner, name, note):
-    """A list that gains `note(*args)` at each call of the method."""
-    notes, method = [], getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *args: (notes.append(note(*args)), method(*args))[1])
-    return notes
-
-
 def recorded_rows(monkeypatch):
     return spy(monkeypatch, runner.DecodePlan, "__init__", lambda plan, model, requests: len(requests))
-
-
-def assert_matches(model, llm, ids, prefill):
-    with engine_of(llm).watched() as names:
-        ours = llm.logits(ids, prefill=prefill).to(model.dtype)
-    exact = their_logits(copy.deepcopy(model).double(), ids)
-    difference = Difference.between("logits", ours, their_logits(model, ids), exact)
-    assert difference.ok and {"attention", "gemv", "decode_attention"} <= set(names), difference
-    return names
 
 
 @pytest.mark.parametrize(
@@ -302,6 +273,37 @@ def test_nan_and_infinity_give_the_invalid_token(temperature):
     logits = torch.zeros(5, 100)
     logits[:, 8], logits[:4, 99] = 100, torch.tensor([torch.nan, -torch.nan, torch.inf, -torch.inf])
     assert draws(logits, temperature).tolist() == [INVALID_TOKEN] * 3 + [8, 8]
+
+
+@pytest.mark.parametrize("vocab_size", [260, 261])
+def test_a_grammar_masks_its_own_row_after_the_bias(vocab_size):
+    model, llm = load({**SMALLEST, "vocab_size": vocab_size}, max_batch=4)
+    own = [
+        {"logprobs": 0},
+        {"regex": "[a-f]{3}", "logprobs": 2},
+        {"regex": "[0-9]{5}x", "logit_bias": {70: 100}, "repetition_penalty": 2.0},
+        {"regex": "[A-C]{7}", "temperature": 1e4, "seed": 0},
+    ]
+    prompts, options = [token_ids(2, seed) for seed in range(4)], {"max_new_tokens": 9}
+    with engine_of(llm).watched() as names:
+        ours = llm.generate_batch(prompts, per_prompt=own, **options)
+    with fw.backend("reference"):
+        on_cpu = fw.load(model, device="cpu", tokenizer=byte_tokenizer())
+        expected = on_cpu.generate_batch(prompts[:3], per_prompt=own[:3], **options)
+    for got, wanted in zip(ours[:3], expected, strict=True):
+        assert got.token_ids == wanted.token_ids
+        torch.testing.assert_close(got.logprobs, wanted.logprobs, rtol=0, atol=1e-4)
+    assert all(re.fullmatch(more["regex"], got.text) for more, got in zip(own[1:], ours[1:], strict=True))
+    assert len(set(ours[3].text)) > 1 and {"adjust_logits", "chunk_max"} <= set(names)
+
+
+def test_a_mask_hides_no_nan(engine):
+    logits = torch.zeros(4, 100)
+    logits[:, 8], logits[:2, 99], logits[:, 37] = 100, torch.tensor([torch.nan, torch.inf]), -50
+    sampler, masks = Sampler(engine, [SamplingParams(1.0)] * 4, {}), GrammarMasks(engine, 4, 100)
+    masks.write(dict.fromkeys(range(3), (1 << 37).to_bytes(16, "little")))
+    sampler(engine.tensor(logits), masks.tensor)
+    assert sampler.tokens.numpy().tolist() == [INVALID_TOKEN, INVALID_TOKEN, 37, 8]
 
 
 def test_auto_picks_hardware_and_never_software(monkeypatch, engine):
