@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from models import FAMILIES, SMALLEST, their_logits, their_tokens, token_ids
+from models import FAMILIES, SMALLEST, byte_tokenizer, their_logits, their_tokens, token_ids
 from support import GPU, SMOLLM
 from webgpu_models import assert_matches, engine_of, load, on_webgpu, spy
 

@@ -20,7 +20,6 @@ from fusewright.ops.attention import reference as attention_reference
 from fusewright.ops.quantized_linear.format import Layout
 from fusewright.runtime.spec import Random
 from fusewright.webgpu.ops.gemm import Projection
-from fusewright.webgpu.ops.rowwise import Norm
 
 pytestmark = [pytest.mark.webgpu, pytest.mark.slow]
 
@@ -171,7 +170,7 @@ def test_gemv_with_rms_norm_and_quantised_weights(each_engine, random, width):
     raw = weight.data.numpy().view("uint8").reshape(-1)
     projection = Projection(each_engine.upload(weight.shape, Layout.of(weight.format, width), raw))
     (ours,) = each_engine.project(
-        each_engine.tensor(x), [projection], norm=Norm(each_engine.tensor(norm_weight), 1e-6)
+        each_engine.tensor(x), [projection], norm=(each_engine.tensor(norm_weight), 1e-6)
     )
     exact = F.rms_norm(x.double(), (width,), norm_weight.double(), 1e-6) @ fw.dequantize(weight).double().T
     np.testing.assert_allclose(ours.numpy(), exact, rtol=0, atol=1e-5)

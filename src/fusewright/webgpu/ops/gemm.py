@@ -18,7 +18,7 @@ from fusewright.webgpu.tensor import Tensor
 MAX_GEMV_ROWS = 16
 MAX_DEQUANTIZED_BYTES = 64 * 2**20
 MIN_LARGE_TILES = 96  # with fewer tiles of 128, tiles of 64 occupy more of the GPU
-GATED_FORMULAS: dict[str | None, str] = {"silu": "swiglu", "gelu_tanh": "geglu"}  # by activation
+GATE_ACTIVATIONS: dict[str | None, str] = {"swiglu": "silu", "geglu": "gelu_tanh"}  # by gated unit
 
 
 class Projection(NamedTuple):
@@ -76,36 +76,40 @@ class _Problem(NamedTuple):
 
 def project(
     self: Core, x: Tensor, projections: Sequence[Projection], *, norm: Norm | None = None,
-    epilogue: Epilogue = PLAIN_STORE, gated: bool = False, joined: bool = False, out: Tensor | None = None,
-    op: str = "linear",
+    activation: str | None = None, residual: Tensor | None = None, op: str = "linear", scale: float = 1.0,
+    softcap: float | None = None, factor: Factor | None = None, joined: bool = False,
 ) -> list[Tensor]:  # fmt: skip
-    """`epilogue(rms_norm(x) @ weight.T + bias)` for each projection, without checks.
+    """`rms_norm(x) @ weight.T + bias` for each projection, and then the `Epilogue`, without checks.
 
     Args:
-        gated: make one result of two projections, `activation(gate) * up`. That is the whole epilogue.
+        activation: one of `GATE_ACTIVATIONS` makes one result of two projections, and is the whole epilogue.
+        residual: a single result is added to it, in place.
         joined: all results are one tensor, in which they lie side by side. There must be no bias.
-        out: where a single result goes.
     """
     *leading, in_features = x.shape
+    gated, norm = activation in GATE_ACTIVATIONS, norm and Norm(*norm)
+    epilogue = Epilogue(
+        GATE_ACTIVATIONS.get(activation, activation), scale, softcap, factor, residual is not None
+    )
     groups = [projections] if gated else [[projection] for projection in projections]
     widths = [group[0].weight.shape[0] for group in groups]
     if joined:
         outs = [self.empty((*leading, sum(widths)), op=op)] * len(widths)
         n_offsets = list(accumulate(widths[:-1], initial=0))
     else:
-        outs, n_offsets = [out or self.empty((*leading, n), op=op) for n in widths], [0] * len(widths)
+        outs, n_offsets = [residual or self.empty((*leading, n), op=op) for n in widths], [0] * len(widths)
     problems = list(map(_Problem, groups, outs, n_offsets))
     m = max(out.size // max(out.shape[-1], 1) for out in outs)
     is_split = any(weight.parts for weight, _ in projections)
-    bindings = 1 + (norm is not None) + (epilogue.factor is not None) + len(set(outs))
+    bindings = 1 + (norm is not None) + (factor is not None) + len(set(outs))
     bindings += sum(1 + (bias is not None) for _, bias in projections)
     use_gemv = m <= MAX_GEMV_ROWS and in_features > 0
     if use_gemv and not is_split and bindings <= self.limits.bindings:
         _gemv(self, x, norm, problems, m, epilogue)
         return outs
-    if gated:
+    if activation and gated:
         gate, up = project(self, x, projections, norm=norm, op=op)
-        return [pointwise(self, GATED_FORMULAS[epilogue.activation], gate.shape, gate, up, out=outs[0])]
+        return [pointwise(self, activation, gate.shape, gate, up, out=outs[0])]
     if norm is not None and not use_gemv:
         x = apply_norm(self, x, norm)
     for [(weight, bias)], out, n_offset in problems:

@@ -55,9 +55,7 @@ def qkv_projection(
 def gate_up_swiglu(self: Core, x: Tensor, w_gate: Tensor, w_up: Tensor) -> Tensor:
     gate = _check_projection(self, "gate_up_swiglu", x, w_gate, None, "w_gate")
     self.check("gate_up_swiglu", "w_up", w_up, w_gate.shape, in_parts=True)
-    return project(
-        self, x, [gate, Projection(w_up)], epilogue=Epilogue("silu"), gated=True, op="gate_up_swiglu"
-    )[0]
+    return project(self, x, [gate, Projection(w_up)], activation="swiglu", op="gate_up_swiglu")[0]
 
 
 def linear_gelu(
@@ -66,7 +64,7 @@ def linear_gelu(
     projection = _check_projection(self, "linear_gelu", x, weight, bias)
     Checks("linear_gelu").choice("approximate", approximate, ("none", "tanh"))
     activation = "gelu" if approximate == "none" else "gelu_tanh"
-    return project(self, x, [projection], epilogue=Epilogue(activation), op="linear_gelu")[0]
+    return project(self, x, [projection], activation=activation, op="linear_gelu")[0]
 
 
 def _check_projection(

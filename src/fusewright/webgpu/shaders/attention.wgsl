@@ -2,10 +2,19 @@
 // query's row max, the log of its row sum, and the start and end of its key range.
 #from "common/tensors.wgsl" import bind with context
 #include "common/attention.wgsl"
-#set DIM_TILES = range((HEAD_DIM + 63) // 64)
+#set DIM_TILES = (HEAD_DIM + 63) // 64
 {{ bind("out", ALIGNED) }}
 {{ bind("stats", true) }}
 {{ bind("cu_seqlens") }}
+
+// A loop over the output's tiles of 64 columns. It is unrolled while their accumulators fit in registers.
+#macro for_each_dim_tile()
+#for d in range(DIM_TILES if DIM_TILES <= 4 else 1)
+    {{ "{ const d = %d;" % d if DIM_TILES <= 4 else "for (var d = 0; d < %d; d++) {" % DIM_TILES }}
+        {{ caller() }}
+    }
+#endfor
+#endmacro
 
 // The range of keys that the causal mask, the sliding window and the query's sequence allow.
 fn key_range(query: i32) -> vec2i {
@@ -63,9 +72,7 @@ fn run(group: i32, tid: i32) {
 #endfor
     var row_max = vec4f(LOWEST);
     var row_sum = vec4f();  // partial: over this thread's columns
-#for d in DIM_TILES
-    var acc{{ d }} = mat4x4f();
-#endfor
+    var acc: array<mat4x4f, {{ DIM_TILES }}>;
 
     let end = key_range(first + 63).y;
     for (var tile = key_range(first).x; tile < end; tile += 64) {
@@ -83,21 +90,19 @@ fn run(group: i32, tid: i32) {
         probs[{{ r }}] = select(vec4f(), safe_exp(s{{ r }}.value - row_max[{{ r }}]), s{{ r }}.visible);
         row_sum[{{ r }}] = row_sum[{{ r }}] * alpha[{{ r }}] + sum4(probs[{{ r }}]);
         probs[{{ r }}] *= s{{ r }}.dropout;
-#for d in DIM_TILES
-        acc{{ d }}[{{ r }}] *= alpha[{{ r }}];
 #endfor
-#endfor
-#for d in DIM_TILES
-        acc{{ d }} = gemm_v(acc{{ d }}, probs, rows_v(batch, head / p.q_per_kv, tile), {{ 64 * d }});
-#endfor
+#call for_each_dim_tile()
+        let rescaled = mat4x4f({% for r in range(4) %}acc[d][{{ r }}] * alpha[{{ r }}], {% endfor %});
+        acc[d] = gemm_v(rescaled, probs, rows_v(batch, head / p.q_per_kv, tile), 64 * d);
+#endcall
     }
 
     row_sum = row_reduce(row_sum, true);
     row_sum = select(row_sum, vec4f(1.0), row_sum == vec4f());  // a fully masked query gives 0
     let out_scale = nan_if_invalid() / row_sum;
-#for d in DIM_TILES
-    store_out(rows_out(batch, head, first), {{ 64 * d }}, acc{{ d }}, out_scale);
-#endfor
+#call for_each_dim_tile()
+    store_out(rows_out(batch, head, first), 64 * d, acc[d], out_scale);
+#endcall
 #for r in range(4 if "stats" in tensors else 0)
     if thread_col() == 0 && i + {{ r }} < p.seqlen_q {
         stats_store4(4 * (batch_head * p.seqlen_q + i + {{ r }}), 4, vec4f(row_max[{{ r }}], log(row_sum[{{ r }}]), vec2f(keys{{ r }})));

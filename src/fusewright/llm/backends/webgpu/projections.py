@@ -5,8 +5,10 @@ from typing import Any
 from fusewright.llm.backends.webgpu.model import WebGPUModel
 from fusewright.llm.models.weights import MLP, GatedDelta, Linear, Mixer, OutputLinear, PerLayerMLP, RMSNorm
 from fusewright.webgpu import Tensor
-from fusewright.webgpu.ops.gemm import Epilogue, Factor, Projection
+from fusewright.webgpu.ops.gemm import GATE_ACTIVATIONS, Factor, Projection
 from fusewright.webgpu.ops.rowwise import Norm, run_per_row
+
+GATED_UNITS = {activation: unit for unit, activation in GATE_ACTIVATIONS.items()}
 
 
 class WebGPUProjections:
@@ -20,27 +22,26 @@ class WebGPUProjections:
         return tuple(self._project(x, mixer.norm, *mixer.inputs, joined=isinstance(mixer, GatedDelta)))
 
     def norm_gate_up(self, x: Tensor, mlp: MLP) -> Tensor:
-        return self._project(x, mlp.norm, mlp.gate, mlp.up, epilogue=Epilogue(mlp.activation), gated=True)[0]
+        return self._project(x, mlp.norm, mlp.gate, mlp.up, activation=GATED_UNITS[mlp.activation])[0]
 
     def gate_per_layer(self, x: Tensor, inputs: Tensor, mlp: PerLayerMLP) -> Tensor:
         _, num_layers, size = inputs.shape
         factor = Factor(inputs, stride=num_layers * size, offset=mlp.layer_index * size)
-        return self._project(x, None, mlp.gate, epilogue=Epilogue(mlp.activation, factor=factor))[0]
+        return self._project(x, None, mlp.gate, activation=mlp.activation, factor=factor)[0]
 
     def add_linear(self, residual: Tensor, x: Tensor, linear: OutputLinear) -> Tensor:
         if linear.post_norm is None and linear.layer_scalar is None:
-            epilogue = Epilogue(scale=linear.multiplier, accumulate=True)
-            return self._project(x, None, linear, epilogue=epilogue, out=residual)[0]
+            return self._project(x, None, linear, scale=linear.multiplier, residual=residual)[0]
         branch = self.linear(x, linear)
         return self.add_branch(residual, branch, linear.post_norm, linear.multiplier, linear.layer_scalar)
 
     def norm_logits(self, x: Tensor) -> Tensor:
         spec, weights = self.model.spec, self.model.weights
-        epilogue = Epilogue(scale=spec.logit_scale, softcap=spec.logit_softcap)
-        return self._project(x, weights.norm, weights.lm_head, epilogue=epilogue)[0]
+        epilogue = {"scale": spec.logit_scale, "softcap": spec.logit_softcap}
+        return self._project(x, weights.norm, weights.lm_head, **epilogue)[0]
 
     def linear(self, x: Tensor, linear: Linear, scale: float = 1.0) -> Tensor:
-        return self._project(x, None, linear, epilogue=Epilogue(scale=scale))[0]
+        return self._project(x, None, linear, scale=scale)[0]
 
     def add_branch(
         self, residual: Tensor, x: Tensor, norm: RMSNorm | None, multiplier: float = 1.0,
