@@ -86,6 +86,13 @@ def head_loss(x, w):
     return fw.linear_cross_entropy(x, w, labels(x), reduction="none")
 
 
+def delta_rule(x, w):
+    """Over sequences of 8 tokens. Narrow keys keep the states small."""
+    v = x.view(-1, 8, 32, 128)
+    k, gates = v[..., :16], 8 * v[..., 0].abs()
+    return fw.gated_delta_rule(k, k, v, -gates, gates)[0].view_as(x)
+
+
 def large_weight(x):
     """Its 8-bit codes alone pass 2³¹ bytes."""
     return fw.quantize(x.bfloat16(), "int8")
@@ -133,6 +140,10 @@ CALLS = {
     "top_k": lambda x, w: fw.top_k(x, 3)[1],
     "sample": lambda x, w: fw.sample(x, temperature=0),
     "rms_norm": lambda x, w: rms_norm(x),
+    "short_conv": lambda x, w: fw.short_conv(x.view(-1, 8, 4096), w[:4].T, None, x.view(-1, 8, 4096)).view_as(
+        x
+    ),
+    "gated_delta_rule": delta_rule,
     "swiglu": lambda x, w: swiglu(x, x),
     "rope": lambda x, w: rope(*[x.view(-1, 32, 1, 128)] * 2, w[:1, None, :128], w[1:2, None, :128])[1],
 }

@@ -93,9 +93,14 @@ def test_the_convolution_is_pytorchs(path, activation):
 
 
 @pytest.mark.parametrize(("spec", "shape"), [(DELTA, (1, 5, 1, 2, 3, 2)), (CONV, (1, 5, 2, 3))])
+@pytest.mark.kernels
 def test_gradients_come_from_the_reference(spec, shape):
-    args = [x.requires_grad_() for x in spec.inputs(Random(torch.float64, DEVICE), *shape)]
-    assert torch.autograd.gradcheck(spec.op, args, fast_mode=True)
+    args = spec.inputs(Random(torch.float32, DEVICE), *shape)
+    assert torch.autograd.gradcheck(spec.op, [x.double().requires_grad_() for x in args], fast_mode=True)
+    for x in args[::2]:
+        x.requires_grad_()
+    assert_right(spec.op, *args)
+    assert fw.testing.compare(torch.compile(spec.op, fullgraph=True, backend="aot_eager"), *args)
 
 
 @pytest.mark.parametrize(

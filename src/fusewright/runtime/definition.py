@@ -20,7 +20,8 @@ class OpDefinition:
         plan: `module:function` under `ops`, which returns the fused op for the arguments' signature. By
             default it is `<name>.kernels:plan`.
         backward: `(needs, grads, *args, *saved outputs)` to one gradient per argument, or None if the op
-            has no gradient. Second derivatives are taken through the reference.
+            has no gradient. Second derivatives are taken through the reference, and with
+            `gradients.through_reference` so are the first.
         unsaved_args: positions of the arguments that `backward` gets as None. The op must be linear in
             them, unless `backward_uses_result`.
         saved_outputs: positions of the outputs that `backward` gets. All but output 0 exist only for that,

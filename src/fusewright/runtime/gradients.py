@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from itertools import compress, zip_longest
 from operator import itemgetter
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -25,6 +25,11 @@ def requires_grad(*args: Any) -> bool:
 def mask_grads(grads: Sequence[Tensor | None], needs: Sequence[bool]) -> tuple[Tensor | None, ...]:
     """Pad the gradients of an op's leading arguments to one per argument, with None where none is needed."""
     return tuple([grad if need else None for grad, need in zip_longest(grads, needs)])
+
+
+def through_reference(*args: Any) -> NoReturn:
+    """The `backward` of an op that has no gradient kernels. `BackwardPlan` differentiates its reference."""
+    raise NotImplementedError
 
 
 def passthrough_op(x: Tensor) -> str | None:
@@ -73,14 +78,16 @@ class BackwardPlan:
         if grads[0] is None and all(grad is None for grad in grads):
             return (None,) * len(needs)
         values = self._backward_args(self._options + saved)
-        if op.backward_uses_result or not torch.is_grad_enabled():
+        create_graph = torch.is_grad_enabled()
+        if op.backward is not through_reference and (op.backward_uses_result or not create_graph):
             return op.backward(needs, grads, *values)
-        return self._differentiable_backward(needs, grads, values[: len(needs)])
+        with torch.enable_grad():
+            return self._reference_backward(needs, grads, values[: len(needs)], create_graph)
 
-    def _differentiable_backward(
-        self, needs: tuple[bool, ...], grads: tuple[Any, ...], values: tuple[Any, ...]
+    def _reference_backward(
+        self, needs: tuple[bool, ...], grads: tuple[Any, ...], values: tuple[Any, ...], create_graph: bool
     ) -> tuple[Any, ...]:
-        """For `create_graph=True`: recompute the reference, and let autograd differentiate that."""
+        """Recompute the reference, and let autograd differentiate that."""
         # Views tell apart one tensor passed twice. An unsaved argument may have any value: the op is linear.
         args = [value.view_as(value) if isinstance(value, Tensor) else value for value in values]
         for i, (shape, dtype) in self._unsaved.items():
@@ -91,7 +98,9 @@ class BackwardPlan:
         used = [grad is not None and out.requires_grad for out, grad in zip(outputs, grads, strict=True)]
         outputs, upstream = list(compress(outputs, used)), list(compress(grads, used))
         leaves = list(compress(args, needs))
-        found = iter(torch.autograd.grad(outputs, leaves, upstream, create_graph=True, allow_unused=True))
+        found = iter(
+            torch.autograd.grad(outputs, leaves, upstream, create_graph=create_graph, allow_unused=True)
+        )
         return tuple(next(found) if need else None for need in needs)
 
 

@@ -24,8 +24,6 @@ def gated_delta_rule(
     `q` and `k` are `[batch, tokens, k_heads, k_dim]`, and `v` is `[batch, tokens, v_heads, v_dim]`. Value
     head h reads key head h // (v_heads / k_heads). `g`, at most 0, and `beta`, from 0 to 2, are
     `[batch, tokens, v_heads]`. The states are float32 `[batch, v_heads, k_dim, v_dim]`.
-
-    A call that needs a gradient runs the reference.
     """
     return _op(*autocast_like_linear(q, k, v), g, beta, initial_state)
 
@@ -59,6 +57,7 @@ _op = Op(
     check=_check,
     reference=reference.gated_delta_rule,
     meta_impl=_empty_outputs,
-    is_supported=lambda *args: not gradients.requires_grad(*args),
+    backward=gradients.through_reference,
+    is_profitable=lambda *args: not gradients.requires_grad(*args),
     decomposition=reference.gated_delta_rule,
 )

@@ -23,7 +23,7 @@ def short_conv(
     """Return `post_gate * activation(conv(pre_gate * x) + bias)`, where `activation` is None or `"silu"`.
 
     `x` and the gates are `[batch, tokens, channels]`. `weight` is `[channels, width]`, and its last column
-    multiplies the current token. A call that needs a gradient runs the reference.
+    multiplies the current token.
     """
     return _op(*autocast_like_linear(x, weight, bias, pre_gate, post_gate), activation)
 
@@ -51,6 +51,7 @@ _op = Op(
     check=_check,
     reference=reference.short_conv,
     meta_impl=lambda x, *others: x.new_empty(x.shape),
-    is_supported=lambda *args: not gradients.requires_grad(*args),
+    backward=gradients.through_reference,
+    is_profitable=lambda *args: not gradients.requires_grad(*args),
     decomposition=reference.short_conv,
 )

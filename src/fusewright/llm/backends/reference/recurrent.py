@@ -24,13 +24,15 @@ def gated_delta(
         mixed = F.silu(_convolve(qkv[rows], start, source, target, layer.conv, None))
         q, k, v = mixed.split((spec.k_size, spec.k_size, spec.v_size), 1)
         q, k = (x.unflatten(1, (-1, spec.k_head_dim)) for x in (q, k))
-        inputs = q, k, v.unflatten(1, (-1, spec.v_head_dim)), g[rows], beta[rows]
+        v = v.unflatten(1, (-1, spec.v_head_dim))
         before, after = (x.matrix.view(-1, spec.k_head_dim, spec.v_head_dim) for x in (source, target))
         if start and len(mixed) == 1:
-            out = delta_rule.step(*[x[0] for x in inputs], after.copy_(before))[None]
+            out = delta_rule.step(q[0], k[0], v[0], g[rows.start], beta[rows.start], after.copy_(before))[
+                None
+            ]
         else:
             (out,), (state,) = delta_rule.gated_delta_rule(
-                *[x[None] for x in inputs], before[None] if start else None
+                q[None], k[None], v[None], g[None, rows], beta[None, rows], before[None] if start else None
             )
             after.copy_(state)
         outputs.append(out)
@@ -55,14 +57,12 @@ def _segments(
     for item in items:
         start, source = item.start, item.request.pages.state_at(item.start)
         for end, target in (*item.snapshots, (item.end, item.request.pages.state_at(item.end))):
+            before, after = kv.state_view(source, layer_index), kv.state_view(target, layer_index)
             if end == start:
-                for new, old in zip(
-                    kv.state_view(target, layer_index), kv.state_view(source, layer_index), strict=True
-                ):
-                    new.copy_(old)
+                after.matrix.copy_(before.matrix)
+                after.conv.copy_(before.conv)
             else:
-                states = (kv.state_view(state, layer_index) for state in (source, target))
-                yield slice(row, row + end - start), start, *states
+                yield slice(row, row + end - start), start, before, after
             row, start, source = row + end - start, end, target
 
 
