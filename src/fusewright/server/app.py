@@ -17,6 +17,7 @@ from fusewright.server.guards import AccessControl, LimitedRoute
 from fusewright.server.metrics import CountRequests
 from fusewright.server.protocols import chat, completions, messages, responses
 from fusewright.server.protocols.fields import Body
+from fusewright.server.protocols.response_writer import ResponseWriter
 from fusewright.server.request import JSON, Writer
 from fusewright.server.service import Service
 from fusewright.server.settings import Settings
@@ -65,7 +66,7 @@ def _add_generation_routes(app: FastAPI, service: Service) -> None:
 
     @app.post("/v1/responses", responses=_MAY_STREAM)
     async def create_response(body: responses.ResponseBody) -> Response:
-        return answer(body, responses.ResponseWriter)
+        return answer(body, ResponseWriter)
 
     @app.api_route("/v1/responses/{rest:path}", methods=["GET", "POST", "DELETE"], include_in_schema=False)
     async def find_response() -> None:

@@ -32,13 +32,18 @@ def load_app(source: Any, settings: Settings, **loading: Any) -> FastAPI:
     llm = load(source, **{"continuous_batching": True, "prefix_caching": is_paged, **loading})
     app = create_app(llm, settings)
     llm.warmup(llm.max_batch)
-    llm.token_bytes(0)  # builds the table
+    llm.token_bytes(0)  # builds the table, as the second request does that of the grammars
     prompt = [{"role": "user", "content": "Hi"}] if llm.tokenizer.chat_template else "Hi"
-    with contextlib.suppress(ValueError):  # such as a tiny context; requests will get the same error
+    with contextlib.suppress(ValueError, FloatingPointError):  # requests will get the same error
         llm.generate(prompt, max_new_tokens=2)
+        llm.generate(prompt, max_new_tokens=2, regex=".*")
+    tune_interpreter()
+    return app
+
+
+def tune_interpreter() -> None:
     sys.setswitchinterval(SWITCH_INTERVAL)
     gc.freeze()  # or a full collection would stall every stream while it walks PyTorch and transformers
-    return app
 
 
 def bind(host: str, port: int) -> socket.socket:

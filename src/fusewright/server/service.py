@@ -56,12 +56,12 @@ class Service:
             self._num_open -= count
 
     async def count_tokens(self, request: GenerationRequest) -> int:
-        with self.admit(1), _blaming_the_request():
+        with self.admit(1), self._blaming_the_model(), _blaming_the_request():
             return len(await asyncio.to_thread(self.llm.encode, request.prompts[0], **self._options(request)))
 
     async def prepare(self, request: GenerationRequest) -> list[Choice]:
         """Tokenize, and compile any grammar. A bad request fails here, before its answer has begun."""
-        with _blaming_the_request():
+        with self._blaming_the_model(), _blaming_the_request():
             choices = await asyncio.to_thread(self._choices, request)
         if request.scores_prompts:
             with self._blaming_the_model():
@@ -115,7 +115,7 @@ class Service:
     def _blaming_the_model(self) -> Iterator[None]:
         try:
             yield
-        except TimeoutError:  # the client has stopped reading
+        except (APIError, TimeoutError):  # the latter if the client has stopped reading
             raise
         except ValueError as error:  # such as a grammar that is too costly, or that the bias contradicts
             raise APIError(400, str(error)) from None

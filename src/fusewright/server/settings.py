@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -22,6 +23,11 @@ class Settings:
         Checks("serve").integer("max_queue", self.max_queue, 0)
         if self.api_key is not None and not (self.api_key and all("!" <= c <= "~" for c in self.api_key)):
             raise ValueError("serve: the API key must be printable ASCII with no spaces, and not empty")
+        for origin in self.allowed_origins:
+            if not re.fullmatch(r"\*|null|[a-z][a-z\d+.-]*://[^/\s]+", origin):
+                raise ValueError(
+                    f"serve: an origin looks like http://localhost:3000, with no path; got {origin!r}"
+                )
 
     @property
     def is_loopback(self) -> bool:

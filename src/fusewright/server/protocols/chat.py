@@ -71,7 +71,7 @@ class ChatBody(ChoicesBody):
     logprobs: bool | None = None
     top_logprobs: TopLogprobs | None = None
     tools: Items[ChatTool] | None = None
-    tool_choice: Literal["none", "auto", "required"] | ChatTool | None = None
+    tool_choice: Literal["none", "auto", "required"] | JSON | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: Effort | None = None
     add_generation_prompt: bool | None = None
@@ -86,7 +86,7 @@ class ChatBody(ChoicesBody):
     def to_request(self) -> GenerationRequest:
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "it needs logprobs to be true")
-        choice, limit = self.tool_choice, self.max_completion_tokens
+        limit = self.max_completion_tokens
         options = self.options(
             fields.thinking_kwargs(self.reasoning_effort)
             | self.model_dump(include={"add_generation_prompt", "continue_final_message"}),
@@ -94,7 +94,7 @@ class ChatBody(ChoicesBody):
             max_new_tokens=self.max_tokens if limit is None else limit,
             logprobs=self.top_logprobs or 0 if self.logprobs else None,
             tools=[tool.model_dump(exclude_none=True) for tool in self.tools or ()] or None,
-            tool_choice=choice.model_dump(exclude_none=True) if isinstance(choice, ChatTool) else choice,
+            tool_choice=self.tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,
         )
         messages = fields.with_one_system_message([message.to_message() for message in self.messages])
