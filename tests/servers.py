@@ -37,6 +37,7 @@ TEMPLATE = (
     "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
     "{% for call in m.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}</s>"
     "{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
+    "{% if tools and enable_thinking is false %}<think></think>{% endif %}"
 )
 
 
@@ -150,7 +151,8 @@ def command(log, *arguments, entry=("-m", "fusewright"), **env):
         )
     try:
         until(lambda: "Serving" in log.read_text() or child.poll() is not None, 300)
-        assert (ready := re.search(r"Serving .* at http://127.0.0.1:(\d+)", log.read_text())), log.read_text()
+        ready = re.search(r"Serving .* at http://127.0.0.1:(\d+)", log.read_text())
+        assert ready, log.read_text()
         yield child, Endpoint(int(ready[1]), env.get("FUSEWRIGHT_API_KEY", "none"))
     finally:
         child.terminate()

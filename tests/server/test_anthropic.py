@@ -73,7 +73,7 @@ def test_a_tool_loop(served, ask):
         {"role": "assistant", "content": message.content},
         {"role": "user", "content": [result, {"type": "text", "text": "And?"}]},
     ]
-    ask(served, HI + turns, 1, tools=TOOLS)
+    ask(served, HI + turns, 1, tools=TOOLS, thinking=THINKING)
     assert served.prompt.endswith(
         '<think>Hm.</think>Let me look.<tool_call>{"name": "time", "arguments": {"city": "Oslo"}}</tool_call></s>'
         "<tool>Noon</s><user>And?</s><assistant>"
@@ -83,7 +83,7 @@ def test_a_tool_loop(served, ask):
 @both
 def test_a_call_that_is_cut_off_is_still_an_object(served, ask):
     served.say(CALL)
-    message = ask(served, max_tokens=CALL.index("slo"), tools=TOOLS)
+    message = ask(served, max_tokens=CALL.index("slo"), tools=TOOLS, thinking=THINKING)
     assert (message.stop_reason, message.content[-1].input) == ("max_tokens", {})
 
 

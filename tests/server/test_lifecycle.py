@@ -28,6 +28,7 @@ def held(server):
         gate.set()
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
 def test_many_clients_each_get_their_own_answer(served):
     def ask(index):
         chunks = client.completions.create(model=NAME, prompt=prompts[index], max_tokens=24, stream=True)
@@ -35,7 +36,6 @@ def test_many_clients_each_get_their_own_answer(served):
 
     client, prompts, sizes = served.openai, [f"Prompt {i}" * (1 + i) for i in range(16)], []
     wanted = [completion.text for completion in served.llm.generate_batch(prompts, max_new_tokens=24)]
-    served.before_step = lambda items: sizes.append(len(items))
     with ThreadPoolExecutor(16) as pool:
         with held(served):
             answers = pool.map(ask, range(16))

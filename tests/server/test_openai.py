@@ -10,6 +10,8 @@ import pytest
 from models import END, SMALLEST, build, their_logits
 from servers import HI, NAME
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of completions
+
 PARAMETERS = {
     "type": "object",
     "properties": {"city": {"enum": ["Oslo", "Rome"]}},
@@ -164,9 +166,13 @@ def test_a_message_cannot_forge_a_turn(served):
 
 def test_random_weights_obey_tool_choice(served):
     choice = {"type": "function", "function": {"name": "time"}}
-    [call] = chat(served, tools=TOOLS, tool_choice=choice).choices[0].message.tool_calls
+    [call] = (
+        chat(served, tools=TOOLS, tool_choice=choice, reasoning_effort="none").choices[0].message.tool_calls
+    )
     allowed = {"type": "allowed_tools", "mode": "required", "tools": [{"type": "function", "name": "time"}]}
-    [item] = respond(served, tools=FLAT_TOOLS, tool_choice=allowed, parallel_tool_calls=False).output
+    [item] = respond(
+        served, tools=FLAT_TOOLS, tool_choice=allowed, parallel_tool_calls=False, reasoning={"effort": "none"}
+    ).output
     for name, arguments in calls_of([call.function, item]):
         assert name == "time" and arguments["city"] in ("Oslo", "Rome")
 
@@ -183,7 +189,7 @@ def test_random_weights_obey_a_schema(served):
 
 @pytest.mark.parametrize(
     ("schema", "cause"),
-    [({"type": "array", "uniqueItems": True}, "uniqueItems"), ({"$ref": "file:///a.json"}, "ref")],
+    [({"type": "array", "uniqueItems": True}, "uniqueItems"), ({"$ref": "file:///a.json"}, "does not fetch")],
 )
 def test_a_schema_that_cannot_be_enforced_is_refused_by_name(served, schema, cause):
     with pytest.raises(openai.BadRequestError, match=cause):

@@ -1,6 +1,7 @@
 """What `LLM` and `Chat` share: turning a prompt into a request, and choosing the engine that runs it."""
 
 import bisect
+import copy
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -74,8 +75,11 @@ class Frontend:
     def options(self, kwargs: Mapping[str, Any]) -> Options:
         return resolve(kwargs, self.generation_config, self.prompts.vocab_size)
 
-    def encode(self, prompt: Prompt, options: Options) -> list[int]:
-        return self.prompts.encode(prompt, options.chat_template_kwargs, **_chat_options(prompt, options))
+    def encode(self, prompt: Prompt, options: Options, limit: int | None = None) -> list[int]:
+        """`limit` is the most tokens, in place of the context."""
+        prompts = copy.copy(self.prompts)
+        prompts.max_context = limit or prompts.max_context
+        return prompts.encode(prompt, options.chat_template_kwargs, **_chat_options(prompt, options))
 
     def request(self, prompt: Prompt, options: Options, index: int = 0) -> TextRequest:
         prompts, engine, chat = self.prompts, self.engine(), None

@@ -19,6 +19,8 @@ from fusewright.llm.engine.request import MAX_TOP_LOGPROBS, Probe, Request, Samp
 from fusewright.llm.text.prompts import Prompt, is_chat
 from fusewright.runtime.checks import Checks
 
+MAX_ENCODED_TOKENS = 2**19  # tokenizing takes some 400 bytes for each
+
 
 class LLM:
     """A model ready to generate, as `fusewright.load` returns it. Threads may share one.
@@ -125,8 +127,9 @@ class LLM:
         return out.scores()
 
     def encode(self, prompt: Prompt, **options: Unpack[GenerateKwargs]) -> list[int]:
-        """The token ids that the model would be given for this prompt with these options."""
-        return self._frontend.encode(prompt, self._frontend.options(options))
+        """The token ids that the model would be given. So that a prompt can be trimmed, it need not fit."""
+        limit = max(self.max_context, MAX_ENCODED_TOKENS)
+        return self._frontend.encode(prompt, self._frontend.options(options), limit)
 
     def token_bytes(self, token: int) -> bytes:
         """What a token adds to a text, which may be part of a character. A special one gives its spelling."""

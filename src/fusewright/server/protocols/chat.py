@@ -80,7 +80,7 @@ class ChatBody(ChoicesBody):
     UNSUPPORTED: ClassVar[Mapping[str, Any]] = {
         **ChoicesBody.UNSUPPORTED,
         **dict.fromkeys(("audio", "function_call", "web_search_options", "moderation")),
-        **{"functions": [], "modalities": ["text"], "verbosity": "medium", "echo": False},
+        **{"functions": [], "modalities": ["text"], "verbosity": "medium"},
     }
 
     def to_request(self) -> GenerationRequest:

@@ -50,7 +50,7 @@ class Body(Options):
     model: str | None = None
     stream: bool | None = None
 
-    # Fields of other servers that would change the answer, each with the value that turns it off.
+    # Fields of other servers and routes that would change the answer, each with the value that turns it off.
     UNSUPPORTED: ClassVar[Mapping[str, Any]] = {
         **dict.fromkeys(("best_of", "length_penalty", "typical_p", "tfs_z", "repeat_penalty"), 1),
         **dict.fromkeys(("min_tokens", "mirostat", "dry_multiplier", "xtc_probability", "top_a"), 0),
@@ -58,8 +58,9 @@ class Body(Options):
         **{name: [] for name in ("bad_words", "allowed_token_ids", "logits_processors", "lora", "documents")},
         **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar")),
         **dict.fromkeys(("structured_outputs", "truncate_prompt_tokens", "prompt_logprobs", "prompt_embeds")),
-        "chat_template": None,
-        "n": 1,
+        **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens")),
+        **{"tools": [], "stop_sequences": [], "system": "", "response_format": {"type": "text"}},
+        **{"chat_template": None, "n": 1, "logprobs": False, "echo": False},
     }
 
     @model_validator(mode="before")
@@ -72,7 +73,7 @@ class Body(Options):
 
     @classmethod
     def why_unsupported(cls, name: str) -> str:
-        return "this field would change the answer, and is not supported"
+        return "this field would change the answer, and is not supported on this route"
 
     def to_request(self) -> GenerationRequest:
         raise NotImplementedError
