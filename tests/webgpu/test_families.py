@@ -105,6 +105,7 @@ def test_unusual_recurrent_layers(family, changes):
     assert SHADERS[family] in assert_matches(*load(FAMILIES[family] | changes), token_ids(12), prefill=1)
 
 
+@pytest.mark.slow
 @hybrids
 def test_a_batch_is_prefilled_in_chunks_as_rows_join_and_leave(family, monkeypatch):
     monkeypatch.setattr(runner, "MAX_PREFILL_TOKENS", 23)
@@ -126,7 +127,7 @@ def test_a_turn_resumes_before_the_end_of_a_rewritten_one(family):
     for question in ("Why?", "And then?", "So?"):
         length, done = send(model, llm, chat, question)
         assert done.cached_tokens == cached
-        cached = length - 3  # the generation prompt's tokens
+        cached = length - 4  # all but the newline after the end token, and the generation prompt
 
 
 @hybrids

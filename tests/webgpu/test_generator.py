@@ -275,7 +275,7 @@ def test_nan_and_infinity_give_the_invalid_token(temperature):
     assert draws(logits, temperature).tolist() == [INVALID_TOKEN] * 3 + [8, 8]
 
 
-@pytest.mark.parametrize("vocab_size", [260, 261])
+@pytest.mark.parametrize("vocab_size", [260, pytest.param(4099, marks=pytest.mark.slow)])
 def test_a_grammar_masks_its_own_row_after_the_bias(vocab_size):
     model, llm = load({**SMALLEST, "vocab_size": vocab_size}, max_batch=4)
     own = [
