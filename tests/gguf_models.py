@@ -6,8 +6,10 @@ import os
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import gguf
+import numpy as np
 import pytest
 import torch
 from gguf import TokenType
@@ -73,18 +75,39 @@ def write(path, model, kind="F16", **more):
     return path
 
 
-def llama_cpp(name, *arguments, stdin=b""):
-    """Run one of llama.cpp's programs."""
+def find_tool(name):
     if (program := shutil.which(name)) is None:
         (pytest.fail if os.environ.get("FUSEWRIGHT_REQUIRE_TOOLS") else pytest.skip)(f"needs {name}")
-    done = subprocess.run([program, *arguments], input=stdin, capture_output=True)
-    assert done.returncode == 0, done.stderr[-2000:]
+    return Path(program).resolve()
+
+
+def run(*command, stdin=b""):
+    done = subprocess.run(command, input=stdin, capture_output=True)
+    assert done.returncode == 0, done.stderr[-2000:].decode(errors="replace")
     return done
+
+
+def llama_cpp(name, *arguments, stdin=b""):
+    """Run one of llama.cpp's programs."""
+    return run(find_tool(name), *arguments, stdin=stdin)
+
+
+def llama_ids(file, text):
+    arguments = ("-m", file, "--stdin", "--ids", "--no-escape", "--log-disable")
+    return json.loads(llama_cpp("llama-tokenize", *arguments, stdin=text.encode()).stdout)
+
+
+def llama_logits(file, prompt):
+    """After the last token, with a float32 KV cache."""
+    exact = ("-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", "1", "--tensor-filter", "none")
+    saved = ("--save-logits", "--logits-output-dir", file.parent)
+    llama_cpp("llama-debug", "-m", file, "-p", prompt, *exact, *saved)
+    return torch.from_numpy(np.fromfile(file.with_name(f"llamacpp-{file.stem}.bin"), np.float32))
 
 
 def llama_quantize(source, kind):
     """A file made by llama.cpp itself."""
-    llama_cpp("llama-quantize", source, out := source.with_name(f"{kind}.gguf"), kind)
+    llama_cpp("llama-quantize", "--allow-requantize", source, out := source.with_name(f"{kind}.gguf"), kind)
     return out
 
 

@@ -5,15 +5,16 @@ import random
 import re
 import warnings
 
-import numpy as np
 import pytest
 import torch
 from gguf import TokenType
-from gguf_models import byte_level, llama_cpp, sentence_piece, write_tiny
+from gguf_models import byte_level, find_tool, llama_cpp, llama_ids, llama_logits, sentence_piece, write_tiny
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 import fusewright as fw
+from fusewright.llm.loader.gguf import reader
 from fusewright.llm.loader.gguf.pre_tokenizers import PRE_TOKENIZERS
+from fusewright.llm.loader.gguf.tokenizer import build_tokenizer
 from fusewright.llm.loader.sources import open_checkpoint
 
 pytestmark = pytest.mark.llama_cpp
@@ -37,6 +38,7 @@ FRAGMENTS = [
     *[" "] * 20,
     *("  ", "   ", " " * 19, "\n\n", "\r\n", " \n", "e\u0301", "\u212b", "<|user", *ADDED),
 ]
+WIDE_SPACES = "[\x85\xa0\u1680\u2003\u2028\u3000]"  # which we too strip after Phi-3's tokens
 
 
 def awkward_text(seed, count):
@@ -77,10 +79,11 @@ def scores():
 
 def assert_same_ids(path, metadata, text):
     file = write_tiny(path / "m.gguf", metadata)
-    arguments = ("-m", file, "--stdin", "--ids", "--no-escape", "--log-disable")
-    theirs = json.loads(llama_cpp("llama-tokenize", *arguments, stdin=text.encode()).stdout)
-    tokenizer = open_checkpoint(file).open_tokenizer()
-    ours = tokenizer(text)["input_ids"]
+    return assert_tokenizes_alike(file, open_checkpoint(file).open_tokenizer(), text)
+
+
+def assert_tokenizes_alike(file, tokenizer, text):
+    ours, theirs = tokenizer(text)["input_ids"], llama_ids(file, text)
     at = next(
         (i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), min(len(ours), len(theirs))
     )
@@ -110,9 +113,25 @@ def test_byte_level_ids(pre, merges, tmp_path):
 )
 def test_sentence_piece_ids(opening, fields, name, scores, tmp_path):
     text = opening + awkward_text(str(fields), 20_000)
-    if name == "Phi-3.5":  # after its tokens, we also strip whitespace beyond ASCII
-        text = re.sub("[\x85\xa0\u1680\u2003\u2028\u3000]", "", text)
+    if name == "Phi-3.5":
+        text = re.sub(WIDE_SPACES, "", text)
     assert_same_ids(tmp_path, sentence_piece(scores, ADDED, **fields) | {"general.name": name}, text)
+
+
+@pytest.mark.parametrize("name", ["qwen35", "gemma-4", "phi-3"])
+def test_published_vocabularies(name):
+    """llama.cpp keeps these for its own tests, with texts and the ids that the original tokenizers give."""
+    file = find_tool("convert_hf_to_gguf.py").parent / "models" / f"ggml-vocab-{name}.gguf"
+    tokenizer = build_tokenizer(reader.read(file)[0])
+    separator = "\n__ggml_vocab_test__\n"
+    texts = file.with_suffix(".gguf.inp").read_bytes().decode().removesuffix(separator).split(separator)
+    expected = [
+        list(map(int, line.split())) for line in file.with_suffix(".gguf.out").read_text().splitlines()
+    ]
+    assert tokenizer(texts, add_special_tokens=False)["input_ids"] == expected
+    assert tokenizer.batch_decode(expected) == texts
+    text = "<|turn>a<turn|><|im_start|><|end|> " + "\n" * 40 + awkward_text(name, 20_000)
+    assert_tokenizes_alike(file, tokenizer, re.sub(WIDE_SPACES, "", text) if name == "phi-3" else text)
 
 
 def test_a_file_that_names_no_pre_tokenizer(merges, tmp_path):
@@ -168,11 +187,7 @@ HPARAMS = {
 def test_logits(family, case, tmp_path):
     keys = {f"{family}.{key}": value for key, value in HPARAMS[case].items()}
     file, prompt = write_tiny(tmp_path / "m.gguf", byte_level() | keys, family), "abcdefghijklm" * 7
-    exact = ("-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", "1", "--tensor-filter", "none")
-    llama_cpp(
-        "llama-debug", "-m", file, "-p", prompt, *exact, "--save-logits", "--logits-output-dir", tmp_path
-    )
-    theirs = torch.from_numpy(np.fromfile(tmp_path / "llamacpp-m.bin", np.float32))
+    theirs = llama_logits(file, prompt)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         llm = fw.load(file, device="cpu")

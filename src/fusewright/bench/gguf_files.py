@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from fusewright.llm.loader.gguf.blocks import QUANT_TYPES
-from fusewright.llm.loader.gguf.checkpoint import FLOAT_TYPES
-from fusewright.llm.loader.gguf.hparams import SIZE_KEYS
+from fusewright.llm.loader.gguf.tensors import FLOAT_TYPES
 from fusewright.llm.models.dense import GGUF_NAMES, HF_NAMES
 from fusewright.llm.models.family import translate
+from fusewright.llm.models.hparams import SIZE_KEYS
 from fusewright.runtime.layout import cdiv
 
 # For each type, where its float16 scales lie in a block, and values that make weights of unit variance.

@@ -5,12 +5,19 @@ from dataclasses import dataclass, replace
 import torch
 
 from fusewright.llm.models.rope import with_freq_factors
-from fusewright.llm.models.spec import MAX_POSITIONS, ModelSpec, RopeSpec
+from fusewright.llm.models.spec import (
+    MAX_POSITIONS,
+    AttentionSpec,
+    GatedDeltaSpec,
+    MixerSpec,
+    ModelSpec,
+    RopeSpec,
+)
 
 
 @dataclass(frozen=True)
 class Rotary:
-    frequencies: tuple[float, ...]  # radians per position, for each channel of a head
+    frequencies: tuple[float, ...]  # radians per position, for each channel of a head that is rotated
     amplitude: float  # multiplies cos and sin
     context: int
 
@@ -22,7 +29,7 @@ class Rotary:
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """Where layers differ in anything but their window, this describes the first of its kind."""
+    """Where layers differ in anything but their type and window, this describes the first of its kind."""
 
     vocabulary: int
     width: int  # transformers' hidden_size
@@ -30,7 +37,7 @@ class ModelConfig:
     heads: int
     kv_heads: int
     head_dim: int
-    windows: tuple[int, ...]  # per layer: how many of the latest positions attention sees
+    windows: tuple[int, ...]  # per layer: how many of the latest positions it sees
     context: int
     eps: float
     rotary: Rotary
@@ -39,6 +46,7 @@ class ModelConfig:
     out_bias: bool
     mlp_bias: bool
     qk_norm: bool
+    layer_types: tuple[str, ...] = ()  # full_attention, sliding_attention, linear_attention or conv
 
     @property
     def layers(self) -> int:
@@ -63,4 +71,11 @@ def summarize(spec: ModelSpec) -> ModelConfig:
         out_bias=attention.out_bias,
         mlp_bias=mlp.bias,
         qk_norm=attention.qk_norm,
+        layer_types=tuple(_layer_type(layer.mixer) for layer in spec.layers),
     )
+
+
+def _layer_type(mixer: MixerSpec) -> str:
+    if isinstance(mixer, AttentionSpec):
+        return "sliding_attention" if mixer.window < MAX_POSITIONS else "full_attention"
+    return "linear_attention" if isinstance(mixer, GatedDeltaSpec) else "conv"

@@ -21,6 +21,7 @@ from fusewright.llm.loader.generation import with_eos_token
 from fusewright.llm.loader.sources import open_checkpoint
 from fusewright.llm.loader.tokenizer import load_tokenizer
 from fusewright.llm.loader.weights import HostWeights
+from fusewright.llm.models.family import Family
 from fusewright.ops.quantized_linear.weight import BITS
 from fusewright.runtime.backend import requested_backend, triton_unavailable_reason, uses_kernels
 from fusewright.runtime.checks import FLOAT_DTYPES, Checks
@@ -45,7 +46,7 @@ def load(
     max_batch: int = MAX_BATCH,
     cache_gib: float | None = None,
 ) -> LLM:
-    """Load a Llama, Mistral, Qwen2 or Qwen3 model for generation.
+    """Load a language model, or the text model inside a multimodal one, for generation.
 
     Args:
         source: a Hub name, a folder, a GGUF file (on the Hub, `owner/repository:Q4_K_M` or
@@ -92,7 +93,7 @@ def load(
         if max_context is not None and max_context > model.max_context:
             _check.fail("max_context", f"be at most {model.max_context} on {engine.adapter}", max_context)
     else:
-        chosen = requested_dtype or _auto_dtype(weights.stored_dtype, target)
+        chosen = requested_dtype or _auto_dtype(weights.stored_dtype, target, checkpoint.family)
         if not uses_kernels("load", target, chosen) and device == "auto" and requested_backend() == "auto":
             _warn_of_reference_path(target)
         model = TorchDeviceModel(weights, target, chosen, share=checkpoint.in_memory)
@@ -124,12 +125,14 @@ def _parse_dtype(dtype: Any) -> torch.dtype | None:
     return parsed
 
 
-def _auto_dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
+def _auto_dtype(stored: torch.dtype, device: torch.device, family: Family) -> torch.dtype:
     if device.type == "cpu":  # most CPUs are far slower in 16 bits
         return torch.promote_types(stored, torch.float32)
     with torch.cuda.device(device):
-        native = stored != torch.bfloat16 or torch.cuda.is_bf16_supported(including_emulation=False)
-    return stored if native else torch.float16
+        has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    if family.overflows_float16 and stored.itemsize == 2:
+        return torch.bfloat16 if has_bfloat16 else torch.float32
+    return torch.float16 if stored == torch.bfloat16 and not has_bfloat16 else stored
 
 
 def _find_tokenizer(given: Any, checkpoint: Checkpoint) -> Any | None:

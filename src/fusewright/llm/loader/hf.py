@@ -1,43 +1,52 @@
 """Checkpoints in Hugging Face's format: a folder, a Hub repository, or a transformers model in memory."""
 
 import contextlib
+import copy
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import transformers
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
 
-from fusewright.llm.loader.checkpoint import Checkpoint
+from fusewright.llm.loader import shards
+from fusewright.llm.loader.checkpoint import Checkpoint, StateDict
 from fusewright.llm.loader.files import Files, read_json
+from fusewright.llm.loader.fp8 import dequantize_fp8, fp8_settings
 from fusewright.llm.loader.generation import with_eos_token, with_top_k_off
 from fusewright.llm.loader.gguf.locate import gguf_models
 from fusewright.llm.loader.tokenizer import load_tokenizer
-from fusewright.llm.models.registry import family_of
-from fusewright.llm.models.spec import MAX_LAYERS
+from fusewright.llm.models.build import shared_kv_modules
+from fusewright.llm.models.family import Family
+from fusewright.llm.models.registry import MULTIMODAL_TYPES, family_of
+from fusewright.llm.models.spec import MAX_LAYERS, ModelSpec
 from fusewright.runtime.checks import Checks
 
 _MERGE_FIRST = (
     "PEFT adapters are not applied; merge first, with model.merge_and_unload(), and load the result"
 )
+_check = Checks("config")
 
 
 def from_model(model: Any) -> Checkpoint:
     if hasattr(model, "active_peft_config") or any(hasattr(part, "base_layer") for part in model.modules()):
         raise ValueError(_MERGE_FIRST)
-    family = family_of(model.config.model_type)
+    config = _text_config(model.config)
+    family = family_of(config.model_type)
     if model.get_output_embeddings() is None:
-        raise ValueError(
-            f"unsupported architecture {type(model).__name__}: it needs to be a {family.architecture}"
-        )
+        raise _wrong_class(type(model).__name__, family)
+    spec = _build_spec(family, config)
+
+    def open_tensors() -> StateDict:
+        state = model.state_dict()
+        return {new: state[old] for old, new in shards.text_names(state, _ignored(family, spec)).items()}
+
     return Checkpoint(
         family,
-        family.build_spec(model.config),
+        spec,
         with_top_k_off(model.generation_config.to_dict()),
         f"the generation_config of the {type(model).__name__} in memory",
-        model.state_dict,
+        open_tensors,
         lambda: None,
         in_memory=True,
     )
@@ -52,55 +61,78 @@ def from_files(files: Files) -> Checkpoint:
             raise ValueError(f"{files.name} has no config.json; to load a GGUF file, name it: {example}")
         raise files.missing("config.json")
     settings = read_json(path)
-    family = family_of(settings.get("model_type"))
-    if isinstance(layers := settings.get("num_hidden_layers"), int):  # before a list that long is built
-        Checks("config").integer("num_hidden_layers", layers, 1, MAX_LAYERS)
+    fp8 = fp8_settings(settings)
+    config = _text_config(_parse_config(path, settings | {"quantization_config": None} if fp8 else settings))
+    family = family_of(config.model_type)
+    named = settings.get("architectures")
     # Early Llama checkpoints spell it LLaMAForCausalLM.
-    if (named := settings.get("architectures")) and family.architecture.lower() not in str(named).lower():
-        raise ValueError(f"unsupported architecture {named}: it needs to be a {family.architecture}")
+    if named and not any(name.lower() in str(named).lower() for name in _classes(family)):
+        raise _wrong_class(named, family)
+    spec = _build_spec(family, config)
+
+    def open_tensors() -> StateDict:
+        tensors = shards.map_tensors(files, _ignored(family, spec))
+        return dequantize_fp8(tensors, fp8) if fp8 else tensors
+
+    source = files.expect("generation_config.json")
+    generation_config = with_top_k_off(read_json(source) if source else _flattened(settings))
+    open_tokenizer = cache(partial(load_tokenizer, files, config))
+    generation_config = with_eos_token(generation_config, _eos_token_id(open_tokenizer))
+    return Checkpoint(family, spec, generation_config, str(source or path), open_tensors, open_tokenizer)
+
+
+def _parse_config(path: Path, settings: dict[str, Any]) -> Any:
+    if (model_type := settings.get("model_type")) not in MULTIMODAL_TYPES:
+        family_of(model_type)
+    elif not isinstance(text := settings.get("text_config"), dict):
+        _check.fail("text_config", "be an object", type(text).__name__)
+    for part in (settings, settings.get("text_config")):  # before a list that long is built
+        if isinstance(part, dict) and isinstance(layers := part.get("num_hidden_layers"), int):
+            _check.integer("num_hidden_layers", layers, 1, MAX_LAYERS)
     try:
-        config = transformers.CONFIG_MAPPING[family.model_type].from_dict(dict(settings))
+        return transformers.CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(settings))
     except Exception as error:  # its validators raise types of their own
         raise ValueError(f"{path} is not a valid config: {error}") from error
-    spec = family.build_spec(config)
-    source = files.expect("generation_config.json") or path
-    open_tokenizer = cache(partial(load_tokenizer, files, config))
-    generation_config = with_eos_token(with_top_k_off(read_json(source)), _eos_token_id(open_tokenizer))
-    return Checkpoint(
-        family, spec, generation_config, str(source), partial(_map_tensors, files), open_tokenizer
-    )
+
+
+def _text_config(config: Any) -> Any:
+    """With what a multimodal config says of the whole model."""
+    if config.model_type not in MULTIMODAL_TYPES:
+        return config
+    text = copy.deepcopy(config.text_config)
+    # Either may tie the head. One that is stored all the same, and differs, is still used.
+    text.tie_word_embeddings = bool(text.tie_word_embeddings or config.tie_word_embeddings)
+    if quantization := getattr(config, "quantization_config", None):
+        text.quantization_config = quantization
+    return text
+
+
+def _build_spec(family: Family, config: Any) -> ModelSpec:
+    if varied := sorted({*(config.per_layer_attributes or ())} - {*family.per_layer_settings}):
+        raise ValueError(f"config: per_layer_config must not override {', '.join(varied)}")
+    return family.build_spec(config)
+
+
+def _flattened(settings: dict[str, Any]) -> dict[str, Any]:
+    """A multimodal config may name its end tokens at either level."""
+    if settings["model_type"] not in MULTIMODAL_TYPES:
+        return settings
+    return settings["text_config"] | {key: value for key, value in settings.items() if value is not None}
+
+
+def _ignored(family: Family, spec: ModelSpec) -> tuple[str, ...]:
+    return *family.ignored, *shared_kv_modules(spec, family.names)
+
+
+def _classes(family: Family) -> tuple[str, ...]:
+    return family.architecture, *family.multimodal.values()
+
+
+def _wrong_class(named: Any, family: Family) -> ValueError:
+    return ValueError(f"unsupported architecture {named}: it needs to be a {' or '.join(_classes(family))}")
 
 
 def _eos_token_id(open_tokenizer: Callable[[], Any]) -> int | None:
     with contextlib.suppress(ValueError):  # a broken tokenizer is an error only if no other is given
         return getattr(open_tokenizer(), "eos_token_id", None)
     return None
-
-
-def _map_tensors(files: Files) -> dict[str, Tensor]:
-    """Every tensor, memory-mapped: nothing is read until it is used."""
-    tensors = {}
-    for path in _shards(files):
-        try:
-            with safe_open(path, framework="pt") as shard:
-                tensors.update({name: shard.get_tensor(name) for name in shard.keys()})
-        except SafetensorError as error:
-            with path.open("rb") as file:
-                pointer = file.read(32).startswith(b"version https://git-lfs")
-            cause = "a Git LFS pointer; run `git lfs pull`" if pointer else f"truncated or damaged ({error})"
-            raise ValueError(f"{path} is {cause}") from error
-    return tensors
-
-
-def _shards(files: Files) -> list[Path]:
-    if single := files.find("model.safetensors"):
-        return [single]
-    if (index := files.find("model.safetensors.index.json")) is None:
-        raise files.missing(
-            "model.safetensors or model.safetensors.index.json",
-            " (pickled .bin and .pt weights are never loaded)",
-        )
-    names = read_json(index).get("weight_map")
-    if not isinstance(names, dict) or any(Path(str(name)).name != name for name in names.values()):
-        raise ValueError(f"{index} must have a weight_map that names files beside it")
-    return [files.require(name) for name in sorted(set(names.values()))]

@@ -38,6 +38,8 @@ def load_tokenizer(files: Files, config: Any) -> Any | None:
             raise TypeError(f"model_max_length must be a number, got {limit!r}")
     except Exception as error:  # the tokenizers library raises plain Exception
         raise ValueError(f"the tokenizer of {files.name} could not be loaded: {error}") from error
+    if loaded.chat_template is None and (legacy := files.find("chat_template.json")):
+        loaded.chat_template = read_json(legacy).get("chat_template")  # a multimodal processor's
     loaded.name_or_path = files.name
     return loaded
 

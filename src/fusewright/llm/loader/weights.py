@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from fusewright.llm.loader.checkpoint import LazyQuantized, StateDict
-from fusewright.llm.models.build import build_model, weight_shapes
+from fusewright.llm.models.build import build_model, weight_slots
 from fusewright.llm.models.family import Family
 from fusewright.llm.models.spec import ModelSpec
 from fusewright.llm.models.weights import Model
@@ -19,6 +19,8 @@ from fusewright.ops.quantized_linear.weight import format_of, quantize_onto
 from fusewright.runtime.checks import FLOAT_DTYPES, Checks
 
 GROUP_SIZE = 64
+# Four bits cost the most in these. The gates of a gated delta layer are tiny, and their errors compound.
+_INT8_ROLES = ("embedding", "lm_head", "per_layer_embedding", "delta_a", "delta_b")
 
 
 class HostWeights:
@@ -34,12 +36,13 @@ class HostWeights:
             embedding = tensors.setdefault(self._embedding, head)
             if head.data_ptr() != embedding.data_ptr() and not torch.equal(head, embedding.to(head)):
                 spec = replace(spec, tie_word_embeddings=False)
-        shapes = weight_shapes(spec, names)
-        self.spec = spec
+        self.spec, self._slots = spec, weight_slots(spec, names)
+        shapes = {name: slot.shape for name, slot in self._slots.items()}
         for index in range(len(spec.layers)):
             for module, roles in family.fused.items():
                 parts = [f"{names[role].format(index)}.weight" for role in roles]
-                _split(tensors, f"{module.format(index)}.weight", {name: shapes[name] for name in parts})
+                if parts[0] not in tensors:
+                    _split(tensors, f"{module.format(index)}.weight", {name: shapes[name] for name in parts})
         self.tensors = {name: _checked(tensors, name, shape) for name, shape in shapes.items()}
         known = {*shapes, self._lm_head}
         if unused := [name for name in tensors if name not in known and "rotary_emb" not in name]:
@@ -52,12 +55,12 @@ class HostWeights:
         return any(isinstance(tensor, LazyQuantized) for tensor in self.tensors.values())
 
     def quantize(self, format: str) -> None:
-        """Every matrix. The embedding and the LM head get int8 regardless: 4 bits cost the most there."""
+        """Every matrix, some of them to int8 regardless."""
         if self._is_quantized:
             Checks("load").fail("quantize", "be None for a file that is already quantised", repr(format))
         for name, weight in self.tensors.items():
             if weight.ndim == 2:
-                chosen = "int8" if name in (self._embedding, self._lm_head) else format
+                chosen = "int8" if self._slots[name].role in _INT8_ROLES else format
                 pack = partial(quantize_onto, weight=weight, name=chosen, group_size=GROUP_SIZE, label=name)
                 self.tensors[name] = LazyQuantized(tuple(weight.shape), format_of(chosen, GROUP_SIZE), pack)
 
@@ -95,7 +98,7 @@ def _checked(tensors: StateDict, name: str, shape: tuple[int, ...]) -> Any:
     if isinstance(tensor, LazyQuantized):
         return tensor
     if tensor.dtype not in FLOAT_DTYPES:
-        raise ValueError(f"weight {name} is {tensor.dtype}; of quantised checkpoints, only GGUF is supported")
+        raise ValueError(f"weight {name} is {tensor.dtype}; of quantised files, only GGUF and FP8 load")
     if tensor.is_meta:
         raise ValueError(f"weight {name} has no values: it is offloaded or on the meta device")
     return tensor

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 from fusewright.llm.models.family import WeightNames
 from fusewright.llm.models.spec import AttentionSpec, GatedDeltaSpec, ModelSpec, ShortConvSpec
@@ -25,11 +26,33 @@ from fusewright.llm.models.weights import (
 WeightSource = Callable[[str, tuple[int, ...]], Weight]
 
 
+class Slot(NamedTuple):
+    """A tensor that the spec calls for."""
+
+    role: str
+    layer: int
+    suffix: str
+    shape: tuple[int, ...]
+
+    def name(self, names: WeightNames) -> str:
+        return names[self.role].format(self.layer) + self.suffix
+
+
+def weight_slots(spec: ModelSpec, names: WeightNames) -> dict[str, Slot]:
+    """By their names in a checkpoint."""
+    builder = _Builder(spec, names, lambda name, shape: None)
+    builder.model()
+    return builder.slots
+
+
 def weight_shapes(spec: ModelSpec, names: WeightNames) -> dict[str, tuple[int, ...]]:
-    """Every tensor that the spec calls for, by its name in a checkpoint."""
-    shapes: dict[str, tuple[int, ...]] = {}
-    build_model(spec, names, shapes.setdefault)
-    return shapes
+    return {name: slot.shape for name, slot in weight_slots(spec, names).items()}
+
+
+def shared_kv_modules(spec: ModelSpec, names: WeightNames) -> tuple[str, ...]:
+    """Prefixes of the weights that checkpoints still hold for layers that read another's KV cache."""
+    layers = spec.attentions.keys() - spec.kv_layers.keys()
+    return tuple(f"{names[role].format(i)}." for i in layers for role in ("k", "v", "k_norm"))
 
 
 def build_model(spec: ModelSpec, names: WeightNames, source: WeightSource) -> Model:
@@ -39,6 +62,7 @@ def build_model(spec: ModelSpec, names: WeightNames, source: WeightSource) -> Mo
 class _Builder:
     def __init__(self, spec: ModelSpec, names: WeightNames, source: WeightSource) -> None:
         self.spec, self.names, self.source, self.hidden_size = spec, names, source, spec.hidden_size
+        self.slots: dict[str, Slot] = {}
         self.loaded: dict[str, Weight] = {}
 
     def model(self) -> Model:
@@ -149,6 +173,7 @@ class _Builder:
         return Linear(weight, self.tensor(role, i, out_features, suffix=".bias") if bias else None)
 
     def tensor(self, role: str, i: int, *shape: int, suffix: str = ".weight") -> Weight:
-        if (name := self.names[role].format(i) + suffix) not in self.loaded:
-            self.loaded[name] = self.source(name, shape)
+        slot = Slot(role, i, suffix, shape)
+        if (name := slot.name(self.names)) not in self.loaded:
+            self.slots[name], self.loaded[name] = slot, self.source(name, shape)
         return self.loaded[name]

@@ -67,7 +67,9 @@ def dense_spec(
 
 def model_spec(config: Any, layers: Sequence[LayerSpec], **fields: Any) -> ModelSpec:
     if getattr(config, "quantization_config", None):
-        raise ValueError("config: quantised checkpoints (quantization_config) are not supported; GGUF is")
+        raise ValueError(
+            "config: quantised checkpoints (quantization_config) load only as FP8 files; try GGUF"
+        )
     if not getattr(config, "is_causal", True):
         raise ValueError("config: bidirectional attention (is_causal=false) is not supported")
     if not any(isinstance(layer.mixer, AttentionSpec) for layer in layers):

@@ -2,20 +2,47 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from fusewright.llm.models.spec import ModelSpec
+import torch
+from torch import Tensor
+
+from fusewright.llm.models.hparams import HParams
+from fusewright.llm.models.spec import AttentionSpec, MixerSpec, ModelSpec
 
 # From the role of a module to its name in a checkpoint, in which `{}` stands for the layer's index.
 WeightNames = Mapping[str, str]
 
 
 @dataclass(frozen=True)
+class Restore:
+    """How to undo what llama.cpp's converter did to a tensor."""
+
+    rows: Tensor | None = None  # where the file has each of our rows
+    columns: Tensor | None = None
+    values: Callable[[Tensor], Tensor] | None = None  # only for vectors, which are never quantised
+
+
+def unpermute_qk(role: str, mixer: MixerSpec) -> Restore:
+    """The file puts the two channels that RoPE rotates together side by side."""
+    if role not in ("q", "k") or not isinstance(mixer, AttentionSpec):
+        return Restore()
+    rows = torch.arange(mixer.q_size if role == "q" else mixer.kv_size)
+    return Restore(rows.view(-1, mixer.head_dim // 2, 2).transpose(1, 2).flatten())
+
+
+def unshift_norm(role: str, mixer: MixerSpec) -> Restore:
+    """The file has 1 + w, which would lose most of w's digits in 16 bits."""
+    return Restore(values=lambda scale: scale.float() - 1) if role.endswith("norm") else Restore()
+
+
+@dataclass(frozen=True)
 class GGUFLayout:
     architecture: str  # the file's `general.architecture`
-    names: WeightNames
-    permutes_qk: bool = False  # whether the converter interleaves the two halves of each q and k head
+    names: WeightNames  # roles with one name are stacked in that tensor
+    read_spec: Callable[[HParams], ModelSpec] | None = None  # if it has more than Llama's keys
+    restore: Callable[[str, MixerSpec], Restore] = lambda role, mixer: Restore()
 
 
 @dataclass(frozen=True)
@@ -24,8 +51,15 @@ class Family:
     architecture: str  # transformers' class
     build_spec: Callable[[Any], ModelSpec]  # from a transformers config; raises for what we cannot run
     names: WeightNames  # in safetensors files and in memory
-    gguf: GGUFLayout | None = None
+    gguf: GGUFLayout
+    _: KW_ONLY
+    title: str  # the models that have this architecture
+    run_on: str | None = None  # published weights on which it has been compared with transformers
+    multimodal: Mapping[str, str] = field(default_factory=dict)  # model types that contain it, and classes
     fused: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # modules that stack several roles
+    ignored: tuple[str, ...] = ()  # prefixes of published weights that generation does not need
+    per_layer_settings: tuple[str, ...] = ()  # that `per_layer_config` may override
+    overflows_float16: bool = False  # its activations do
 
 
 def translate(name: str, source: WeightNames, target: WeightNames) -> str:

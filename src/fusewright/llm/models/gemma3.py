@@ -4,7 +4,8 @@ from typing import Any
 
 from fusewright.llm.models import dense
 from fusewright.llm.models.dense import check
-from fusewright.llm.models.family import Family
+from fusewright.llm.models.family import Family, GGUFLayout, unshift_norm
+from fusewright.llm.models.hparams import HParams
 from fusewright.llm.models.spec import MAX_POSITIONS, AttentionSpec, LayerSpec, ModelSpec
 
 HF_NAMES = dense.HF_NAMES | {
@@ -12,7 +13,12 @@ HF_NAMES = dense.HF_NAMES | {
     "mlp_norm": "model.layers.{}.pre_feedforward_layernorm",
     "post_mlp_norm": "model.layers.{}.post_feedforward_layernorm",
 }
+GGUF_NAMES = dense.GGUF_NAMES | {
+    "post_attention_norm": "blk.{}.post_attention_norm",
+    "post_mlp_norm": "blk.{}.post_ffw_norm",
+}
 LAYER_TYPES = ("sliding_attention", "full_attention")
+_LAYERS_OF_27B = 62
 
 
 def build_spec(config: Any) -> ModelSpec:
@@ -50,4 +56,33 @@ def model_spec(config: Any, layers: list[LayerSpec], **fields: Any) -> ModelSpec
     )
 
 
-FAMILY = Family("gemma3_text", "Gemma3ForCausalLM", build_spec, HF_NAMES)
+def read_spec(file: HParams) -> ModelSpec:
+    window = file.integer("attention.sliding_window", 0, low=0)
+    period = file.integer("attention.sliding_window_pattern", 6) if window else 1
+    # No key holds the attention scale. llama.cpp knows the one model that differs by its depth.
+    width_per_head = file.size("hidden_size") // file.size("num_attention_heads")
+    config = file.config(
+        sliding_window=window or None,
+        layer_types=[LAYER_TYPES[(i + 1) % period == 0] for i in range(file.num_layers)],
+        rope_parameters=read_ropes(file),
+        query_pre_attn_scalar=width_per_head if file.num_layers == _LAYERS_OF_27B else file.head_dim,
+        final_logit_softcapping=file.number("final_logit_softcapping", 0) or None,
+    )
+    return build_spec(config)
+
+
+def read_ropes(file: HParams) -> dict[str, Any]:
+    local = {"rope_type": "default", "rope_theta": file.number("rope.freq_base_swa", 10_000.0)}
+    return {"sliding_attention": local, "full_attention": file.rope_parameters()}
+
+
+FAMILY = Family(
+    "gemma3_text",
+    "Gemma3ForCausalLM",
+    build_spec,
+    HF_NAMES,
+    GGUFLayout("gemma3", GGUF_NAMES, read_spec, unshift_norm),
+    title="Gemma 3",
+    multimodal={"gemma3": "Gemma3ForConditionalGeneration"},
+    overflows_float16=True,
+)

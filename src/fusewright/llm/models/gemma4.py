@@ -5,7 +5,9 @@ from typing import Any
 
 from fusewright.llm.models import dense, gemma3
 from fusewright.llm.models.dense import check
-from fusewright.llm.models.family import Family
+from fusewright.llm.models.family import Family, GGUFLayout
+from fusewright.llm.models.hparams import HParams
+from fusewright.llm.models.rope import with_freq_factors
 from fusewright.llm.models.spec import LayerSpec, ModelSpec
 
 HF_NAMES = gemma3.HF_NAMES | {
@@ -17,22 +19,35 @@ HF_NAMES = gemma3.HF_NAMES | {
     "post_per_layer_norm": "model.layers.{}.post_per_layer_input_norm",
     "layer_scalar": "model.layers.{}.layer_scalar",
 }
+GGUF_NAMES = gemma3.GGUF_NAMES | {
+    "per_layer_embedding": "per_layer_token_embd",
+    "per_layer_projection": "per_layer_model_proj",
+    "per_layer_norm": "per_layer_proj_norm",
+    "per_layer_gate": "blk.{}.inp_gate",
+    "per_layer_down": "blk.{}.proj",
+    "post_per_layer_norm": "blk.{}.post_norm",
+    "layer_scalar": "blk.{}.layer_output_scale.weight",
+}
+_KV_HEADS = "attention.head_count_kv"
 
 
 def build_spec(config: Any) -> ModelSpec:
     if config.enable_moe_block:
         check.fail("enable_moe_block", "be false, as mixtures of experts are not supported", True)
-    if config.use_bidirectional_attention == "all":  # "vision" leaves text causal
-        check.fail("use_bidirectional_attention", "be off or 'vision'", "'all'")
     per_layer_size = config.hidden_size_per_layer_input or 0
     check.integer("hidden_size_per_layer_input", per_layer_size, 0, 2**14)
     if per_layer_size and config.vocab_size_per_layer_input != config.vocab_size:
         expected = f"equal vocab_size, {config.vocab_size}"
         check.fail("vocab_size_per_layer_input", expected, config.vocab_size_per_layer_input)
+    return model_spec(config, per_layer_size)
 
+
+def model_spec(config: Any, per_layer_size: int = 0) -> ModelSpec:
+    if config.use_bidirectional_attention == "all":  # "vision" leaves text causal
+        check.fail("use_bidirectional_attention", "be off or 'vision'", "'all'")
     mixers = {
         name: gemma3.attention_spec(
-            config.per_layer_config[name],
+            _layer_config(config, name),
             name,
             scale=1.0,
             v_norm=True,
@@ -55,4 +70,58 @@ def build_spec(config: Any) -> ModelSpec:
     return gemma3.model_spec(config, layers, per_layer_size=per_layer_size)
 
 
-FAMILY = Family("gemma4_text", "Gemma4ForCausalLM", build_spec, HF_NAMES)
+def _layer_config(config: Any, layer_type: str) -> Any:
+    try:
+        return config.per_layer_config[layer_type]
+    except ValueError:
+        check.fail("per_layer_config", f"be the same in all {layer_type} layers", "several")
+
+
+def read_spec(file: HParams) -> ModelSpec:
+    is_local = file.per_layer("attention.sliding_window_pattern")
+    if is_local[-1] or not any(is_local):
+        file.fail("attention.sliding_window_pattern", "have a local layer, and end with a global one")
+    local, full = ([i for i, flag in enumerate(is_local) if bool(flag) == kind] for kind in (True, False))
+    local_dim = file.integer("attention.key_length_swa")
+    for key in ("attention.value_length_swa", "rope.dimension_count_swa"):
+        file.require(key, local_dim, f"the local head size, {local_dim}")
+    num_shared = file.integer("attention.shared_kv_layers", 0, low=0, high=file.num_layers - 1)
+    first_shared = file.num_layers - num_shared
+    width = file.shared_by("feed_forward_length", range(first_shared))
+    late_width = file.shared_by("feed_forward_length", range(first_shared, file.num_layers) or [0])
+    if late_width not in (width, 2 * width):
+        file.fail("feed_forward_length", "stay the same or double in the layers that share KV")
+    full_heads = {"head_dim": file.head_dim, "num_key_value_heads": file.shared_by(_KV_HEADS, full)}
+    file.ignore("expert_feed_forward_length")
+    config = file.config(
+        layer_types=[gemma3.LAYER_TYPES[not flag] for flag in is_local],
+        sliding_window=file.integer("attention.sliding_window"),
+        head_dim=local_dim,
+        num_key_value_heads=file.shared_by(_KV_HEADS, local),
+        per_layer_config=dict.fromkeys(full, full_heads),
+        attention_k_eq_v=f"blk.{full[0]}.attn_v.weight" not in file.tensors,
+        num_kv_shared_layers=num_shared,
+        intermediate_size=width,
+        use_double_wide_mlp=late_width > width,
+        hidden_size_per_layer_input=file.integer("embedding_length_per_layer_input", 0, low=0),
+        vocab_size_per_layer_input=file.vocab_size,
+        rope_parameters=gemma3.read_ropes(file),
+        final_logit_softcapping=file.number("final_logit_softcapping", 30) or None,
+    )
+    spec = build_spec(config)
+    # The proportional RoPE of the global layers is stored as huge divisors of the later frequencies.
+    rope = with_freq_factors(spec.attentions[full[0]].rope, file.take("rope_freqs.weight"))
+    return spec.with_attentions(lambda i, mixer: mixer if is_local[i] else replace(mixer, rope=rope))
+
+
+GGUF = GGUFLayout("gemma4", GGUF_NAMES, read_spec)
+FAMILY = Family(
+    "gemma4_text",
+    "Gemma4ForCausalLM",
+    build_spec,
+    HF_NAMES,
+    GGUF,
+    title="Gemma 4 E2B, E4B and 31B",
+    multimodal={"gemma4": "Gemma4ForConditionalGeneration"},
+    per_layer_settings=("head_dim", "num_key_value_heads"),
+)

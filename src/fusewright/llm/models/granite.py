@@ -5,7 +5,8 @@ from typing import Any
 
 from fusewright.llm.models import dense, llama
 from fusewright.llm.models.dense import positive
-from fusewright.llm.models.family import Family
+from fusewright.llm.models.family import Family, GGUFLayout, unpermute_qk
+from fusewright.llm.models.hparams import HParams
 from fusewright.llm.models.spec import ModelSpec
 
 
@@ -20,4 +21,25 @@ def build_spec(config: Any) -> ModelSpec:
     )
 
 
-FAMILY = Family("granite", "GraniteForCausalLM", build_spec, dense.HF_NAMES)
+def read_spec(file: HParams) -> ModelSpec:
+    file.require("rope.scaling.finetuned", True, "true, since here it turns RoPE on")
+    # Granite 4.0's dense models are converted from a hybrid's config, and keep these keys of it.
+    file.ignore("expert_shared_feed_forward_length", *(key for key in file.unread if key.startswith("ssm.")))
+    config = file.config(
+        attention_multiplier=file.number("attention.scale", 0) or file.head_dim**-0.5,
+        embedding_multiplier=file.number("embedding_scale", 0) or 1.0,
+        residual_multiplier=file.number("residual_scale", 0) or 1.0,
+        logits_scaling=file.number("logit_scale"),
+    )
+    return build_spec(config)
+
+
+FAMILY = Family(
+    "granite",
+    "GraniteForCausalLM",
+    build_spec,
+    dense.HF_NAMES,
+    GGUFLayout("granite", dense.GGUF_NAMES, read_spec, unpermute_qk),
+    title="Granite 3",
+    run_on="granite-3.3-2b-instruct",
+)

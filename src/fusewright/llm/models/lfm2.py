@@ -4,7 +4,8 @@ from typing import Any
 
 from fusewright.llm.models import dense
 from fusewright.llm.models.dense import size
-from fusewright.llm.models.family import Family
+from fusewright.llm.models.family import Family, GGUFLayout
+from fusewright.llm.models.hparams import HParams
 from fusewright.llm.models.spec import MAX_CONV_WIDTH, LayerSpec, MixerSpec, MLPSpec, ModelSpec, ShortConvSpec
 
 HF_NAMES = dense.HF_NAMES | {
@@ -20,6 +21,12 @@ HF_NAMES = dense.HF_NAMES | {
     "up": "model.layers.{}.feed_forward.w3",
     "down": "model.layers.{}.feed_forward.w2",
     "final_norm": "model.embedding_norm",
+}
+GGUF_NAMES = dense.GGUF_NAMES | {
+    "conv_in": "blk.{}.shortconv.in_proj",
+    "conv": "blk.{}.shortconv.conv",
+    "conv_out": "blk.{}.shortconv.out_proj",
+    "final_norm": "token_embd_norm",
 }
 
 
@@ -45,4 +52,28 @@ def _intermediate_size(config: Any) -> int:
     return scaled + -scaled % size(config, "block_multiple_of")
 
 
-FAMILY = Family("lfm2", "Lfm2ForCausalLM", build_spec, HF_NAMES)
+def read_spec(file: HParams) -> ModelSpec:
+    kv_heads = file.per_layer("attention.head_count_kv")  # 0 in a convolution layer
+    file.require("attention.sliding_window", 0, "0")
+    config = file.config(
+        layer_types=["full_attention" if count else "conv" for count in kv_heads],
+        num_key_value_heads=file.shared_by(
+            "attention.head_count_kv", (i for i, n in enumerate(kv_heads) if n)
+        ),
+        conv_L_cache=file.integer("shortconv.l_cache"),
+        conv_bias=any(name.endswith(".shortconv.conv.bias") for name in file.tensors),
+        block_auto_adjust_ff_dim=False,
+        norm_eps=file.norm_eps,
+    )
+    return build_spec(config)
+
+
+FAMILY = Family(
+    "lfm2",
+    "Lfm2ForCausalLM",
+    build_spec,
+    HF_NAMES,
+    GGUFLayout("lfm2", GGUF_NAMES, read_spec),
+    title="LFM2, LFM2.5",
+    multimodal={"lfm2_vl": "Lfm2VlForConditionalGeneration"},
+)

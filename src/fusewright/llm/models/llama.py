@@ -3,7 +3,7 @@
 from typing import Any
 
 from fusewright.llm.models.dense import GGUF_NAMES, HF_NAMES, dense_spec
-from fusewright.llm.models.family import Family, GGUFLayout
+from fusewright.llm.models.family import Family, GGUFLayout, unpermute_qk
 from fusewright.llm.models.spec import ModelSpec
 
 
@@ -12,6 +12,13 @@ def build_spec(config: Any) -> ModelSpec:
     return dense_spec(config, qkv_bias=bias, out_bias=bias, mlp_bias=config.mlp_bias)
 
 
+GGUF = GGUFLayout("llama", GGUF_NAMES, restore=unpermute_qk)
 FAMILY = Family(
-    "llama", "LlamaForCausalLM", build_spec, HF_NAMES, GGUFLayout("llama", GGUF_NAMES, permutes_qk=True)
+    "llama",
+    "LlamaForCausalLM",
+    build_spec,
+    HF_NAMES,
+    GGUF,
+    title="Llama 2 and 3, SmolLM2",
+    run_on="SmolLM2-135M-Instruct",
 )

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fusewright.llm.models import llama
 from fusewright.llm.models.dense import HF_NAMES, dense_spec
 from fusewright.llm.models.family import Family
 from fusewright.llm.models.spec import ModelSpec
@@ -11,4 +12,13 @@ def build_spec(config: Any) -> ModelSpec:
     return dense_spec(config, sliding_window=config.sliding_window)
 
 
-FAMILY = Family("mistral", "MistralForCausalLM", build_spec, HF_NAMES)
+MULTIMODAL = {"mistral3": "Mistral3ForConditionalGeneration"}
+FAMILY = Family(
+    "mistral",
+    "MistralForCausalLM",
+    build_spec,
+    HF_NAMES,
+    llama.GGUF,
+    title="Mistral, Mistral Small 3",
+    multimodal=MULTIMODAL,
+)

@@ -12,4 +12,5 @@ def build_spec(config: Any) -> ModelSpec:
     return dense_spec(config, sliding_window=config.sliding_window, qkv_bias=True)
 
 
-FAMILY = Family("qwen2", "Qwen2ForCausalLM", build_spec, HF_NAMES, GGUFLayout("qwen2", GGUF_NAMES))
+GGUF = GGUFLayout("qwen2", GGUF_NAMES)
+FAMILY = Family("qwen2", "Qwen2ForCausalLM", build_spec, HF_NAMES, GGUF, title="Qwen2, Qwen2.5")

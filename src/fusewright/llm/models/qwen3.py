@@ -14,4 +14,5 @@ def build_spec(config: Any) -> ModelSpec:
     )
 
 
-FAMILY = Family("qwen3", "Qwen3ForCausalLM", build_spec, HF_NAMES, GGUFLayout("qwen3", GGUF_NAMES))
+GGUF = GGUFLayout("qwen3", GGUF_NAMES)
+FAMILY = Family("qwen3", "Qwen3ForCausalLM", build_spec, HF_NAMES, GGUF, title="Qwen3")

@@ -5,6 +5,7 @@ from typing import Any
 from fusewright.llm.models import (
     gemma3,
     gemma4,
+    gemma4_unified,
     granite,
     lfm2,
     llama,
@@ -18,12 +19,19 @@ from fusewright.llm.models import (
 )
 from fusewright.llm.models.family import Family
 
-_MODULES = (llama, mistral, qwen2, qwen3, qwen3_5, gemma3, gemma4, lfm2, phi3, smollm3, ministral3, granite)
+_MODULES = (
+    *(llama, mistral, qwen2, qwen3, qwen3_5, gemma3, gemma4, gemma4_unified),
+    *(lfm2, phi3, smollm3, ministral3, granite),
+)
 FAMILIES = {module.FAMILY.model_type: module.FAMILY for module in _MODULES}
-GGUF_FAMILIES = {family.gguf.architecture: family for family in FAMILIES.values() if family.gguf}
+MULTIMODAL_TYPES = tuple(dict.fromkeys(kind for family in FAMILIES.values() for kind in family.multimodal))
+# Of the families that share an architecture, the first stands for all.
+GGUF_FAMILIES = {family.gguf.architecture: family for family in reversed(FAMILIES.values())}
 
 
 def family_of(model_type: Any) -> Family:
     if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise ValueError(f"unsupported architecture {model_type!r}; supported are {', '.join(FAMILIES)}")
+        kind = ", a mixture of experts" if "moe" in str(model_type) else ""
+        supported = ", ".join(sorted((*FAMILIES, *MULTIMODAL_TYPES)))
+        raise ValueError(f"unsupported architecture {model_type!r}{kind}; supported are {supported}")
     return FAMILIES[model_type]

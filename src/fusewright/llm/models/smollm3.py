@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from fusewright.llm.models import dense
-from fusewright.llm.models.family import Family
+from fusewright.llm.models.family import Family, GGUFLayout, unpermute_qk
 from fusewright.llm.models.spec import ModelSpec, RopeSpec
 
 
@@ -19,4 +19,8 @@ def build_spec(config: Any) -> ModelSpec:
     return spec.with_attentions(lambda i, mixer: mixer if has_rope[i] else replace(mixer, rope=no_rope))
 
 
-FAMILY = Family("smollm3", "SmolLM3ForCausalLM", build_spec, dense.HF_NAMES)
+# No key says which layers lack RoPE. llama.cpp and the config's default agree on every fourth.
+GGUF = GGUFLayout("smollm3", dense.GGUF_NAMES, restore=unpermute_qk)
+FAMILY = Family(
+    "smollm3", "SmolLM3ForCausalLM", build_spec, dense.HF_NAMES, GGUF, title="SmolLM3", run_on="SmolLM3-3B"
+)

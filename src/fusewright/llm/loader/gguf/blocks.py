@@ -1,4 +1,4 @@
-"""Repacks ggml's quantised blocks into our one layout, without changing a value.
+"""Repacks ggml's quantised blocks into our one layout. No value changes, except in `_reorder_blocks`.
 
 Each function takes `[rows, blocks, bytes]`, and returns the arguments of `pack` after the format.
 """
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fusewright.ops.quantized_linear import QuantizedWeight, reference
-from fusewright.ops.quantized_linear.format import Format, Layout
+from fusewright.ops.quantized_linear.format import BLOCK_SIZE, SUPER_BLOCK_SIZE, Format, Layout
 
 
 def _as_float16(raw: Tensor) -> Tensor:
@@ -71,10 +71,44 @@ QUANT_TYPES = {
 }
 
 
-def repack(name: str, raw: Tensor, in_features: int, device: torch.device) -> QuantizedWeight:
-    """`raw` has a row of bytes for each row of the matrix."""
-    format, block_bytes, split = QUANT_TYPES[name]
+def format_of(name: str, block_order: Tensor | None) -> Format:
+    format = QUANT_TYPES[name].format
+    return (
+        Format(format.bits, format.group, offsets=True)
+        if format.nested and block_order is not None
+        else format
+    )
+
+
+def repack(
+    name: str,
+    raw: Tensor,
+    in_features: int,
+    device: torch.device,
+    row_order: Tensor | None = None,
+    block_order: Tensor | None = None,
+) -> QuantizedWeight:
+    """`raw` has a row of bytes for each row of the matrix. The orders say where in it each of ours is."""
+    (stored, block_bytes, split), format = QUANT_TYPES[name], format_of(name, block_order)
     data = torch.empty(len(raw), Layout.of(format, in_features).words, dtype=torch.int32, device=device)
     for rows in reference.row_chunks(len(raw), in_features // 4, device):
-        data[rows] = reference.pack(format, *split(raw[rows].to(device).unflatten(1, (-1, block_bytes))))
+        chunk = raw[rows] if row_order is None else raw[row_order[rows]]
+        parts = split(chunk.to(device).unflatten(1, (-1, block_bytes)))
+        if block_order is not None:
+            parts = _reorder_blocks(stored, block_order.to(device), *parts)
+        data[rows] = reference.pack(format, *parts)
     return QuantizedWeight(data, in_features, format)
+
+
+def _reorder_blocks(
+    format: Format, order: Tensor, codes: Tensor, qparams: Tensor, super_scales: Tensor | None = None
+) -> tuple[Tensor, ...]:
+    """This would tear a K-quant's super-blocks, so its two levels of scales are rounded to one float16."""
+    if super_scales is not None:
+        entries = 1 + format.offsets
+        nested = qparams.view(torch.int8).reshape(len(codes), -1, SUPER_BLOCK_SIZE // format.group, entries)
+        qparams = (nested * super_scales[:, :, None, :entries].float()).half()
+        if not format.offsets:  # the kernels read such groups of 16 only with offsets
+            qparams = torch.cat((qparams, qparams * -format.zero), 3)
+    blocks = (len(codes), codes.shape[1] // BLOCK_SIZE, -1)
+    return codes.reshape(blocks)[:, order].flatten(1), qparams.reshape(blocks)[:, order]

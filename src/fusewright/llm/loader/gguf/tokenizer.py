@@ -21,14 +21,17 @@ def build_tokenizer(metadata: Mapping[str, Any]) -> Any | None:
     vocab = Vocab(metadata)
     if not vocab.tokens:
         return None
-    if (kind := vocab.fields.get("model")) not in ("gpt2", "llama"):
-        raise ValueError(f"its kind is {kind!r}, and only gpt2 and llama are known")
+    if (kind := vocab.fields.get("model")) not in ("gpt2", "llama", "gemma4"):
+        raise ValueError(f"its kind is {kind!r}, and only gpt2, llama and gemma4 are known")
     if steps := [key for key, value in vocab.fields.items() if key.startswith("normalizer.") and value]:
         raise ValueError(f"tokenizer.ggml.{steps[0]} is not supported")
 
     added = _added_tokens(vocab, str(metadata.get("general.name", "")))
     if vocab.is_sentence_piece:
         core, add_bos = _sentence_piece(vocab), True
+    elif kind == "gemma4":
+        core, add_bos = _gemma4(vocab), True
+        vocab.fields.pop("add_bos_token", None)  # early files wrongly say false
     else:
         pre = _pre_tokenizer(vocab)
         core, add_bos = _byte_level(vocab, pre), pre.add_bos
@@ -71,9 +74,7 @@ def _pre_tokenizer(vocab: Vocab) -> PreTokenizer:
 
 
 def _byte_level(vocab: Vocab, pre: PreTokenizer) -> Tokenizer:
-    ranked = dict.fromkeys(vocab.fields.get("merges", ()))  # a repeated merge keeps its first rank
-    merges = [(merge[: (cut := merge.index(" ", 1))], merge[cut + 1 :]) for merge in ranked]
-    core = Tokenizer(models.BPE(vocab.ids, merges, ignore_merges=pre.ignore_merges))
+    core = Tokenizer(models.BPE(vocab.ids, _listed_merges(vocab), ignore_merges=pre.ignore_merges))
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pre.patterns]
     core.pre_tokenizer = pre_tokenizers.Sequence(
         [*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
@@ -82,13 +83,27 @@ def _byte_level(vocab: Vocab, pre: PreTokenizer) -> Tokenizer:
     return core
 
 
+def _listed_merges(vocab: Vocab) -> list[tuple[str, str]]:
+    ranked = dict.fromkeys(vocab.fields.get("merges", ()))  # a repeated merge keeps its first rank
+    return [(merge[: (cut := merge.index(" ", 1))], merge[cut + 1 :]) for merge in ranked]
+
+
+def _gemma4(vocab: Vocab) -> Tokenizer:
+    """SentencePiece's spelling with a list of merges, none of which joins a line break to other text."""
+    core = _byte_fallback(vocab, _listed_merges(vocab), space_prefix=False)
+    core.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n+"), "isolated")
+    return core
+
+
 def _sentence_piece(vocab: Vocab) -> Tokenizer:
+    return _byte_fallback(vocab, _merges_by_score(vocab), vocab.fields.get("add_space_prefix", True))
+
+
+def _byte_fallback(vocab: Vocab, merges: list[tuple[str, str]], space_prefix: bool) -> Tokenizer:
     unknown = vocab.tokens[vocab.special_id("unknown") or 0]
-    core = Tokenizer(
-        models.BPE(vocab.ids, _merges_by_score(vocab), unk_token=unknown, fuse_unk=True, byte_fallback=True)
-    )
+    core = Tokenizer(models.BPE(vocab.ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     # A normalizer runs on each stretch between added tokens, so every one of them gets the prefix.
-    prefix = [normalizers.Prepend(_SPACE)] if vocab.fields.get("add_space_prefix", True) else []
+    prefix = [normalizers.Prepend(_SPACE)] if space_prefix else []
     core.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])
     core.decoder = decoders.Sequence(
         [

@@ -1,0 +1,93 @@
+"""A file's tensors, under transformers' names and in its layout."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusewright.llm.loader.checkpoint import LazyQuantized
+from fusewright.llm.loader.gguf import blocks
+from fusewright.llm.models.build import Slot, shared_kv_modules, weight_slots
+from fusewright.llm.models.family import Family, Restore
+from fusewright.llm.models.spec import ModelSpec
+from fusewright.ops.quantized_linear.format import BLOCK_SIZE
+
+FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+class Stored(NamedTuple):
+    """A memory-mapped tensor. If it is quantised, `data` has a row of bytes for each of its rows."""
+
+    ggml_type: str
+    shape: tuple[int, ...]
+    data: Tensor
+
+    @staticmethod
+    def of(file: str, tensor: Any) -> "Stored":
+        ggml_type, shape = tensor.tensor_type.name, tuple(map(int, tensor.shape[::-1]))
+        if ggml_type not in FLOAT_TYPES and (ggml_type not in blocks.QUANT_TYPES or len(shape) != 2):
+            known = ", ".join([*FLOAT_TYPES, *blocks.QUANT_TYPES])
+            raise ValueError(
+                f"{file}: tensor {tensor.name} has the unsupported type {ggml_type}; supported are {known}"
+            )
+        data = torch.from_numpy(tensor.data)
+        return Stored(ggml_type, shape, data.view(FLOAT_TYPES.get(ggml_type, torch.uint8)))
+
+
+def state_dict(
+    file: str, family: Family, spec: ModelSpec, tensors: Mapping[str, Stored], num_blocks: int
+) -> dict[str, Any]:
+    """Tensors that the spec has no use for keep their names. The blocks after its layers are left out."""
+    stacked: dict[str, dict[str, Slot]] = defaultdict(dict)
+    for name, slot in weight_slots(spec, family.names).items():
+        stacked[slot.name(family.gguf.names)][name] = slot
+    mtp_blocks = (f"blk.{i}." for i in range(len(spec.layers), num_blocks))
+    ignored, state = (*shared_kv_modules(spec, family.gguf.names), *mtp_blocks), {}
+    for stored_name, stored in tensors.items():
+        if slots := stacked.get(stored_name):
+            label = f"{file}: tensor {stored_name}"
+            for (name, slot), part in zip(
+                slots.items(), _split(label, stored, list(slots.values())), strict=True
+            ):
+                state[name] = _restored(
+                    label, part, family.gguf.restore(slot.role, spec.layers[slot.layer].mixer)
+                )
+        elif not stored_name.startswith(ignored):
+            state[stored_name] = stored.data
+    return state
+
+
+def _split(label: str, stored: Stored, slots: list[Slot]) -> list[Stored]:
+    """Into the slots' rows and shapes. The file leaves out a convolution's axis of size 1."""
+    rows, (_, *rest) = [slot.shape[0] for slot in slots], slots[0].shape
+    expected = (sum(rows), math.prod(rest)) if rest else (sum(rows),)
+    if stored.shape != expected:
+        raise ValueError(f"{label} must have shape {list(expected)}, got {list(stored.shape)}")
+    if stored.ggml_type not in FLOAT_TYPES and len(rest) > 1:
+        raise ValueError(f"{label} is a convolution, so it must not be quantised, but is {stored.ggml_type}")
+    return [
+        Stored(stored.ggml_type, slot.shape, data)
+        for slot, data in zip(slots, stored.data.split(rows), strict=True)
+    ]
+
+
+def _restored(label: str, stored: Stored, restore: Restore) -> Any:
+    ggml_type, shape, data = stored
+    if ggml_type in FLOAT_TYPES:
+        data = data if restore.rows is None else data[restore.rows]
+        data = data if restore.columns is None else data[:, restore.columns]
+        return (data if restore.values is None else restore.values(data)).reshape(shape)
+    block_order = None
+    if restore.columns is not None:
+        block_order = restore.columns[::BLOCK_SIZE] // BLOCK_SIZE
+        whole_blocks = block_order[:, None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE)
+        if not torch.equal(whole_blocks.flatten(), restore.columns):
+            raise ValueError(
+                f"{label} is quantised, so its heads must have a multiple of {BLOCK_SIZE} channels"
+            )
+    pack = partial(blocks.repack, ggml_type, data, shape[1], row_order=restore.rows, block_order=block_order)
+    return LazyQuantized(shape, blocks.format_of(ggml_type, block_order), pack)

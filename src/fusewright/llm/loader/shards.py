@@ -1,0 +1,60 @@
+"""The text model's tensors in a checkpoint's safetensors files."""
+
+import contextlib
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from fusewright.llm.loader.files import Files, read_json
+
+# Where multimodal models keep their text model, in memory and in files of any age.
+_TEXT_MODEL = re.compile(r"(model\.)?language_model\.(model\.)?")
+
+
+def text_names(names: Iterable[str], ignored: tuple[str, ...]) -> dict[str, str]:
+    """The text model's tensors, with the names that they would have in it alone. `ignored` are prefixes."""
+    renamed = {name: name for name in names}
+    if inner := {name: name[match.end() :] for name in renamed if (match := _TEXT_MODEL.match(name))}:
+        head = {name: name for name in renamed if name.startswith("lm_head.")}
+        renamed = head | {
+            old: new if new.startswith("lm_head.") else f"model.{new}" for old, new in inner.items()
+        }
+    return {old: new for old, new in renamed.items() if not new.startswith(ignored)}
+
+
+def map_tensors(files: Files, ignored: tuple[str, ...]) -> dict[str, Tensor]:
+    """Memory-mapped, so nothing is read until it is used. A shard with none of them is not fetched."""
+    with contextlib.ExitStack() as stack:
+        shards = [stack.enter_context(_open(path)) for path in _shards(files, ignored)]
+        shard_of = {name: shard for shard in shards for name in shard.keys()}
+        return {new: shard_of[old].get_tensor(old) for old, new in text_names(shard_of, ignored).items()}
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safe_open(path, framework="pt")
+    except SafetensorError as error:
+        with path.open("rb") as file:
+            pointer = file.read(32).startswith(b"version https://git-lfs")
+        cause = "a Git LFS pointer; run `git lfs pull`" if pointer else f"truncated or damaged ({error})"
+        raise ValueError(f"{path} is {cause}") from error
+
+
+def _shards(files: Files, ignored: tuple[str, ...]) -> list[Path]:
+    if single := files.find("model.safetensors"):
+        return [single]
+    if (index := files.find("model.safetensors.index.json")) is None:
+        raise files.missing(
+            "model.safetensors or model.safetensors.index.json",
+            " (pickled .bin and .pt weights are never loaded)",
+        )
+    shard_of = read_json(index).get("weight_map")
+    if not isinstance(shard_of, dict) or any(Path(str(name)).name != name for name in shard_of.values()):
+        raise ValueError(f"{index} must have a weight_map that names files beside it")
+    return [
+        files.require(name) for name in sorted({shard_of[name] for name in text_names(shard_of, ignored)})
+    ]
