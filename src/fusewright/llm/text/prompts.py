@@ -91,7 +91,8 @@ class PromptProcessor:
         if ends and (question := prompt.question()) is not None:
             spellings = (self.decode([token], False) for token in {prompt.ids[end - 1] for end in ends})
             wanted += ends[: sum(map(question.count, spellings))][-1:]
-        return sorted(set(wanted))
+        # A newline after the end token is part of every later prompt too.
+        return sorted({end + self.decode(prompt.ids[end : end + 1], False).isspace() for end in wanted})
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return self.require_tokenizer("text").decode(ids, skip_special_tokens)
