@@ -15,7 +15,7 @@ from fusewright.llm.engine.reuse import PrefixReuse
 from fusewright.llm.engine.runner import WorkItem
 
 MAX_PROMPT_SNAPSHOTS = 4  # that one prefill writes
-MAX_CHAT_SNAPSHOTS = 4  # between turns: the earliest, which is the system prompt's, and the latest
+MAX_CHAT_SNAPSHOTS = 4  # between turns: those at the last prompt's `message_ends`, and the latest
 
 
 class StateReuse(PrefixReuse):
@@ -76,7 +76,8 @@ class StateReuse(PrefixReuse):
         table.drop_snapshots_after(len(table.tokens))
         for position in [at for at in table.snapshots if at >= request.prompt_length]:
             self._publish_snapshot(request, position, keep=position == end)
-        for position in sorted(table.snapshots)[1 : 1 - MAX_CHAT_SNAPSHOTS]:
+        needed = {end, *request.message_ends}
+        for position in sorted(table.snapshots, key=lambda at: (at in needed, at))[:-MAX_CHAT_SNAPSHOTS]:
             del table.snapshots[position]
 
     def evict(self) -> bool:

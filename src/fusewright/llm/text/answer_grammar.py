@@ -9,7 +9,7 @@ from llguidance import regex_to_lark
 from fusewright.llm.text.argument_grammars import ARGUMENT_GRAMMARS
 from fusewright.llm.text.formats import AnswerSyntax, ToolFormat
 from fusewright.llm.text.lark import TEXT, Lark, either, literal
-from fusewright.llm.text.schemas import Constraint, types_of
+from fusewright.llm.text.schemas import JSON_TYPES, Constraint, types_of
 from fusewright.llm.text.tools import Function, Tools
 
 Validate = Callable[[str], str]  # gives what is wrong with a grammar, or the empty string
@@ -93,7 +93,8 @@ def _call(lark: Lark, calls: ToolFormat, function: Function, index: int, validat
 
 
 def _outline(schema: Mapping[str, Any]) -> dict[str, Any]:
-    types = {
-        key: {"type": sorted(types_of(value, schema))} for key, value in schema.get("properties", {}).items()
-    }
-    return {"type": "object", "properties": types, "required": schema.get("required", [])}
+    properties, required = {}, schema.get("required")
+    for key, value in schema.get("properties", {}).items():
+        properties[key] = {"type": sorted(types_of(value, schema) & {"integer", *JSON_TYPES}) or JSON_TYPES}
+    names = [key for key in required if isinstance(key, str)] if isinstance(required, list) else []
+    return {"type": "object", "properties": properties, "required": names}
