@@ -4,6 +4,7 @@ import functools
 import json
 import random
 import re
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
@@ -13,6 +14,7 @@ import pytest
 from chat_models import calls_of, chat_model, object_of, recite, tool, using
 from gguf_models import sentence_piece
 from models import SMALLEST, build, load
+from support import SMOLLM
 
 import fusewright as fw
 from fusewright.llm.api.outputs import Completion
@@ -200,6 +202,30 @@ def test_a_grammar_is_compiled_once_and_holds_up_no_other(monkeypatch):
     monkeypatch.setattr(grammar, "answer_grammar", meanwhile)
     assert [done.text for done in llm.generate_batch(["a", "b"], regex="outer")] == ["outer"] * 2
     assert compiled == ["outer", "inner"]
+
+
+def test_a_long_chain_of_rules_does_not_overflow_the_stack():
+    chain = "".join(f"r{i}:r{i + 1}\n" for i in range(7000))
+    assert chat_model().generate("a", grammar=f'start: r0\n{chain}r7000: "end"').text == "end"
+    assert threading.stack_size() == 0
+
+
+def test_a_grammar_that_proves_too_costly_ends_its_request_with_the_cause():
+    wide = object_of([], **{f"k{i}": {"type": "null"} for i in range(600)})
+    with pytest.raises(ValueError, match=r"failed while generating.*max is 2000"):
+        chat_model().generate("a", json_schema=wide)
+    assert chat_model().generate("a", regex="ok").text == "ok"
+
+
+@pytest.mark.hub
+def test_a_real_model_without_a_format_of_its_own_calls_a_tool_and_fills_a_schema():
+    chat, place = fw.load(SMOLLM, dtype="float32").chat(), object_of(city={"type": "string"})
+    options = {"tools": [tool("get_weather", place)], "max_new_tokens": 60}
+    done = chat.send("What is the weather in Paris?", tool_choice="required", **options)
+    assert calls_of(done.message) == [("get_weather", {"city": "Paris"})] and done.finish_reason == "stop"
+    result = {"role": "tool", "content": "There is snow."}
+    again = chat.send(result, tool_choice="none", json_schema={"enum": ["sun", "rain", "snow"]}, **options)
+    assert again.text == '"snow"' and again.cached_tokens >= done.prompt_tokens
 
 
 def nested(depth):

@@ -118,7 +118,7 @@ def test_a_turn_resumes_before_the_end_of_a_rewritten_one(family, path, monkeypa
     for question in ("Why?", "And then?", "So?"):
         length, done = send(model, llm, chat, question)
         assert done.cached_tokens == cached and batches.pop() == [(cached, length - 1)] and not batches
-        cached = length - 4  # all but the newline after the end token, and the generation prompt
+        cached = length - 3  # all but the generation prompt
     del chat
     assert live_pages(llm) == 0
 

@@ -251,6 +251,7 @@ def test_the_prompt_says_whether_reasoning_is_open(monkeypatch, opening, variabl
         ({"tools": [tool("a b")]}, "name must be"),
         ({"tools": [tool("a", {"type": "string"})]}, "schema of an object"),
         ({"tools": TOOLS * 2}, "two tools are named 'edit'"),
+        ({"tools": [tool("a", {"title": "a" * 10**5})]}, "limit of 100,000"),
         ({"tools": TOOLS * 300}, "limit of 512"),
         ({"tool_choice": "required"}, "no tools"),
         ({"tools": TOOLS, "tool_choice": "edit"}, "tool_choice must be"),

@@ -47,11 +47,8 @@ def answer_grammar(rules: AnswerRules, special: Mapping[str, int], validate: Val
             options.append("@own")
             nested.append({"name": "own", "lark_grammar": source})
     lark.rule(f"{_reasoning(lark, syntax)} {either(options)}", "start")
-    # Where only one text can follow, llguidance allows only the tokens that the model has learnt for it.
-    # But the spelling of a special token would get that token, which the grammar then refuses.
-    spelled = f"{lark} {nested}".replace("\\", "")
-    if any(spelling in spelled for spelling in special):
-        lark.add('%llguidance {"no_forcing": true}')
+    # Or llguidance would read ahead through all text that is forced, and hold up the batch while it does.
+    lark.add('%llguidance {"no_forcing": true}')
     return json.dumps({"grammars": [{"lark_grammar": str(lark)}, *nested]})
 
 
@@ -68,7 +65,7 @@ def _calls(lark: Lark, calls: ToolFormat, functions: str, parallel: bool) -> str
     if calls.is_list:
         return f'/ ?\\[/ {call} {f"""(", " {call})*""" * parallel} "]" {close}'
     another = f"({literal(calls.between)} {lark.syntax(calls.open)} {call} {close})*"
-    return f"{call} {close} {another * (parallel and not calls.is_bare)}"
+    return f"{call} {close} {another * (parallel and calls.is_parallel)}"
 
 
 def _call(lark: Lark, calls: ToolFormat, function: Function, index: int, validate: Validate) -> str:

@@ -5,7 +5,7 @@ One declaration drives the parser, the grammar of `tool_choice`, and the history
 
 import hashlib
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Literal, NamedTuple
 
@@ -28,7 +28,8 @@ class ToolFormat:
     syntax: Literal["json", "xml", "gemma", "python"] = "json"  # of the arguments
     is_list: bool = False  # one block holds all the calls, as [call, call]
     between: str = ""  # the blocks, where each call has its own
-    is_bare: bool = False  # an answer may be a single call, without `open`
+    is_bare: bool = False  # an answer may be a call without `open`
+    is_parallel: bool = True  # a turn may have several calls
     end_token: str = ""  # follows the calls, in place of the end of the turn
     has_short_ids: bool = False  # the template takes only what `call_id` gives
 
@@ -79,9 +80,12 @@ MISTRAL_LIST = ToolFormat(("[TOOL_CALLS]",), "[TOOL_CALLS]", _OBJECT, is_list=Tr
 PHI = ToolFormat(("<|/tool|>",), "<|tool_call|>", _OBJECT, "<|/tool_call|>", is_list=True)
 GRANITE_3 = ToolFormat(("<|tool_call|>",), "<|tool_call|>", _OBJECT, is_list=True)
 LLAMA = ToolFormat(
-    ("Environment: ipython",), "<|python_tag|>", '{"name": "NAME", "parameters": ARGUMENTS}', is_bare=True
-)
+    ("Environment: ipython",), "<|python_tag|>", '{"name": "NAME", "parameters": ARGUMENTS}',
+    is_bare=True, is_parallel=False,
+)  # fmt: skip
 HERMES = ToolFormat(("</tool_call>",), "<tool_call>", f"\n{_OBJECT}\n", "</tool_call>", between="\n")
+# For a model that has learnt no format. Allowed a second call by a grammar, it repeats the first for ever.
+TAUGHT = replace(HERMES, is_parallel=False)
 
 # The first to match wins.
 TOOL_FORMATS = (QWEN_XML, GEMMA, LFM, MISTRAL, MISTRAL_LIST, PHI, GRANITE_3, LLAMA, HERMES)

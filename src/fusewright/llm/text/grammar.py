@@ -2,7 +2,9 @@
 
 import functools
 import re
-from collections.abc import Collection
+import threading
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 
 import llguidance
 import llguidance.hf
@@ -12,11 +14,14 @@ from fusewright.llm.text.answer_grammar import AnswerRules, answer_grammar
 from fusewright.llm.text.tokenizer import Tokenizer
 
 _CACHED_GRAMMARS = 32
+# llguidance recurses along a chain of rules. A few thousand overflow the usual 8 MiB, and end the process.
+_STACK_BYTES = 2**29
+_stack_size_lock = threading.Lock()
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # or an error would quote the model's output
 
 
 class GrammarCompiler:
-    """Threads may share one. It holds no lock, and llguidance frees the GIL while it compiles."""
+    """Threads may share one. While a grammar compiles, no lock is held, nor the GIL."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_token: int) -> None:
         inner = tokenizer.inner
@@ -68,12 +73,26 @@ def _compile(vocabulary: llguidance.LLTokenizer, special: dict[str, int], rules:
     def build(grammar: str) -> LLMatcher:
         return LLMatcher(vocabulary, grammar, log_level=0, limits=_LIMITS)
 
-    matcher = build(answer_grammar(rules, special, lambda part: _cause(build(part).get_error())))
+    def validate(part: str) -> str:
+        return _cause(build(part).get_error())
+
+    matcher = _on_a_deep_stack(lambda: build(answer_grammar(rules, special, validate)))
     matcher.compute_bitmask()  # which some grammars fail only now
     if matcher.is_error():
         name = "tools" if rules.constraint is None else rules.constraint.kind
         raise ValueError(f"{name} can't be enforced: {_cause(matcher.get_error())}")
     return matcher
+
+
+def _on_a_deep_stack(build: Callable[[], LLMatcher]) -> LLMatcher:
+    with ThreadPoolExecutor(1, "fusewright-grammar") as pool:
+        with _stack_size_lock:  # the size is a setting of the whole process
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                built = pool.submit(build)
+            finally:
+                threading.stack_size(usual)
+        return built.result()
 
 
 def _cause(error: str) -> str:

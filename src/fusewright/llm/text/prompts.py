@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from fusewright.llm.text.chat_template import DATA_KWARGS, ChatTemplate
 from fusewright.llm.text.escaping import SpecialTokenEscaper
-from fusewright.llm.text.formats import HERMES, AnswerSyntax, find_reasoning_format, find_tool_format
+from fusewright.llm.text.formats import TAUGHT, AnswerSyntax, find_reasoning_format, find_tool_format
 from fusewright.llm.text.tokenizer import Tokenizer
 from fusewright.llm.text.tool_prompt import Message
 from fusewright.runtime.checks import INTEGERS
@@ -128,7 +128,7 @@ class PromptProcessor:
 
     def _answer_syntax(self, template: ChatTemplate, prompt: str, opening: str, tools: Any) -> AnswerSyntax:
         """`opening` is what the program has written of the answer."""
-        calls = None if tools is None else find_tool_format(template.source) or HERMES
+        calls = None if tools is None else find_tool_format(template.source) or TAUGHT
         reasoning, prompt = find_reasoning_format(template.source, self.added_tokens), prompt.rstrip()
         if reasoning is not None:
             if prompt.endswith(reasoning.open) or opening.rfind(reasoning.open) > opening.rfind(

@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fusewright.llm.text.formats import HERMES, PHI, ToolFormat, call_id, find_tool_format
+from fusewright.llm.text.formats import PHI, TAUGHT, ToolFormat, call_id, find_tool_format
 
 Message = Mapping[str, Any]
 
@@ -58,7 +58,7 @@ def join_turns(messages: Sequence[Message], roles: Sequence[str]) -> list[Messag
 
 
 def _as_plain_messages(messages: Sequence[Message], tools: list[dict[str, Any]] | None) -> list[Message]:
-    plain = [_as_user(m) if m["role"] == "tool" else _with_written_calls(m, HERMES) for m in messages]
+    plain = [_as_user(m) if m["role"] == "tool" else _with_written_calls(m, TAUGHT) for m in messages]
     if tools is not None:
         text = _INSTRUCTIONS.format(tools="\n".join(_dump(tool["function"]) for tool in tools))
         has_system = plain[0]["role"] == "system"  # not every template takes one
@@ -101,7 +101,7 @@ def _fit(message: Message, calls: ToolFormat) -> list[Message]:
     for call in fitted if calls.syntax != "json" else ():
         call["function"] = {**call["function"], "arguments": _as_dict(call["function"]["arguments"])}
     return [
-        {**message, "tool_calls": some} for some in ([[c] for c in fitted] if calls.is_bare else [fitted])
+        {**message, "tool_calls": some} for some in ([fitted] if calls.is_parallel else [[c] for c in fitted])
     ]
 
 

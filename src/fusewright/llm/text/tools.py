@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from fusewright.llm.text.schemas import checked_json
+from fusewright.llm.text.schemas import MAX_CHARACTERS, checked_json
 
 MAX_TOOLS = 512
 MAX_TOOLS_CHARACTERS = 1_000_000  # of them all, as JSON
@@ -98,5 +98,9 @@ def _checked_name(tool: Any) -> str:
                 and isinstance(schema.get("properties", {}), Mapping)
             ):
                 raise ValueError(f"the parameters of the tool {name!r} must be the JSON schema of an object")
+            if len(json.dumps(schema, ensure_ascii=False)) > MAX_CHARACTERS:
+                raise ValueError(
+                    f"the schema of the tool {name!r} is over the limit of {MAX_CHARACTERS:,} characters"
+                )
             return name
     raise ValueError(f"a tool must be {{'type': 'function', 'function': {{'name': ...}}}}, got {tool!r:.80}")
