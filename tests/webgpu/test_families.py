@@ -19,7 +19,9 @@ from fusewright.webgpu.limits import DEFAULT_LIMITS
 pytestmark = pytest.mark.webgpu
 
 SHADERS = {"qwen3_5": "gated_delta", "lfm2": "short_conv", "gemma3": "add_branch", "gemma4": "add_branch"}
-ONE_OF_EACH = {settings["model_type"]: name for name, settings in reversed(FAMILIES.items())}
+UNIFIED = {key: value for key, value in FAMILIES["gemma4"].items() if "per_layer" not in key}
+MODELS = FAMILIES | {"gemma4_unified": UNIFIED | {"model_type": "gemma4_unified_text"}}
+ONE_OF_EACH = {settings["model_type"]: name for name, settings in reversed(MODELS.items())}
 
 
 def quick_only(quick, names):
@@ -38,7 +40,7 @@ def default_limits(monkeypatch):
 
 @pytest.mark.parametrize("family", quick_only(["qwen3_5"], map(ONE_OF_EACH.get, registry.FAMILIES)))
 def test_every_family_past_its_window_and_original_context(family):
-    names = assert_matches(*load(FAMILIES[family]), token_ids(50), prefill=34)
+    names = assert_matches(*load(MODELS[family]), token_ids(50), prefill=34)
     assert SHADERS.get(family, "decode_attention") in names
 
 
