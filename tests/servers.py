@@ -78,7 +78,7 @@ class Endpoint:
     def send(self, path, body=None, headers=(), method=None):
         """Returns the connection, with its response unread."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
-        data = json.dumps(body).encode() if isinstance(body, (dict, list)) else body
+        data = json.dumps({"model": NAME, **body}).encode() if isinstance(body, dict) else body
         headers = {"Content-Type": "application/json", **dict(headers)}
         connection.request(method or ("GET" if body is None else "POST"), path, data, headers)
         return connection

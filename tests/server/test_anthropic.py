@@ -14,7 +14,8 @@ SCHEMA = {
 }
 TOOLS = [{"name": name, "input_schema": SCHEMA} for name in ("weather", "time")]
 THINKING = {"type": "adaptive"}
-CALL = '<think>Hm.</think>Let me look.\n<tool_call>\n{"name": "time", "arguments": {"city": "Oslo"}}\n</tool_call>'
+CALL = "<think>Hm.</think>Let me look.\n"
+CALL += '<tool_call>\n{"name": "time", "arguments": {"city": "Oslo"}}\n</tool_call>'
 
 
 def whole(served, messages=HI, max_tokens=500, **options):
@@ -75,7 +76,8 @@ def test_a_tool_loop(served, ask):
     ]
     ask(served, HI + turns, 1, tools=TOOLS, thinking=THINKING)
     assert served.prompt.endswith(
-        '<think>Hm.</think>Let me look.<tool_call>{"name": "time", "arguments": {"city": "Oslo"}}</tool_call></s>'
+        "<think>Hm.</think>Let me look."
+        '<tool_call>{"name": "time", "arguments": {"city": "Oslo"}}</tool_call></s>'
         "<tool>Noon</s><user>And?</s><assistant>"
     )
 

@@ -2,12 +2,13 @@
 
 import importlib.util
 import json
+import re
 import signal
 import socket
 
 import pytest
 from servers import BODIES, CHAT, NAME, command
-from support import SMOLLM
+from support import ROOT, SMOLLM
 
 from fusewright.server import process
 
@@ -138,3 +139,15 @@ def test_bench_measures_every_case(run, folder):
     results = json.loads(output)["results"]
     assert [result["unit"] for result in results] == ["s", "s", "ms", "ms", *["tokens/s"] * 3]
     assert all(result["ours"] > 0 and result["target"] is None for result in results)
+
+
+def test_the_manuals_clients_are_answered(served, capsys):
+    [code] = re.findall(r"^```py\n(.*?)^```", (ROOT / "docs" / "serving.md").read_text("utf-8"), re.M | re.S)
+    served.say("Scattering.")
+    exec(
+        code.replace("http://127.0.0.1:8000", served.url).replace(
+            "HuggingFaceTB/SmolLM2-135M-Instruct", NAME
+        ),
+        {},
+    )
+    assert capsys.readouterr().out == "Scattering.Scattering.\n"

@@ -55,7 +55,7 @@ def test_a_page_whose_name_was_pointed_at_loopback_is_refused(served):
 
 
 def nested(depth):
-    return b'{"prompt": "a", "x": ' + b"[" * depth + b"]" * depth + b"}"
+    return b'{"model": "org/tiny", "prompt": "a", "x": ' + b"[" * depth + b"]" * depth + b"}"
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,8 @@ def nested(depth):
         (b'{"prompt": "\xff"}', 400, "not valid JSON"),
         (b'{"prompt": "\\ud800"}', 400, "not valid JSON"),
         (b'{"prompt": "a", "temperature": NaN}', 400, "not valid JSON"),
-        (b'{"prompt": "a", "temperature": 1e999}', 400, "temperature"),
+        (b'{"prompt": "a"}', 400, "model"),
+        (b'{"model": "org/tiny", "prompt": "a", "temperature": 1e999}', 400, "temperature"),
         pytest.param(nested(limits.MAX_DEPTH), 400, "nested", id="deep"),
         pytest.param(nested(100_000), 400, "nested", id="deeper"),
         pytest.param({"prompt": [0] * limits.MAX_VALUES}, 413, "values", id="wide"),

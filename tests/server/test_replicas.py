@@ -84,11 +84,13 @@ def test_a_replica_is_killed_under_load(folder, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_application_takes_the_arguments_of_serve_run():
+def test_the_application_takes_the_arguments_of_serve_run(monkeypatch):
     from fusewright.server import ray_app
 
     arguments = ray_app.Arguments(model="m", replicas="3", max_context="64", allow_origin="http://localhost")
-    deployment = ray_app.build(arguments)._bound_deployment
+    monkeypatch.delenv("FUSEWRIGHT_API_KEY", raising=False)
+    with pytest.warns(UserWarning, match="FUSEWRIGHT_API_KEY"):
+        deployment = ray_app.build(arguments)._bound_deployment
     source, settings, loading = deployment.init_args
     assert (deployment.num_replicas, deployment.ray_actor_options["num_gpus"]) == (3, 1)
     assert (source, settings.allowed_origins) == ("m", ["http://localhost"])

@@ -155,7 +155,7 @@ class ServeBench:
     def _rate(
         self, run: Callable[[list[Messages]], list[Any]], rounds: list[list[Messages]]
     ) -> tuple[float, list[Any]]:
-        """From sending a round's prompts until its last token, and the last answers. The first is a warm-up."""
+        """Over whole rounds, of which the first is a warm-up. Also returns the last round's answers."""
         seconds = []
         for prompts in rounds:
             start = time.perf_counter()

@@ -12,11 +12,14 @@ from typing import Any, NamedTuple
 
 from fusewright.bench.results import Mismatch
 
+_MODEL_NAME = "bench"
+
 
 @contextlib.contextmanager
 def running_server(arguments: Sequence[str]) -> Iterator[int]:
     """`fusewright serve` on loopback. Yields its port once it listens."""
     command = [sys.executable, "-m", "fusewright", "serve", *arguments, "--port", "0"]
+    command += ["--served-model-name", _MODEL_NAME]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             line = ""
@@ -52,7 +55,7 @@ class Client(http.client.HTTPConnection):
         super().__init__("127.0.0.1", port)
 
     def chat(self, messages: Any, max_tokens: int, options: Mapping[str, Any]) -> Streamed:
-        body = {"messages": messages, "max_tokens": max_tokens, **options}
+        body = {"model": _MODEL_NAME, "messages": messages, "max_tokens": max_tokens, **options}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         start = time.perf_counter()
         self.request(

@@ -36,7 +36,7 @@ def load_app(source: Any, settings: Settings, **loading: Any) -> FastAPI:
     prompt = [{"role": "user", "content": "Hi"}] if llm.tokenizer.chat_template else "Hi"
     with contextlib.suppress(ValueError, FloatingPointError):  # requests will get the same error
         llm.generate(prompt, max_new_tokens=2)
-        llm.generate(prompt, max_new_tokens=2, regex=".*")
+        llm.generate(prompt, max_new_tokens=2, regex=".")
     tune_interpreter()
     return app
 

@@ -3,7 +3,8 @@
 serve run fusewright.server.ray_app:build model=Qwen/Qwen3-8B replicas=4
 """
 
-from typing import Any
+import warnings
+from typing import Any, Literal
 
 from fastapi import FastAPI
 from pydantic import BaseModel, ConfigDict, PositiveInt
@@ -27,7 +28,7 @@ class Arguments(BaseModel):
     allow_origin: list[str] | str = []
     max_queue: int = MAX_QUEUE
     # The rest go to `load`, if they are given.
-    device: str = "cuda"
+    device: Literal["cuda", "cpu"] = "cuda"
     revision: str | None = None
     dtype: str | None = None
     quantize: str | None = None
@@ -45,6 +46,10 @@ def build(args: Arguments) -> serve.Application:
     settings = Settings(
         name, "0.0.0.0", allowed_origins=origins, max_queue=args.max_queue
     )  # Ray may be anywhere
+    if settings.api_key is None:
+        warnings.warn(
+            "anyone who can reach Ray's proxy may use the model; set FUSEWRIGHT_API_KEY", stacklevel=1
+        )
     others = {"model", "replicas", "served_model_name", "allow_origin", "max_queue"}
     return application(
         args.model, settings, args.model_dump(exclude=others, exclude_none=True), args.replicas

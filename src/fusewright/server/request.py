@@ -25,6 +25,13 @@ class GenerationRequest:
     scores_prompts: bool = False
 
 
+def sampling_defaults(llm: LLM) -> JSON:
+    """The checkpoint's. The library would fall back on a `top_k` of 50, which no client expects."""
+    stored = {name: value for name, value in llm.generation_config.items() if value is not None}
+    temperature = stored.get("temperature", 1.0) if stored.get("do_sample") else 0.0
+    return {"temperature": temperature, "top_p": stored.get("top_p", 1.0), "top_k": stored.get("top_k", 0)}
+
+
 @dataclass
 class Choice:
     index: int

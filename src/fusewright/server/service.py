@@ -10,7 +10,7 @@ from typing import TypeVar
 from fusewright.llm import LLM, Delta, PromptTooLongError
 from fusewright.server.errors import APIError
 from fusewright.server.metrics import Metrics
-from fusewright.server.request import JSON, Choice, GenerationRequest
+from fusewright.server.request import JSON, Choice, GenerationRequest, sampling_defaults
 from fusewright.server.settings import Settings
 
 logger = logging.getLogger("fusewright")
@@ -27,14 +27,11 @@ class Service:
         self.failure: Exception | None = None  # once the model can answer no more
         self._capacity, self._num_open = llm.max_batch + settings.max_queue, 0
         self._probe: asyncio.Task[None] | None = None
-        # The library's default is transformers' 50, which a client of these protocols does not expect.
-        self._defaults: JSON = {"top_k": llm.generation_config.get("top_k") or 0}
-        if not llm.generation_config.get("do_sample"):  # or it would warn that `top_k` does nothing
-            self._defaults["temperature"] = 0
+        self._defaults = sampling_defaults(llm)
         self.metrics.open_choices.set_function(lambda: self._num_open)
 
-    def check_model(self, name: str | None) -> None:
-        if name and name != self.settings.model_name:
+    def check_model(self, name: str) -> None:
+        if name != self.settings.model_name:
             message = f"the model {name!r:.100} is not served here; {self.settings.model_name!r} is"
             raise APIError(404, message, param="model", code="model_not_found")
 

@@ -47,7 +47,7 @@ class Options(Model):
 
 
 class Body(Options):
-    model: str | None = None
+    model: str
     stream: bool | None = None
 
     # Fields of other servers and routes that would change the answer, each with the value that turns it off.

@@ -187,7 +187,11 @@ class MessageWriter(Writer):
 
     def end(self, choices: Sequence[Choice]) -> Iterator[JSON]:
         yield from self._close_block()
-        yield {"type": "message_delta", "delta": self._stop(choices[0]), "usage": _usage(Usage.of(choices))}
+        yield {
+            "type": "message_delta",
+            "delta": _stop(*self._why(choices[0])),
+            "usage": _usage(Usage.of(choices)),
+        }
         yield {"type": "message_stop"}
 
     def fail(self, error: APIError) -> Iterator[JSON]:
@@ -196,7 +200,7 @@ class MessageWriter(Writer):
     def whole(self, choices: Sequence[Choice]) -> JSON:
         self.replay(choices[0])
         content = [_block(opening, "".join(texts)) for opening, texts in self._blocks]
-        return self._message(content, Usage.of(choices)) | self._stop(choices[0])
+        return self._message(content, Usage.of(choices)) | _stop(*self._why(choices[0]))
 
     def _close_block(self) -> Iterator[JSON]:
         if self._blocks:
@@ -212,12 +216,11 @@ class MessageWriter(Writer):
             "role": "assistant",
             "model": self.model_name,
             "content": content,
-            "stop_reason": None,
-            "stop_sequence": None,
+            **_stop(None, None),
             "usage": _usage(usage),
         }
 
-    def _stop(self, choice: Choice) -> JSON:
+    def _why(self, choice: Choice) -> tuple[str, str | None]:
         completion = choice.completion
         if completion.finish_reason == "length":
             is_full = len(completion.token_ids) < self.body.max_tokens
@@ -226,14 +229,19 @@ class MessageWriter(Writer):
             reason = "stop_sequence"
         else:
             reason = "tool_use" if "tool_calls" in (completion.message or {}) else "end_turn"
-        return {"stop_reason": reason, "stop_sequence": completion.stop_string}
+        return reason, completion.stop_string
+
+
+def _stop(reason: str | None, sequence: str | None) -> JSON:
+    return {"stop_reason": reason, "stop_sequence": sequence, "stop_details": None, "container": None}
 
 
 def _block(opening: MessagePart, text: str) -> JSON:
     kind = _BLOCKS[opening.kind][0]
     if kind == "tool_use":
-        return {"type": kind, "id": opening.id, "name": opening.text, "input": _tool_input(text)}
-    return {"type": kind, kind: text} | ({"signature": ""} if kind == "thinking" else {})
+        call = {"id": opening.id, "name": opening.text, "input": _tool_input(text)}
+        return {"type": kind, **call, "caller": {"type": "direct"}}
+    return {"type": kind, kind: text} | ({"signature": ""} if kind == "thinking" else {"citations": None})
 
 
 def _tool_input(arguments: str) -> JSON:
@@ -251,4 +259,6 @@ def _usage(usage: Usage) -> JSON:
         "cache_read_input_tokens": usage.cached,
         "cache_creation_input_tokens": 0,
         "output_tokens": usage.generated,
+        "output_tokens_details": {"thinking_tokens": usage.reasoning},
+        **dict.fromkeys(("cache_creation", "inference_geo", "server_tool_use", "service_tier")),
     }

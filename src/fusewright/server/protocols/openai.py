@@ -25,8 +25,10 @@ class PlainFormat(Model):
 
 
 class NamedSchema(Model):
-    name: str | None = None
+    name: str = "response"
+    description: str | None = None
     json_schema: JSON = Field(alias="schema")
+    strict: bool | None = True  # it is enforced either way
 
 
 class SchemaFormat(Model):

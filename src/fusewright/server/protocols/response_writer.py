@@ -10,7 +10,7 @@ from fusewright.llm import Delta, MessagePart
 from fusewright.server.errors import APIError
 from fusewright.server.protocols.openai import logprob_entries
 from fusewright.server.protocols.responses import ResponseBody
-from fusewright.server.request import JSON, Choice, Usage, Writer, new_id
+from fusewright.server.request import JSON, Choice, Usage, Writer, new_id, sampling_defaults
 
 # For each kind of part that opens an output item: the prefix of the item's id, and the name of its text.
 _ITEMS = {
@@ -22,7 +22,8 @@ _ITEMS = {
 
 # The fields of a request that its response repeats, each with what it says of one that was left out.
 _ECHOED: JSON = {
-    **dict.fromkeys(("instructions", "max_output_tokens", "reasoning", "temperature", "top_p")),
+    **dict.fromkeys(("instructions", "max_output_tokens", "reasoning")),
+    **dict.fromkeys(("presence_penalty", "frequency_penalty"), 0),
     **{"tools": [], "tool_choice": "auto", "parallel_tool_calls": True, "top_logprobs": 0, "metadata": {}},
     "text": {"format": {"type": "text"}},
 }
@@ -140,7 +141,8 @@ class ResponseWriter(Writer):
         return {"type": f"response.{kind}", "sequence_number": next(self._sequence), **more}
 
     def _response(self, status: str) -> JSON:
-        asked = self.body.model_dump(include=set(_ECHOED), by_alias=True)
+        defaults = _ECHOED | sampling_defaults(self.llm)
+        asked = self.body.model_dump(include=set(defaults), by_alias=True)
         return {
             "id": self.id,
             "object": "response",
@@ -154,7 +156,10 @@ class ResponseWriter(Writer):
             "usage": None,
             "store": False,
             "background": False,
-            "previous_response_id": None,
+            "service_tier": "default",
+            **dict.fromkeys(
+                ("previous_response_id", "max_tool_calls", "safety_identifier", "prompt_cache_key")
+            ),
             "truncation": "disabled",
-            **{name: _ECHOED[name] if value is None else value for name, value in asked.items()},
+            **{name: defaults[name] if value is None else value for name, value in asked.items()},
         }

@@ -61,9 +61,15 @@ Item = Annotated[
 ]
 
 
-class FunctionTool(Model):
+class NamedTool(Model):
     type: Literal["function"]
     name: str
+
+    def to_chat(self) -> JSON:
+        return {"type": "function", "function": {"name": self.name}}
+
+
+class FunctionTool(NamedTool):
     description: str | None = None
     parameters: JSON | None = None
     strict: bool | None = None
@@ -75,7 +81,7 @@ class FunctionTool(Model):
 class AllowedTools(Model):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
-    tools: Items[FunctionTool]
+    tools: Items[NamedTool]
 
     def to_chat(self) -> JSON:
         return {"type": self.type, self.type: {"mode": self.mode, "tools": [t.to_chat() for t in self.tools]}}
@@ -90,11 +96,12 @@ class TextSchemaFormat(NamedSchema):
 
 class TextConfig(Model):
     format: Annotated[PlainFormat | TextSchemaFormat, Field(discriminator="type")] = PlainFormat(type="text")
-    verbosity: Literal["medium"] | None = None
+    verbosity: Literal["medium"] | None = Field(None, exclude=True)
 
 
 class Reasoning(Model):
     effort: Effort | None = None
+    summary: str | None = None  # none is written, since the reasoning itself is shown
 
 
 class ResponseBody(Body):
@@ -102,7 +109,7 @@ class ResponseBody(Body):
     instructions: str | None = None
     max_output_tokens: TokenCount | None = None
     tools: Items[FunctionTool] | None = None
-    tool_choice: Literal["none", "auto", "required"] | FunctionTool | AllowedTools | None = None
+    tool_choice: Literal["none", "auto", "required"] | NamedTool | AllowedTools | None = None
     parallel_tool_calls: bool | None = None
     text: TextConfig | None = None
     reasoning: Reasoning | None = None
