@@ -4,6 +4,7 @@ import json
 import sys
 
 import gguf
+import numpy as np
 import pytest
 import sentencepiece
 import tokenizers
@@ -271,20 +272,34 @@ def test_the_kernels_read_reordered_blocks_and_quantised_tables(name, kind, path
         torch.testing.assert_close(llm.logits(ids, prefill=2), expected, rtol=0, atol=2e-4)
 
 
-def edited(file, folder, changes):
-    """A copy with other values for some keys."""
-    source, architecture = gguf.GGUFReader(file), next(iter(changes)).partition(".")[0]
-    writer = gguf.GGUFWriter(folder / "edited.gguf", architecture)
+def edited(file, folder, changes, stacks=()):
+    """A copy with other values for some keys, and with some float32 tensors stacked."""
+    source = gguf.GGUFReader(file)
+    writer = gguf.GGUFWriter(folder / "edited.gguf", source.fields["general.architecture"].contents())
     for key, field in list(source.fields.items())[4:]:
         if key not in changes:
             writer.add_key_value(key, field.contents(), *field.types)
     for key, value in changes.items():
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    for tensor in source.tensors:
-        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    tensors = {tensor.name: tensor.data for tensor in source.tensors}
+    for block, whole, *parts in map(str.split, stacks):
+        tensors[f"{block}.{whole}.weight"] = np.concatenate(
+            [tensors.pop(f"{block}.{p}.weight") for p in parts]
+        )
+    for name, data in tensors.items():
+        writer.add_tensor(name, data)
     writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file()
     writer.close()
     return folder / "edited.gguf"
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma4-e2b", "granite"])
+def test_projections_that_later_converters_stack(name, converted, tmp_path):
+    (model, file), stacks = converted[name], ["blk.1 attn_qkv attn_q attn_k attn_v"]
+    if name == "qwen3_5":
+        stacks += ["blk.0 attn_qkv_gate attn_qkv attn_gate", "blk.0 ssm_beta_alpha ssm_beta ssm_alpha"]
+    llm, ids = fw.load(edited(file, tmp_path, {}, stacks), device="cpu"), list(range(30))
+    torch.testing.assert_close(llm.logits(ids, prefill=30), their_logits(model, ids), rtol=0, atol=2e-4)
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,12 @@ class GGUFLayout:
     names: WeightNames  # roles with one name are stacked in that tensor
     read_spec: Callable[[HParams], ModelSpec] | None = None  # if it has more than Llama's keys
     restore: Callable[[str, MixerSpec], Restore] = lambda role, mixer: Restore()
+    # The stacked tensors that some files have instead. Any may have one for q, k and v.
+    fused: WeightNames = field(default_factory=dict)
+
+    @property
+    def fused_names(self) -> WeightNames:
+        return {**self.names, **dict.fromkeys("qkv", "blk.{}.attn_qkv"), **self.fused}
 
 
 @dataclass(frozen=True)

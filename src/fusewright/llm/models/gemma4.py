@@ -99,7 +99,9 @@ def read_spec(file: HParams) -> ModelSpec:
         head_dim=local_dim,
         num_key_value_heads=file.shared_by(_KV_HEADS, local),
         per_layer_config=dict.fromkeys(full, full_heads),
-        attention_k_eq_v=f"blk.{full[0]}.attn_v.weight" not in file.tensors,
+        attention_k_eq_v=not any(
+            f"blk.{full[0]}.attn_{part}.weight" in file.tensors for part in ("v", "qkv")
+        ),
         num_kv_shared_layers=num_shared,
         intermediate_size=width,
         use_double_wide_mlp=late_width > width,

@@ -144,7 +144,7 @@ class HParams:
             "max_position_embeddings": self.size("max_position_embeddings"),
             "rms_norm_eps": self.norm_eps,
             "tie_word_embeddings": "output.weight" not in self.tensors,
-            "attention_bias": any(name.endswith(".attn_q.bias") for name in self.tensors),
+            "attention_bias": any(name.endswith((".attn_q.bias", ".attn_qkv.bias")) for name in self.tensors),
             "mlp_bias": "blk.0.ffn_up.bias" in self.tensors,
             **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),
         }

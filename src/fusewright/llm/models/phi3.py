@@ -12,7 +12,7 @@ FUSED = {
     "model.layers.{}.self_attn.qkv_proj": ("q", "k", "v"),
     "model.layers.{}.mlp.gate_up_proj": ("gate", "up"),
 }
-GGUF_NAMES = dense.GGUF_NAMES | dict.fromkeys("qkv", "blk.{}.attn_qkv") | {"gate": dense.GGUF_NAMES["up"]}
+GGUF_NAMES = dense.GGUF_NAMES | {"gate": dense.GGUF_NAMES["up"]}
 
 
 def build_spec(config: Any) -> ModelSpec:

@@ -41,6 +41,10 @@ GGUF_NAMES = dense.GGUF_NAMES | {
     "delta_norm": "blk.{}.ssm_norm",
     "delta_out": "blk.{}.ssm_out",
 }
+GGUF_FUSED = {
+    **dict.fromkeys(("delta_qkv", "delta_z"), "blk.{}.attn_qkv_gate"),
+    **dict.fromkeys(("delta_b", "delta_a"), "blk.{}.ssm_beta_alpha"),
+}
 
 
 def build_spec(config: Any) -> ModelSpec:
@@ -119,7 +123,7 @@ FAMILY = Family(
     "Qwen3_5ForCausalLM",
     build_spec,
     HF_NAMES,
-    GGUFLayout("qwen35", GGUF_NAMES, read_spec, restore),
+    GGUFLayout("qwen35", GGUF_NAMES, read_spec, restore, GGUF_FUSED),
     title="Qwen3.5, 3.6 and 3.8",
     multimodal={"qwen3_5": "Qwen3_5ForConditionalGeneration"},
     ignored=("mtp.", "model.mtp."),

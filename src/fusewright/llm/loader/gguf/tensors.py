@@ -44,7 +44,8 @@ def state_dict(
     """Tensors that the spec has no use for keep their names. The blocks after its layers are left out."""
     stacked: dict[str, dict[str, Slot]] = defaultdict(dict)
     for name, slot in weight_slots(spec, family.names).items():
-        stacked[slot.name(family.gguf.names)][name] = slot
+        fused = slot.name(family.gguf.fused_names)
+        stacked[fused if fused in tensors else slot.name(family.gguf.names)][name] = slot
     mtp_blocks = (f"blk.{i}." for i in range(len(spec.layers), num_blocks))
     ignored, state = (*shared_kv_modules(spec, family.gguf.names), *mtp_blocks), {}
     for stored_name, stored in tensors.items():
