@@ -145,6 +145,7 @@ def test_long_work_is_split_into_submissions(engine, monkeypatch):
 
 def test_the_fallback_to_the_public_wgpu_api(engine, monkeypatch):
     monkeypatch.setattr(sys.modules["fusewright.webgpu.device"], "USE_C_API", False)
+    engine.release_memory()  # and so the bind groups
     x = engine.add(engine.mul(engine.tensor([1.0, 2.0]), 3), 1)
     engine.synchronize()
     assert x.numpy().tolist() == [4, 7]

@@ -129,7 +129,7 @@ def test_a_turn_resumes_before_the_end_of_a_rewritten_one(family):
     for question in ("Why?", "And then?", "So?"):
         length, done = send(model, llm, chat, question)
         assert done.cached_tokens == cached
-        cached = length - 4  # all but the newline after the end token, and the generation prompt
+        cached = length - 3  # all but the generation prompt
 
 
 @hybrids

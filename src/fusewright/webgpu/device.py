@@ -1,7 +1,7 @@
 """The wgpu device. Every call to it is made here.
 
 wgpu's Python layer adds 4 µs to each dispatch, and can only wait for everything submitted so far. So for
-the wgpu version whose C API is known, compiling, encoding and waiting call the C API directly.
+the wgpu version whose C API is known, compiling, binding, encoding and waiting call the C API directly.
 """
 
 import functools
@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import wgpu
-from wgpu.backends.wgpu_native._api import GPUShaderModule, libf
+from wgpu.backends.wgpu_native._api import GPUBindGroup, GPUShaderModule, libf
 from wgpu.backends.wgpu_native._ffi import ffi, lib
 
 from fusewright.webgpu.adapters import Adapter
@@ -94,9 +94,20 @@ class Device:
         return GPUShaderModule(name, handle, self.native)
 
     def bind(self, layout: Any, uniforms: Any, buffers: Sequence[Any]) -> Any:
-        resources = [{"buffer": uniforms, "offset": 0, "size": UNIFORM_SLOT_BYTES}, *buffers]
-        entries = [{"binding": i, "resource": resource} for i, resource in enumerate(resources)]
-        return self.native.create_bind_group(layout=layout, entries=entries)
+        """Every call of the generator records a plan, which binds once for each dispatch."""
+        if not USE_C_API:
+            resources = [{"buffer": uniforms, "offset": 0, "size": UNIFORM_SLOT_BYTES}, *buffers]
+            listed = [{"binding": i, "resource": resource} for i, resource in enumerate(resources)]
+            return self.native.create_bind_group(layout=layout, entries=listed)
+        entries = ffi.new("WGPUBindGroupEntry[]", 1 + len(buffers))
+        for i, (entry, buffer) in enumerate(zip(entries, (uniforms, *buffers), strict=True)):
+            entry.binding, entry.buffer = i, buffer._internal
+            entry.size = buffer.size if i else UNIFORM_SLOT_BYTES
+        descriptor = ffi.new("WGPUBindGroupDescriptor *")
+        descriptor.layout, descriptor.entries, descriptor.entryCount = layout._internal, entries, len(entries)
+        return GPUBindGroup(
+            "", libf.wgpuDeviceCreateBindGroup(self.native._internal, descriptor), self.native
+        )
 
     def write(self, buffer: Any, offset: int, data: Any) -> None:
         """Ordered after earlier submissions, and before later ones."""

@@ -10,7 +10,6 @@ from fusewright.llm.backends.webgpu.projections import WebGPUProjections
 from fusewright.llm.backends.webgpu.recurrent import RecurrentLayer, Segment, prefill_segments, scan
 from fusewright.llm.engine.request import Request
 from fusewright.llm.engine.runner import WorkItem
-from fusewright.llm.models.spec import AttentionSpec
 from fusewright.llm.models.weights import Attention, GatedDelta, PerLayerEmbedding, ShortConv
 from fusewright.ops.attention.reference import Options
 from fusewright.runtime.layout import cdiv, clamp
@@ -18,11 +17,6 @@ from fusewright.webgpu import Tensor
 from fusewright.webgpu.ops.flash_attention import AttentionParams, HeadsView
 
 SPLIT_SIZE = 512  # positions that one workgroup attends to. More splits cost a dispatch to merge them.
-
-
-def decode_attention_config(spec: AttentionSpec, capacity: int) -> tuple[int, int]:
-    """A workgroup's threads, and the number of splits."""
-    return 256, clamp(cdiv(min(capacity, spec.window), SPLIT_SIZE), 1, 64)
 
 
 class _Steps(ABC):
@@ -149,7 +143,7 @@ class DecodeSteps(_Steps):
         for row, request in enumerate(self.requests):
             reads, scalars, constants = self._rope_arguments(q, k, v, attention, request)
             cache = cache_of(request).layers[attention.cache_index]
-            threads, num_splits = decode_attention_config(spec, cache_of(request).capacity)
+            num_splits = clamp(cdiv(min(cache_of(request).capacity, spec.window), SPLIT_SIZE), 1, 64)
             scalars |= {"row": row, "num_splits": num_splits, "window": spec.window}
             scalars["scale"] = float(spec.scale)
             padded_dim = cache.shape[3]
@@ -160,7 +154,6 @@ class DecodeSteps(_Steps):
                 reads | {"positions": self.positions},
                 {"cache": cache, "out": partial},
                 scalars,
-                THREADS=threads,
                 SPLIT=num_splits > 1,
                 **constants,
             )
