@@ -106,12 +106,17 @@ class Launch:
             return self.kernel[self.grid](*tensors, **self.fixed)
 
     def compile(self, tensors: tuple[Argument, ...]) -> None:
-        """Compile and load the kernel for these tensors, without launching it."""
+        """Compile the kernel for these tensors, without launching it.
+
+        Triton 3.6 also builds a C launcher for each. This one only fills the disk cache, and the first launch
+        loads it from there: all launchers share one module name, so threads that load at once may swap them.
+        """
         with torch.cuda.device(self._device_index):
             compiled = self.kernel.run(
                 *self._with_descriptors(tensors), grid=self.grid, warmup=True, **self.fixed
             )
-            getattr(compiled, "run", None)  # Triton 3.6 builds a C launcher on first access
+            if build_launcher := getattr(triton.runtime.driver.active, "launcher_cls", None):
+                build_launcher(compiled.src, compiled.metadata)
 
     def _with_descriptors(self, tensors: tuple[Argument, ...]) -> tuple[Any, ...]:
         arguments: list[Any] = list(tensors)
