@@ -48,6 +48,14 @@ def test_draws_follow_the_filters_of_transformers(options, path):
     assert_drawn_from(fw.sample(logits.expand(count, -1), **options), their_distribution(logits, options))
 
 
+@pytest.mark.parametrize("top_k", [3, 9])
+def test_a_mask_that_leaves_fewer_chunks_than_k(top_k, path):
+    logits, allowed = torch.full((100,), -math.inf, device=DEVICE), [8, 9, 10, 11, 97]
+    logits[allowed] = torch.tensor([1.0, 0.8, 0.2, 0.0, 0.9], device=DEVICE)
+    count, options = 60 if path == "triton" and not GPU else 200_000, {"top_k": top_k}
+    assert_drawn_from(fw.sample(logits.expand(count, -1), **options), their_distribution(logits, options))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("options", [*FILTERS, {"top_k": 5000}, {"top_k": 50, "top_p": 0.9}], ids=str)
 @pytest.mark.parametrize("spread", [0.5, 4.0])

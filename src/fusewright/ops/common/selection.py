@@ -22,6 +22,7 @@ from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import RowView, cdiv, clamp, next_power_of_2
 
 PAD_KEY = tl.constexpr(-(2**31))  # below the key of any float
+NEG_INF_KEY = tl.constexpr(-0x7F800001)
 
 
 class Chunking(NamedTuple):
@@ -56,7 +57,7 @@ def to_keys(x: Block, NAN_LARGEST: tl.constexpr) -> Block:
     x = x.to(tl.float32)
     bits = tl.where(x == 0, 0.0, x).to(tl.int32, bitcast=True)
     keys = bits ^ ((bits >> 31) & 0x7FFFFFFF)
-    return tl.where(x != x, 0x7FFFFFFF if NAN_LARGEST else -0x7F800001, keys)
+    return tl.where(x != x, 0x7FFFFFFF if NAN_LARGEST else NEG_INF_KEY, keys)
 
 
 @triton.jit
@@ -130,13 +131,14 @@ def find_threshold(
     """Write the candidate chunks for the top k to `workspace`, and return `(num_chunks, low, high)`.
 
     The keys ≥ `low` are the k largest, plus any ties with the k-th. Those ties, and no other value, lie in
-    `[low, high]`.
+    `[low, high]`. A chunk whose maximum is given as PAD_KEY is left out.
     """
     x, _stride, n_cols = row
     ULP: tl.constexpr = 1 << (23 - x.dtype.element_ty.fp_mantissa_width)  # the least gap between two keys
     row_max = tl.max(chunk_max).to(tl.int64)
     min_key = tl.full((), PAD_KEY + 1, tl.int64)
-    can_prune = k <= n_cols // CHUNKS.size  # then starting from the least chunk maximum saves several steps
+    # With k chunks or more, starting from the least chunk maximum saves several steps.
+    can_prune = k <= tl.sum((chunk_max != PAD_KEY).to(tl.int32))
     min_chunk_max = tl.min(tl.where(chunk_max == PAD_KEY, 0x7FFFFFFF, chunk_max)).to(tl.int64)
     low, high = tl.where(can_prune, min_chunk_max, min_key), tl.where(can_prune, row_max, min_key)
     while high - low >= ULP:

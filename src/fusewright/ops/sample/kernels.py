@@ -13,6 +13,8 @@ from torch import Tensor
 
 from fusewright.ops.common import selection
 from fusewright.ops.common.selection import (
+    NEG_INF_KEY,
+    PAD_KEY,
     find_threshold,
     load_candidates,
     load_chunk_max,
@@ -61,6 +63,8 @@ def sample_token(
     vocab_size = tl.cast(n_cols, tl.int32)
     chunk_max = load_chunk_max(workspace, vocab_size, CHUNKS)
     max_key = tl.max(chunk_max)
+    # A mask may leave fewer than k tokens. All the others would then tie with the k-th, and be searched.
+    chunk_max = tl.where((chunk_max == NEG_INF_KEY) & (max_key > NEG_INF_KEY), PAD_KEY, chunk_max)
     k = tl.where(top_k > 0, tl.minimum(top_k, vocab_size), vocab_size)
     num_chunks, threshold, _ = find_threshold(row, workspace, chunk_max, k, False, CHUNKS)
 
