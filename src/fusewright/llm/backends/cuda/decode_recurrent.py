@@ -18,7 +18,6 @@ from fusewright.runtime.language import (
     Constants,
     Pointer,
     Scalar,
-    no_remat,
     pdl_launch_dependents,
     pdl_wait,
     silu,
@@ -39,8 +38,7 @@ class Delta(NamedTuple):
     num_v_heads: int
     k_dim: int
     v_dim: int
-    block_k: int
-    block_v: int
+    block: int  # the larger of the two, padded
     eps: float
 
 
@@ -50,9 +48,9 @@ def gated_delta(
     spec = layer.spec
     dims = (spec.k_head_dim, spec.v_head_dim)
     config = Delta._make(
-        (spec.num_k_heads, spec.num_v_heads, *dims, *map(next_power_of_2, dims), layer.out_norm.eps)
+        (spec.num_k_heads, spec.num_v_heads, *dims, next_power_of_2(max(dims)), layer.out_norm.eps)
     )
-    num_warps = clamp(config.block_k * config.block_v // 2048, 1, 8)
+    num_warps = clamp(config.block**2 // 2048, 1, 8)
     grid = (spec.num_v_heads, len(out))
     launch = _launcher(gated_delta_step_kernel, grid, rows, layer, use_pdl, C=config, num_warps=num_warps)
     launch(*inputs, layer.conv, layer.a_log, layer.dt_bias, layer.out_norm.weight, rows.table, out)
@@ -99,43 +97,46 @@ def gated_delta_step_kernel(
         pdl_wait(USE_PDL)
         return
     GROUP: tl.constexpr = C.num_v_heads // C.num_k_heads
-    K_SIZE: tl.constexpr = C.num_k_heads * C.k_dim
     MATRICES: tl.constexpr = C.num_v_heads * C.k_dim * C.v_dim
-    i, j = tl.arange(0, C.block_k), tl.arange(0, C.block_v)
-    mask_i, mask_j = i < C.k_dim, j < C.v_dim
-    cells, mask = (head * C.k_dim + i[:, None]) * C.v_dim + j[None, :], mask_i[:, None] & mask_j[None, :]
+    d = tl.arange(0, C.block)
+    cells, mask_v = (head * C.k_dim + d[:, None]) * C.v_dim + d[None, :], d < C.v_dim
+    mask = (d < C.k_dim)[:, None] & mask_v[None, :]
     state = tl.load(source + cells, mask=mask & (position > 0), other=0.0)
-    rings = (source + MATRICES, target + MATRICES)
-    q_channels = head // GROUP * C.k_dim + i
-    k_channels, v_channels = q_channels + K_SIZE, head * C.v_dim + j + 2 * K_SIZE
-    q_taps = _load_taps(conv, rings, q_channels, mask_i, position, CONV)
-    k_taps = _load_taps(conv, rings, k_channels, mask_i, position, CONV)
-    v_taps = _load_taps(conv, rings, v_channels, mask_j, position, CONV)
+    # q, k and v are convolved as one vector, which has an element for every thread. Triton would recompute a
+    # shorter one in each thread that needs it, and run out of registers.
+    part, n = tl.arange(0, 4 * C.block) // C.block, tl.arange(0, 4 * C.block) % C.block
+    channels = (
+        part * C.num_k_heads * C.k_dim + tl.where(part < 2, head // GROUP * C.k_dim, head * C.v_dim) + n
+    )
+    is_real, rings = (
+        (n < tl.where(part < 2, C.k_dim, C.v_dim)) & (part < 3),
+        (source + MATRICES, target + MATRICES),
+    )
+    taps = _load_taps(conv, rings, channels, is_real, position, CONV)
     rate, bias = tl.exp(tl.load(a_log + head).to(tl.float32)), tl.load(dt_bias + head).to(tl.float32)
-    scale = tl.load(norm_weight + j, mask=mask_j, other=0.0).to(tl.float32)
+    scale = _load(norm_weight + d, mask_v)
 
     pdl_wait(USE_PDL)
-    qkv += row * CONV.channels
     head_index = row * C.num_v_heads + head
-    q_in, k_in = _load(qkv + q_channels, mask_i), _load(qkv + k_channels, mask_i)
-    v_in, gate = _load(qkv + v_channels, mask_j), _load(z + head_index * C.v_dim + j, mask_j)
+    x, gate = (
+        _load(qkv + row * CONV.channels + channels, is_real),
+        _load(z + head_index * C.v_dim + d, mask_v),
+    )
     beta = tl.sigmoid(tl.load(b + head_index).to(tl.float32))
     alpha = tl.exp(-rate * _softplus(tl.load(a + head_index).to(tl.float32) + bias))
-    q, k = no_remat(silu(_convolve(q_taps, q_in))), no_remat(silu(_convolve(k_taps, k_in)))
-    v = silu(_convolve(v_taps, v_in))
+    qk, v_and_padding = silu(_convolve(taps, x)).reshape(2, 2, C.block).permute(2, 1, 0).split()
+    # The first of the value heads that share q and k keeps their inputs.
+    _store_taps(taps, x, rings, channels, is_real & ((part == 2) | (head % GROUP == 0)), position, CONV)
+    q, k = qk.split()
+    v, _ = v_and_padding.split()
     q_scale, k_scale = tl.rsqrt((tl.sum(q * q) + 1e-6) * C.k_dim), tl.rsqrt(tl.sum(k * k) + 1e-6)
     overlap = tl.sum(q * k)
     recalled, read = tl.sum(state * k[:, None], 0), tl.sum(state * q[:, None], 0)
     delta = beta * (v - alpha * k_scale * recalled) * k_scale
-    tl.store(target + cells, alpha * state + k[:, None] * delta[None, :], mask=mask)
     y = (alpha * read + overlap * delta) * q_scale
     y *= tl.rsqrt(tl.sum(y * y) / C.v_dim + C.eps) * scale * silu(gate)
-    tl.store(out + head_index * C.v_dim + j, y, mask=mask_j)
-
-    is_first = head % GROUP == 0  # of the value heads that share these q and k channels
-    _store_taps(q_taps, q_in, rings, q_channels, mask_i & is_first, position, CONV)
-    _store_taps(k_taps, k_in, rings, k_channels, mask_i & is_first, position, CONV)
-    _store_taps(v_taps, v_in, rings, v_channels, mask_j, position, CONV)
+    tl.store(out + head_index * C.v_dim + d, y, mask=mask_v)
+    tl.store(target + cells, alpha * state + k[:, None] * delta[None, :], mask=mask)
 
 
 @triton.jit(do_not_specialize=["row_stride", "layer_bytes"])
