@@ -66,6 +66,23 @@ def test_either_side_of_a_short_prompt(short, monkeypatch):
     assert ("swiglu_kernel" in names) != short
 
 
+@pytest.mark.kernels
+@pytest.mark.parametrize("family", ["mistral", pytest.param("gemma3", marks=pytest.mark.gpu)])
+def test_a_prefill_graph_changes_no_bit(family, monkeypatch):
+    from fusewright.llm.backends.cuda import prefill_graph
+
+    model, results = build(FAMILIES[family], DTYPES[-1]), []
+    for buckets in (prefill_graph.BUCKETS, ()):
+        monkeypatch.setattr(prefill_graph, "BUCKETS", buckets)
+        llm = fw.load(model, device=DEVICE, dtype=model.dtype)
+        with fw.backend("triton"):  # the second call replays the graph, on fewer rows and tiles
+            calls = [[token_ids(40), token_ids(3, seed=1)], [token_ids(9, seed=2)]]
+            done = [c for prompts in calls for c in llm.generate_batch(prompts, max_new_tokens=1, logprobs=5)]
+            assert list(llm._frontend.engine().loop.runner._prefill_graphs) == list(buckets[:1])
+        results.append([c.top_logprobs for c in done])
+    assert results[0] == results[1]
+
+
 @pytest.mark.parametrize("prefill", [0, 1])
 @pytest.mark.parametrize(
     "settings", [SMALLEST, FAMILIES["qwen3_5"], FAMILIES["lfm2"]], ids=["llama", "qwen3_5", "lfm2"]

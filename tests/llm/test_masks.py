@@ -96,12 +96,12 @@ def test_a_preempted_request_goes_on_in_its_grammar(path, monkeypatch):
 
 @pytest.mark.kernels
 def test_only_a_batch_with_a_grammar_is_split_and_its_masks_come_between(monkeypatch):
-    from fusewright.llm.backends.cuda.runner import DecodeGraph
+    from fusewright.llm.backends.cuda.runner import LaunchGraph
 
-    events, grammar, run_graph = [], Table(0, 1), DecodeGraph.run
+    events, grammar, run_graph = [], Table(0, 1), LaunchGraph.run
     mask = grammar.mask
     grammar.mask = lambda: events.append("mask") or mask()
-    monkeypatch.setattr(DecodeGraph, "run", lambda self: events.append(len(self.launches)) or run_graph(self))
+    monkeypatch.setattr(LaunchGraph, "run", lambda self: events.append(len(self.launches)) or run_graph(self))
     with fw.backend("triton"):
         llm = fw.load(build(SETTINGS), device=DEVICE)
         for each in (None, grammar):

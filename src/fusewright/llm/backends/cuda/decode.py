@@ -1,8 +1,6 @@
 """The decode step, as fused launches over buffers that never move."""
 
-import contextlib
 import math
-from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -15,7 +13,6 @@ from fusewright.llm.models.forward import forward
 from fusewright.llm.models.spec import RopeSpec
 from fusewright.llm.models.weights import Attention, GatedDelta, PerLayerEmbedding, ShortConv, Weight
 from fusewright.ops.quantized_linear import QuantizedWeight, dequant
-from fusewright.runtime import cuda_driver
 from fusewright.runtime.launch import DeferredLaunch, Launch, deferred_launches
 from fusewright.runtime.layout import cdiv, next_power_of_2
 from fusewright.runtime.target import target_of
@@ -155,25 +152,3 @@ class DecodeSteps:
             table.data, self.rows.tokens, rows
         )
         return None, rows
-
-
-class DecodeGraph:
-    """One bucket's step. It is launched kernel by kernel until it has been captured, and always on a CPU."""
-
-    def __init__(self, launches: Sequence[DeferredLaunch], can_capture: bool) -> None:
-        self.launches, self._can_capture = launches, can_capture
-        self._replay: Callable[[], None] | None = None
-
-    def run(self) -> None:
-        if self._replay is not None:
-            self._replay()
-            return
-        self._launch_all()
-        if self._can_capture:  # now that the launches are direct, it takes about a millisecond
-            # If another thread synchronises the device meanwhile, the next step tries again.
-            with contextlib.suppress(RuntimeError):
-                self._replay = cuda_driver.capture(self._launch_all)
-
-    def _launch_all(self) -> None:
-        for launch, tensors in self.launches:
-            launch(*tensors)

@@ -4,8 +4,9 @@ Long prompts that all begin in this batch take the `attention` op, whose TMA loa
 pages. It is always our kernel, because cuDNN would plan again for every new length.
 """
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -26,6 +27,8 @@ from fusewright.runtime.launch import Launch
 from fusewright.runtime.target import target_of
 
 MIN_UNPAGED_TOKENS = 1024  # in the longest prompt
+
+Table = tuple[Tensor, int]  # of tiles and pages, on the device; and its number of tiles
 
 
 def is_unpaged(items: Sequence[WorkItem]) -> bool:
@@ -51,18 +54,18 @@ class _AttentionPlan(NamedTuple):
 
 class PrefillSteps(TorchSteps):
     def __init__(self, runner: TorchRunner, items: Sequence[WorkItem], plan: PrefillPlan) -> None:
-        self._layer_slots = plan.layer_slots
         offsets = [0, *accumulate(item.count for item in items)]
         super().__init__(runner, items, projections.for_prefill(runner.model, offsets[-1], plan.max_short))
-        self._target, self._is_unpaged = target_of(runner.device), is_unpaged(items)
-        self._buffers = Buffers(offsets[-1], runner.dtype, runner.device, zeroed=False)
-        self._cu_seqlens = (
-            runner.upload(torch.tensor(offsets)) if self._is_unpaged and len(items) > 1 else None
-        )
-        self._tables: dict[int, tuple[Tensor, int]] = {}  # and the number of tiles, by their size
+        buffers, unpaged = Buffers(offsets[-1], runner.dtype, runner.device, zeroed=False), is_unpaged(items)
+        cu_seqlens = runner.upload(torch.tensor(offsets)) if unpaged and len(items) > 1 else None
+
+        def table_for(block: int) -> Table:
+            words, num_tiles = prefill_attention.build_table(items, runner.allocator, block)
+            return runner.upload(torch.from_numpy(words)), num_tiles
+
+        self._attention = PrefillAttention(runner, plan, buffers, table_for, unpaged, cu_seqlens)
         if runner.model.spec.recurrent_layers:
-            self._recurrent = RecurrentPrefill(runner, items, self._buffers)
-        self._plans: dict[tuple[object, ...], _AttentionPlan] = {}
+            self._recurrent = RecurrentPrefill(runner, items, buffers)
 
     def gated_delta(self, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor, layer: GatedDelta) -> Tensor:
         return self._recurrent.gated_delta(qkv, z, b, a, layer)
@@ -71,14 +74,36 @@ class PrefillSteps(TorchSteps):
         return self._recurrent.short_conv(bcx, layer)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, attention: Attention) -> Tensor:
+        return self._attention.attend(q, k, v, self.cos_sin[attention.spec.rope], attention)
+
+
+class PrefillAttention:
+    """The attention layers of one batch. `table_for` gives its table for a tile size."""
+
+    def __init__(
+        self, runner: TorchRunner, plan: PrefillPlan, buffers: Buffers, table_for: Callable[[int], Table],
+        unpaged: bool = False, cu_seqlens: Tensor | None = None,
+    ) -> None:  # fmt: skip
+        self._kv, self._target, self._layer_slots = (
+            runner.allocator,
+            target_of(runner.device),
+            plan.layer_slots,
+        )
+        self._buffers, self._table_for = buffers, functools.cache(table_for)
+        self._is_unpaged, self._cu_seqlens = unpaged, cu_seqlens
+        self._plans: dict[tuple[object, ...], _AttentionPlan] = {}
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, cos_sin: Sequence[Tensor], attention: Attention
+    ) -> Tensor:
         spec, buffers = attention.spec, self._buffers
         q_out, k_out = buffers.get("q_rotated", spec.q_size), buffers.get("k_rotated", spec.kv_size)
         # Layers that are alike share their launches, which the host would else take as long to set up.
         if (plan := self._plans.get(key := (spec, attention.norm.eps))) is None:
             plan = self._plans[key] = self._plan(attention)
-        slot, (cos, sin) = self._layer_slots[attention.cache_index], self.cos_sin[spec.rope]
+        slot = self._layer_slots[attention.cache_index]
         plan.rope_append(
-            q, k, v, attention.q_norm, attention.k_norm, cos, sin, plan.table, slot, q_out, k_out
+            q, k, v, attention.q_norm, attention.k_norm, *cos_sin, plan.table, slot, q_out, k_out
         )
         if plan.paged_attention is not None:
             plan.paged_attention(q_out, plan.table, slot, out := buffers.get("attended", spec.q_size))
@@ -93,21 +118,18 @@ class PrefillSteps(TorchSteps):
         return out
 
     def _plan(self, attention: Attention) -> _AttentionPlan:
-        spec, runner, kv = attention.spec, self.runner, self.runner.allocator
+        spec, kv, device = attention.spec, self._kv, self._buffers.device
         block = prefill_attention.tile_size(spec, kv, self._target)
-        if block not in self._tables:
-            words, count = prefill_attention.build_table(self.items, kv, block)
-            self._tables[block] = runner.upload(torch.from_numpy(words)), count
-        (table, num_tiles), config = self._tables[block], prefill_attention.config(spec, kv, block)
+        (table, num_tiles), config = self._table_for(block), prefill_attention.config(spec, kv, block)
         grid, heads = (spec.num_heads + spec.num_kv_heads, num_tiles), Heads.of(attention)
         options = {"C": config, "HEADS": heads, "num_warps": 4 if config.block_d <= 128 else 16}
-        rope_append = Launch(prefill_attention.rope_append_kernel, grid, runner.device, **options)
+        rope_append = Launch(prefill_attention.rope_append_kernel, grid, device, **options)
         if self._is_unpaged and spec.head_dim <= MAX_HEAD_DIM and not spec.v_norm:
             return _AttentionPlan(table, rope_append, None)
         paged_attention = Launch(
             prefill_attention.paged_attention_kernel,
             (spec.num_heads, num_tiles),
-            runner.device,
+            device,
             window=spec.window,
             scale=spec.scale * math.log2(math.e),
             C=config,

@@ -57,10 +57,14 @@ def config(spec: AttentionSpec, kv: PagedKV, block: int) -> Config:
     return Config(spec.num_heads, spec.num_kv_heads, *sizes, len(kv.windows), spec.window < MAX_POSITIONS)
 
 
-def build_table(items: Sequence[WorkItem], kv: PagedKV, block: int) -> tuple[np.ndarray, int]:
+def build_table(
+    items: Sequence[WorkItem], kv: PagedKV, block: int, min_tiles: int = 0
+) -> tuple[np.ndarray, int]:
     """The tiles, latest first so that long loops start early, and then the pages. Also the tile count."""
-    num_tiles = sum(cdiv(item.end, block) - item.start // block for item in items)
-    tiles, addresses, row = [], list[int](), 0
+    used = sum(cdiv(item.end, block) - item.start // block for item in items)
+    num_tiles = max(used, min_tiles)
+    empty = (0, 0, 0, 0, num_tiles * TILE_WORDS.value)
+    tiles, addresses, row = [empty] * (num_tiles - used), list[int](), 0
     for request, start, count in items:
         pages_at = num_tiles * TILE_WORDS.value + len(addresses)
         for first in range(start // block * block, start + count, block):

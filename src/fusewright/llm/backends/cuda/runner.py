@@ -7,10 +7,12 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from fusewright.llm.backends.cuda import decode_attention, prefill, sampler, warmup
+from fusewright.llm.backends.cuda import decode_attention, prefill, prefill_graph, sampler, warmup
 from fusewright.llm.backends.cuda.buffers import Buffers
-from fusewright.llm.backends.cuda.decode import DecodeGraph, DecodeSteps
+from fusewright.llm.backends.cuda.decode import DecodeSteps
+from fusewright.llm.backends.cuda.graph import LaunchGraph
 from fusewright.llm.backends.cuda.prefill import PrefillPlan, PrefillSteps
+from fusewright.llm.backends.cuda.prefill_graph import PrefillGraph
 from fusewright.llm.backends.cuda.row_table import RowTable
 from fusewright.llm.backends.torch_runner import TorchRunner
 from fusewright.llm.engine.runner import Masks, PendingOutput, StepOutput, WorkItem
@@ -38,17 +40,17 @@ class CudaRunner(TorchRunner):
         self.max_prefill_tokens = 8192 if total_memory >= 2**35 else 2048
         self._prefill_plan = PrefillPlan(self)
         self._compiled_prefills: set[tuple[bool, bool]] = set()
+        self._prefill_graphs: dict[int, PrefillGraph] = {}
         self._rows, self._ring = RowTable(self), sampler.new_ring(self.max_batch, self.device)
         self._buffers: dict[int, Buffers] = {}
-        self._graphs: dict[tuple[int, bool], DecodeGraph] = {}  # by bucket, and whether a row is long
-        self._halves: dict[tuple[int, bool], tuple[DecodeGraph, DecodeGraph]] = {}  # cut before the sampler
+        self._graphs: dict[tuple[int, bool], LaunchGraph] = {}  # by bucket, and whether a row is long
+        self._halves: dict[tuple[int, bool], tuple[LaunchGraph, LaunchGraph]] = {}  # cut before the sampler
         self._num_kv_heads = max(mixer.num_kv_heads for mixer in model.spec.attentions.values())
         self._num_steps = 0
         self._in_ring: deque[PendingOutput] = deque()
         if self.stream is not None:  # steps that were queued past an end token still use these
-            weakref.finalize(
-                self, _wait_for, self.stream, self._ring, self._graphs, self._halves
-            ).atexit = False
+            in_use = (self._ring, self._graphs, self._halves, self._prefill_graphs)
+            weakref.finalize(self, _wait_for, self.stream, *in_use).atexit = False
 
     def prefill(self, items: Sequence[WorkItem]) -> None:
         plan = self._prefill_plan
@@ -59,7 +61,12 @@ class CudaRunner(TorchRunner):
                 launches += self._graph(next_power_of_2(len(items)), False).launches
             compile_in_parallel(launches)
             self._compiled_prefills.add(variant)
-        PrefillSteps(self, items, plan).prefill()
+        if (rows := prefill_graph.bucket_for(self.model.spec, items, plan)) is None:
+            PrefillSteps(self, items, plan).prefill()
+            return
+        if rows not in self._prefill_graphs:
+            self._prefill_graphs[rows] = PrefillGraph(self, plan, rows)
+        self._prefill_graphs[rows].run(self, items)
 
     def decode(self, items: Sequence[WorkItem], build_masks: Callable[[], Masks] | None) -> PendingOutput:
         bucket = next_power_of_2(len(items))
@@ -118,12 +125,12 @@ class CudaRunner(TorchRunner):
             or self.max_context
         )
 
-    def _graph(self, rows: int, has_long_row: bool) -> DecodeGraph:
+    def _graph(self, rows: int, has_long_row: bool) -> LaunchGraph:
         if (key := (rows, has_long_row)) not in self._graphs:
             buffers = self._buffers.setdefault(rows, Buffers(rows, self.dtype, self.device, zeroed=True))
             launches = DecodeSteps(self._rows, buffers, has_long_row).plan(self._ring)
             graph, cut = (
-                functools.partial(DecodeGraph, can_capture=self.stream is not None),
+                functools.partial(LaunchGraph, can_capture=self.stream is not None),
                 -sampler.NUM_LAUNCHES,
             )
             self._graphs[key], self._halves[key] = (

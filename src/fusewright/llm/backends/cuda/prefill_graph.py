@@ -1,0 +1,84 @@
+"""A short prefill as one CUDA graph. Launch by launch, the host would take twice as long as the GPU.
+
+Each graph has a fixed number of rows and of attention tiles. Spare rows are computed and never read, and
+spare tiles are empty. The kernels are those of any short prefill, so the results are the same to the bit.
+"""
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusewright.llm.backends.cuda import prefill_attention
+from fusewright.llm.backends.cuda.buffers import Buffers
+from fusewright.llm.backends.cuda.graph import LaunchGraph
+from fusewright.llm.backends.cuda.prefill import PrefillAttention, PrefillPlan, Table
+from fusewright.llm.backends.cuda.projections import WIDE_TILE, ShortPrefillProjections
+from fusewright.llm.backends.reference.projections import TorchProjections
+from fusewright.llm.backends.reference.steps import TorchSteps
+from fusewright.llm.backends.torch_runner import TorchRunner
+from fusewright.llm.engine.runner import WorkItem
+from fusewright.llm.models.forward import forward
+from fusewright.llm.models.spec import ModelSpec
+from fusewright.llm.models.weights import Attention
+from fusewright.runtime.launch import deferred_launches
+from fusewright.runtime.layout import cdiv
+
+BUCKETS = range(WIDE_TILE.block_m, 257, WIDE_TILE.block_m)  # in rows
+MAX_ITEMS = 4
+
+
+def bucket_for(spec: ModelSpec, items: Sequence[WorkItem], plan: PrefillPlan) -> int | None:
+    """None unless every step is a launch of ours, over tables that are sized here."""
+    if spec.recurrent_layers or spec.per_layer_size or any(a.output_gate for a in spec.attentions.values()):
+        return None
+    num_tokens = sum(item.count for item in items)
+    if num_tokens > plan.max_short or len(items) > MAX_ITEMS or any(item.request.probe for item in items):
+        return None
+    return next((rows for rows in BUCKETS if rows >= num_tokens), None)
+
+
+class PrefillGraph:
+    def __init__(self, runner: TorchRunner, plan: PrefillPlan, rows: int) -> None:
+        model, kv, buffers = (
+            runner.model,
+            runner.allocator,
+            Buffers(rows, runner.dtype, runner.device, zeroed=True),
+        )
+        self._hidden = buffers.get("hidden", model.spec.hidden_size)
+        self._cos_sin = {
+            rope: [buffers.get((name, rope), rope.rotary_dim, dtype=torch.float32) for name in ("cos", "sin")]
+            for rope in model.spec.ropes
+        }
+        self._tables: dict[int, Table] = {}  # by tile size
+
+        def table_for(block: int) -> Table:
+            num_tiles = rows // block + 2 * MAX_ITEMS - 1  # an item may begin and end within a tile
+            pages = MAX_ITEMS * cdiv(runner.max_context, kv.page_size) * len(kv.windows)
+            size = num_tiles * prefill_attention.TILE_WORDS.value + pages
+            self._tables[block] = torch.zeros(size, dtype=torch.int64, device=runner.device), num_tiles
+            return self._tables[block]
+
+        paged = PrefillAttention(runner, plan, buffers, table_for)
+
+        def attend(q: Tensor, k: Tensor, v: Tensor, attention: Attention) -> Tensor:
+            return paged.attend(q, k, v, self._cos_sin[attention.spec.rope], attention)
+
+        projections = ShortPrefillProjections(model, rows)
+        steps: Any = SimpleNamespace(projections=projections, embed=lambda: self._hidden, attend=attend)
+        with deferred_launches() as launches:
+            forward(model, steps, cache_only=True)
+        self._graph = LaunchGraph(launches, can_capture=runner.stream is not None)
+
+    def run(self, runner: TorchRunner, items: Sequence[WorkItem]) -> None:
+        inputs = TorchSteps(runner, items, TorchProjections(runner.model))
+        num_tokens = len(inputs.tokens)
+        self._hidden[:num_tokens] = inputs.embed()
+        for rope, (cos, sin) in self._cos_sin.items():
+            cos[:num_tokens], sin[:num_tokens] = inputs.cos_sin[rope]
+        for block, (table, num_tiles) in self._tables.items():
+            words, _ = prefill_attention.build_table(items, runner.allocator, block, num_tiles)
+            table[: len(words)] = runner.upload(torch.from_numpy(words))
+        self._graph.run()
