@@ -87,10 +87,11 @@ def head_loss(x, w):
 
 
 def delta_rule(x, w):
-    """Over sequences of 8 tokens. Narrow keys keep the states small."""
-    v = x.view(-1, 8, 32, 128)
-    k, gates = v[..., :16], 8 * v[..., 0].abs()
-    return fw.gated_delta_rule(k, k, v, -gates, gates)[0].view_as(x)
+    """Every eighth token forgets all before it."""
+    heads = x.view(1, -1, 32, 128)
+    g = -heads[..., 0].abs()
+    g[:, ::8] = -torch.inf
+    return fw.gated_delta_rule(heads, heads, heads, g, heads[..., 1].sigmoid())[0].view_as(x)
 
 
 def large_weight(x):

@@ -9,6 +9,7 @@ from fusewright.ops import specs
 from fusewright.runtime.spec import Random
 
 DELTA, CONV = specs()["gated_delta_rule"], specs()["short_conv"]
+HEADS = (1, 2, 32, 16)  # one set, so that a GPU compiles few kernels
 HARD = ["one key", "one key, reflected", "no decay", "strong decay", "a reset", "no keys", "huge values"]
 
 
@@ -26,9 +27,9 @@ def recurrence(q, k, v, g, beta, state):
 
 
 def hard_inputs(kind, dtype, tokens=130):
-    q, k, v, g, beta, state = DELTA.inputs(Random(dtype, DEVICE), 1, tokens, 1, 1, 32, 16)
+    q, k, v, g, beta, state = DELTA.inputs(Random(dtype, DEVICE), 1, tokens, *HEADS)
     if kind.startswith("one key"):
-        k, g = k[:, :1].expand_as(k), g * 0
+        k, g = k[:, :1].repeat(1, tokens, 1, 1), g * 0
         beta = (1.9 if kind.endswith("reflected") else 1) - beta / 64
     elif kind == "no decay":
         g = g * 0
@@ -61,7 +62,9 @@ def test_hard_inputs(kind, dtype, tokens, monkeypatch):
     args = hard_inputs(kind, dtype, tokens)
     with kernels("delta_prepare_kernel", "delta_scan_kernel"):
         results = fw.gated_delta_rule(*args)
-    ulps = 16 if dtype == torch.float32 else 1
+    ulps = 4 if dtype == torch.float32 else 1
+    if kind.endswith("reflected"):  # a reflection keeps most of the state, and so of each error
+        ulps = 64 if dtype == torch.float32 else 2
     for got, want in zip(results, recurrence(*args), strict=True):
         assert relative_error(got, want) < ulps * torch.finfo(dtype).eps
 
@@ -70,12 +73,12 @@ def test_hard_inputs(kind, dtype, tokens, monkeypatch):
 @pytest.mark.parametrize("tokens", [1, 63, 64, 65])
 def test_lengths_around_a_chunk(tokens, monkeypatch):
     round_bfloat16_as_a_gpu_does(monkeypatch)
-    args = DELTA.inputs(Random(torch.bfloat16, DEVICE), 2, tokens, 1, 1, 32, 16)
+    args = DELTA.inputs(Random(torch.bfloat16, DEVICE), 2, tokens, *HEADS)
     assert_right(fw.gated_delta_rule, *args[:5])
 
 
 def test_a_sequence_goes_on_from_its_state(path):
-    *args, state = DELTA.inputs(Random(torch.float32, DEVICE), 1, 21, 1, 2, 32, 16)
+    *args, state = DELTA.inputs(Random(torch.float32, DEVICE), 1, 21, *HEADS)
     want, outputs = recurrence(*args, state), []
     for part in (slice(3), slice(3, 3), slice(3, 21)):
         out, state = fw.gated_delta_rule(*[x[:, part] for x in args], state)
@@ -92,7 +95,7 @@ def test_the_convolution_is_pytorchs(path, activation):
         torch.testing.assert_close(fw.short_conv(x, weight, *ours, activation=activation).cpu(), want)
 
 
-@pytest.mark.parametrize(("spec", "shape"), [(DELTA, (1, 5, 1, 2, 3, 2)), (CONV, (1, 5, 2, 3))])
+@pytest.mark.parametrize(("spec", "shape"), [(DELTA, (1, 5, *HEADS)), (CONV, (2, 35, 20, 4))])
 @pytest.mark.kernels
 def test_gradients_come_from_the_reference(spec, shape):
     args = spec.inputs(Random(torch.float32, DEVICE), *shape)
