@@ -143,16 +143,22 @@ def deferred_launches() -> Iterator[list[DeferredLaunch]]:
 
 def compile_in_parallel(launches: Iterable[DeferredLaunch]) -> None:
     """Triton's compiler releases the GIL. A variant that this misses is compiled at its first launch."""
-    distinct = {
-        (launch.kernel.fn, repr(launch.fixed), *[getattr(t, "dtype", None) for t in tensors]): (
-            launch,
-            tensors,
-        )
-        for launch, tensors in launches
-        if launch._device_index >= 0
-    }
+    distinct = {_variant(*each): each for each in launches if each.launch._device_index >= 0}
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda pair: Launch.compile(*pair), distinct.values()))
+
+
+def _variant(launch: Launch, tensors: tuple[Argument, ...]) -> tuple[object, ...]:
+    """Equal for launches of one compiled kernel, such as a layer's and the next's."""
+
+    def dtypes(argument: Any) -> object:
+        return (
+            tuple(map(dtypes, argument)) if isinstance(argument, tuple) else getattr(argument, "dtype", None)
+        )
+
+    unspecialized = getattr(launch.kernel, "do_not_specialize", ())
+    fixed = {name: value for name, value in launch.fixed.items() if name not in unspecialized}
+    return launch.kernel.fn, repr(fixed), dtypes(tensors)
 
 
 def early_launch_options(device: torch.device) -> dict[str, bool]:
