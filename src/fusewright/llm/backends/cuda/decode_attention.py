@@ -67,10 +67,10 @@ class Config(NamedTuple):
 def config(spec: AttentionSpec, rows: int, kv: PagedKV, target: Target) -> Config:
     block_d, group = mma_size(spec.head_dim), spec.num_heads // spec.num_kv_heads
     # A single row does best when a split is one large tile, all of it loaded before the wait. In a batch
-    # such CTAs crowd out the projections around them.
+    # such CTAs crowd out the projections around them, as do those of wide heads.
     is_small, has_large_tiles = rows <= MAX_SMALL_BATCH, target.shared_memory > 2**17
     if is_small:
-        num_warps = 8 if rows == 1 and has_large_tiles else 4
+        num_warps = 8 if rows == 1 and has_large_tiles and block_d <= 128 else 4
     else:  # with several waves of CTAs, small ones hide each other's latency
         num_warps = (
             8 if rows * spec.num_kv_heads <= target.num_sms and has_large_tiles else max(block_d // 128, 2)

@@ -50,7 +50,7 @@ def gated_delta(
     config = Delta._make(
         (spec.num_k_heads, spec.num_v_heads, *dims, next_power_of_2(max(dims)), layer.out_norm.eps)
     )
-    num_warps = clamp(config.block**2 // 2048, 1, 8)
+    num_warps = clamp(config.block**2 // 2048, 1, 4)  # with more, only one CTA fits an SM
     grid = (spec.num_v_heads, len(out))
     launch = _launcher(gated_delta_step_kernel, grid, rows, layer, use_pdl, C=config, num_warps=num_warps)
     launch(*inputs, layer.conv, layer.a_log, layer.dt_bias, layer.out_norm.weight, rows.table, out)
@@ -102,8 +102,7 @@ def gated_delta_step_kernel(
     cells, mask_v = (head * C.k_dim + d[:, None]) * C.v_dim + d[None, :], d < C.v_dim
     mask = (d < C.k_dim)[:, None] & mask_v[None, :]
     state = tl.load(source + cells, mask=mask & (position > 0), other=0.0)
-    # q, k and v are convolved as one vector, which has an element for every thread. Triton would recompute a
-    # shorter one in each thread that needs it, and run out of registers.
+    # q, k and v are convolved as one vector. Triton recomputes a short one in each thread that needs it.
     part, n = tl.arange(0, 4 * C.block) // C.block, tl.arange(0, 4 * C.block) % C.block
     channels = (
         part * C.num_k_heads * C.k_dim + tl.where(part < 2, head // GROUP * C.k_dim, head * C.v_dim) + n
