@@ -68,19 +68,32 @@ def test_either_side_of_a_short_prompt(short, monkeypatch):
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("family", ["mistral", pytest.param("gemma3", marks=pytest.mark.gpu)])
-def test_a_prefill_graph_changes_no_bit(family, monkeypatch):
-    from fusewright.llm.backends.cuda import prefill_graph
+def test_a_prefill_graph(family):
+    model = build(FAMILIES[family], torch.float16)
+    llm = fw.load(model, device=DEVICE, dtype=model.dtype)
+    for prompts in (
+        [token_ids(40), token_ids(3, seed=1)],
+        [token_ids(9, seed=2)],
+    ):  # the second leaves rows stale
+        with fw.backend("triton"):
+            completions = llm.generate_batch(prompts, max_new_tokens=1, logprobs=5)
+            assert 64 in llm._frontend.engine().loop.runner._compiled_prefills
+        for prompt, done in zip(prompts, completions, strict=True):
+            exact = their_logits(copy.deepcopy(model).double(), prompt)[-1].log_softmax(0)
+            assert done.top_logprobs[0] == pytest.approx(
+                {t: exact[t].item() for t in done.top_logprobs[0]}, abs=0.02
+            )
 
-    model, results = build(FAMILIES[family], DTYPES[-1]), []
-    for buckets in (prefill_graph.BUCKETS, ()):
-        monkeypatch.setattr(prefill_graph, "BUCKETS", buckets)
-        llm = fw.load(model, device=DEVICE, dtype=model.dtype)
-        with fw.backend("triton"):  # the second call replays the graph, on fewer rows and tiles
-            calls = [[token_ids(40), token_ids(3, seed=1)], [token_ids(9, seed=2)]]
-            done = [c for prompts in calls for c in llm.generate_batch(prompts, max_new_tokens=1, logprobs=5)]
-            assert list(llm._frontend.engine().loop.runner._prefill_graphs) == list(buckets[:1])
-        results.append([c.top_logprobs for c in done])
-    assert results[0] == results[1]
+
+@pytest.mark.kernels
+def test_a_cleared_prefill_graph_writes_to_no_page():
+    llm = fw.load(build(SMALLEST, torch.float16), device=DEVICE, dtype=torch.float16, prefix_caching=True)
+    with fw.backend("triton"):
+        first = llm.generate(token_ids(130), max_new_tokens=1, logprobs=5)
+        llm.warmup()
+        second = llm.generate(token_ids(130), max_new_tokens=1, logprobs=5)
+    assert second.cached_tokens == 128
+    assert second.top_logprobs[0] == pytest.approx(first.top_logprobs[0], abs=0.01)
 
 
 @pytest.mark.parametrize("prefill", [0, 1])

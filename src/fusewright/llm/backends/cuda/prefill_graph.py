@@ -1,7 +1,7 @@
-"""A short prefill as one CUDA graph. Launch by launch, the host would take twice as long as the GPU.
+"""A short prefill as one CUDA graph. Launch by launch, the host would take longer than the GPU.
 
 Each graph has a fixed number of rows and of attention tiles. Spare rows are computed and never read, and
-spare tiles are empty. The kernels are those of any short prefill, so the results are the same to the bit.
+spare tiles are empty. The GEMMs are those of a decode step with as many rows.
 """
 
 from collections.abc import Sequence
@@ -15,29 +15,33 @@ from fusewright.llm.backends.cuda import prefill_attention
 from fusewright.llm.backends.cuda.buffers import Buffers
 from fusewright.llm.backends.cuda.graph import LaunchGraph
 from fusewright.llm.backends.cuda.prefill import PrefillAttention, PrefillPlan, Table
-from fusewright.llm.backends.cuda.projections import WIDE_TILE, ShortPrefillProjections
+from fusewright.llm.backends.cuda.projections import BatchedProjections
 from fusewright.llm.backends.reference.projections import TorchProjections
 from fusewright.llm.backends.reference.steps import TorchSteps
 from fusewright.llm.backends.torch_runner import TorchRunner
 from fusewright.llm.engine.runner import WorkItem
 from fusewright.llm.models.forward import forward
-from fusewright.llm.models.spec import ModelSpec
 from fusewright.llm.models.weights import Attention
 from fusewright.runtime.launch import deferred_launches
 from fusewright.runtime.layout import cdiv
+from fusewright.runtime.target import target_of
 
-BUCKETS = range(WIDE_TILE.block_m, 257, WIDE_TILE.block_m)  # in rows
+BUCKETS = (64, 128, 256)  # in rows
 MAX_ITEMS = 4
 
 
-def bucket_for(spec: ModelSpec, items: Sequence[WorkItem], plan: PrefillPlan) -> int | None:
-    """None unless every step is a launch of ours, over tables that are sized here."""
-    if spec.recurrent_layers or spec.per_layer_size or any(a.output_gate for a in spec.attentions.values()):
+def buckets(runner: TorchRunner, plan: PrefillPlan) -> Sequence[int]:
+    """A model has none unless its weights are dense and 16-bit, and every step is a launch planned here."""
+    spec = runner.model.spec
+    is_gated = any(mixer.output_gate for mixer in spec.attentions.values())
+    return () if spec.recurrent_layers or spec.per_layer_size or is_gated or not plan.max_short else BUCKETS
+
+
+def bucket_for(items: Sequence[WorkItem], buckets: Sequence[int]) -> int | None:
+    if len(items) > MAX_ITEMS or any(item.request.probe for item in items):
         return None
     num_tokens = sum(item.count for item in items)
-    if num_tokens > plan.max_short or len(items) > MAX_ITEMS or any(item.request.probe for item in items):
-        return None
-    return next((rows for rows in BUCKETS if rows >= num_tokens), None)
+    return next((rows for rows in buckets if rows >= num_tokens), None)
 
 
 class PrefillGraph:
@@ -66,11 +70,11 @@ class PrefillGraph:
         def attend(q: Tensor, k: Tensor, v: Tensor, attention: Attention) -> Tensor:
             return paged.attend(q, k, v, self._cos_sin[attention.spec.rope], attention)
 
-        projections = ShortPrefillProjections(model, rows)
+        projections = BatchedProjections(model, buffers, target_of(runner.device))
         steps: Any = SimpleNamespace(projections=projections, embed=lambda: self._hidden, attend=attend)
         with deferred_launches() as launches:
             forward(model, steps, cache_only=True)
-        self._graph = LaunchGraph(launches, can_capture=runner.stream is not None)
+        self.graph = LaunchGraph(launches, can_capture=runner.stream is not None)
 
     def run(self, runner: TorchRunner, items: Sequence[WorkItem]) -> None:
         inputs = TorchSteps(runner, items, TorchProjections(runner.model))
@@ -81,4 +85,9 @@ class PrefillGraph:
         for block, (table, num_tiles) in self._tables.items():
             words, _ = prefill_attention.build_table(items, runner.allocator, block, num_tiles)
             table[: len(words)] = runner.upload(torch.from_numpy(words))
-        self._graph.run()
+        self.graph.run()
+
+    def clear(self) -> None:
+        """Make every tile empty, so that a run of the graph writes to no page."""
+        for table, _ in self._tables.values():
+            table.zero_()

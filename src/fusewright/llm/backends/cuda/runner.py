@@ -39,7 +39,8 @@ class CudaRunner(TorchRunner):
         )
         self.max_prefill_tokens = 8192 if total_memory >= 2**35 else 2048
         self._prefill_plan = PrefillPlan(self)
-        self._compiled_prefills: set[tuple[bool, bool]] = set()
+        self._compiled_prefills: set[object] = set()
+        self._prefill_buckets = prefill_graph.buckets(self, self._prefill_plan)
         self._prefill_graphs: dict[int, PrefillGraph] = {}
         self._rows, self._ring = RowTable(self), sampler.new_ring(self.max_batch, self.device)
         self._buffers: dict[int, Buffers] = {}
@@ -53,20 +54,22 @@ class CudaRunner(TorchRunner):
             weakref.finalize(self, _wait_for, self.stream, *in_use).atexit = False
 
     def prefill(self, items: Sequence[WorkItem]) -> None:
-        plan = self._prefill_plan
-        variant = (sum(item.count for item in items) <= plan.max_short, prefill.is_unpaged(items))
+        plan, rows = self._prefill_plan, prefill_graph.bucket_for(items, self._prefill_buckets)
+        variant = rows or (sum(item.count for item in items) <= plan.max_short, prefill.is_unpaged(items))
         if variant not in self._compiled_prefills:
-            launches = warmup.prefill_launches(self, items, plan)
+            launches = list(
+                self._prefill_graph(rows).graph.launches
+                if rows
+                else warmup.prefill_launches(self, items, plan)
+            )
             if not self._graphs and items[0].request.probe is None:  # a first call will need this next
                 launches += self._graph(next_power_of_2(len(items)), False).launches
             compile_in_parallel(launches)
             self._compiled_prefills.add(variant)
-        if (rows := prefill_graph.bucket_for(self.model.spec, items, plan)) is None:
+        if rows:
+            self._prefill_graph(rows).run(self, items)
+        else:
             PrefillSteps(self, items, plan).prefill()
-            return
-        if rows not in self._prefill_graphs:
-            self._prefill_graphs[rows] = PrefillGraph(self, plan, rows)
-        self._prefill_graphs[rows].run(self, items)
 
     def decode(self, items: Sequence[WorkItem], build_masks: Callable[[], Masks] | None) -> PendingOutput:
         bucket = next_power_of_2(len(items))
@@ -94,11 +97,14 @@ class CudaRunner(TorchRunner):
         graphs += [
             self._graph(rows, True) for rows in buckets if self._long_row_length(rows) < self.max_context
         ]
+        graphs += [self._prefill_graph(rows).graph for rows in self._prefill_buckets]
         launches = [launch for graph in graphs for launch in graph.launches]
         for items in warmup.example_prefills(self, self._prefill_plan, max_batch):
             launches += warmup.prefill_launches(self, items, self._prefill_plan)
         compile_in_parallel(launches)
         self._rows.clear()
+        for prefill_bucket in self._prefill_graphs.values():
+            prefill_bucket.clear()
         if self.stream is not None:  # the halves have the same kernels, and need only be captured
             graphs += [half for halves in self._halves.values() for half in halves]
         for graph in graphs:
@@ -124,6 +130,11 @@ class CudaRunner(TorchRunner):
             decode_attention.long_row_length(rows, self._num_kv_heads, target_of(self.device))
             or self.max_context
         )
+
+    def _prefill_graph(self, rows: int) -> PrefillGraph:
+        if rows not in self._prefill_graphs:
+            self._prefill_graphs[rows] = PrefillGraph(self, self._prefill_plan, rows)
+        return self._prefill_graphs[rows]
 
     def _graph(self, rows: int, has_long_row: bool) -> LaunchGraph:
         if (key := (rows, has_long_row)) not in self._graphs:
