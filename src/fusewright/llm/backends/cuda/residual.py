@@ -58,7 +58,7 @@ class PendingAdd(NamedTuple):
         self, residual: Tensor, norm: RMSNorm | None, out: Tensor | None
     ) -> tuple[Tensor | None, ...]:
         linear = self.linear
-        post_weight, weight = (own and own.weight for own in (linear.post_norm, norm))
+        post_weight, weight = (own.weight if own else None for own in (linear.post_norm, norm))
         return self.sums, linear.bias, post_weight, linear.layer_scalar, residual, weight, out
 
 
