@@ -193,7 +193,8 @@ def test_a_long_prompt_that_just_fits_is_tokenized_whole():
 
 def test_a_prompt_in_progress_holds_up_nobody(monkeypatch):
     prompts, inside, release = processor(), threading.Event(), threading.Event()
-    tokenize = type(prompts.tokenizer).__call__
+    ours = type(prompts.require_tokenizer("text"))
+    tokenize = ours.encode
 
     def slow_for_one_text(tokenizer, text, **kwargs):
         if text == "slow":
@@ -201,7 +202,7 @@ def test_a_prompt_in_progress_holds_up_nobody(monkeypatch):
             assert release.wait(20), "the other thread is waiting for this one"
         return tokenize(tokenizer, text, **kwargs)
 
-    monkeypatch.setattr(type(prompts.tokenizer), "__call__", slow_for_one_text)
+    monkeypatch.setattr(ours, "encode", slow_for_one_text)
     with ThreadPoolExecutor(1) as pool:
         slow = pool.submit(prompts.encode, "slow", {})
         assert inside.wait(20)

@@ -72,7 +72,8 @@ def test_a_client_that_stops_reading_is_dropped(served, monkeypatch):
     until(lambda: not served.loop.calls)
 
 
-def test_a_slow_preparation_holds_up_no_other_stream(served, monkeypatch):
+@pytest.mark.parametrize("costly", [{"regex": "a"}, {"user": "a" * 5000}, {"n": 2}])
+def test_a_slow_preparation_holds_up_no_other_stream(served, monkeypatch, costly):
     astream, entered, gate = served.llm.astream, threading.Event(), threading.Event()
 
     def slow(prompt, **options):
@@ -82,8 +83,10 @@ def test_a_slow_preparation_holds_up_no_other_stream(served, monkeypatch):
         return astream(prompt, **options)
 
     monkeypatch.setattr(served.llm, "astream", slow)
-    with contextlib.closing(served.send(COMPLETIONS, {"prompt": "slow", "max_tokens": 1})) as connection:
-        assert entered.wait(60) and served.call(CHAT, BODIES[CHAT])[0] == 200 and served.metric(OPEN) == 1
+    with contextlib.closing(
+        served.send(COMPLETIONS, {"prompt": "slow", "max_tokens": 1} | costly)
+    ) as connection:
+        assert entered.wait(60) and served.call(CHAT, BODIES[CHAT])[0] == 200 and served.metric(OPEN)
         gate.set()
         assert connection.getresponse().status == 200
 

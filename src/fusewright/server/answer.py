@@ -6,6 +6,7 @@ import time
 from functools import partial
 
 from fastapi import Response
+from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
 from fusewright.llm import Delta
@@ -38,7 +39,7 @@ class Answer(Response):
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         service, request, admitted = self._service, self._request, time.perf_counter()
         with service.admit(len(request.prompts) * request.n):
-            choices = await service.prepare(request)
+            choices = await service.prepare(request, float(Headers(scope=scope).get("content-length", "inf")))
             if self._is_streamed:
                 return await self._stream(choices, send, admitted)
             await service.generate(choices, _keep, admitted)

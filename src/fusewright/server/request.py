@@ -24,6 +24,14 @@ class GenerationRequest:
     n: int = 1  # choices for each prompt
     scores_prompts: bool = False
 
+    @property
+    def is_plain(self) -> bool:
+        """One choice, and no grammar to compile."""
+        has_grammar = any(
+            self.options.get(name) is not None for name in ("json_schema", "regex", "grammar", "tools")
+        )
+        return len(self.prompts) * self.n == 1 and not has_grammar
+
 
 def sampling_defaults(llm: LLM) -> JSON:
     """The checkpoint's. The library would fall back on a `top_k` of 50, which no client expects."""

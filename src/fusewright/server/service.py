@@ -15,6 +15,10 @@ from fusewright.server.settings import Settings
 
 logger = logging.getLogger("fusewright")
 
+# A plain request of this size is prepared within a millisecond. In a burst of them, threads would only fight
+# the engine for the GIL.
+INLINE_BYTES = 4096
+
 T = TypeVar("T")
 Reader = Callable[[Choice, Delta], Awaitable[None]]
 
@@ -56,10 +60,11 @@ class Service:
         with self.admit(1), self._blaming_the_model(), _blaming_the_request():
             return len(await asyncio.to_thread(self.llm.encode, request.prompts[0], **self._options(request)))
 
-    async def prepare(self, request: GenerationRequest) -> list[Choice]:
+    async def prepare(self, request: GenerationRequest, body_bytes: float) -> list[Choice]:
         """Tokenize, and compile any grammar. A bad request fails here, before its answer has begun."""
         with self._blaming_the_model(), _blaming_the_request():
-            choices = await asyncio.to_thread(self._choices, request)
+            is_quick = body_bytes <= INLINE_BYTES and request.is_plain
+            choices = self._choices(request) if is_quick else await asyncio.to_thread(self._choices, request)
         if request.scores_prompts:
             with self._blaming_the_model():
                 ids, k = (
@@ -153,6 +158,8 @@ def _blaming_the_request() -> Iterator[None]:
 
 async def _all(work: list[Awaitable[T]]) -> list[T]:
     """`gather`, but the first error cancels the rest."""
+    if len(work) == 1:  # a task would start only after every other request that has arrived is prepared
+        return [await work[0]]
     tasks = list(map(asyncio.ensure_future, work))
     try:
         return await asyncio.gather(*tasks)

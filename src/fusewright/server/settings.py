@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from fusewright.runtime.checks import Checks
 
@@ -29,7 +30,7 @@ class Settings:
                     f"serve: an origin looks like http://localhost:3000, with no path; got {origin!r}"
                 )
 
-    @property
+    @cached_property
     def is_loopback(self) -> bool:
         try:
             return ipaddress.ip_address(self.host).is_loopback

@@ -59,12 +59,11 @@ def checked_json(name: str, value: Any, max_characters: int = MAX_CHARACTERS) ->
     level, count = [value], 0
     for _ in range(MAX_DEPTH + 1):  # by levels, so that a value that holds itself is refused too
         nested = [item for item in level if isinstance(item, (Mapping, list, tuple))]
-        if (count := count + sum(map(len, nested))) > max_characters:
+        if not nested or (count := count + sum(map(len, nested))) > max_characters:
             break
         level = [child for item in nested for child in (item.values() if isinstance(item, Mapping) else item)]
     else:
-        if nested:
-            raise ValueError(f"{name} is nested more than {MAX_DEPTH} deep")
+        raise ValueError(f"{name} is nested more than {MAX_DEPTH} deep")
     try:
         text = json.dumps(value, ensure_ascii=False, allow_nan=False) if count <= max_characters else None
     except (TypeError, ValueError) as error:

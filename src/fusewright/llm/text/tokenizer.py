@@ -28,6 +28,10 @@ class Tokenizer:
         self._adds_bos = self.encode("", add_special_tokens=True)[:1] == [inner.bos_token_id]
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        core = self._backend
+        if core is not None and not (core.truncation or core.padding or core.encode_special_tokens):
+            # It tracks no offsets, which saves a third. transformers' call would also reset those settings.
+            return core.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return self.inner(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
 
     def encode_prompt(self, text: str) -> list[int]:

@@ -1,6 +1,6 @@
 """What the protocols' request bodies share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -100,10 +100,8 @@ def function_call(id: str, name: str, arguments: str | JSON) -> JSON:
     return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def join_text(content: str | Sequence[Any] | None) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
-    return "".join(part.text for part in content)
+def join_text(content: str | list[Any] | None) -> str:
+    return "".join(part.text for part in content) if isinstance(content, list) else content or ""
 
 
 def with_one_system_message(messages: list[JSON]) -> list[JSON]:
