@@ -78,7 +78,7 @@ def test_a_batch_of_over_16_rows(dtype, tolerance):
         "intermediate_size": 520,
     }
     model, prompts = build(settings, dtype), [token_ids(1 + i % 3, seed=i) for i in range(17)]
-    with kernels("batched_gemm_kernel", "reduce_add_norm_kernel"):
+    with kernels("batched_gemm_kernel", "add_norm_kernel"):
         done = fw.load(model, device=DEVICE, dtype=dtype).generate_batch(
             prompts, max_new_tokens=9 if GPU else 1, logprobs=0
         )
@@ -91,7 +91,7 @@ def test_a_batch_of_over_16_rows(dtype, tolerance):
 @pytest.mark.parametrize("rows", [32, 64, 128, 256] if GPU else [32])
 def test_the_batched_gemm(rows, formats, dtype):
     from fusewright.llm.backends.cuda import batched_gemm
-    from fusewright.llm.models.weights import Linear
+    from fusewright.llm.models.weights import MLP, Linear
     from fusewright.runtime.target import target_of
 
     x, out = (
@@ -103,7 +103,7 @@ def test_the_batched_gemm(rows, formats, dtype):
         w if format is None else fw.quantize(w, format) for w, format in zip(dense, formats, strict=True)
     ]
     with kernels("batched_gemm_kernel"):
-        batched_gemm.gate_up(x, *map(Linear, weights), out, target_of(DEVICE))
+        batched_gemm.gate_up(x, MLP(None, *map(Linear, weights), None, "silu"), out, target_of(DEVICE))
     values = [w if isinstance(w, torch.Tensor) else fw.dequantize(w, dtype) for w in weights]
     with fw.backend("reference"):
         plain, exact = (

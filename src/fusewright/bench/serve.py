@@ -79,10 +79,7 @@ class ServeBench:
             bench.model.save_pretrained(folder)
             self.tokenizer.save_pretrained(folder)
             flags = [folder, "--device", str(bench.device), "--dtype", str(bench.dtype)]
-            flags += [
-                "--cache-gib",
-                "1",
-            ]  # so that the prefix cache is soon full, as in a server that has run a while
+            flags += ["--cache-gib", "1"]  # so that it is soon full, as in a server that has run a while
             with contextlib.ExitStack() as stack:
                 for state, target in STARTUP_SECONDS.items():
                     stack.close()
