@@ -15,6 +15,7 @@ from fusewright.runtime.checks import Checks
 from fusewright.server.settings import Settings
 
 _APP_NAME = "fusewright"
+_QUIET = {"log_level": "WARNING", "enable_access_log": False}
 
 
 def run_replicas(
@@ -37,17 +38,16 @@ def run_replicas(
         serve.start(http_options={"host": address[0], "port": address[1]}, logging_config=_QUIET)
         try:
             serve.run(application(source, settings, loading | {"device": device}, replicas), name=_APP_NAME)
-        except RuntimeError as error:  # it holds the replica's traceback
-            raise ValueError(f"a replica could not start: {str(error).strip().splitlines()[-1]}") from None
+        except RuntimeError as error:
+            [status] = serve.status().applications[_APP_NAME].deployments.values()
+            cause = (status.message or str(error)).strip().splitlines()[-1]  # of the replica's traceback
+            raise ValueError(f"a replica could not start: {cause}") from None
         stopped = threading.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: stopped.set())
         on_ready()
         stopped.wait()
         serve.delete(_APP_NAME)
-
-
-_QUIET = {"log_level": "WARNING", "enable_access_log": False}
 
 
 @contextlib.contextmanager
@@ -66,7 +66,7 @@ def local_ray() -> Iterator[Any]:
     if ray_constants.ENABLE_RAY_CLUSTER:
         raise RuntimeError("Ray was imported before it could be confined to this machine")
     # Ray's API server asks three clouds' metadata services where it is, even with the dashboard and usage
-    # statistics off. No setting stops that, and Serve does not need the process.
+    # statistics off. No setting stops that, and Serve does not need the process. Looking for TPUs asks too.
     with mock.patch.object(node.Node, "start_api_server"):
         context = ray.init("local", include_dashboard=False, resources={"TPU": 0}, logging_level="WARNING")
     try:

@@ -65,6 +65,7 @@ def application(source: str, settings: Settings, loading: dict[str, Any], replic
         max_ongoing_requests=2**20,  # a replica has its own queue, and answers 429 when that is full
         graceful_shutdown_timeout_s=limits.DRAIN_SECONDS,
         health_check_period_s=1,
+        max_constructor_retry_count=1,  # a model that does not load will not load the next time
         logging_config={"enable_access_log": False},
     )
     return deployment.bind(source, settings, loading)
