@@ -7,6 +7,7 @@ import signal
 import socket
 
 import pytest
+from models import byte_tokenizer
 from servers import BODIES, CHAT, NAME, command
 from support import ROOT, SMOLLM
 
@@ -84,7 +85,8 @@ def test_it_warns_when_exposed_with_no_key(run, folder, started, monkeypatch):
         ("--replicas 2 --device webgpu", "device"),
     ],
 )
-def test_a_bad_flag_is_one_line(run, flags, cause):
+def test_a_bad_flag_is_one_line(run, flags, cause, monkeypatch):
+    monkeypatch.setattr("fusewright.cli.serve._require_extra", lambda *_: None)  # these never start Ray
     status, _, errors = run("serve", "missing", "--port", 0, *flags.split())
     assert status == 1 and cause in errors.splitlines()[-1]
 
@@ -133,8 +135,9 @@ def test_a_real_model_answers_both_clients_and_sigterm_drains(tmp_path):
 
 
 @pytest.mark.slow
-def test_bench_measures_every_case(run, folder):
-    status, output, errors = run("bench", "serve", "--device", "cpu", "--tokenizer", folder, "--json")
+def test_bench_measures_every_case(run, tmp_path):
+    byte_tokenizer().save_pretrained(tmp_path)
+    status, output, errors = run("bench", "serve", "--device", "cpu", "--tokenizer", tmp_path, "--json")
     assert status == 0, errors
     results = json.loads(output)["results"]
     assert [result["unit"] for result in results] == ["s", "s", "ms", "ms", *["tokens/s"] * 3]
