@@ -51,7 +51,7 @@ def chunk_max(core: Core, x: Tensor, masks: Tensor | None = None) -> Tensor:
         "chunk_max",
         cdiv(maxima.size, 64),
         {"x": x} if masks is None else {"masks": masks},
-        {"maxima": maxima, "x": None if masks is None else x},
+        {"maxima": maxima} if masks is None else {"maxima": maxima, "x": x},
         {"width": width, "total_chunks": maxima.size},
         THREADS=64,
         ALIGNED=width % 4 == 0,
