@@ -4,7 +4,6 @@ import contextlib
 import copy
 import http.client
 import json
-import os
 import re
 import subprocess
 import sys
@@ -14,7 +13,7 @@ import time
 import anthropic
 import openai
 from models import END, SMALLEST, build, byte_tokenizer
-from support import ROOT
+from support import child_environment
 
 import fusewright as fw
 from fusewright.llm.engine.runner import StepOutput
@@ -142,8 +141,7 @@ class Served(Endpoint):
 @contextlib.contextmanager
 def command(log, *arguments, entry=("-m", "fusewright"), **env):
     """`fusewright serve` in a process of its own. Yields that, and its endpoint."""
-    inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    env = {**inherited, "PYTHONPATH": str(ROOT / "src"), "OMP_NUM_THREADS": "1", **env}
+    env = child_environment(OMP_NUM_THREADS="1", **env)
     flags = ["--device", "cpu", "--port", "0", "--served-model-name", NAME]
     with log.open("w") as file:
         child = subprocess.Popen(

@@ -56,9 +56,13 @@ def round_bfloat16_as_a_gpu_does(monkeypatch):
     monkeypatch.setattr(interpreter, "_convert_float", convert)
 
 
-def python(*arguments, stdin=None, **env):
-    """Run a fresh interpreter on this checkout, without the suite's own settings."""
+def child_environment(**env):
+    """For a process that imports this checkout, without the suite's own settings."""
     inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     search = os.pathsep.join([str(ROOT / "src"), *filter(None, [os.environ.get("PYTHONPATH")])])
-    env = {**inherited, "PYTHONPATH": search, **env}
+    return {**inherited, "PYTHONPATH": search, **env}
+
+
+def python(*arguments, stdin=None, **env):
+    env = child_environment(**env)
     return subprocess.run([sys.executable, *arguments], env=env, input=stdin, capture_output=True, text=True)
