@@ -66,9 +66,8 @@ def test_the_readme_shows_stored_figures(run, monkeypatch, tmp_path):
     assert drawn == kept and "Fusewright" in drawn
     headline = PAGES[ROOT / "README.md"].partition("## Speed")[2].partition("![")[0]
     figures = re.findall(r"(?<= )\d[\d,]+\d\b", headline)
-    assert figures and all(
-        f"| tokens/s | {figure} |" in PAGES[ROOT / "docs" / "results.md"] for figure in figures
-    )
+    rates = [line for line in PAGES[ROOT / "docs" / "results.md"].splitlines() if "| tokens/s |" in line]
+    assert figures and all(any(f"| {figure} |" in line for line in rates) for figure in figures)
 
 
 def test_every_link_leads_somewhere():
