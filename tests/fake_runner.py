@@ -1,10 +1,13 @@
 """A runner that has no model, and checks every read of a KV cache or a recurrent state."""
 
+import copy
+
 import pytest
 
 from fusewright.llm.engine.pages import PagePool
 from fusewright.llm.engine.request import Request, SamplingParams
 from fusewright.llm.engine.runner import StepOutput
+from fusewright.llm.engine.speculation import num_accepted
 
 END, POISON, VOCABULARY, PAGE, FULL = 0, 99, 23, 4, 2**24
 
@@ -38,9 +41,34 @@ class FakeGrammar:
     def accept(self, token):
         self.tokens.append(token)
 
+    def fork(self):
+        return copy.deepcopy(self)
+
     def mask(self):
         bits = hash(tuple(self.tokens)) % 2**VOCABULARY
         return (bits | 2).to_bytes(4, "little") if bits % 5 else None
+
+
+class FakeDrafter:
+    """It knows the model, and is wrong at every position that `period` divides."""
+
+    cost = 0.0
+
+    def __init__(self, period):
+        self.period, self.counts = period, []
+
+    def new_state(self):
+        return None
+
+    def propose(self, state, request, count):
+        self.counts.append(count)
+        tokens, grammar = list(request.tokens), request.grammar and request.grammar.fork()
+        for _ in range(count):
+            token = next_token(tokens, grammar and grammar.mask())
+            tokens.append(token if len(tokens) % self.period else token % (VOCABULARY - 1) + 1)
+            if grammar:
+                grammar.accept(tokens[-1])
+        return tokens[len(request.tokens) :]
 
 
 class FakeRunner:
@@ -78,7 +106,8 @@ class FakeRunner:
         items = [*batch.prefill, *batch.decode]
         assert len({item.request for item in items}) == len(items)
         contexts = [
-            r.tokens[: start + n] if start < len(r.tokens) else r.runner_state for r, start, n in items
+            r.tokens[: start + n] + r.drafts if start < len(r.tokens) else r.runner_state
+            for r, start, n in items
         ]
         for item, context in zip(items, contexts, strict=True):
             self._attend(item, context)
@@ -86,9 +115,13 @@ class FakeRunner:
             self._recur(items, contexts, is_prefill=bool(batch.prefill))
         assert (batch.build_masks is not None) == any(item.request.grammar for item in batch.decode)
         masks, tokens = batch.build_masks() if batch.build_masks else {}, []
-        for index, (item, context) in enumerate(zip(batch.decode, contexts, strict=False)):
-            tokens.append(next_token(context, masks.get(index)))
-            item.request.runner_state = [*context, tokens[-1]]
+        for (request, start, count), context in zip(batch.decode, contexts, strict=False):
+            drawn = [next_token(context[: start + 1 + i], masks.get(len(tokens) + i)) for i in range(count)]
+            end = start + 1 + num_accepted(request.drafts, drawn)
+            if request.pages.states:
+                request.pages.state_at(end)[0] = (request.is_long, context[:end])
+            tokens += drawn
+            request.runner_state = [*context[:end], drawn[end - start - 1]]
         return lambda: StepOutput(tokens)
 
     def _attend(self, item, context):

@@ -1,7 +1,7 @@
 """The scheduler and the page manager, against a runner that has no model."""
 
 import pytest
-from fake_runner import END, FULL, POISON, FakeGrammar, FakeRunner, alone, drain, request
+from fake_runner import END, FULL, POISON, FakeDrafter, FakeGrammar, FakeRunner, alone, drain, request
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -10,6 +10,7 @@ from fusewright.llm.engine.pages import PageTable
 from fusewright.llm.engine.prefix_cache import PrefixCache
 from fusewright.llm.engine.scheduler import Scheduler
 from fusewright.llm.engine.snapshots import MAX_CHAT_SNAPSHOTS
+from fusewright.llm.engine.speculation import Speculator
 
 
 def test_prefill_packs_short_prompts_and_cuts_only_long_ones():
@@ -146,7 +147,7 @@ RUNNERS = st.tuples(
 )
 
 
-@settings(max_examples=900)
+@settings(max_examples=1500)
 @given(
     EVENTS,
     RUNNERS,
@@ -154,13 +155,15 @@ RUNNERS = st.tuples(
     st.booleans(),
     st.sampled_from([None, 2, 99]),
     st.sampled_from([0, 3, 99]),
+    st.sampled_from([None, None, None, 1, 3, 99]),
 )
 def test_each_request_gets_what_it_would_alone_and_nothing_leaks(
-    events, limits, max_batch, interleave, cached, spare
+    events, limits, max_batch, interleave, cached, spare, wrong_every
 ):
     runner, requests, chats = FakeRunner(*limits), [], {}
     runner.max_pages = runner.pool.peak_pages(LONGEST) + spare
-    scheduler = Scheduler(runner, runner.pool, max_batch, interleave=interleave)
+    speculator = wrong_every and Speculator([FakeDrafter(wrong_every)], lambda _: 1.0)
+    scheduler = Scheduler(runner, runner.pool, max_batch, interleave=interleave, speculator=speculator)
     cache = cached and PrefixCache(runner.pool, cached)
     for event in events:
         if isinstance(event, tuple):

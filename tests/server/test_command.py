@@ -44,7 +44,7 @@ def test_flags_reach_the_model_and_the_server(run, folder, started, monkeypatch)
     flags = (
         "--max-context 64 --max-batch 2 --max-queue 3 --no-prefix-caching --api-key k --served-model-name m"
     )
-    for extra in ([], flags.split()):
+    for extra in ([], [*flags.split(), "--speculate", "none"]):
         assert run("serve", folder, "--device", "cpu", "--port", 0, *extra)[0] == 0
     seen = [
         (
@@ -52,13 +52,14 @@ def test_flags_reach_the_model_and_the_server(run, folder, started, monkeypatch)
             s.settings.api_key,
             s.settings.max_queue,
             s.llm.max_context,
-            *vars(s.llm._frontend.config).values(),
+            *list(vars(s.llm._frontend.config).values())[:4],
+            s.llm._frontend.config.speculation.lookup,
         )
         for s in started
     ]
     assert seen == [
-        (folder, "from-env", 1024, 1024, True, True, 256, None),
-        ("m", "k", 3, 64, True, False, 2, None),
+        (folder, "from-env", 1024, 1024, True, True, 256, None, True),
+        ("m", "k", 3, 64, True, False, 2, None, False),
     ]
 
 

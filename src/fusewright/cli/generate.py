@@ -116,6 +116,8 @@ def _print_stream(llm: Any, stream: Any) -> None:
             print(flush=True)
     count = len(stream.token_ids)
     speed = f", then {(count - first_count) / elapsed:,.1f} tokens/s" if count > first_count else ""
+    if (steps := stream.completion.steps) < count:
+        speed += f", {count / steps:.1f} tokens a step"
     truncated = ", cut off at the limit" if stream.completion.finish_reason == "length" else ""
     path = f"{llm.backend} path on {llm.device}"
     print(

@@ -124,7 +124,8 @@ def _add_selection_arguments(parser: argparse.ArgumentParser) -> None:
 def loading_options(args: argparse.Namespace) -> dict[str, Any]:
     """The arguments of `load` that the flags below give."""
     names = ("revision", "device", "dtype", "quantize", "max_context", "cache_gib", "tokenizer")
-    return {name: getattr(args, name) for name in names}
+    speculation = {"speculate": None if args.speculate == "none" else args.speculate, "draft": args.draft}
+    return {name: getattr(args, name) for name in names} | speculation
 
 
 def _add_loading_arguments(parser: argparse.ArgumentParser) -> None:
@@ -137,6 +138,9 @@ def _add_loading_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-context", type=int, metavar="N", help="the most tokens of prompt and answer")
     add("--cache-gib", type=float, metavar="X", help="the most memory for the KV cache")
     add("--tokenizer", metavar="SOURCE", help="a Hub name or folder, in place of the model's")
+    help_text = "draft tokens from the text so far; auto, the default, does so where it can"
+    add("--speculate", choices=("auto", "lookup", "none"), default="auto", help=help_text)
+    add("--draft", metavar="SOURCE", help="a smaller model with the same vocabulary, to draft tokens")
 
 
 def _add_generation_arguments(parser: argparse.ArgumentParser) -> None:

@@ -15,6 +15,9 @@ class Metrics:
         self.prompt_tokens = self._counter("prompt_tokens", "In the prompts of finished choices")
         self.cached_tokens = self._counter("cached_tokens", "Prompt tokens that came from the prefix cache")
         self.generated_tokens = self._counter("generated_tokens", "Tokens that were generated for clients")
+        self.drafted_tokens = self._counter(
+            "drafted_tokens", "Generated tokens that speculation saved a step"
+        )
         self.open_choices = Gauge("fusewright_open_choices", "Running or waiting", registry=self.registry)
         self.first_token = self._histogram("time_to_first_token_seconds", "From a choice's admission")
         self.duration = self._histogram("choice_duration_seconds", "From its admission to its last token")

@@ -37,23 +37,25 @@ class Arguments(BaseModel):
     max_batch: int | None = None
     cache_gib: float | None = None
     prefix_caching: bool | None = None
+    speculate: Literal["auto", "lookup", "none"] = "auto"
+    draft: str | None = None
 
 
 def build(args: Arguments) -> serve.Application:
     """For `serve run` and KubeRay. The key is `FUSEWRIGHT_API_KEY`, in the application's environment."""
     origins = [args.allow_origin] if isinstance(args.allow_origin, str) else args.allow_origin
     name = args.served_model_name or args.model
-    settings = Settings(
-        name, "0.0.0.0", allowed_origins=origins, max_queue=args.max_queue
-    )  # Ray may be anywhere
+    # Ray's proxy may listen anywhere.
+    settings = Settings(name, "0.0.0.0", allowed_origins=origins, max_queue=args.max_queue)
     if settings.api_key is None:
         warnings.warn(
             "anyone who can reach Ray's proxy may use the model; set FUSEWRIGHT_API_KEY", stacklevel=1
         )
     others = {"model", "replicas", "served_model_name", "allow_origin", "max_queue"}
-    return application(
-        args.model, settings, args.model_dump(exclude=others, exclude_none=True), args.replicas
-    )
+    loading = args.model_dump(exclude=others, exclude_none=True)
+    if args.speculate == "none":
+        loading["speculate"] = None
+    return application(args.model, settings, loading, args.replicas)
 
 
 def application(source: str, settings: Settings, loading: dict[str, Any], replicas: int) -> serve.Application:

@@ -94,6 +94,7 @@ class Service:
             metrics.duration.observe(time.perf_counter() - admitted)
             metrics.prompt_tokens.inc(choice.completion.prompt_tokens)
             metrics.cached_tokens.inc(choice.completion.cached_tokens)
+            metrics.drafted_tokens.inc(count - choice.completion.steps)
         except (asyncio.CancelledError, TimeoutError):
             outcome = "abort"
             raise

@@ -10,6 +10,7 @@ from typing import Any
 
 from fusewright.llm.api.options import Options, resolve
 from fusewright.llm.api.outputs import TextRequest
+from fusewright.llm.api.speculation import NO_SPECULATION, Speculation
 from fusewright.llm.backends.device import DeviceModel
 from fusewright.llm.engine.core import Engine, forked_error
 from fusewright.llm.engine.loop import EngineLoop
@@ -36,6 +37,7 @@ class EngineConfig:
     prefix_caching: bool
     max_batch: int
     cache_gib: float | None
+    speculation: Speculation = NO_SPECULATION
 
     def __post_init__(self) -> None:
         check = Checks("load")
@@ -68,7 +70,10 @@ class Frontend:
         if engine is None:
             cache_bytes = None if config.cache_gib is None else int(config.cache_gib * 2**30)
             runner = self.model.new_runner(name, self.prompts.max_context, cache_bytes)
-            loop = EngineLoop(runner, config.max_batch, config.continuous_batching, config.prefix_caching)
+            speculator = config.speculation.speculator(self.model, runner)
+            loop = EngineLoop(
+                runner, config.max_batch, config.continuous_batching, config.prefix_caching, speculator
+            )
             engine = self._engines.setdefault(name, Engine(loop))
         return engine
 

@@ -5,10 +5,12 @@ import importlib.util
 import logging
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from fusewright.llm.api import speculation
 from fusewright.llm.api.config import summarize
 from fusewright.llm.api.frontend import MAX_BATCH, EngineConfig, Frontend
 from fusewright.llm.api.generation_config import check_generation_config
@@ -45,6 +47,8 @@ def load(
     prefix_caching: bool = False,
     max_batch: int = MAX_BATCH,
     cache_gib: float | None = None,
+    speculate: str | None = None,
+    draft: Any = None,
 ) -> LLM:
     """Load a language model, or the text model inside a multimodal one, for generation.
 
@@ -64,6 +68,9 @@ def load(
         prefix_caching: calls reuse the KV cache of earlier calls' prefixes. The same holds for rounding.
         max_batch: the most requests that decode together, up to 256, or 16 on WebGPU.
         cache_gib: the most memory for the KV cache. None lets it grow into what the device has free.
+        speculate: "lookup" drafts tokens from a request's own prompt and output, and verifies several in one
+            step. "auto" does so where the code path can, which is on the PyTorch path only.
+        draft: a source: a smaller model with the same vocabulary, which drafts tokens on that path.
     """
     if quantize is not None:
         _check.choice("quantize", quantize, tuple(BITS))
@@ -74,6 +81,8 @@ def load(
         name = "prefix_caching" if prefix_caching else "cache_gib"
         raise ValueError(f"load: {name} needs a paged KV cache, which webgpu does not have")
     target = find_device(_check, "cpu" if engine else device)
+    on_triton = uses_kernels("load", target, requested_dtype or torch.float32) if engine is None else False
+    speculation.check_request(speculate, draft, WEBGPU if engine else "triton" if on_triton else "reference")
     checkpoint = open_checkpoint(source, revision)
     if max_context is not None:
         _check.integer("max_context", max_context, 1, checkpoint.spec.max_positions)
@@ -82,6 +91,9 @@ def load(
     generation_config, end_of_turn = _end_tokens(
         checkpoint, tokenizer.eos_token_id if given_tokenizer else None
     )
+    if draft is not None:
+        draft = open_checkpoint(draft, None)
+        speculation.check_vocabulary(checkpoint, tokenizer, draft)
 
     weights = HostWeights(checkpoint.spec, checkpoint.family, checkpoint.open_tensors())
     if quantize is not None:
@@ -97,6 +109,10 @@ def load(
         if not uses_kernels("load", target, chosen) and device == "auto" and requested_backend() == "auto":
             _warn_of_reference_path(target)
         model = TorchDeviceModel(weights, target, chosen, share=checkpoint.in_memory)
+        if draft is not None:
+            draft_weights = HostWeights(draft.spec, draft.family, draft.open_tensors())
+            draft = TorchDeviceModel(draft_weights, target, chosen, share=draft.in_memory)
+        settings = replace(settings, speculation=speculation.Speculation(speculate is not None, draft))
     frontend = Frontend(
         model, tokenizer, generation_config, max_context or model.max_context, settings, end_of_turn
     )

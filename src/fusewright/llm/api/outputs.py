@@ -82,7 +82,7 @@ class Completion:
             *request.logprobs_from(0),
             prompt_tokens=request.prompt_length,
             cached_tokens=request.num_cached or 0,
-            steps=request.num_read,
+            steps=request.num_steps,
             message=None if message is None else join_parts(message.parser.parts),
             stop_string=None if detokenizer is None else detokenizer.stop_string,
             reasoning_tokens=0 if message is None else message.count_reasoning(request.output_tokens),

@@ -5,6 +5,7 @@ import queue
 import traceback
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any
 
 from fusewright.llm.engine.pages import PagePool
@@ -12,6 +13,7 @@ from fusewright.llm.engine.prefix_cache import PrefixCache
 from fusewright.llm.engine.request import Request
 from fusewright.llm.engine.runner import ModelRunner
 from fusewright.llm.engine.scheduler import Scheduler
+from fusewright.llm.engine.speculation import Speculator
 
 TIME_SLICE = 8  # steps before the next scheduler's turn, since a switch rewrites the runner's rows
 
@@ -38,13 +40,13 @@ class EngineLoop:
     """Without continuous batching each call has its own scheduler, so its batches depend on no other call."""
 
     def __init__(
-        self, runner: ModelRunner, max_batch: int, continuous_batching: bool, prefix_caching: bool
-    ) -> None:
+        self, runner: ModelRunner, max_batch: int, continuous_batching: bool, prefix_caching: bool,
+        speculator: Speculator | None = None,
+    ) -> None:  # fmt: skip
         self.runner, self.pool = runner, PagePool(runner.allocator)
         self.max_batch = min(max_batch, runner.max_batch)
-        self.shared = (
-            Scheduler(runner, self.pool, self.max_batch, interleave=True) if continuous_batching else None
-        )
+        self._new_scheduler = partial(Scheduler, runner, self.pool, self.max_batch, speculator=speculator)
+        self.shared = self._new_scheduler(interleave=True) if continuous_batching else None
         self.prefix_cache = PrefixCache(self.pool, runner.max_cached_pages) if prefix_caching else None
         self.calls: dict[Request, Call] = {}
         self.runnable: deque[Scheduler] = deque()
@@ -66,7 +68,7 @@ class EngineLoop:
             self._fail_calls([call])
             return
         requests = [r for r in call.requests if r in call.unfinished]
-        call.scheduler = self.shared or Scheduler(self.runner, self.pool, self.max_batch)
+        call.scheduler = self.shared or self._new_scheduler()
         if len(requests) > self.max_batch:
             # The longest answers go first, so that the batch stays full to the end.
             requests.sort(key=lambda request: request.prompt_length - request.max_computed)

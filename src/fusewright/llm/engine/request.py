@@ -61,6 +61,9 @@ class Grammar(Protocol):
 
     def accept(self, token: int) -> None: ...
 
+    def fork(self) -> "Grammar":
+        """A copy, for tokens that may not come."""
+
     def mask(self) -> bytes | bytearray | memoryview | None:
         """Little-endian 32-bit words, in which bit t is set if token t may come next. None if any may."""
 
@@ -100,11 +103,21 @@ class Request:
         self.prefix_cache: PrefixCache | None = None
         self.weights_version = b""  # KV computed with other weights is never reused
         self.runner_state: Any = None  # dropped when the request ends or is preempted
-        self._mask: bytes | None = None  # for the token that is being sampled
+        self._masks: list[bytes | None] = []  # for the tokens that are being sampled
+
+        self.drafts: list[int] = []  # that the step under way verifies
+        self.drafted_positions: list[int] = []  # of the drafts that were accepted
+        self.draft_state: Any = None  # dropped when the request ends
 
     @property
     def output_tokens(self) -> list[int]:
         return self.tokens[self.prompt_length :]
+
+    @property
+    def num_steps(self) -> int:
+        """The passes of the model that gave the output. Each gives its accepted drafts and one more."""
+        last = len(self.tokens) - 1
+        return len(self.tokens) - self.prompt_length - sum(at < last for at in self.drafted_positions)
 
     def plan(self, short_context: int) -> None:
         """At each admission. The latest token is left to a decode step, so prefill needs no logits.
@@ -116,17 +129,25 @@ class Request:
         self.prefill_end = len(self.tokens) - 1 if self.probe is None else self.probe.num_prefill
         self.decode_end = self.max_computed if self.is_long else min(self.max_computed, short_context)
 
-    def next_mask(self) -> bytes | None:
-        """The grammar's, once every token so far has been appended."""
-        mask = None if self.grammar is None else self.grammar.mask()
-        self._mask = None if mask is None else bytes(mask)
-        return self._mask
+    def next_masks(self) -> list[bytes | None]:
+        """Once every token so far has been appended: for the next, and after each draft that is allowed."""
+        assert self.grammar is not None
+        grammar, self._masks = self.grammar.fork() if self.drafts else self.grammar, []
+        for draft in (*self.drafts, None):
+            mask = grammar.mask()
+            self._masks.append(None if mask is None else bytes(mask))
+            if draft is None or not _allows(self._masks[-1], draft):
+                break
+            grammar.accept(draft)
+            if grammar.is_complete:
+                break
+        return self._masks
 
     def append(self, token: int, logprobs: Logprobs | None) -> FinishReason | None:
         """Returns why the request should end, if it should."""
         if token == INVALID_TOKEN:
             raise non_finite_logits(len(self.tokens) - 1)
-        if self._mask is not None and not self._mask[token // 8] >> token % 8 & 1:
+        if self._masks and not _allows(self._masks.pop(0), token):
             raise ValueError(
                 f"at position {len(self.tokens)} the grammar allows no token with a probability above zero"
             )
@@ -142,6 +163,10 @@ class Request:
             if self.grammar.is_complete:
                 return "stop"
         return "length" if len(self.tokens) > self.max_computed else None
+
+
+def _allows(mask: bytes | None, token: int) -> bool:
+    return mask is None or bool(mask[token // 8] >> token % 8 & 1)
 
 
 def non_finite_logits(position: int) -> FloatingPointError:

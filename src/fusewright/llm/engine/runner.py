@@ -12,6 +12,8 @@ class WorkItem(NamedTuple):
     """`count` consecutive positions of one request. Its pages hold those before, and have room for these.
 
     Recurrent layers read `state_at(start)`, or nothing at 0, and write `state_at(end)`. These may be one.
+    A decode item has more than one position if its request has drafts. Its state is then left as after the
+    last accepted draft.
     """
 
     request: Request
@@ -25,7 +27,7 @@ class WorkItem(NamedTuple):
     @property
     def tokens(self) -> list[int]:
         """Empty for a decode item whose token has not been delivered yet."""
-        return self.request.tokens[self.start : self.end]
+        return self.request.tokens[self.start : self.end] + self.request.drafts
 
     @property
     def snapshots(self) -> list[tuple[int, Any]]:
@@ -34,7 +36,7 @@ class WorkItem(NamedTuple):
         return [(at, planned[at].data) for at in sorted(planned) if self.start < at <= self.end]
 
 
-Masks = Mapping[int, bytes]  # see `Grammar.mask`; by the index of each decode item that has one
+Masks = Mapping[int, bytes]  # see `Grammar.mask`; by the row of each decode position that has one
 
 
 class Batch(NamedTuple):
@@ -44,15 +46,15 @@ class Batch(NamedTuple):
     """
 
     prefill: Sequence[WorkItem] = ()  # these only fill the KV cache
-    decode: Sequence[WorkItem] = ()  # these take one token each, and sample the next
+    decode: Sequence[WorkItem] = ()  # these sample a token after each position
     # Set if a decode item has a grammar. The runner calls it once, between queueing the forward pass and the
     # sampling. It waits for the earlier steps, so requests may end and lose their pages and `runner_state`.
     build_masks: Callable[[], Masks] | None = None
 
 
 class StepOutput(NamedTuple):
-    tokens: Sequence[int] = ()  # one for each decode item
-    logprobs: Mapping[int, Logprobs] = {}  # by the index of each item that asks for them
+    tokens: Sequence[int] = ()  # a row for each decode position; any value after a rejected draft
+    logprobs: Mapping[int, Logprobs] = {}  # by row, where they are asked for
 
 
 PendingOutput = Callable[[], StepOutput]  # waits for the step; may be called again, and at any later time

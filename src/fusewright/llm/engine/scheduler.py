@@ -10,6 +10,7 @@ from fusewright.llm.engine.request import FinishReason, Request
 from fusewright.llm.engine.reuse import PrefixReuse
 from fusewright.llm.engine.runner import Batch, Masks, ModelRunner, PendingOutput, WorkItem
 from fusewright.llm.engine.snapshots import StateReuse
+from fusewright.llm.engine.speculation import Speculator
 
 INTERLEAVED_PREFILL_TOKENS = 1024  # between two decode steps, which bounds the gap in a stream
 
@@ -18,12 +19,15 @@ class Scheduler:
     """First come, first served. When pages run out, the newest request is preempted and later recomputed.
 
     With `interleave`, each step has a small prefill chunk and a decode batch. Without it all prefill comes
-    first, in large chunks, which gives more throughput. No decision depends on the clock.
+    first, in large chunks, which gives more throughput. With a `speculator` each decode step is delivered
+    before the next is drafted. No decision depends on the clock.
     """
 
     def __init__(
-        self, runner: ModelRunner, pool: PagePool, max_batch: int, *, interleave: bool = False
-    ) -> None:
+        self, runner: ModelRunner, pool: PagePool, max_batch: int, *, interleave: bool = False,
+        speculator: Speculator | None = None,
+    ) -> None:  # fmt: skip
+        self.speculator = speculator
         self.runner, self.pool, self.max_batch, self.interleave = runner, pool, max_batch, interleave
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # in the order of admission
@@ -178,24 +182,33 @@ class Scheduler:
         if not items:
             return False
         self._reuse.before_decode(items)
-        for request, _, _ in items:
-            request.num_computed += 1
+        if self.speculator is not None:
+            items = self.speculator.draft(items, page_size)
+        for request, _, count in items:
+            request.num_computed += count
         is_masked = self._constrained and any(item.request in self._constrained for item in items)
         batch = Batch(decode=items, build_masks=partial(self._build_masks, items) if is_masked else None)
-        self.in_flight.append((items, self.runner.submit(batch)))
+        pending = self.runner.submit(batch)
+        if self.speculator is None:
+            self.in_flight.append((items, pending))
+        else:
+            items, output = self.speculator.accept(items, pending())
+            self.in_flight.append((items, lambda: output))
+            self._deliver()
         return True
 
     def _build_masks(self, items: Sequence[WorkItem]) -> Masks:
         """The device runs the items' forward pass meanwhile."""
         while self.in_flight:
             self._deliver()
-        masks = {}
-        for index, (request, _, _) in enumerate(items):
+        masks, first = dict[int, bytes](), 0
+        for request, _, count in items:
             try:
-                if request in self._constrained and (mask := request.next_mask()) is not None:
-                    masks[index] = mask
+                if request in self._constrained:
+                    masks |= {row: mask for row, mask in enumerate(request.next_masks(), first) if mask}
             except Exception as error:
                 self.abort(request, error)
+            first += count
         return masks
 
     def _deliver(self) -> None:
@@ -245,7 +258,7 @@ class Scheduler:
         self._constrained.discard(request)
         # Runners and results may refer to the request for a while, and must not keep its memory.
         request.pages, request.runner_state, request.prefix_cache = PageTable(), None, None
-        request.finish_reason = reason
+        request.draft_state, request.finish_reason = None, reason
         self._updated.append(request)
 
 

@@ -53,6 +53,9 @@ class TokenMatcher:
         self._matcher.consume_token(token)
         self._check()
 
+    def fork(self) -> "TokenMatcher":
+        return TokenMatcher(self._matcher.deep_copy(), self._end_token, self._stop_token_ids)
+
     def mask(self) -> bytes | bytearray:
         mask = self._matcher.compute_bitmask()
         self._check()

@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 
 from fusewright.llm.backends.reference import sampler
 from fusewright.llm.backends.reference.steps import TorchProjections, TorchSteps
+from fusewright.llm.backends.reference.verify import VerifySteps
 from fusewright.llm.backends.torch_runner import TorchRunner
-from fusewright.llm.engine.request import Logprobs
+from fusewright.llm.engine.request import INVALID_TOKEN, Logprobs
 from fusewright.llm.engine.runner import Masks, PendingOutput, StepOutput, WorkItem
 from fusewright.llm.models.forward import forward
 
@@ -19,17 +20,28 @@ class ReferenceRunner(TorchRunner):
         TorchSteps(self, items, TorchProjections(self.model)).prefill()
 
     def decode(self, items: Sequence[WorkItem], build_masks: Callable[[], Masks] | None) -> PendingOutput:
-        steps = TorchSteps(self, items, TorchProjections(self.model))
-        tokens, logprobs = list[int](), dict[int, Logprobs]()
-        rows = steps.projections.norm_logits(forward(self.model, steps))
+        steps = VerifySteps(self, items)
+        logits = steps.projections.norm_logits(forward(self.model, steps))
         masks = {} if build_masks is None else build_masks()
-        for index, ((request, position, _), logits) in enumerate(zip(items, rows, strict=True)):
-            if request.probe is not None:
-                request.probe.out[position] = logits
-            tokens.append(sampler.sample(logits, request, position, masks.get(index)))
-            if request.params.logprobs is not None:
-                logprobs[index] = sampler.logprobs(logits, tokens[-1], request.params.logprobs)
+        tokens, logprobs = [INVALID_TOKEN] * len(logits), dict[int, Logprobs]()
+        for item, first_row in zip(items, steps.first_rows, strict=True):
+            request = item.request
+            for offset, draft in enumerate((*request.drafts, None)):
+                row, position = first_row + offset, item.start + offset
+                if request.probe is not None:
+                    request.probe.out[position] = logits[row]
+                tokens[row] = sampler.sample(logits[row], request, position, masks.get(row))
+                if request.params.logprobs is not None:
+                    logprobs[row] = sampler.logprobs(logits[row], tokens[row], request.params.logprobs)
+                if tokens[row] != draft:
+                    break
+            steps.roll_back(item, first_row, offset + 1)
         return lambda: StepOutput(tokens, logprobs)
+
+    @staticmethod
+    def step_cost(num_tokens: int) -> float:
+        """Relative to one token, for speculation."""
+        return 1.0 if num_tokens == 1 else 1.5 + 0.1 * num_tokens
 
     def warmup(self, max_batch: int) -> None:
         """There is nothing to compile."""

@@ -12,13 +12,14 @@ from fusewright.ops.top_k import top_k
 
 
 def sample(logits: Tensor, request: Request, position: int, mask: bytes | None) -> int:
+    """The token after `position`, which may hold a draft."""
     params, seed = request.params, None
     if not logits.max() < torch.inf:
         return INVALID_TOKEN
     if params.temperature > 0:
         draw = random.Random(f"{params.seed} {position}").randrange(sampling.NUM_SEEDS)
         seed = torch.tensor(draw, device=logits.device)
-    adjusted = _adjust(logits, request) if params.adjusts_logits else logits
+    adjusted = _adjust(logits, request, position) if params.adjusts_logits else logits
     if mask is not None:
         bits = np.unpackbits(np.frombuffer(mask, np.uint8), count=len(logits), bitorder="little")
         adjusted = adjusted.masked_fill(torch.from_numpy(bits == 0).to(logits.device), -torch.inf)
@@ -31,10 +32,11 @@ def logprobs(logits: Tensor, token: int, count: int) -> Logprobs:
     return Logprobs(normalized[token].item(), dict(zip(ids.tolist(), values.tolist(), strict=True)))
 
 
-def _adjust(logits: Tensor, request: Request) -> Tensor:
+def _adjust(logits: Tensor, request: Request, position: int) -> Tensor:
     params, logits = request.params, logits.clone()
     logits[list(params.logit_bias)] += logits.new_tensor(list(params.logit_bias.values()))
-    seen, penalty = torch.tensor(request.tokens, device=logits.device), params.repetition_penalty
+    seen = torch.tensor((request.tokens + request.drafts)[: position + 1], device=logits.device)
+    penalty = params.repetition_penalty
     logits[seen] = torch.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty)
     counts = seen[request.prompt_length :].bincount(minlength=len(logits))
     return logits - (params.frequency_penalty * counts + params.presence_penalty * (counts > 0))

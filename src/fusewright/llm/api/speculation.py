@@ -1,0 +1,62 @@
+"""`load`'s `speculate` and `draft`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from fusewright.llm.backends.device import DeviceModel
+from fusewright.llm.backends.reference.runner import ReferenceRunner
+from fusewright.llm.engine.drafters import LookupDrafter, ModelDrafter
+from fusewright.llm.engine.runner import ModelRunner
+from fusewright.llm.engine.speculation import Drafter, Speculator
+from fusewright.llm.loader.checkpoint import Checkpoint
+from fusewright.runtime.checks import Checks
+
+MODES = ("lookup", "auto")
+
+_check = Checks("load")
+
+
+@dataclass(frozen=True)
+class Speculation:
+    lookup: bool = False
+    draft: DeviceModel | None = None
+
+    def speculator(self, model: DeviceModel, runner: ModelRunner) -> Speculator | None:
+        """None if the runner cannot verify drafts, or nothing makes any."""
+        if not isinstance(runner, ReferenceRunner):
+            return None
+        drafters: list[Drafter] = [LookupDrafter()] if self.lookup else []
+        if (draft := self.draft) is not None:
+            vocab_size = min(each.weights.spec.vocab_size for each in (model, draft))
+            draft_runner = draft.new_runner(runner.backend, draft.max_context, None)
+            cost = draft.weights.nbytes / model.weights.nbytes
+            drafters.append(ModelDrafter(draft_runner, cost, draft.max_context, vocab_size))
+        return Speculator(drafters, runner.step_cost) if drafters else None
+
+
+NO_SPECULATION = Speculation()
+
+
+def check_request(speculate: str | None, draft: Any, backend: str) -> None:
+    """`auto` means none on a path that cannot verify drafts. What is asked for by name is refused."""
+    if speculate is not None:
+        _check.choice("speculate", speculate, MODES)
+    if backend != "reference" and (speculate == "lookup" or draft is not None):
+        name = "draft" if draft is not None else "speculate='lookup'"
+        raise ValueError(
+            f"load: {name} works on the PyTorch path only, and this model would run on {backend}"
+        )
+
+
+def check_vocabulary(checkpoint: Checkpoint, tokenizer: Any, draft: Checkpoint) -> None:
+    """Models that share a tokenizer may pad their embeddings differently."""
+    if tokenizer is not None and (theirs := draft.open_tokenizer()) is not None:
+        if differing := theirs.get_vocab().items() ^ tokenizer.get_vocab().items():
+            _check.fail(
+                "draft",
+                "have the model's vocabulary",
+                f"one that differs at id {min(i for _, i in differing)}",
+            )
+    elif draft.spec.vocab_size != checkpoint.spec.vocab_size:
+        expected = f"have the model's vocabulary of {checkpoint.spec.vocab_size:,} tokens"
+        _check.fail("draft", expected, f"{draft.spec.vocab_size:,}")
