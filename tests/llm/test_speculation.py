@@ -54,7 +54,7 @@ def load_with_oracle(monkeypatch, model, texts, wrong_every, **options):
 
     oracle = SimpleNamespace(cost=0.0, new_state=dict, propose=propose)
     monkeypatch.setattr(speculation, "LookupDrafter", lambda: oracle)
-    monkeypatch.setattr(speculation.ReferenceRunner, "step_cost", staticmethod(lambda _: 1.0))
+    monkeypatch.setattr(speculation.ReferenceRunner, "step_cost", lambda *_: 1.0)
     return load(model, speculate="lookup", **options)
 
 

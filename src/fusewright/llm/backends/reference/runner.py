@@ -9,6 +9,7 @@ from fusewright.llm.backends.torch_runner import TorchRunner
 from fusewright.llm.engine.request import INVALID_TOKEN, Logprobs
 from fusewright.llm.engine.runner import Masks, PendingOutput, StepOutput, WorkItem
 from fusewright.llm.models.forward import forward
+from fusewright.ops.quantized_linear import QuantizedWeight
 
 
 class ReferenceRunner(TorchRunner):
@@ -38,10 +39,13 @@ class ReferenceRunner(TorchRunner):
             steps.roll_back(item, first_row, offset + 1)
         return lambda: StepOutput(tokens, logprobs)
 
-    @staticmethod
-    def step_cost(num_tokens: int) -> float:
-        """Relative to one token, for speculation."""
-        return 1.0 if num_tokens == 1 else 1.5 + 0.1 * num_tokens
+    def step_cost(self, num_tokens: int) -> float:
+        """Relative to one token. The lines are fitted to SmolLM2 on two cores of an AMD EPYC."""
+        if num_tokens == 1:
+            return 1.0
+        if isinstance(self.model.layers[0].mlp.gate.weight, QuantizedWeight):  # dequantising dominates
+            return 1.2 + 0.02 * num_tokens
+        return 0.5 + 0.5 * num_tokens if self.dtype.itemsize == 2 else 2.0 + 0.06 * num_tokens
 
     def warmup(self, max_batch: int) -> None:
         """There is nothing to compile."""
