@@ -29,8 +29,8 @@ def load_app(source: Any, settings: Settings, **loading: Any) -> FastAPI:
     """Load the model for serving, and tune the interpreter, in a process that will do nothing else."""
     device = loading.get("device", "auto")
     is_paged = device != "webgpu" and not (device == requested_backend() == "auto" and prefers_webgpu())
-    defaults = {"continuous_batching": True, "prefix_caching": is_paged, "speculate": "auto"}
-    llm = load(source, **defaults | loading)
+    loading = {"continuous_batching": True, "prefix_caching": is_paged, "speculate": "auto", **loading}
+    llm = load(source, **loading)
     app = create_app(llm, settings)
     llm.warmup(llm.max_batch)
     llm.token_bytes(0)  # builds the table, as the second request does that of the grammars

@@ -81,7 +81,7 @@ def load(
         name = "prefix_caching" if prefix_caching else "cache_gib"
         raise ValueError(f"load: {name} needs a paged KV cache, which webgpu does not have")
     target = find_device(_check, "cpu" if engine else device)
-    on_triton = uses_kernels("load", target, requested_dtype or torch.float32) if engine is None else False
+    on_triton = engine is None and uses_kernels("load", target, requested_dtype or torch.float32)
     speculation.check_request(speculate, draft, WEBGPU if engine else "triton" if on_triton else "reference")
     checkpoint = open_checkpoint(source, revision)
     if max_context is not None:

@@ -23,6 +23,9 @@ class _AnyText:
     def accept(self, token: int) -> None:
         pass
 
+    def fork(self) -> "_AnyText":
+        return self
+
     def mask(self) -> None:
         return None
 
