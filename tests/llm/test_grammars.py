@@ -47,7 +47,8 @@ def prepare(llm, prompt, options):
 
 
 def allowed(request):
-    return np.flatnonzero(np.unpackbits(np.frombuffer(request.next_mask(), np.uint8), bitorder="little"))
+    [mask] = request.next_masks()
+    return np.flatnonzero(np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little"))
 
 
 def walk(llm, seed, prompt=ASK, **options):
