@@ -6,8 +6,8 @@ import pytest
 
 from fusewright.llm.engine.pages import PagePool
 from fusewright.llm.engine.request import Request, SamplingParams
+from fusewright.llm.engine.reuse import common_length
 from fusewright.llm.engine.runner import StepOutput
-from fusewright.llm.engine.speculation import num_accepted
 
 END, POISON, VOCABULARY, PAGE, FULL = 0, 99, 23, 4, 2**24
 
@@ -117,7 +117,7 @@ class FakeRunner:
         masks, tokens = batch.build_masks() if batch.build_masks else {}, []
         for (request, start, count), context in zip(batch.decode, contexts, strict=False):
             drawn = [next_token(context[: start + 1 + i], masks.get(len(tokens) + i)) for i in range(count)]
-            end = start + 1 + num_accepted(request.drafts, drawn)
+            end = start + 1 + common_length(request.drafts, drawn)
             if request.pages.states:
                 request.pages.state_at(end)[0] = (request.is_long, context[:end])
             tokens += drawn

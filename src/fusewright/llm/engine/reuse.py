@@ -51,7 +51,7 @@ class PrefixReuse:
         table, length = request.pages, 0
         self.pool.forbid_eviction(table)
         if (table.weights_version, table.is_long) == (request.weights_version, request.is_long):
-            length = _common_length(table.tokens, request.tokens[:-1])
+            length = common_length(table.tokens, request.tokens[:-1])
         length = self.pool.truncate(table, length)
         table.tokens, table.is_long = [], request.is_long
         if found.length > length:
@@ -72,5 +72,5 @@ class PrefixReuse:
         return False
 
 
-def _common_length(a: list[int], b: list[int]) -> int:
+def common_length(a: Sequence[int], b: Sequence[int]) -> int:
     return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

@@ -11,6 +11,7 @@ from itertools import takewhile
 from typing import Any, Protocol
 
 from fusewright.llm.engine.request import Request
+from fusewright.llm.engine.reuse import common_length
 from fusewright.llm.engine.runner import StepOutput, WorkItem
 
 MAX_DRAFTS = 15
@@ -65,7 +66,7 @@ class Speculator:
         """The step as if it had had an item for each position that counts."""
         kept, rows, first = list[WorkItem](), list[int](), 0
         for request, start, count in items:
-            accepted = num_accepted(request.drafts, output.tokens[first : first + count])
+            accepted = common_length(request.drafts, output.tokens[first : first + count])
             if (record := self._drafted_by.pop(request, None)) is not None:
                 record.accepted += accepted
                 record.checked += min(accepted + 1, count - 1)
@@ -97,7 +98,3 @@ class Speculator:
             return expected / (self._step_cost(rows * (count + 1)) + rows * count * draft_cost)
 
         return max(range(limit + 1), key=throughput)
-
-
-def num_accepted(drafts: Sequence[int], drawn: Sequence[int]) -> int:
-    return len(list(takewhile(lambda pair: pair[0] == pair[1], zip(drafts, drawn, strict=False))))
