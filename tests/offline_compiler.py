@@ -63,16 +63,16 @@ def meta_model(settings, dtype, quantize=None):
 
     from fusewright.llm.backends.device import TorchDeviceModel
     from fusewright.llm.loader.weights import HostWeights
-    from fusewright.llm.models.build import weight_shapes
+    from fusewright.llm.models.build import weight_slots
     from fusewright.llm.models.registry import family_of
 
     family = family_of(settings["model_type"])
     spec = family.build_spec(
         transformers.CONFIG_MAPPING[family.model_type].from_dict(shallow(settings, settings["vocab_size"]))
     )
-    shapes = weight_shapes(spec, family.names)
+    slots = weight_slots(spec, family.names)
     weights = HostWeights(
-        spec, family, {name: torch.zeros(()).expand(shape) for name, shape in shapes.items()}
+        spec, family, {name: torch.zeros(()).expand(slot.shape) for name, slot in slots.items()}
     )
     weights.tensors = {name: tensor.to("meta") for name, tensor in weights.tensors.items()}
     if quantize:

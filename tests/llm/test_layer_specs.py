@@ -10,7 +10,7 @@ from support import DEVICE
 
 import fusewright as fw
 from fusewright.llm.models import registry
-from fusewright.llm.models.build import build_model, weight_shapes
+from fusewright.llm.models.build import build_model, weight_slots
 from fusewright.llm.models.spec import AttentionSpec, LayerSpec, MLPSpec, RopeSpec
 
 ODD_LAYER = LayerSpec(
@@ -63,7 +63,7 @@ def test_layers_of_different_shapes(backend, device, dtype, tolerance, monkeypat
     spec = replace(spec, layers=(spec.layers[0], ODD_LAYER))
     tensors = {
         name: torch.randn(shape) * shape[-1] ** -0.5 + ("norm" in name)
-        for name, shape in weight_shapes(spec, llama.names).items()
+        for name, (*_, shape) in weight_slots(spec, llama.names).items()
     }
     monkeypatch.setitem(registry.FAMILIES, "llama", replace(llama, build_spec=lambda _: spec))
     monkeypatch.setattr(model, "state_dict", lambda: tensors)

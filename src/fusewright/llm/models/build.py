@@ -45,10 +45,6 @@ def weight_slots(spec: ModelSpec, names: WeightNames) -> dict[str, Slot]:
     return builder.slots
 
 
-def weight_shapes(spec: ModelSpec, names: WeightNames) -> dict[str, tuple[int, ...]]:
-    return {name: slot.shape for name, slot in weight_slots(spec, names).items()}
-
-
 def shared_kv_modules(spec: ModelSpec, names: WeightNames) -> tuple[str, ...]:
     """Prefixes of the weights that checkpoints still hold for layers that read another's KV cache."""
     layers = spec.attentions.keys() - spec.kv_layers.keys()
