@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from models import byte_tokenizer, their_logits
+from models import byte_tokenizer, their_logits, token_ids
 
 NEW = {"max_new_tokens": 6, "temperature": 0, "ignore_eos": True, "logprobs": 0}
 # As reasoning models have it: the generation prompt opens a thought, which the finished turn leaves out.
@@ -27,6 +27,16 @@ def send(model, llm, chat, message, **options):
     done = chat.send(message, **{**NEW, "logit_bias": ASCII, **options})
     assert_as_alone(model, prompt, done, ASCII)
     return len(prompt), done
+
+
+def assert_longrope_switches(model, llm):
+    """In a batch and in a chat, on either side of an original context of 32."""
+    prompts = [token_ids(length) for length in (20, 40, 30, 32, 33)]
+    for prompt, done in zip(prompts, llm.generate_batch(prompts, **NEW), strict=True):
+        assert_as_alone(model, prompt, done)
+    chat = llm.chat()
+    turns = [send(model, llm, chat, question) for question in ("A", "B" * 20, "C")]
+    assert [done.cached_tokens for _, done in turns] == [0, 0, turns[1][0] + 5]
 
 
 def end_answers_after(llm, count):

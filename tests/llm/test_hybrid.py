@@ -3,7 +3,7 @@
 import copy
 
 import pytest
-from answers import NEW, REWRITING, assert_as_alone, end_answers_after, send
+from answers import NEW, REWRITING, assert_as_alone, assert_longrope_switches, end_answers_after, send
 from models import FAMILIES, build, byte_tokenizer, live_pages, small_chunks, token_ids
 from support import DEVICE, GPU
 
@@ -152,10 +152,4 @@ def test_longrope_changes_at_the_token_that_passes_the_original_context(path, mo
 
 @on_a_gpu_too
 def test_longrope_mixes_short_and_long_rows_and_recomputes_a_chat(path):
-    model, llm = load("phi3")
-    prompts = [token_ids(length) for length in (20, 40, 30, 32, 33)]
-    for prompt, done in zip(prompts, llm.generate_batch(prompts, **NEW), strict=True):
-        assert_as_alone(model, prompt, done)
-    chat = llm.chat()
-    turns = [send(model, llm, chat, question) for question in ("A", "B" * 20, "C")]
-    assert [done.cached_tokens for _, done in turns] == [0, 0, turns[1][0] + 5]
+    assert_longrope_switches(*load("phi3"))

@@ -6,7 +6,7 @@ import re
 
 import pytest
 import torch
-from answers import NEW, REWRITING, assert_as_alone, end_answers_after, send
+from answers import NEW, REWRITING, assert_as_alone, assert_longrope_switches, end_answers_after, send
 from models import FAMILIES, byte_tokenizer, their_logits, token_ids
 from webgpu_models import assert_matches, engine_of, load, spy
 
@@ -145,13 +145,7 @@ def test_a_turn_resumes_at_the_end_of_an_answer_that_steps_were_queued_past(fami
 
 @pytest.mark.slow
 def test_longrope_mixes_short_and_long_rows_and_recomputes_a_chat():
-    model, llm = load(FAMILIES["phi3"])
-    prompts = [token_ids(length) for length in (20, 40, 30, 32, 33)]
-    for prompt, done in zip(prompts, llm.generate_batch(prompts, **NEW), strict=True):
-        assert_as_alone(model, prompt, done)
-    chat = llm.chat()
-    turns = [send(model, llm, chat, question) for question in ("A", "B" * 20, "C")]
-    assert [done.cached_tokens for _, done in turns] == [0, 0, turns[1][0] + 5]
+    assert_longrope_switches(*load(FAMILIES["phi3"]))
 
 
 @hybrids
