@@ -77,7 +77,10 @@ def _backward(
     return mask_grads([grad_x, None, as_matrix(grad).sum(0) if needs_grad_bias else None], needs)
 
 
-_FORMAT = "int in_features, int bits, int group, int zero, bool offsets, bool nested"
+_FORMAT = (
+    "int in_features, int bits, int group, int zero, bool offsets, int nested, str values, str scale_type,"
+    " bool zero_points"
+)
 _op = Op(
     f"quantized_linear(Tensor x, Tensor data, Tensor? bias, {_FORMAT}) -> Tensor",
     check=_check,

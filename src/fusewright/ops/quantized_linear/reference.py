@@ -1,13 +1,14 @@
 """Packing and dequantisation in PyTorch. See `format` for the layout."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import reduce
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusewright.ops.quantized_linear.format import BLOCK_SIZE, SUPER_BLOCK_SIZE, Format, Layout
+from fusewright.ops.quantized_linear.format import BLOCK_SIZE, CODEBOOKS, SUPER_BLOCK_SIZE, Format, Layout
 from fusewright.runtime.layout import cdiv, without_autocast
 
 
@@ -20,56 +21,97 @@ def row_chunks(rows: int, n_cols: int, device: torch.device) -> Iterator[slice]:
 def pack(format: Format, codes: Tensor, qparams: Tensor, super_scales: Tensor | None = None) -> Tensor:
     """Pack uint8 `codes[N, K]` with their scales.
 
-    `qparams[N, groups, 1 or 2]` holds each group's scale and any offset. A nested format also needs
-    `super_scales[N, K / 256, 2]`.
+    `qparams[N, groups, ...]` holds the groups' entries, in any dtype that has their bytes. A nested format
+    also needs `super_scales[N, K / 256, 2]`.
     """
     N, K = codes.shape
-    layout, high_bits = Layout.of(format, K), format.bits % 4
-    blocks = F.pad(codes, (0, -K % BLOCK_SIZE)).unflatten(1, (cdiv(K, BLOCK_SIZE), BLOCK_SIZE))
-    sections = {0: blocks if format.bits == 8 else (blocks[..., :16] & 15) | (blocks[..., 16:] << 4)}
-    if high_bits:
-        shifts = torch.arange(0, 8, high_bits, dtype=torch.uint8, device=codes.device)[:, None]
-        high = (blocks >> 4).unflatten(2, (high_bits, -1, 4)) << shifts
-        sections[layout.high] = high.sum(3, dtype=torch.uint8)
-    sections |= {layout.scales: qparams} | ({} if super_scales is None else {layout.supers: super_scales})
-    data = codes.new_zeros(N, 4 * layout.words)
+    layout, low_bits = Layout.of(format, K), format.low_bits
+    data = torch.zeros(N, layout.words, dtype=torch.int32, device=codes.device)
+    if not data.numel():
+        return data
+    quads = F.pad(codes, (0, -K % BLOCK_SIZE)).contiguous().view(torch.int32).unflatten(1, (-1, 8))
+    low = (quads & _byte_mask(low_bits)).split(low_bits, 2)
+    sections = {0: _merge(low, low_bits), layout.scales: qparams}
+    if high_bits := format.bits - low_bits:
+        high = (quads >> low_bits & _byte_mask(high_bits)).unflatten(2, (high_bits, -1))
+        sections[layout.high] = _merge(high.unbind(3), high_bits)
+    if super_scales is not None:
+        sections[layout.supers] = super_scales
     for word, section in sections.items():
-        raw = section.flatten(1).contiguous().view(torch.uint8)
-        data[:, 4 * word : 4 * word + raw.shape[1]] = raw
-    return data.view(torch.int32) if data.numel() else data.new_zeros(N, layout.words, dtype=torch.int32)
+        raw = section.reshape(-1).contiguous().view(torch.uint8).view(N, -1)
+        data[:, word:].view(torch.uint8)[:, : raw.shape[1]] = raw
+    return data
+
+
+def _byte_mask(bits: int) -> int:
+    """Selects the low `bits` of each byte of an int32."""
+    return -1 if bits == 8 else 0x01010101 * (2**bits - 1)
+
+
+def _merge(fields: Sequence[Tensor], bits: int) -> Tensor:
+    return reduce(torch.bitwise_or, (field << i * bits for i, field in enumerate(fields)))
+
+
+def _fields(words: Tensor, bits: int) -> list[Tensor]:
+    return [words >> shift & _byte_mask(bits) for shift in range(0, 8, bits)]
+
+
+def _section(data: Tensor, start: int, dtype: torch.dtype, *shape: int) -> Tensor:
+    return data[:, start:].view(dtype)[:, : shape[0] * shape[1]].unflatten(1, shape)
+
+
+def unpack_codes(data: Tensor, K: int, format: Format) -> Tensor:
+    """uint8 `[N, K]`, where K is rounded up to whole blocks."""
+    blocks, low_bits = cdiv(K, BLOCK_SIZE), format.low_bits
+    quads = _section(data, 0, torch.int32, blocks, low_bits)
+    if low_bits < 8:
+        quads = torch.cat(_fields(quads, low_bits), 2)
+    if high_bits := format.bits - low_bits:
+        high = _section(data, Layout.of(format, K).high, torch.int32, blocks, high_bits)
+        quads |= torch.stack(_fields(high, high_bits), 3).flatten(2) << low_bits
+    return quads.view(torch.uint8).flatten(1)
+
+
+def unpack_qparams(data: Tensor, K: int, format: Format) -> Tensor:
+    """float32 `[N, groups, 1 or 2]`: each group's scale, and then any offset or zero point."""
+    layout, groups = Layout.of(format, K), cdiv(cdiv(K, BLOCK_SIZE) * BLOCK_SIZE, format.group)
+    if not format.nested:
+        dtype = getattr(torch, "float8_e8m0fnu" if format.scale_type == "e8m0" else format.scale_type)
+        return _section(data, layout.scales, dtype, groups, format.entry_size).float()
+    integers = _section(data, layout.scales, torch.int8, groups, format.entry_bytes)
+    super_scales = _section(data, layout.supers, torch.float16, K // SUPER_BLOCK_SIZE, 2)
+    return multiply_out(format, integers, super_scales)
+
+
+def multiply_out(format: Format, integers: Tensor, super_scales: Tensor) -> Tensor:
+    """The float32 scales and offsets that a nested format's two levels amount to."""
+    integers = integers.view(torch.int8).reshape(*super_scales.shape[:2], -1, format.entry_bytes)
+    if format.nested == 4:
+        integers = torch.cat((integers & 15, integers >> 4 & 15), 3)
+    return (integers * super_scales[:, :, None, : format.entry_size].float()).flatten(1, 2)
+
+
+def code_values(codes: Tensor, format: Format) -> Tensor:
+    """What the codes mean, in float32."""
+    if format.values == "int":
+        return codes.float()
+    if format.values == "e4m3":
+        return codes.view(torch.float8_e4m3fn).float()
+    levels, step = CODEBOOKS[format.values]
+    return (torch.tensor(levels, dtype=torch.float32, device=codes.device) * step)[codes.int()]
 
 
 def to_float32(data: Tensor, K: int, format: Format) -> Tensor:
     """The dequantised weights, in float32."""
-    layout, blocks, high_bits = Layout.of(format, K), cdiv(K, BLOCK_SIZE), format.bits % 4
     if not data.shape[0] or not K:
         return data.new_zeros(data.shape[0], K, dtype=torch.float32)
-
-    def section(start: int, dtype: torch.dtype, *shape: int) -> Tensor:
-        return data[:, start:].view(dtype)[:, : shape[0] * shape[1]].unflatten(1, shape)
-
-    codes = section(0, torch.uint8, blocks, layout.high // blocks * 4)
-    if format.bits < 8:
-        codes = torch.cat((codes & 15, codes >> 4), 2)
-    if high_bits:
-        high = section(layout.high, torch.int32, blocks, high_bits)
-        mask = 0x10101010 * (2**high_bits - 1)
-        quads = [
-            (high << 4 - shift if shift <= 4 else high >> shift - 4) & mask
-            for shift in range(0, 8, high_bits)
-        ]
-        codes |= torch.stack(quads, 3).view(torch.uint8).flatten(2)
-    groups = cdiv(blocks * BLOCK_SIZE, format.group)
-    scale_dtype = torch.int8 if format.nested else torch.float16
-    qparams = section(layout.scales, scale_dtype, groups, 1 + format.offsets).float()
-    if format.nested:
-        super_blocks = K // SUPER_BLOCK_SIZE
-        super_scales = section(layout.supers, torch.float16, super_blocks, 2)[..., : qparams.shape[2]]
-        qparams = (qparams.unflatten(1, (super_blocks, -1)) * super_scales[:, :, None]).flatten(1, 2)
-    padding = groups * format.group - blocks * BLOCK_SIZE
-    codes = F.pad(codes.flatten(1), (0, padding)) if padding else codes
-    weights = codes.reshape(-1, groups, format.group).float()
-    weights = (weights.sub_(format.zero) if format.zero else weights).mul_(qparams[..., :1])
+    codes, qparams = unpack_codes(data, K, format), unpack_qparams(data, K, format)
+    if padding := qparams.shape[1] * format.group - codes.shape[1]:
+        codes = F.pad(codes, (0, padding))
+    weights = code_values(codes, format).unflatten(1, (-1, format.group))
+    if format.zero or format.zero_points:
+        weights -= qparams[..., 1:] if format.zero_points else format.zero
+    weights *= qparams[..., :1]
     return (weights.add_(qparams[..., 1:]) if format.offsets else weights).flatten(1)[:, :K]
 
 

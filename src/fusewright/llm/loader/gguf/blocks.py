@@ -65,9 +65,9 @@ QUANT_TYPES = {
     "Q4_1": QuantType(Format(4, 32, offsets=True), 20, _q4),
     "Q5_0": QuantType(Format(5, 32, zero=16), 22, _q5),
     "Q5_1": QuantType(Format(5, 32, offsets=True), 24, _q5),
-    "Q4_K": QuantType(Format(4, 32, offsets=True, nested=True), 144, _q4_or_5_k),
-    "Q5_K": QuantType(Format(5, 32, offsets=True, nested=True), 176, _q4_or_5_k),
-    "Q6_K": QuantType(Format(6, 16, zero=32, nested=True), 210, _q6_k),
+    "Q4_K": QuantType(Format(4, 32, offsets=True, nested=8), 144, _q4_or_5_k),
+    "Q5_K": QuantType(Format(5, 32, offsets=True, nested=8), 176, _q4_or_5_k),
+    "Q6_K": QuantType(Format(6, 16, zero=32, nested=8), 210, _q6_k),
 }
 
 
