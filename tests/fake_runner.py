@@ -4,6 +4,7 @@ import copy
 
 import pytest
 
+from fusewright.llm.engine.drafters import TrackRecord
 from fusewright.llm.engine.pages import PagePool
 from fusewright.llm.engine.request import Request, SamplingParams
 from fusewright.llm.engine.reuse import common_length
@@ -58,9 +59,17 @@ class FakeDrafter:
         self.period, self.counts = period, []
 
     def new_state(self):
-        return None
+        return TrackRecord()
 
-    def propose(self, state, request, count):
+    def acceptance(self, state, request):
+        return state.acceptance(request)
+
+    def propose(self, jobs):
+        for state, request, count in jobs:
+            state.drafts = self._draft(request, count)
+        return [job.state.drafts for job in jobs]
+
+    def _draft(self, request, count):
         self.counts.append(count)
         tokens, grammar = list(request.tokens), request.grammar and request.grammar.fork()
         for _ in range(count):
@@ -74,7 +83,7 @@ class FakeDrafter:
 class FakeRunner:
     """A slot of its KV cache, and a state, hold the whole prefix up to their position."""
 
-    page_size = PAGE
+    page_size, max_verified = PAGE, 64
 
     def __init__(
         self, max_prefill_tokens=8, queue_depth=3, windows=(FULL,), state_pages=0, short_context=FULL,
@@ -82,7 +91,10 @@ class FakeRunner:
     ):  # fmt: skip
         self.max_prefill_tokens, self.queue_depth = max_prefill_tokens, queue_depth
         self.windows, self.state_pages, self.short_context = windows, state_pages, short_context
-        self.max_pages, self.batches, self.pool = max_pages, [], PagePool(self)
+        self.max_pages, self.batches, self.pool, self.allocator = max_pages, [], PagePool(self), self
+
+    def step_cost(self, rows, drafts):
+        return 1.0 if not drafts else 1.1
 
     def can_hold(self, num_live, num_new):
         return self.max_pages is None or num_live + num_new <= self.max_pages

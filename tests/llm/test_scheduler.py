@@ -162,7 +162,7 @@ def test_each_request_gets_what_it_would_alone_and_nothing_leaks(
 ):
     runner, requests, chats = FakeRunner(*limits), [], {}
     runner.max_pages = runner.pool.peak_pages(LONGEST) + spare
-    speculator = wrong_every and Speculator([FakeDrafter(wrong_every)], lambda _: 1.0)
+    speculator = wrong_every and Speculator([FakeDrafter(wrong_every)], runner)
     scheduler = Scheduler(runner, runner.pool, max_batch, interleave=interleave, speculator=speculator)
     cache = cached and PrefixCache(runner.pool, cached)
     for event in events:

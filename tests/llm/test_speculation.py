@@ -1,7 +1,7 @@
 """Speculative decoding gives the tokens of plain decoding, whatever is drafted, in fewer steps."""
 
 import copy
-from types import SimpleNamespace
+from itertools import repeat
 
 import pytest
 import torch
@@ -13,9 +13,9 @@ from support import SMOLLM
 import fusewright as fw
 from fusewright.llm.api import speculation
 from fusewright.llm.backends import paged_kv
-from fusewright.llm.engine.drafters import LookupDrafter
+from fusewright.llm.engine.lookup import LookupDrafter
 from fusewright.llm.engine.scheduler import Scheduler
-from fusewright.llm.engine.speculation import Speculator
+from fusewright.llm.engine.speculation import DraftJob, Speculator
 
 SAMPLED = {
     "temperature": 0.9,
@@ -39,22 +39,30 @@ def load(model, **options):
 def load_with_free_draft(model, draft, **options):
     """A draft as large as its model would never be asked."""
     llm = load(model, draft=draft, continuous_batching=True, **options)
-    llm._frontend.engine().loop.shared.speculator._drafters[0].cost = 0.0
+    llm._frontend.engine().loop.speculator.drafters[0].cost = 0.0
     return llm
 
 
+class Oracle(LookupDrafter):
+    """It knows each whole text, and spoils every position that `wrong_every` divides."""
+
+    def __init__(self, texts, wrong_every):
+        self.texts, self.wrong_every = texts, wrong_every
+
+    def acceptance(self, state, request):
+        return repeat(1.0)
+
+    def propose(self, jobs):
+        return [self._draft(request.tokens, count) for _, request, count in jobs]
+
+    def _draft(self, tokens, count):
+        text = next(text for text in self.texts if text[: len(tokens)] == tokens)
+        ahead = enumerate(text[len(tokens) :][:count], len(tokens))
+        return [token if at % self.wrong_every else (token + 1) % VOCABULARY for at, token in ahead]
+
+
 def load_with_oracle(monkeypatch, model, texts, wrong_every, **options):
-    """Its drafter knows each whole text, and spoils every position that `wrong_every` divides."""
-
-    def propose(state, request, count):
-        known = len(request.tokens)
-        text = next(text for text in texts if text[:known] == request.tokens)
-        ahead = enumerate(text[known : known + count], known)
-        return [token if at % wrong_every else (token + 1) % VOCABULARY for at, token in ahead]
-
-    oracle = SimpleNamespace(cost=0.0, new_state=dict, propose=propose)
-    monkeypatch.setattr(speculation, "LookupDrafter", lambda: oracle)
-    monkeypatch.setattr(speculation.ReferenceRunner, "step_cost", lambda *_: 1.0)
+    monkeypatch.setattr(speculation, "LookupDrafter", lambda: Oracle(texts, wrong_every))
     return load(model, speculate="lookup", **options)
 
 
@@ -131,7 +139,7 @@ def test_a_draft_model_that_fails_changes_nothing():
     ("tokens", "expected"),
     [
         ([1, 2], []),
-        ([1, 2, 9, 1, 2], []),
+        ([1, 2, 9, 2], [9, 2, 9, 2]),
         ([1, 2, 3, 7, 8, 1, 2, 3, 5, 6, 0, 4, 1, 2, 3], [5, 6, 0, 4]),  # the latest
         ([0, 1, 2, 3, 7, 8, 9, 1, 2, 3, 5, 0, 1, 2, 3], [7, 8, 9, 1]),  # unless an earlier one is longer
         ([4, 5, 4, 5, 4], [5, 4, 5, 4]),
@@ -140,15 +148,18 @@ def test_a_draft_model_that_fails_changes_nothing():
 )
 def test_lookup(tokens, expected):
     drafter = LookupDrafter()
-    drafter.propose(state := drafter.new_state(), request(tokens[:1], 1), 4)
-    assert drafter.propose(state, request(tokens, 1), 4) == expected
+    job = DraftJob(drafter.new_state(), request(tokens, 1), 4)
+    has_match = any(drafter.acceptance(job.state, job.request))
+    assert (drafter.propose([job])[0] if has_match else []) == expected
 
 
 def drafted(wrong_every, rows):
     """How many drafts each step asked for, on pages that would hold them all."""
     drafter, runner = FakeDrafter(wrong_every), FakeRunner(queue_depth=1)
-    runner.allocate, runner._attend, runner.pool.page_size = list, lambda *_: None, 1024
-    speculator = Speculator([drafter], lambda tokens: 1.0 if tokens == 1 else 1.5 + 0.1 * tokens)
+    runner.allocate, runner._attend = list, lambda *_: None
+    runner.page_size = runner.pool.page_size = 1024
+    runner.step_cost = lambda rows, drafts: 1.0 if rows + drafts == 1 else 1.5 + 0.1 * (rows + drafts)
+    speculator = Speculator([drafter], runner)
     scheduler = Scheduler(runner, runner.pool, rows, speculator=speculator)
     drain(scheduler, *[request([1], 200) for _ in range(rows)])
     return drafter.counts

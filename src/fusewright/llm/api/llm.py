@@ -156,7 +156,7 @@ class LLM:
         Checks("warmup").integer("max_batch", max_batch, 1, MAX_BATCH)
         engine = self._frontend.engine()
         engine.execute(engine.loop.runner.begin_call())
-        engine.execute(lambda: engine.loop.runner.warmup(min(max_batch, engine.loop.max_batch)))
+        engine.execute(lambda: engine.loop.warmup(max_batch))
 
     def __repr__(self) -> str:
         return f"LLM({self.config.layers} layers of width {self.config.width}, {self.dtype}, {self.device})"

@@ -5,7 +5,8 @@ from typing import Any
 
 from fusewright.llm.backends.device import DeviceModel
 from fusewright.llm.backends.reference.runner import ReferenceRunner
-from fusewright.llm.engine.drafters import LookupDrafter, ModelDrafter
+from fusewright.llm.engine.drafters import ModelDrafter
+from fusewright.llm.engine.lookup import LookupDrafter
 from fusewright.llm.engine.runner import ModelRunner
 from fusewright.llm.engine.speculation import Drafter, Speculator
 from fusewright.llm.loader.checkpoint import Checkpoint
@@ -31,7 +32,7 @@ class Speculation:
             draft_runner = draft.new_runner(runner.backend, draft.max_context, None)
             cost = draft.weights.nbytes / model.weights.nbytes
             drafters.append(ModelDrafter(draft_runner, cost, draft.max_context, vocab_size))
-        return Speculator(drafters, runner.step_cost) if drafters else None
+        return Speculator(drafters, runner) if drafters else None
 
 
 NO_SPECULATION = Speculation()

@@ -68,10 +68,10 @@ class TorchRunner:
 
     @contextlib.contextmanager
     def activate(self) -> Iterator[None]:
-        with backend(self.backend), torch.inference_mode():
+        with backend(self.backend), torch.inference_mode(), contextlib.ExitStack() as stack:
             if self.stream is not None:
                 torch.cuda.set_device(self.device)
-                torch.cuda.set_stream(self.stream)
+                stack.enter_context(torch.cuda.stream(self.stream))
             yield
 
     def upload(self, host: Tensor) -> Tensor:

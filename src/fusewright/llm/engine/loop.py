@@ -43,7 +43,7 @@ class EngineLoop:
         self, runner: ModelRunner, max_batch: int, continuous_batching: bool, prefix_caching: bool,
         speculator: Speculator | None = None,
     ) -> None:  # fmt: skip
-        self.runner, self.pool = runner, PagePool(runner.allocator)
+        self.runner, self.pool, self.speculator = runner, PagePool(runner.allocator), speculator
         self.max_batch = min(max_batch, runner.max_batch)
         self._new_scheduler = partial(Scheduler, runner, self.pool, self.max_batch, speculator=speculator)
         self.shared = self._new_scheduler(interleave=True) if continuous_batching else None
@@ -62,6 +62,11 @@ class EngineLoop:
             self._failure.__cause__ = error
             self.runnable.clear()
             self._fail_calls(set(self.calls.values()))
+
+    def warmup(self, max_batch: int) -> None:
+        self.runner.warmup(max_batch := min(max_batch, self.max_batch))
+        if self.speculator is not None:
+            self.speculator.warmup(max_batch)
 
     def start(self, call: Call, wait_for_caller: Command) -> None:
         if self._failure is not None:

@@ -7,13 +7,15 @@ from typing import Any, NamedTuple, Protocol
 from fusewright.llm.engine.pages import PageAllocator
 from fusewright.llm.engine.request import Logprobs, Request
 
+MAX_DRAFTS = 15
+
 
 class WorkItem(NamedTuple):
     """`count` consecutive positions of one request. Its pages hold those before, and have room for these.
 
     Recurrent layers read `state_at(start)`, or nothing at 0, and write `state_at(end)`. These may be one.
-    A decode item has more than one position if its request has drafts. Its state is then left as after the
-    last accepted draft.
+    A decode item has more than one position if its request has drafts. They are all in one page, and its
+    state is left as after the last accepted draft.
     """
 
     request: Request
@@ -89,3 +91,12 @@ class ModelRunner(Protocol):
 
     def activate(self) -> AbstractContextManager[Any]:
         """The stream and the thread-local settings that the runner needs."""
+
+
+class Verifier(ModelRunner, Protocol):
+    """A runner whose decode items may have drafts."""
+
+    max_verified: int  # positions in a decode batch that has any drafts
+
+    def step_cost(self, rows: int, drafts: int) -> float:
+        """An estimate, in plain steps of one row. With drafts it counts the wait for the host."""

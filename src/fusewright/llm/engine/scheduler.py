@@ -10,7 +10,7 @@ from fusewright.llm.engine.request import FinishReason, Request
 from fusewright.llm.engine.reuse import PrefixReuse
 from fusewright.llm.engine.runner import Batch, Masks, ModelRunner, PendingOutput, WorkItem
 from fusewright.llm.engine.snapshots import StateReuse
-from fusewright.llm.engine.speculation import Speculator
+from fusewright.llm.engine.speculation import Speculator, accept
 
 INTERLEAVED_PREFILL_TOKENS = 1024  # between two decode steps, which bounds the gap in a stream
 
@@ -19,8 +19,8 @@ class Scheduler:
     """First come, first served. When pages run out, the newest request is preempted and later recomputed.
 
     With `interleave`, each step has a small prefill chunk and a decode batch. Without it all prefill comes
-    first, in large chunks, which gives more throughput. With a `speculator` each decode step is delivered
-    before the next is drafted. No decision depends on the clock.
+    first, in large chunks, which gives more throughput. With a `speculator`, steps are queued only while
+    no drafts look worthwhile. No decision depends on the clock.
     """
 
     def __init__(
@@ -64,6 +64,8 @@ class Scheduler:
         """Submit one batch, and deliver the oldest if the queue is full. Returns the changed requests."""
         self._updated = []
         prefilled = decoded = False
+        while self.in_flight and self._must_catch_up():
+            self._deliver()
         if self._reserve_decode_pages():
             prefilled = self._prefill()
             decoded = (self.interleave or not prefilled) and self._decode()
@@ -82,6 +84,13 @@ class Scheduler:
         while self.running:
             self._preempt(self.running[-1])
         return self._updated
+
+    def _must_catch_up(self) -> bool:
+        """After a verifying step, the host doesn't even know the positions."""
+        return self.speculator is not None and (
+            _has_drafts(self.in_flight[0][0])
+            or self.speculator.wants_tokens([request for request in self.running if _can_decode(request)])
+        )
 
     def _reserve_decode_pages(self) -> bool:
         """Returns False if steps in flight must be delivered first, before anything can be preempted."""
@@ -173,7 +182,7 @@ class Scheduler:
 
     def _decode(self) -> bool:
         page_size = self.pool.page_size
-        items = [
+        items: Sequence[WorkItem] = [
             WorkItem(r, r.num_computed, 1)
             for r in self.running
             if _can_decode(r)
@@ -182,19 +191,13 @@ class Scheduler:
         if not items:
             return False
         self._reuse.before_decode(items)
-        if self.speculator is not None:
-            items = self.speculator.draft(items, page_size)
+        if self.speculator is not None and not self.in_flight:
+            items = self.speculator.draft(items)
         for request, _, count in items:
             request.num_computed += count
         is_masked = self._constrained and any(item.request in self._constrained for item in items)
         batch = Batch(decode=items, build_masks=partial(self._build_masks, items) if is_masked else None)
-        pending = self.runner.submit(batch)
-        if self.speculator is None:
-            self.in_flight.append((items, pending))
-        else:
-            items, output = self.speculator.accept(items, pending())
-            self.in_flight.append((items, lambda: output))
-            self._deliver()
+        self.in_flight.append((items, self.runner.submit(batch)))
         return True
 
     def _build_masks(self, items: Sequence[WorkItem]) -> Masks:
@@ -213,7 +216,7 @@ class Scheduler:
 
     def _deliver(self) -> None:
         items, pending = self.in_flight.popleft()
-        tokens, logprobs = pending()
+        items, (tokens, logprobs) = accept(items, pending()) if _has_drafts(items) else (items, pending())
         for index, ((request, start, _), token) in enumerate(zip(items, tokens, strict=True)):
             if request.finish_reason is not None:  # this step was queued before its end was known
                 continue
@@ -260,6 +263,10 @@ class Scheduler:
         request.pages, request.runner_state, request.prefix_cache = PageTable(), None, None
         request.draft_state, request.finish_reason = None, reason
         self._updated.append(request)
+
+
+def _has_drafts(items: Sequence[WorkItem]) -> bool:
+    return any(item.count > 1 for item in items)
 
 
 def _is_prefilling(request: Request) -> bool:

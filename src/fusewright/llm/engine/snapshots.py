@@ -70,7 +70,8 @@ class StateReuse(PrefixReuse):
         table, computed = request.pages, request.num_computed
         # Steps that were queued past the last token have overwritten all but the ring's latest states.
         end = max(min(computed, len(request.tokens) - 1), computed + 1 - len(table.states))
-        if end:
+        # A verifying step stores only the state after its last accepted draft.
+        if end and not request.drafts and end not in request.drafted_positions:
             table.snapshots[end] = table.states[end % len(table.states)]
         table.states = []
         table.drop_snapshots_after(len(table.tokens))
@@ -84,7 +85,7 @@ class StateReuse(PrefixReuse):
         """Give up one ring or snapshot, beginning with the newest request."""
         for request in (*islice(self._waiting, 1), *reversed(self._running)):
             table = request.pages
-            if len(table.states) > 1:
+            if len(table.states) > 1 and not request.drafts:
                 table.states = [table.states[request.num_computed % len(table.states)]]
                 return True
             if table.snapshots:

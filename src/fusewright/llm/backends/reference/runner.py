@@ -16,6 +16,7 @@ class ReferenceRunner(TorchRunner):
     backend = "reference"
     max_prefill_tokens = 2048
     queue_depth = 1
+    max_verified = 64
 
     def prefill(self, items: Sequence[WorkItem]) -> None:
         TorchSteps(self, items, TorchProjections(self.model)).prefill()
@@ -39,9 +40,9 @@ class ReferenceRunner(TorchRunner):
             steps.roll_back(item, first_row, offset + 1)
         return lambda: StepOutput(tokens, logprobs)
 
-    def step_cost(self, num_tokens: int) -> float:
+    def step_cost(self, rows: int, drafts: int) -> float:
         """Relative to one token. The lines are fitted to SmolLM2 on two cores of an AMD EPYC."""
-        if num_tokens == 1:
+        if (num_tokens := rows + drafts) == 1:
             return 1.0
         if isinstance(self.model.layers[0].mlp.gate.weight, QuantizedWeight):  # dequantising dominates
             return 1.2 + 0.02 * num_tokens
