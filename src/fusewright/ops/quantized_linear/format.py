@@ -76,7 +76,7 @@ class Layout(NamedTuple):
     zero: int
     offsets: bool
     nested: int
-    values: str
+    code_type: str  # `Format.values`, a name that Triton's tuples keep for themselves
     scale_type: str
     zero_points: bool
     low_bits: int

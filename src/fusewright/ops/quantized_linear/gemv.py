@@ -12,14 +12,16 @@ import triton
 import triton.language as tl
 
 from fusewright.ops.common.activations import glu
-from fusewright.ops.quantized_linear.dequant import (
+from fusewright.ops.quantized_linear.blocks import (
     load_block,
     low_half,
+    nibbles,
+    qparams,
     quad_codes,
-    scale_and_offset,
-    unbind4,
+    value_less_zero,
 )
 from fusewright.ops.quantized_linear.format import BLOCK_SIZE
+from fusewright.ops.quantized_linear.packed import unbind4
 from fusewright.runtime.language import (
     Block,
     Constants,
@@ -136,24 +138,31 @@ def _dot_block(acc: Block, w: tl.tuple, x: tl.tuple, LAYOUT: Constants) -> Block
             acc += w[e] * x[e]
     else:
         QUADS: tl.constexpr = 4 if LAYOUT.group == 16 else 8  # that share a scale
+        IN_PLACE: tl.constexpr = LAYOUT.bits <= 4 and LAYOUT.code_type == "int"
         for group in tl.static_range(8 // QUADS):
             code_dot, x_sum = tl.zeros_like(acc), tl.zeros_like(x[0])
             for quad in tl.static_range(group * QUADS, (group + 1) * QUADS):
+                word = nibbles(w, quad % 4, LAYOUT) if IN_PLACE else quad_codes(w, quad, LAYOUT)
                 for byte in tl.static_range(4):
-                    code_dot = _fma_code(code_dot, w, x[4 * quad + byte], quad, byte, LAYOUT)
-                    x_sum += x[4 * quad + byte]
-            scale, offset = scale_and_offset(w, group, LAYOUT)
-            acc = tl.fma(scale, code_dot * _SUM_SCALE, tl.fma(offset, tl.broadcast_to(x_sum, acc.shape), acc))
+                    if LAYOUT.code_type == "int":
+                        code_dot = _fma_code(code_dot, word, x[4 * quad + byte], quad, byte, LAYOUT)
+                        x_sum += x[4 * quad + byte]
+                    else:
+                        code_dot += value_less_zero(word, byte, 0.0, LAYOUT) * x[4 * quad + byte]
+            scale, zero, offset = qparams(w, group, LAYOUT)
+            if LAYOUT.code_type == "int":
+                acc += (offset if LAYOUT.offsets else -scale * zero) * x_sum
+                code_dot *= _SUM_SCALE
+            acc += scale * code_dot
     return acc
 
 
 @triton.jit
 def _fma_code(
-    acc: Block, words: tl.tuple, x: Block, QUAD: tl.constexpr, BYTE: tl.constexpr, LAYOUT: Constants
+    acc: Block, word: Block, x: Block, QUAD: tl.constexpr, BYTE: tl.constexpr, LAYOUT: Constants
 ) -> Block:
-    word = words[QUAD % 4] if LAYOUT.bits == 4 else quad_codes(words, QUAD, LAYOUT)
-    SHIFT: tl.constexpr = BYTE % 3 * 8 + (QUAD // 4 * 4 if LAYOUT.bits == 4 else 0)
-    code = (word >> 24 if BYTE == 3 else word) & ((15 if LAYOUT.bits == 4 else 255) << SHIFT)
+    SHIFT: tl.constexpr = BYTE % 3 * 8 + (QUAD // 4 * 4 if LAYOUT.bits <= 4 else 0)
+    code = (word >> 24 if BYTE == 3 else word) & ((15 if LAYOUT.bits <= 4 else 255) << SHIFT)
     return code.to(tl.float32, bitcast=True) * (x * 2.0 ** (_X_SCALE_LOG2 - SHIFT)) + acc
 
 

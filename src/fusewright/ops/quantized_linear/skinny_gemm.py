@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from fusewright.ops.common.activations import glu
-from fusewright.ops.quantized_linear.dequant import dequantize8, load_block
+from fusewright.ops.quantized_linear.blocks import dequantize8, load_block
 from fusewright.ops.quantized_linear.format import BLOCK_SIZE
 from fusewright.runtime.language import (
     Block,

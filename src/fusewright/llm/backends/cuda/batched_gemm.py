@@ -16,7 +16,7 @@ from torch import Tensor
 from fusewright.llm.models.weights import MLP, Linear
 from fusewright.ops.common.activations import glu
 from fusewright.ops.quantized_linear import QuantizedWeight
-from fusewright.ops.quantized_linear.dequant import dequantize8, load_block
+from fusewright.ops.quantized_linear.blocks import dequantize8, load_block
 from fusewright.ops.quantized_linear.format import DENSE, Layout
 from fusewright.runtime.language import (
     Block,
