@@ -191,7 +191,7 @@ def test_the_fused_path_declines():
 
 def test_bad_settings_are_named(tmp_path):
     with pytest.raises(ValueError, match="load: speculate must"):
-        load(build(), speculate="mtp")
+        load(build(), speculate="medusa")
     with pytest.raises(ValueError, match=r"draft must have the model's vocabulary of \d+ tokens, got 50"):
         load(build(), draft=build({**SMALLEST, "vocab_size": 50}))
     build().save_pretrained(tmp_path)

@@ -138,8 +138,8 @@ def _add_loading_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-context", type=int, metavar="N", help="the most tokens of prompt and answer")
     add("--cache-gib", type=float, metavar="X", help="the most memory for the KV cache")
     add("--tokenizer", metavar="SOURCE", help="a Hub name or folder, in place of the model's")
-    help_text = "draft tokens from the text so far; auto, the default, does so where it can"
-    add("--speculate", choices=("auto", "lookup", "none"), default="auto", help=help_text)
+    help_text = "draft from the text so far, or with the MTP head; auto, the default, does both where it can"
+    add("--speculate", choices=("auto", "lookup", "mtp", "none"), default="auto", help=help_text)
     add("--draft", metavar="SOURCE", help="a smaller model with the same vocabulary, to draft tokens")
 
 

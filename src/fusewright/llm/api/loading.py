@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import logging
 import os
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -69,7 +70,8 @@ def load(
         max_batch: the most requests that decode together, up to 256, or 16 on WebGPU.
         cache_gib: the most memory for the KV cache. None lets it grow into what the device has free.
         speculate: "lookup" drafts tokens from a request's own prompt and output, and verifies several in one
-            step. "auto" does so where the code path can, which is on the PyTorch path only.
+            step. "mtp" drafts them with the checkpoint's MTP head. "auto" uses lookup and any such head,
+            where the code path can verify, which is on the PyTorch path only.
         draft: a source: a smaller model with the same vocabulary, which drafts tokens on that path.
     """
     if quantize is not None:
@@ -96,6 +98,8 @@ def load(
         speculation.check_vocabulary(checkpoint, tokenizer, draft)
 
     weights = HostWeights(checkpoint.spec, checkpoint.family, checkpoint.open_tensors())
+    if speculate == "mtp" or (speculate == "auto" and engine is None and not on_triton):
+        _add_mtp_head(weights, checkpoint, is_required=speculate == "mtp")
     if quantize is not None:
         weights.quantize(quantize)
     model: DeviceModel
@@ -112,11 +116,29 @@ def load(
         if draft is not None:
             draft_weights = HostWeights(draft.spec, draft.family, draft.open_tensors())
             draft = TorchDeviceModel(draft_weights, target, chosen, share=draft.in_memory)
-        settings = replace(settings, speculation=speculation.Speculation(speculate is not None, draft))
+        settings = replace(
+            settings, speculation=speculation.Speculation(speculate in ("lookup", "auto"), draft)
+        )
     frontend = Frontend(
         model, tokenizer, generation_config, max_context or model.max_context, settings, end_of_turn
     )
     return LLM(frontend, summarize(checkpoint.spec))
+
+
+def _add_mtp_head(weights: HostWeights, checkpoint: Checkpoint, *, is_required: bool) -> None:
+    """A head that was not asked for by name never keeps its model from loading."""
+    try:
+        if checkpoint.family.may_have_mtp and (tensors := checkpoint.open_mtp()):
+            weights.add_mtp_head(tensors)
+        elif is_required:
+            raise ValueError(
+                "load: speculate='mtp' needs an MTP head, and this checkpoint has none. Qwen3.5's published"
+                " files have one, which transformers drops when it loads them; 'auto' works either way"
+            )
+    except (OSError, ValueError) as error:
+        if is_required:
+            raise
+        warnings.warn(f"the MTP head is not used: {error}", stacklevel=3)
 
 
 def _webgpu_engine(device: Any, dtype: torch.dtype | None) -> ComputeEngine | None:

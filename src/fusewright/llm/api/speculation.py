@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fusewright.llm.backends.device import DeviceModel
+from fusewright.llm.backends.mtp import MTPDrafter
 from fusewright.llm.backends.reference.runner import ReferenceRunner
 from fusewright.llm.engine.drafters import ModelDrafter
 from fusewright.llm.engine.lookup import LookupDrafter
@@ -12,7 +13,7 @@ from fusewright.llm.engine.speculation import Drafter, Speculator
 from fusewright.llm.loader.checkpoint import Checkpoint
 from fusewright.runtime.checks import Checks
 
-MODES = ("lookup", "auto")
+MODES = ("lookup", "mtp", "auto")
 
 _check = Checks("load")
 
@@ -27,6 +28,8 @@ class Speculation:
         if not isinstance(runner, ReferenceRunner):
             return None
         drafters: list[Drafter] = [LookupDrafter()] if self.lookup else []
+        if model.weights.mtp is not None:
+            drafters.append(MTPDrafter(runner))
         if (draft := self.draft) is not None:
             vocab_size = min(each.weights.spec.vocab_size for each in (model, draft))
             draft_runner = draft.new_runner(runner.backend, draft.max_context, None)
@@ -42,8 +45,8 @@ def check_request(speculate: str | None, draft: Any, backend: str) -> None:
     """`auto` means none on a path that cannot verify drafts. What is asked for by name is refused."""
     if speculate is not None:
         _check.choice("speculate", speculate, MODES)
-    if backend != "reference" and (speculate == "lookup" or draft is not None):
-        name = "draft" if draft is not None else "speculate='lookup'"
+    if backend != "reference" and (speculate in ("lookup", "mtp") or draft is not None):
+        name = "draft" if draft is not None else f"speculate={speculate!r}"
         raise ValueError(
             f"load: {name} works on the PyTorch path only, and this model would run on {backend}"
         )

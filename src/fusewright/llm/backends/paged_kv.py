@@ -7,11 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fusewright.llm.engine.runner import MAX_DRAFTS
 from fusewright.llm.loader import memory
 from fusewright.llm.models.spec import MAX_POSITIONS, ModelSpec
 from fusewright.runtime.layout import cdiv
 
 PAGE_SIZE = 128  # positions; a multiple of every attention tile
+HIDDEN_ROWS = MAX_DRAFTS + 1  # see `hidden_view`
 RESERVE_BYTES = 2**30  # of the device's free memory, left for activations
 GROWTH_BYTES = 2**30  # by which the cache may grow before the device's free memory is read again
 
@@ -47,7 +49,8 @@ class PagedKV:
     ) -> None:
         self.spec, self.dtype, self.device, self.page_size = spec, dtype, device, PAGE_SIZE
         self.windows, self.slots, position_elements = _group_layers(spec, max_context)
-        self.page_elements = position_elements * self.page_size
+        self.hidden_offset = position_elements * self.page_size
+        self.page_elements = self.hidden_offset + spec.has_mtp * HIDDEN_ROWS * spec.hidden_size
         self.page_bytes = self.page_elements * dtype.itemsize
         self.max_pages = None if max_bytes is None else max_bytes // self.page_bytes
         self._known_to_fit = 0
@@ -94,6 +97,13 @@ class PagedKV:
         spec, offset = self.spec.kv_layers[layer_index], self.slots[layer_index].offset * self.page_size
         shape = (2, spec.num_kv_heads, self.page_size, spec.head_dim)
         return page[offset : offset + 2 * self.page_size * spec.kv_size].view(shape)
+
+    def hidden_view(self, page: Tensor) -> Tensor:
+        """For an MTP head: the final hidden states of the latest decoded positions, p in row p % HIDDEN_ROWS.
+
+        A verifying step stores all its positions', so the last accepted one's is there, whichever it is.
+        """
+        return page[self.hidden_offset :].view(HIDDEN_ROWS, -1)
 
     def state_view(self, state: Tensor, layer_index: int) -> LayerState:
         spec, own = self.spec.recurrent_layers[layer_index], state[self.state_offsets[layer_index] :]

@@ -36,4 +36,5 @@ class Checkpoint:
     generation_config_source: str  # for messages: its file, or a description
     open_tensors: Callable[[], StateDict]  # may download, so it is called last
     open_tokenizer: Callable[[], Any]
+    open_mtp: Callable[[], StateDict]  # the MTP head's tensors, if it has any
     in_memory: bool = False

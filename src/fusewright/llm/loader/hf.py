@@ -37,17 +37,18 @@ def from_model(model: Any) -> Checkpoint:
         raise _wrong_class(type(model).__name__, family)
     spec = _build_spec(family, config)
 
-    def open_tensors() -> StateDict:
+    def open_tensors(select: shards.Selection) -> StateDict:
         state = model.state_dict()
-        return {new: state[old] for old, new in shards.text_names(state, _ignored(family, spec)).items()}
+        return {new: state[old] for old, new in select(state).items()}
 
     return Checkpoint(
         family,
         spec,
         with_top_k_off(model.generation_config.to_dict()),
         f"the generation_config of the {type(model).__name__} in memory",
-        open_tensors,
+        partial(open_tensors, _text_names(family, spec)),
         lambda: None,
+        partial(open_tensors, shards.mtp_names),
         in_memory=True,
     )
 
@@ -70,15 +71,23 @@ def from_files(files: Files) -> Checkpoint:
         raise _wrong_class(named, family)
     spec = _build_spec(family, config)
 
-    def open_tensors() -> StateDict:
-        tensors = shards.map_tensors(files, _ignored(family, spec))
+    def open_tensors(select: shards.Selection) -> StateDict:
+        tensors = shards.map_tensors(files, select)
         return dequantize_fp8(tensors, fp8) if fp8 else tensors
 
     source = files.expect("generation_config.json")
     generation_config = with_top_k_off(read_json(source) if source else _flattened(settings))
     open_tokenizer = cache(partial(load_tokenizer, files, config))
     generation_config = with_eos_token(generation_config, _eos_token_id(open_tokenizer))
-    return Checkpoint(family, spec, generation_config, str(source or path), open_tensors, open_tokenizer)
+    return Checkpoint(
+        family,
+        spec,
+        generation_config,
+        str(source or path),
+        partial(open_tensors, _text_names(family, spec)),
+        open_tokenizer,
+        partial(open_tensors, shards.mtp_names),
+    )
 
 
 def _parse_config(path: Path, settings: dict[str, Any]) -> Any:
@@ -120,8 +129,8 @@ def _flattened(settings: dict[str, Any]) -> dict[str, Any]:
     return settings["text_config"] | {key: value for key, value in settings.items() if value is not None}
 
 
-def _ignored(family: Family, spec: ModelSpec) -> tuple[str, ...]:
-    return *family.ignored, *shared_kv_modules(spec, family.names)
+def _text_names(family: Family, spec: ModelSpec) -> shards.Selection:
+    return partial(shards.text_names, ignored=(*family.ignored, *shared_kv_modules(spec, family.names)))
 
 
 def _classes(family: Family) -> tuple[str, ...]:

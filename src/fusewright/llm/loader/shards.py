@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,9 @@ from fusewright.llm.loader.files import Files, read_json
 
 # Where multimodal models keep their text model, in memory and in files of any age.
 _TEXT_MODEL = re.compile(r"(model\.)?language_model\.(model\.)?")
+_MTP_HEAD = re.compile(r"(?:model\.)?(?:language_model\.)?(mtp\..*)")
+
+Selection = Callable[[Iterable[str]], dict[str, str]]  # of a checkpoint's names, and what we call each
 
 
 def text_names(names: Iterable[str], ignored: tuple[str, ...]) -> dict[str, str]:
@@ -26,12 +29,16 @@ def text_names(names: Iterable[str], ignored: tuple[str, ...]) -> dict[str, str]
     return {old: new for old, new in renamed.items() if not new.startswith(ignored)}
 
 
-def map_tensors(files: Files, ignored: tuple[str, ...]) -> dict[str, Tensor]:
+def mtp_names(names: Iterable[str]) -> dict[str, str]:
+    return {name: match[1] for name in names if (match := _MTP_HEAD.match(name))}
+
+
+def map_tensors(files: Files, select: Selection) -> dict[str, Tensor]:
     """Memory-mapped, so nothing is read until it is used. A shard with none of them is not fetched."""
     with contextlib.ExitStack() as stack:
-        shards = [stack.enter_context(_open(path)) for path in _shards(files, ignored)]
+        shards = [stack.enter_context(_open(path)) for path in _shards(files, select)]
         shard_of = {name: shard for shard in shards for name in shard.keys()}
-        return {new: shard_of[old].get_tensor(old) for old, new in text_names(shard_of, ignored).items()}
+        return {new: shard_of[old].get_tensor(old) for old, new in select(shard_of).items()}
 
 
 def _open(path: Path) -> Any:
@@ -44,7 +51,7 @@ def _open(path: Path) -> Any:
         raise ValueError(f"{path} is {cause}") from error
 
 
-def _shards(files: Files, ignored: tuple[str, ...]) -> list[Path]:
+def _shards(files: Files, select: Selection) -> list[Path]:
     if single := files.find("model.safetensors"):
         return [single]
     if (index := files.find("model.safetensors.index.json")) is None:
@@ -55,6 +62,4 @@ def _shards(files: Files, ignored: tuple[str, ...]) -> list[Path]:
     shard_of = read_json(index).get("weight_map")
     if not isinstance(shard_of, dict) or any(Path(str(name)).name != name for name in shard_of.values()):
         raise ValueError(f"{index} must have a weight_map that names files beside it")
-    return [
-        files.require(name) for name in sorted({shard_of[name] for name in text_names(shard_of, ignored)})
-    ]
+    return [files.require(name) for name in sorted({shard_of[name] for name in select(shard_of)})]

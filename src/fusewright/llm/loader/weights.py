@@ -50,6 +50,14 @@ class HostWeights:
             warnings.warn(message, stacklevel=3)
         self.stored_dtype = torch.bfloat16 if self._is_quantized else self.tensors[self._embedding].dtype
 
+    def add_mtp_head(self, tensors: StateDict) -> None:
+        """Nothing changes if they do not fit the spec."""
+        spec = replace(self.spec, has_mtp=True)
+        slots = weight_slots(spec, self._names)
+        own = {name: slot for name, slot in slots.items() if name not in self._slots}
+        self.tensors |= {name: _checked(tensors, name, slot.shape) for name, slot in own.items()}
+        self.spec, self._slots = spec, slots
+
     @property
     def _is_quantized(self) -> bool:
         return any(isinstance(tensor, LazyQuantized) for tensor in self.tensors.values())

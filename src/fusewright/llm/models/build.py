@@ -14,6 +14,7 @@ from fusewright.llm.models.weights import (
     Linear,
     Mixer,
     Model,
+    MTPHead,
     OutputLinear,
     PerLayerEmbedding,
     PerLayerMLP,
@@ -75,11 +76,22 @@ class _Builder:
                 replace(norm, weight=self.tensor("per_layer_norm", 0, spec.per_layer_size)),
             )
         layers = tuple(map(self.layer, range(len(spec.layers))))
-        nbytes = sum(getattr(w, "nbytes", 0) for w in {id(w): w for w in self.loaded.values()}.values())
-        return Model(spec, embedding, per_layer, layers, norm, lm_head, nbytes)
+        model = Model(spec, embedding, per_layer, layers, norm, lm_head, self.nbytes())
+        return replace(model, mtp=self.mtp_head(model), nbytes=self.nbytes()) if spec.has_mtp else model
+
+    def mtp_head(self, model: Model) -> MTPHead:
+        i = len(model.layers)
+        norms = self.norm("embedding_norm", i), self.norm("hidden_norm", i)
+        fc = self.linear("fc", i, self.hidden_size, 2 * self.hidden_size)
+        own = replace(model, layers=(self.layer(i),), norm=self.norm("head_norm", i))
+        return MTPHead(*norms, fc, replace(own, nbytes=self.nbytes() - model.nbytes))
+
+    def nbytes(self) -> int:
+        """Of what has been loaded so far."""
+        return sum(getattr(w, "nbytes", 0) for w in {id(w): w for w in self.loaded.values()}.values())
 
     def layer(self, i: int) -> Layer:
-        spec, size = self.spec.layers[i].mlp, self.spec.per_layer_size
+        spec, size = self.spec.all_layers[i].mlp, self.spec.per_layer_size
         mixer = self.mixer(i)
         mlp = MLP(
             self.norm("mlp_norm", i),
@@ -95,7 +107,7 @@ class _Builder:
         return Layer(mixer, mlp, PerLayerMLP(i, gate, down, spec.activation))
 
     def mixer(self, i: int) -> Mixer:
-        match spec := self.spec.layers[i].mixer:
+        match spec := self.spec.all_layers[i].mixer:
             case AttentionSpec():
                 return self.attention(i, spec)
             case GatedDeltaSpec():
@@ -151,7 +163,7 @@ class _Builder:
     def output(
         self, role: str, norm_role: str, i: int, in_features: int, bias: bool = False, is_last: bool = False
     ) -> OutputLinear:
-        layer, linear = self.spec.layers[i], self.linear(role, i, self.hidden_size, in_features, bias)
+        layer, linear = self.spec.all_layers[i], self.linear(role, i, self.hidden_size, in_features, bias)
         return OutputLinear(
             linear.weight,
             linear.bias,
@@ -162,7 +174,7 @@ class _Builder:
 
     def norm(self, role: str, i: int) -> RMSNorm:
         weight = self.tensor(role, i, self.hidden_size)
-        return RMSNorm(weight, self.spec.layers[i].norm_eps, self.spec.norm_offset)
+        return RMSNorm(weight, self.spec.all_layers[i].norm_eps, self.spec.norm_offset)
 
     def linear(self, role: str, i: int, out_features: int, in_features: int, bias: bool = False) -> Linear:
         weight = self.tensor(role, i, out_features, in_features)
@@ -170,6 +182,7 @@ class _Builder:
 
     def tensor(self, role: str, i: int, *shape: int, suffix: str = ".weight") -> Weight:
         slot = Slot(role, i, suffix, shape)
-        if (name := slot.name(self.names)) not in self.loaded:
+        own = slot._replace(role=f"mtp_{role}") if i == len(self.spec.layers) else slot
+        if (name := own.name(self.names)) not in self.loaded:
             self.slots[name], self.loaded[name] = slot, self.source(name, shape)
         return self.loaded[name]

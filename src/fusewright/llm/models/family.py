@@ -12,6 +12,7 @@ from fusewright.llm.models.hparams import HParams
 from fusewright.llm.models.spec import AttentionSpec, MixerSpec, ModelSpec
 
 # From the role of a module to its name in a checkpoint, in which `{}` stands for the layer's index.
+# In safetensors an MTP head has names of its own, under `mtp_` and the role. In GGUF it is one more block.
 WeightNames = Mapping[str, str]
 
 
@@ -66,6 +67,10 @@ class Family:
     ignored: tuple[str, ...] = ()  # prefixes of published weights that generation does not need
     per_layer_settings: tuple[str, ...] = ()  # that `per_layer_config` may override
     overflows_float16: bool = False  # its activations do
+
+    @property
+    def may_have_mtp(self) -> bool:
+        return "mtp_fc" in self.names
 
 
 def translate(name: str, source: WeightNames, target: WeightNames) -> str:

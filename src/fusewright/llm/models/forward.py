@@ -62,13 +62,14 @@ class Steps(Protocol):
     def short_conv(self, bcx: Tensor, layer: ShortConv) -> Tensor: ...
 
 
-def forward(model: Model, steps: Steps, *, cache_only: bool = False) -> Tensor:
+def forward(model: Model, steps: Steps, inputs: Tensor = None, *, cache_only: bool = False) -> Tensor:
     """The hidden states before the final norm. `norm_logits` turns them into logits.
 
-    With `cache_only` it returns None as soon as the last layer that has a cache has written it.
+    `inputs` take the place of the embeddings. With `cache_only` it returns None as soon as the last layer
+    that has a cache has written it.
     """
-    spec, project, x = model.spec, steps.projections, steps.embed()
-    last_cached = max((*spec.kv_layers, *spec.recurrent_layers))
+    spec, project, x = model.spec, steps.projections, steps.embed() if inputs is None else inputs
+    last_cached = max(layer.mixer.cache_index for layer in model.layers)
     shared_kv: dict[int | None, Any] = dict.fromkeys(mixer.kv_source for mixer in spec.attentions.values())
     per_layer_inputs = model.per_layer_embedding and steps.embed_per_layer(x, model.per_layer_embedding)
     for layer in model.layers:

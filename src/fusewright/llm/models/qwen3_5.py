@@ -28,6 +28,15 @@ HF_NAMES = dense.HF_NAMES | {
     "dt_bias": "model.layers.{}.linear_attn.dt_bias",
     "delta_norm": "model.layers.{}.linear_attn.norm",
     "delta_out": "model.layers.{}.linear_attn.out_proj",
+    "mtp_embedding_norm": "mtp.pre_fc_norm_embedding",
+    "mtp_hidden_norm": "mtp.pre_fc_norm_hidden",
+    "mtp_fc": "mtp.fc",
+    "mtp_head_norm": "mtp.norm",
+    **{
+        f"mtp_{role}": name.replace("model.layers.{}", "mtp.layers.0")
+        for role, name in dense.HF_NAMES.items()
+        if "{}" in name
+    },
 }
 GGUF_NAMES = dense.GGUF_NAMES | {
     "mlp_norm": "blk.{}.post_attention_norm",
@@ -40,6 +49,10 @@ GGUF_NAMES = dense.GGUF_NAMES | {
     "dt_bias": "blk.{}.ssm_dt.bias",
     "delta_norm": "blk.{}.ssm_norm",
     "delta_out": "blk.{}.ssm_out",
+    "embedding_norm": "blk.{}.nextn.enorm",
+    "hidden_norm": "blk.{}.nextn.hnorm",
+    "fc": "blk.{}.nextn.eh_proj",
+    "head_norm": "blk.{}.nextn.shared_head_norm",
 }
 GGUF_FUSED = {
     **dict.fromkeys(("delta_qkv", "delta_z"), "blk.{}.attn_qkv_gate"),

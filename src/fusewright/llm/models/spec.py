@@ -136,11 +136,19 @@ class ModelSpec:
     logit_scale: float = 1.0
     logit_softcap: float | None = None
     short_context: int = MAX_POSITIONS  # see `RopeSpec`
+    has_mtp: bool = False  # whether an MTP head is loaded
+
+    @cached_property
+    def all_layers(self) -> tuple[LayerSpec, ...]:
+        """The MTP head's follows the model's own, and is like the last of those that attends."""
+        if not self.has_mtp:
+            return self.layers
+        return *self.layers, [layer for layer in self.layers if isinstance(layer.mixer, AttentionSpec)][-1]
 
     @cached_property
     def attentions(self) -> dict[int, AttentionSpec]:
-        """By layer index, as are the next two."""
-        mixers = (layer.mixer for layer in self.layers)
+        """By their index in `all_layers`, as are the next two."""
+        mixers = (layer.mixer for layer in self.all_layers)
         return {i: mixer for i, mixer in enumerate(mixers) if isinstance(mixer, AttentionSpec)}
 
     @cached_property

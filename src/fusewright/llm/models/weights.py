@@ -120,4 +120,19 @@ class Model:
     layers: tuple[Layer, ...]
     norm: RMSNorm
     lm_head: Linear
-    nbytes: int
+    nbytes: int  # with any MTP head
+    mtp: "MTPHead | None" = None
+
+
+@dataclass(frozen=True)
+class MTPHead:
+    """Multi-token prediction: from the hidden state h at position p, and token p + 1, it guesses token p + 2.
+
+    Its layer's input is `fc(cat(embedding_norm(embed(token)), hidden_norm(h)))`. h is taken after a final
+    norm: the model's, or for a further guess the head's own.
+    """
+
+    embedding_norm: RMSNorm
+    hidden_norm: RMSNorm
+    fc: Linear
+    model: Model  # its one layer and final norm, with the model's spec, embedding and LM head

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from fusewright.llm.backends.reference import sampler
+from fusewright.llm.backends.reference import mtp, sampler
 from fusewright.llm.backends.reference.steps import TorchProjections, TorchSteps
 from fusewright.llm.backends.reference.verify import VerifySteps
 from fusewright.llm.backends.torch_runner import TorchRunner
@@ -23,7 +23,7 @@ class ReferenceRunner(TorchRunner):
 
     def decode(self, items: Sequence[WorkItem], build_masks: Callable[[], Masks] | None) -> PendingOutput:
         steps = VerifySteps(self, items)
-        logits = steps.projections.norm_logits(forward(self.model, steps))
+        logits = steps.projections.norm_logits(hidden := forward(self.model, steps))
         masks = {} if build_masks is None else build_masks()
         tokens, logprobs = [INVALID_TOKEN] * len(logits), dict[int, Logprobs]()
         for item, first_row in zip(items, steps.first_rows, strict=True):
@@ -38,7 +38,12 @@ class ReferenceRunner(TorchRunner):
                 if tokens[row] != draft:
                     break
             steps.roll_back(item, first_row, offset + 1)
+        if self.model.mtp is not None:
+            mtp.record_step(self, items, hidden, tokens)
         return lambda: StepOutput(tokens, logprobs)
+
+    def draft_mtp(self, items: Sequence[WorkItem]) -> list[list[int]]:
+        return mtp.draft(self, items)
 
     def step_cost(self, rows: int, drafts: int) -> float:
         """Relative to one token. The lines are fitted to SmolLM2 on two cores of an AMD EPYC."""

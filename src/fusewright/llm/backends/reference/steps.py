@@ -26,14 +26,18 @@ LOGITS_CHUNK = 128  # rows of logits that exist on the device at once
 class TorchSteps:
     """The steps for any number of work items, packed one after another."""
 
-    def __init__(self, runner: TorchRunner, items: Sequence[WorkItem], projections: TorchProjections) -> None:
+    def __init__(
+        self, runner: TorchRunner, items: Sequence[WorkItem], projections: TorchProjections,
+        tokens: Sequence[int] | None = None,
+    ) -> None:  # fmt: skip
+        """`tokens` take the place of the items' own."""
         self.runner, self.items, self.projections = runner, items, projections
         self.lengths = [item.count for item in items]
-        tokens = np.concatenate([item.tokens for item in items])
+        ids = np.concatenate([item.tokens for item in items]) if tokens is None else tokens
         positions = np.concatenate([np.arange(item.start, item.end) for item in items])
         is_long = np.repeat([item.request.is_long for item in items], self.lengths)
         self.tokens, self.positions, variant = runner.upload(
-            torch.from_numpy(np.stack((tokens, positions, is_long), dtype=np.int64))
+            torch.from_numpy(np.stack((ids, positions, is_long), dtype=np.int64))
         )
         dtype = torch.promote_types(runner.dtype, torch.float32)
         self.cos_sin = {}
@@ -45,12 +49,14 @@ class TorchSteps:
 
     def prefill(self) -> None:
         """Fill the caches, and record what any probes ask for."""
-        if not any(item.request.probe for item in self.items):
-            forward(self.runner.model, self, cache_only=True)
+        model = self.runner.model
+        if model.mtp is None and not any(item.request.probe for item in self.items):
+            forward(model, self, cache_only=True)
             return
-        for item, hidden in zip(
-            self.items, forward(self.runner.model, self).split(self.lengths), strict=True
-        ):
+        final = forward(model, self)
+        if model.mtp is not None:
+            self.prefill_mtp(final)
+        for item, hidden in zip(self.items, final.split(self.lengths), strict=True):
             if (probe := item.request.probe) is None:
                 continue
             if probe.kind == "logprobs":
@@ -60,6 +66,19 @@ class TorchSteps:
             for index, part in enumerate(hidden.split(LOGITS_CHUNK)):
                 start = item.start + index * LOGITS_CHUNK
                 probe.out[start : start + len(part)] = self.projections.norm_logits(part)
+
+    def prefill_mtp(self, final: Tensor) -> None:
+        """The head takes each position's next token. The last position of a probe may have none."""
+        following = [[*r.tokens[start + 1 : start + count + 1], 0][:count] for r, start, count in self.items]
+        self.tokens = self.runner.upload(torch.from_numpy(np.concatenate(following, dtype=np.int64)))
+        self.run_mtp(apply_norm(final, self.runner.model.norm), cache_only=True)
+
+    def run_mtp(self, hidden: Tensor, *, cache_only: bool = False) -> Tensor:
+        """`forward` of the MTP head."""
+        head = self.runner.model.mtp
+        assert head is not None
+        halves = apply_norm(self.embed(), head.embedding_norm), apply_norm(hidden, head.hidden_norm)
+        return forward(head.model, self, apply_linear(torch.cat(halves, 1), head.fc), cache_only=cache_only)
 
     def embed(self) -> Tensor:
         model = self.runner.model

@@ -8,7 +8,7 @@ from typing import Any
 from fusewright.llm.loader.checkpoint import Checkpoint
 from fusewright.llm.loader.files import Files
 from fusewright.llm.loader.gguf import hparams, reader, sampling, tokenizer
-from fusewright.llm.loader.gguf.tensors import Stored, state_dict
+from fusewright.llm.loader.gguf.tensors import Stored, mtp_state_dict, state_dict
 from fusewright.llm.models.hparams import HParams
 from fusewright.llm.models.registry import GGUF_FAMILIES
 
@@ -36,6 +36,7 @@ def open_gguf(files: Files, filename: str) -> Checkpoint:
         name,
         partial(state_dict, name, family, spec, weights, file.num_layers),
         partial(_tokenizer, name, metadata),
+        partial(mtp_state_dict, name, family, spec, weights),
     )
 
 

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -55,11 +56,20 @@ def state_dict(
                 slots.items(), _split(label, stored, list(slots.values())), strict=True
             ):
                 state[name] = _restored(
-                    label, part, family.gguf.restore(slot.role, spec.layers[slot.layer].mixer)
+                    label, part, family.gguf.restore(slot.role, spec.all_layers[slot.layer].mixer)
                 )
         elif not stored_name.startswith(ignored):
             state[stored_name] = stored.data
     return state
+
+
+def mtp_state_dict(
+    file: str, family: Family, spec: ModelSpec, tensors: Mapping[str, Stored]
+) -> dict[str, Any]:
+    """The first block after the model's layers."""
+    index = len(spec.layers)
+    block = {name: stored for name, stored in tensors.items() if name.startswith(f"blk.{index}.")}
+    return state_dict(file, family, replace(spec, has_mtp=True), block, index + 1) if block else {}
 
 
 def _split(label: str, stored: Stored, slots: list[Slot]) -> list[Stored]:

@@ -1,0 +1,49 @@
+"""Drafting with a model's own MTP head.
+
+The head's KV cache is one more layer of the model's pages, so prefix caching, chats and preemption need not
+know of it. Every step of the model writes the head's entry at each of its positions p, from the hidden state
+there and token p + 1. The last entry of a reused prefix may so stem from another next token, which can cost
+a draft but never changes an answer.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Protocol
+
+from fusewright.llm.engine.drafters import TrackRecord
+from fusewright.llm.engine.request import Request
+from fusewright.llm.engine.runner import WorkItem
+from fusewright.llm.engine.speculation import DraftJob
+from fusewright.llm.models.weights import Model
+
+
+class MTPRunner(Protocol):
+    model: Model
+
+    def draft_mtp(self, items: Sequence[WorkItem]) -> list[list[int]]:
+        """Run the head for each item's positions, the first of which comes before the request's latest token.
+
+        It draws as the model will draw for the same token, so the two agree wherever their odds do.
+        """
+
+
+class MTPDrafter:
+    def __init__(self, runner: MTPRunner) -> None:
+        model, self._runner = runner.model, runner
+        assert model.mtp is not None
+        self.cost = (model.mtp.model.nbytes + model.lm_head.weight.nbytes) / model.nbytes
+
+    def new_state(self) -> TrackRecord:
+        return TrackRecord()
+
+    def acceptance(self, state: TrackRecord, request: Request) -> Iterable[float]:
+        """Only a decode step leaves a hidden state, so the first one after a prefill has no drafts."""
+        return state.acceptance(request) if request.num_computed > request.prefill_end else ()
+
+    def propose(self, jobs: Sequence[DraftJob]) -> list[list[int]]:
+        items = [WorkItem(request, request.num_computed - 1, count) for _, request, count in jobs]
+        for job, drafts in zip(jobs, proposed := self._runner.draft_mtp(items), strict=True):
+            job.state.drafts = drafts
+        return proposed
+
+    def warmup(self, max_batch: int) -> None:
+        """The runner's own covers its head."""
