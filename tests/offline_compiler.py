@@ -109,8 +109,8 @@ def run_prefill(runner, length):
     forward(runner.model, PrefillSteps(runner, [item], runner._prefill_plan))
 
 
-def run_decode(runner, rows, has_long_row=False):
-    runner._graph(rows, has_long_row).run()
+def run_decode(runner, rows, has_long_row=False, kind="decode"):
+    runner._graph(rows, has_long_row, kind).run()
 
 
 def run_every_kernel(qwen):
@@ -136,6 +136,8 @@ def run_every_kernel(qwen):
     for name in ("qwen3.5-0.8b", "gemma-4-e2b", "lfm2.5-1.2b"):
         run_decode(model := meta_model(SHAPES[name], torch.bfloat16), 1)
         run_prefill(model, 1000)
+        if name != "gemma-4-e2b":
+            run_decode(model, 8, kind="verify_one")
     run_attention(128, torch.bfloat16)  # whose keys sum over whole groups
     run_attention(128, torch.bfloat16, cu_seqlens=torch.empty(9, dtype=torch.int32, device="meta"))
 
@@ -180,6 +182,8 @@ def run_every_variant(limits):
         run_prefill(model := meta_model(SHAPES[name], dtype), 100)
         for rows in (1, 8, 64, 256):
             run_decode(model, rows)
+        run_decode(model, 16, kind="verify_one")
+        run_decode(model, 64, kind="verify_many")
     widest = meta_model({**SHAPES["qwen3-0.6b"], "head_dim": 256}, torch.float16)
     for model in (widest, meta_model(SHAPES["smollm2-135m"], torch.float32)):
         run_prefill(model, 100)

@@ -1,30 +1,20 @@
 """Speculative decoding gives the tokens of plain decoding, whatever is drafted, in fewer steps."""
 
 import copy
-from itertools import repeat
 
 import pytest
 import torch
 from answers import REWRITING, send
+from drafts import SAMPLED, make_drafts_free, use_oracle
 from fake_runner import FakeDrafter, FakeRunner, drain, request
-from models import FAMILIES, SMALLEST, VOCABULARY, build, byte_tokenizer, live_pages, token_ids
+from models import FAMILIES, SMALLEST, build, byte_tokenizer, live_pages, token_ids
 from support import SMOLLM
 
 import fusewright as fw
-from fusewright.llm.api import speculation
 from fusewright.llm.backends import paged_kv
 from fusewright.llm.engine.lookup import LookupDrafter
 from fusewright.llm.engine.scheduler import Scheduler
 from fusewright.llm.engine.speculation import DraftJob, Speculator
-
-SAMPLED = {
-    "temperature": 0.9,
-    "top_p": 0.9,
-    "seed": 5,
-    "repetition_penalty": 1.3,
-    "presence_penalty": 0.4,
-    "frequency_penalty": 0.3,
-}
 
 
 @pytest.fixture(autouse=True)
@@ -39,41 +29,22 @@ def load(model, **options):
 def load_with_free_draft(model, draft, **options):
     """A draft as large as its model would never be asked."""
     llm = load(model, draft=draft, continuous_batching=True, **options)
-    llm._frontend.engine().loop.speculator.drafters[0].cost = 0.0
+    make_drafts_free(llm)
     return llm
 
 
-class Oracle(LookupDrafter):
-    """It knows each whole text, and spoils every position that `wrong_every` divides."""
-
-    def __init__(self, texts, wrong_every):
-        self.texts, self.wrong_every = texts, wrong_every
-
-    def acceptance(self, state, request):
-        return repeat(1.0)
-
-    def propose(self, jobs):
-        return [self._draft(request.tokens, count) for _, request, count in jobs]
-
-    def _draft(self, tokens, count):
-        text = next(text for text in self.texts if text[: len(tokens)] == tokens)
-        ahead = enumerate(text[len(tokens) :][:count], len(tokens))
-        return [token if at % self.wrong_every else (token + 1) % VOCABULARY for at, token in ahead]
-
-
-def load_with_oracle(monkeypatch, model, texts, wrong_every, **options):
-    monkeypatch.setattr(speculation, "LookupDrafter", lambda: Oracle(texts, wrong_every))
-    return load(model, speculate="lookup", **options)
+def load_with_oracle(model, texts, wrong_every, **options):
+    return use_oracle(load(model, speculate="lookup", **options), texts, wrong_every)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_with_drafts_that_are_often_or_always_wrong(family, monkeypatch):
+def test_every_family_with_drafts_that_are_often_or_always_wrong(family):
     model, prompts = build(FAMILIES[family]), [token_ids(25), token_ids(2, seed=1)]
     options = {"per_prompt": [SAMPLED, None], "max_new_tokens": 14, "logprobs": 2, "ignore_eos": True}
     plain = load(model).generate_batch(prompts, **options)
     texts = [prompt + done.token_ids for prompt, done in zip(prompts, plain, strict=True)]
     for wrong_every in (1, 5):
-        llm = load_with_oracle(monkeypatch, model, texts, wrong_every)
+        llm = load_with_oracle(model, texts, wrong_every)
         for ours, theirs in zip(llm.generate_batch(prompts, **options), plain, strict=True):
             assert ours == theirs and ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)
             assert list(map(list, ours.top_logprobs)) == list(map(list, theirs.top_logprobs))
@@ -91,12 +62,12 @@ def test_every_family_with_drafts_that_are_often_or_always_wrong(family, monkeyp
     ],
     ids=["regex", "schema", "stop", "int8"],
 )
-def test_grammars_stop_strings_and_quantised_weights(options, monkeypatch):
+def test_grammars_stop_strings_and_quantised_weights(options):
     options = {"max_new_tokens": 30, "ignore_eos": "quantize" in options, **SAMPLED, **options}
     model, prompt = build(), token_ids(3)
     loading = {"tokenizer": byte_tokenizer(), "quantize": options.pop("quantize", None)}
     plain = load(model, **loading).generate(prompt, **options)
-    llm = load_with_oracle(monkeypatch, model, [prompt + plain.token_ids + token_ids(9)], 9, **loading)
+    llm = load_with_oracle(model, [prompt + plain.token_ids + token_ids(9)], 9, **loading)
     with llm.stream(prompt, **options) as stream:
         assert "".join(stream) == plain.text
     assert stream.completion == plain and stream.completion.steps <= len(plain.token_ids) / 2
@@ -178,15 +149,6 @@ def test_auto_looks_up_where_it_can():
     done = load(model, speculate="auto").generate([1], **options)
     assert done.token_ids == [7] * 30 and done.steps < 12
     assert load(model).generate([1], **options).steps == 30
-
-
-@pytest.mark.kernels
-def test_the_fused_path_declines():
-    with fw.backend("triton"):
-        assert fw.load(build(), speculate="auto").generate([1], max_new_tokens=1).steps == 1
-        for options in ({"speculate": "lookup"}, {"draft": build()}):
-            with pytest.raises(ValueError, match=r"works on the PyTorch path only.* triton"):
-                fw.load(build(), **options)
 
 
 def test_bad_settings_are_named(tmp_path):

@@ -1,17 +1,18 @@
 """`load`'s `speculate` and `draft`."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from fusewright.llm.backends.device import DeviceModel
 from fusewright.llm.backends.mtp import MTPDrafter
-from fusewright.llm.backends.reference.runner import ReferenceRunner
+from fusewright.llm.backends.torch_runner import TorchRunner
 from fusewright.llm.engine.drafters import ModelDrafter
 from fusewright.llm.engine.lookup import LookupDrafter
-from fusewright.llm.engine.runner import ModelRunner
+from fusewright.llm.engine.runner import ModelRunner, Verifier
 from fusewright.llm.engine.speculation import Drafter, Speculator
 from fusewright.llm.loader.checkpoint import Checkpoint
 from fusewright.runtime.checks import Checks
+from fusewright.runtime.devices import WEBGPU
 
 MODES = ("lookup", "mtp", "auto")
 
@@ -25,17 +26,17 @@ class Speculation:
 
     def speculator(self, model: DeviceModel, runner: ModelRunner) -> Speculator | None:
         """None if the runner cannot verify drafts, or nothing makes any."""
-        if not isinstance(runner, ReferenceRunner):
+        if not isinstance(runner, TorchRunner):
             return None
         drafters: list[Drafter] = [LookupDrafter()] if self.lookup else []
         if model.weights.mtp is not None:
-            drafters.append(MTPDrafter(runner))
+            drafters.append(MTPDrafter(cast(Any, runner)))
         if (draft := self.draft) is not None:
             vocab_size = min(each.weights.spec.vocab_size for each in (model, draft))
-            draft_runner = draft.new_runner(runner.backend, draft.max_context, None)
-            cost = draft.weights.nbytes / model.weights.nbytes
+            draft_runner = cast(Verifier, draft.new_runner(runner.backend, draft.max_context, None))
+            cost = draft_runner.step_size / runner.step_size
             drafters.append(ModelDrafter(draft_runner, cost, draft.max_context, vocab_size))
-        return Speculator(drafters, runner) if drafters else None
+        return Speculator(drafters, cast(Verifier, runner)) if drafters else None
 
 
 NO_SPECULATION = Speculation()
@@ -45,11 +46,11 @@ def check_request(speculate: str | None, draft: Any, backend: str) -> None:
     """`auto` means none on a path that cannot verify drafts. What is asked for by name is refused."""
     if speculate is not None:
         _check.choice("speculate", speculate, MODES)
-    if backend != "reference" and (speculate in ("lookup", "mtp") or draft is not None):
+    if backend == "triton" and speculate == "mtp":
+        raise ValueError("load: speculate='mtp' works on the PyTorch path only")
+    if backend == WEBGPU and (speculate in ("lookup", "mtp") or draft is not None):
         name = "draft" if draft is not None else f"speculate={speculate!r}"
-        raise ValueError(
-            f"load: {name} works on the PyTorch path only, and this model would run on {backend}"
-        )
+        raise ValueError(f"load: {name} does not work on WebGPU, where speculate='auto' means none")
 
 
 def check_vocabulary(checkpoint: Checkpoint, tokenizer: Any, draft: Checkpoint) -> None:

@@ -27,7 +27,7 @@ class TorchRunner:
         self.model, self.max_context, self.max_batch = model, max_context, MAX_BATCH
         self.device: torch.device = model.norm.weight.device
         self.dtype: torch.dtype = model.norm.weight.dtype
-        self.short_context = model.spec.short_context
+        self.short_context, self.step_size = model.spec.short_context, float(model.nbytes)
         self.allocator = PagedKV(model.spec, self.dtype, self.device, max_context, cache_bytes)
         self.max_cached_pages = self.allocator.max_cached_pages()
         # For each channel of a head, in float32 whatever the weights are. LongRoPE's long ones follow.

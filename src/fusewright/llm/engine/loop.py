@@ -64,9 +64,7 @@ class EngineLoop:
             self._fail_calls(set(self.calls.values()))
 
     def warmup(self, max_batch: int) -> None:
-        self.runner.warmup(max_batch := min(max_batch, self.max_batch))
-        if self.speculator is not None:
-            self.speculator.warmup(max_batch)
+        (self.speculator or self.runner).warmup(min(max_batch, self.max_batch))
 
     def start(self, call: Call, wait_for_caller: Command) -> None:
         if self._failure is not None:

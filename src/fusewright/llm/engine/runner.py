@@ -97,6 +97,10 @@ class Verifier(ModelRunner, Protocol):
     """A runner whose decode items may have drafts."""
 
     max_verified: int  # positions in a decode batch that has any drafts
+    step_size: float  # proportional to the time of a plain step of one row, among runners of its kind
+
+    def warmup(self, max_batch: int, *, verify: bool = False) -> None:
+        """With `verify`, for batches that have drafts too."""
 
     def step_cost(self, rows: int, drafts: int) -> float:
         """An estimate, in plain steps of one row. With drafts it counts the wait for the host."""

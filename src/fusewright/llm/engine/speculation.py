@@ -56,6 +56,7 @@ class Speculator:
         self.drafters, self._verifier, self._page_size = drafters, verifier, verifier.allocator.page_size
 
     def warmup(self, max_batch: int) -> None:
+        self._verifier.warmup(max_batch, verify=True)
         for drafter in self.drafters:
             drafter.warmup(min(max_batch, self._verifier.max_verified // 2))
 

@@ -1,6 +1,7 @@
 """The decode step, as fused launches over buffers that never move."""
 
 import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,8 +10,9 @@ from fusewright.llm.backends.cuda import decode_attention, decode_recurrent, emb
 from fusewright.llm.backends.cuda.buffers import Buffers
 from fusewright.llm.backends.cuda.heads import Heads
 from fusewright.llm.backends.cuda.row_table import RowTable
+from fusewright.llm.backends.cuda.token_table import TokenTable
 from fusewright.llm.models.forward import forward
-from fusewright.llm.models.spec import RopeSpec
+from fusewright.llm.models.spec import AttentionSpec, RopeSpec
 from fusewright.llm.models.weights import Attention, GatedDelta, PerLayerEmbedding, ShortConv, Weight
 from fusewright.ops.quantized_linear import QuantizedWeight, dequant
 from fusewright.runtime.launch import DeferredLaunch, Launch, deferred_launches
@@ -18,21 +20,32 @@ from fusewright.runtime.layout import cdiv, next_power_of_2
 from fusewright.runtime.target import target_of
 
 
+class AttentionKernel(NamedTuple):
+    kernel: Any
+    num_tiles: int  # of queries: programs for each KV head and split
+    positions: Tensor  # the table, from the field that decides a row's splits
+    options: dict[str, int]
+
+
 class DecodeSteps:
     """One token for each row of `buffers`."""
 
-    def __init__(self, rows: RowTable, buffers: Buffers, has_long_row: bool) -> None:
+    def __init__(self, rows: RowTable | TokenTable, buffers: Buffers, has_long_row: bool) -> None:
         self.rows, self.runner, self.buffers, self.has_long_row = rows, rows.runner, buffers, has_long_row
         self.target = target_of(self.runner.device)
         self.use_pdl = self.target.supports_pdl
         self.projections = projections.for_decode(self.runner.model, buffers, self.target)
 
-    def plan(self, ring: Tensor) -> list[DeferredLaunch]:
-        """The step's launches, none of which has run."""
-        with deferred_launches() as launches:
+    def plan(self, ring: Tensor) -> tuple[list[DeferredLaunch], list[DeferredLaunch]]:
+        """The launches up to the logits, and the rest. None of them has run."""
+        with deferred_launches() as forward_pass:
             logits = self.projections.norm_logits(forward(self.runner.model, self))
-            sampler.sample(logits, self.rows, ring, self.buffers, self.use_pdl)
-        return launches
+        with deferred_launches() as sampling:
+            self.sample(logits, ring)
+        return forward_pass, sampling
+
+    def sample(self, logits: Tensor, ring: Tensor) -> None:
+        sampler.sample(logits, self.rows, ring, self.buffers, self.use_pdl)
 
     def embed(self) -> Tensor:
         spec, rows = self.runner.model.spec, self.rows
@@ -93,10 +106,13 @@ class DecodeSteps:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, attention: Attention) -> Tensor:
         spec, runner, num_rows = attention.spec, self.runner, self.buffers.rows
-        config = decode_attention.config(spec, num_rows, runner.allocator, self.target)
-        num_splits = decode_attention.split_count(num_rows, spec.num_kv_heads, self.target, self.has_long_row)
+        kernel, num_tiles, positions, options = self._attention_kernel(spec)
+        config = decode_attention.config(spec, num_tiles, runner.allocator, self.target)
+        num_splits = decode_attention.split_count(
+            num_tiles, spec.num_kv_heads, self.target, self.has_long_row
+        )
         is_small, slot = (
-            num_rows <= decode_attention.MAX_SMALL_BATCH,
+            num_tiles <= decode_attention.MAX_SMALL_BATCH,
             runner.allocator.slots[attention.cache_index],
         )
         partial_out = out = self.buffers.get("attended", spec.q_size)
@@ -117,10 +133,10 @@ class DecodeSteps:
         }
 
         attend = Launch(
-            decode_attention.decode_attention_kernel,
-            (num_splits, spec.num_kv_heads, num_rows)
+            kernel,
+            (num_splits, spec.num_kv_heads, num_tiles)
             if is_small
-            else (spec.num_kv_heads, num_rows, num_splits),
+            else (spec.num_kv_heads, num_tiles, num_splits),
             runner.device,
             page_group=slot.group,
             layer_offset=slot.offset,
@@ -129,6 +145,7 @@ class DecodeSteps:
             num_warps=config.num_warps,
             num_stages=config.num_stages,
             **common,
+            **options,
         )
         inputs = (q, k, v, attention.q_norm, attention.k_norm, self._cos_sin(spec.rope))
         attend(*inputs, self.rows.table, partial_out, partial_lse, *mlp_weights)
@@ -137,8 +154,13 @@ class DecodeSteps:
             grid = (cdiv(spec.head_dim, block_d), spec.num_heads, num_rows)
             sizes = {"num_splits": num_splits, "BLOCK_D": block_d, "num_warps": 1}
             merge = Launch(decode_attention.merge_splits_kernel, grid, runner.device, **sizes, **common)
-            merge(self.rows.table, q, partial_out, partial_lse, out)
+            merge(positions, q, partial_out, partial_lse, out)
         return out
+
+    def _attention_kernel(self, spec: AttentionSpec) -> AttentionKernel:
+        return AttentionKernel(
+            decode_attention.decode_attention_kernel, self.buffers.rows, self.rows.table, {}
+        )
 
     def _cos_sin(self, rope: RopeSpec) -> Tensor:
         return self.buffers.get(rope, 2, rope.rotary_dim, dtype=torch.float32)

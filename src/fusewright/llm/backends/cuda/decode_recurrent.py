@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fusewright.llm.backends.cuda import row_table
 from fusewright.llm.backends.cuda.row_table import RowTable
+from fusewright.llm.backends.cuda.token_table import TokenTable
 from fusewright.llm.models.weights import GatedDelta, ShortConv
 from fusewright.runtime.language import (
     Block,
@@ -43,7 +44,7 @@ class Delta(NamedTuple):
 
 
 def gated_delta(
-    rows: RowTable, inputs: tuple[Tensor, ...], layer: GatedDelta, out: Tensor, use_pdl: bool
+    rows: RowTable | TokenTable, inputs: tuple[Tensor, ...], layer: GatedDelta, out: Tensor, use_pdl: bool
 ) -> None:
     spec = layer.spec
     dims = (spec.k_head_dim, spec.v_head_dim)
@@ -56,15 +57,17 @@ def gated_delta(
     launch(*inputs, layer.conv, layer.a_log, layer.dt_bias, layer.out_norm.weight, rows.table, out)
 
 
-def short_conv(rows: RowTable, bcx: Tensor, layer: ShortConv, out: Tensor, use_pdl: bool) -> None:
+def short_conv(
+    rows: RowTable | TokenTable, bcx: Tensor, layer: ShortConv, out: Tensor, use_pdl: bool
+) -> None:
     grid = (cdiv(layer.spec.conv_channels, CONV_BLOCK.value), len(out))
     launch = _launcher(short_conv_step_kernel, grid, rows, layer, use_pdl)
     launch(bcx, layer.conv, layer.conv_bias, rows.table, out)
 
 
 def _launcher(
-    kernel: object, grid: tuple[int, int], rows: RowTable, layer: GatedDelta | ShortConv, use_pdl: bool,
-    **more: object,
+    kernel: object, grid: tuple[int, int], rows: RowTable | TokenTable, layer: GatedDelta | ShortConv,
+    use_pdl: bool, **more: object,
 ) -> Launch:  # fmt: skip
     return Launch(
         kernel,
@@ -113,16 +116,16 @@ def gated_delta_step_kernel(
     )
     taps = _load_taps(conv, rings, channels, is_real, position, CONV)
     rate, bias = tl.exp(tl.load(a_log + head).to(tl.float32)), tl.load(dt_bias + head).to(tl.float32)
-    scale = _load(norm_weight + d, mask_v)
+    scale = load_float32(norm_weight + d, mask_v)
 
     pdl_wait(USE_PDL)
     head_index = row * C.num_v_heads + head
     x, gate = (
-        _load(qkv + row * CONV.channels + channels, is_real),
-        _load(z + head_index * C.v_dim + d, mask_v),
+        load_float32(qkv + row * CONV.channels + channels, is_real),
+        load_float32(z + head_index * C.v_dim + d, mask_v),
     )
     beta = tl.sigmoid(tl.load(b + head_index).to(tl.float32))
-    alpha = tl.exp(-rate * _softplus(tl.load(a + head_index).to(tl.float32) + bias))
+    alpha = tl.exp(-rate * softplus(tl.load(a + head_index).to(tl.float32) + bias))
     qk, v_and_padding = silu(_convolve(taps, x)).reshape(2, 2, C.block).permute(2, 1, 0).split()
     # The first of the value heads that share q and k keeps their inputs.
     _store_taps(taps, x, rings, channels, is_real & ((part == 2) | (head % GROUP == 0)), position, CONV)
@@ -148,10 +151,13 @@ def short_conv_step_kernel(
     position, source, target = _load_row(table + row * row_stride, layer_bytes)
     mask = (channels < CONV.channels) & (position >= 0)
     taps = _load_taps(conv, (source, target), channels, mask, position, CONV)
-    offset = 0.0 if bias is None else _load(bias + channels, mask)
+    offset = 0.0 if bias is None else load_float32(bias + channels, mask)
     pdl_wait(USE_PDL)
     bcx += 3 * row * CONV.channels + channels
-    x, c = _load(bcx, mask) * _load(bcx + 2 * CONV.channels, mask), _load(bcx + CONV.channels, mask)
+    x, c = (
+        load_float32(bcx, mask) * load_float32(bcx + 2 * CONV.channels, mask),
+        load_float32(bcx + CONV.channels, mask),
+    )
     tl.store(out + row * CONV.channels + channels, c * (_convolve(taps, x) + offset), mask=mask)
     _store_taps(taps, x, (source, target), channels, mask, position, CONV)
 
@@ -161,13 +167,15 @@ def _load_row(row: Pointer, layer_bytes: Scalar) -> tl.tuple:
     """The row's position, and this layer's state before and after it."""
     position = tl.load(row + row_table.POSITION).to(tl.int32)
     index = tl.maximum(position, 0)
-    source = tl.load(row + row_table.STATES + index % row_table.NUM_STATES) + layer_bytes
-    target = tl.load(row + row_table.STATES + (index + 1) % row_table.NUM_STATES) + layer_bytes
-    return position, row_table.as_pointer(source, tl.float32), row_table.as_pointer(target, tl.float32)
+    return (
+        position,
+        row_table.state_at(row, index, layer_bytes),
+        row_table.state_at(row, index + 1, layer_bytes),
+    )
 
 
 @triton.jit
-def _load(pointers: Pointer, mask: Block) -> Block:
+def load_float32(pointers: Pointer, mask: Block) -> Block:
     return tl.load(pointers, mask=mask, other=0.0).to(tl.float32)
 
 
@@ -180,9 +188,9 @@ def _load_taps(
     total = tl.zeros(channels.shape, tl.float32)
     for tap in tl.static_range(CONV.width - 1):
         slot, is_real = (position + 1 + tap) % CONV.width, position + 1 + tap >= CONV.width
-        inputs += (_load(rings[0] + slot * CONV.channels + channels, mask & is_real),)
-        total += inputs[tap] * _load(weight + channels * CONV.width + tap, mask)
-    return inputs, total, _load(weight + channels * CONV.width + CONV.width - 1, mask)
+        inputs += (load_float32(rings[0] + slot * CONV.channels + channels, mask & is_real),)
+        total += inputs[tap] * load_float32(weight + channels * CONV.width + tap, mask)
+    return inputs, total, load_float32(weight + channels * CONV.width + CONV.width - 1, mask)
 
 
 @triton.jit
@@ -205,7 +213,7 @@ def _store_taps(
 
 
 @triton.jit
-def _softplus(x: Scalar) -> Scalar:
+def softplus(x: Scalar) -> Scalar:
     """A head with a long memory has a very negative x, where 1 + eˣ would round away most of eˣ."""
     e = tl.exp(-tl.abs(x))
     return tl.maximum(x, 0.0) + tl.where(e < 0.02, e * (1 - e * (0.5 - e * (1 / 3 - e / 4))), tl.log(1 + e))

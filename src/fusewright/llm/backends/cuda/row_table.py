@@ -34,7 +34,10 @@ IS_LONG = tl.constexpr(12)  # 1 if the row takes LongRoPE's long frequencies
 # Addresses: the recurrent state before position p is at field STATES + p % NUM_STATES. They may all be one.
 STATES, NUM_STATES = tl.constexpr(13), tl.constexpr(3)
 MASK = tl.constexpr(16)  # its row of `RowTable.masks`, or -1 if it has no grammar
-PAGES = tl.constexpr(17)
+# These are 0 except in a `TokenTable`: the position of the request's first row, and this row's offset from it
+# (both -1 if vacant); the request's number of rows, and how many it keeps; the input token; its own row.
+START, OFFSET, COUNT, KEPT, TOKEN, REQUEST = map(tl.constexpr, range(18, 24))  # START is 16-byte aligned
+PAGES = tl.constexpr(24)
 
 
 @triton.jit
@@ -45,6 +48,12 @@ def load_float(row: Pointer, FIELD: tl.constexpr) -> Scalar:
 @triton.jit
 def as_pointer(address: Scalar, DTYPE: tl.constexpr) -> Pointer:
     return tl.multiple_of(address.to(tl.pointer_type(DTYPE)), 16)
+
+
+@triton.jit
+def state_at(row: Pointer, position: Scalar, layer_bytes: Scalar) -> Pointer:
+    """One layer's recurrent state before that position."""
+    return as_pointer(tl.load(row + STATES + position % NUM_STATES) + layer_bytes, tl.float32)
 
 
 @dataclass
@@ -67,7 +76,7 @@ class RowTable:
         words = cdiv(runner.model.spec.vocab_size, 32)
         self.masks = torch.empty(runner.max_batch, words, dtype=torch.int32, device=runner.device)
         self._has_states = runner.allocator.state_pages > 0
-        self._masked_rows: list[int] = []  # those that have a grammar; the nth has row n of `masks`
+        self.masked_rows: list[int] = []  # those that have a grammar; the nth has row n of `masks`
 
     def update(self, items: Sequence[WorkItem], num_rows: int, step: int) -> None:
         """Make the first rows describe these items, and the rest of `num_rows` vacant."""
@@ -94,22 +103,22 @@ class RowTable:
             target[: len(values)] = values
         host[:, POSITION.value] = [item.start for item in items] + [-1] * (num_rows - len(items))
         host[:, STEP.value], host[len(items) :, NUM_LOGPROBS.value] = step, -1
-        self._masked_rows = [row for row, item in enumerate(items) if item.request.grammar is not None]
+        self.masked_rows = [row for row, item in enumerate(items) if item.request.grammar is not None]
         host[:, MASK.value] = -1
-        host[self._masked_rows, MASK.value] = range(len(self._masked_rows))
+        host[self.masked_rows, MASK.value] = range(len(self.masked_rows))
         host[: len(items), -2], host[: len(items), -1] = inputs
         staged = self.runner.upload(torch.from_numpy(host))
         self.table[:num_rows, : host.shape[1] - 2] = staged[:, :-2]
         known, sources = staged[:, -2], staged[:, -1]
         self.tokens[:num_rows] = torch.where(sources < 0, known, self.tokens[sources])
 
-    def write_masks(self, masks: Masks) -> None:
+    def write_masks(self, masks: Masks, rows: Sequence[int]) -> None:
         """Queue the copy, which may wait behind the forward pass. A row that has none may draw any token."""
-        used = self.masks[: len(self._masked_rows)]
+        used = self.masks[: len(rows)]
         host = torch.empty(
             used.shape, dtype=used.dtype, device="cpu", pin_memory=self.runner.stream is not None
         )
-        for words, row in zip(host.numpy(), self._masked_rows, strict=True):
+        for words, row in zip(host.numpy(), rows, strict=True):
             words[:] = np.frombuffer(masks[row], np.int32, len(words)) if row in masks else -1
         used.copy_(host, non_blocking=True)
 
@@ -138,10 +147,10 @@ class RowTable:
         return row
 
     def _adjustments(self, request: Request) -> Tensor | None:
-        """Three vectors over the vocabulary, for a request with a bias, penalties or a grammar.
+        """Two vectors over the vocabulary, for a request with a bias, penalties or a grammar.
 
-        The first counts 1 for a token of the prompt, and 2 each time that it was generated. The others are
-        float32: the bias, and room for the adjusted logits.
+        The first counts 1 for a token of the prompt, and 2 each time that it was generated. The second is
+        the bias, in float32.
         """
         if not request.params.adjusts_logits and request.grammar is None:
             return None
@@ -154,5 +163,5 @@ class RowTable:
         places = np.concatenate((seen, np.array(list(bias), np.int64) + vocab_size))
         values = np.concatenate((counts, np.array(list(bias.values()), np.float32).view(np.int32)))
         places_on_device, values_on_device = runner.upload(torch.from_numpy(np.stack((places, values))))
-        adjustments = torch.zeros(3 * vocab_size, dtype=torch.int32, device=runner.device)
+        adjustments = torch.zeros(2 * vocab_size, dtype=torch.int32, device=runner.device)
         return adjustments.index_copy_(0, places_on_device, values_on_device.int())

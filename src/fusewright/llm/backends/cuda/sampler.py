@@ -16,6 +16,7 @@ from torch import Tensor
 from fusewright.llm.backends.cuda import row_table
 from fusewright.llm.backends.cuda.buffers import Buffers
 from fusewright.llm.backends.cuda.row_table import RowTable, load_float
+from fusewright.llm.backends.cuda.token_table import TokenTable
 from fusewright.llm.engine import request
 from fusewright.llm.engine.request import Logprobs
 from fusewright.llm.engine.runner import StepOutput
@@ -39,7 +40,6 @@ from fusewright.runtime.language import (
 )
 from fusewright.runtime.launch import Launch
 
-NUM_LAUNCHES = 2  # of `sample`
 RING_SIZE = tl.constexpr(8)  # steps whose results the host may leave unread
 # A row's result is its token, that token's log-probability, and (id, log-probability) for each of the top.
 RESULT_WORDS = tl.constexpr(2 + 2 * request.MAX_TOP_LOGPROBS)
@@ -65,7 +65,9 @@ def read_results(ring: np.ndarray, step: int, num_logprobs: Sequence[int | None]
     return StepOutput(words[:, 0].tolist(), logprobs)
 
 
-def sample(logits: Tensor, rows: RowTable, ring: Tensor, buffers: Buffers, use_pdl: bool) -> None:
+def sample(
+    logits: Tensor, rows: RowTable | TokenTable, ring: Tensor, buffers: Buffers, use_pdl: bool
+) -> None:
     (num_rows, vocab_size), device = logits.shape, logits.device
     chunks = selection.config(vocab_size)
     # The chunk maxima of the adjusted logits and of the model's own, and each program's logsumexp.
@@ -73,17 +75,18 @@ def sample(logits: Tensor, rows: RowTable, ring: Tensor, buffers: Buffers, use_p
         buffers.get(name, chunks.per_row, dtype=torch.int32) for name in ("maxima", "raw_maxima")
     )
     partial_lse = buffers.get("logits_lse", chunks.per_row // chunks.per_program, dtype=torch.float32)
+    adjusted = buffers.get("adjusted_logits", vocab_size, dtype=torch.float32)
     common = {"row_stride": rows.stride, "vocab_size": vocab_size, "USE_PDL": use_pdl, "launch_pdl": use_pdl}
     grid = (num_rows, chunks.programs_per_row(vocab_size))
     scan = Launch(scan_logits_kernel, grid, device, CHUNKS=chunks, **common)
-    scan(logits, rows.table, rows.masks, maxima, raw_maxima, partial_lse)
+    scan(logits, adjusted, rows.table, rows.masks, maxima, raw_maxima, partial_lse)
     draw = Launch(next_token_kernel, (num_rows,), device, **common, **chunks.options())
-    draw(logits, rows.table, maxima, raw_maxima, partial_lse, rows.tokens, ring)
+    draw(logits, adjusted, rows.table, maxima, raw_maxima, partial_lse, rows.tokens, ring)
 
 
 @triton.jit(do_not_specialize=["row_stride"])
 def scan_logits_kernel(
-    logits: Pointer, table: Pointer, masks: Pointer, maxima: Pointer, raw_maxima: Pointer,
+    logits: Pointer, adjusted: Pointer, table: Pointer, masks: Pointer, maxima: Pointer, raw_maxima: Pointer,
     partial_lse: Pointer, row_stride: Scalar, vocab_size: Scalar, CHUNKS: Constants, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """The one pass over all logits. It applies bias, penalties and mask, and stores each chunk's maximum."""
@@ -102,6 +105,8 @@ def scan_logits_kernel(
         tl.store(partial_lse + index * (CHUNKS.per_row // CHUNKS.per_program) + tl.program_id(1), lse)
     if address != 0:
         counts = tl.load(row_table.as_pointer(address, tl.int32) + token, mask=mask, other=0)
+        for back in range(tl.load(row + row_table.OFFSET).to(tl.int32)):  # the drafts up to this row
+            counts += 2 * (token == tl.load(row - back * row_stride + row_table.TOKEN)).to(tl.int32)
         bias = row_table.as_pointer(address, tl.float32) + vocab_size + token
         y, penalty = x + tl.load(bias, mask=mask, other=0.0), load_float(row, row_table.REPETITION_PENALTY)
         y = tl.where(counts != 0, tl.where(y < 0, y * penalty, y / penalty), y)
@@ -111,16 +116,16 @@ def scan_logits_kernel(
         if mask_row >= 0:
             words = tl.load(masks + mask_row * tl.cdiv(vocab_size, 32) + (token >> 5), mask=mask, other=0)
             y = tl.where(((words >> (token & 31)) & 1) != 0, y, float("-inf"))
-        tl.store(bias + vocab_size, y, mask=mask)
+        tl.store(adjusted + index * vocab_size + token, y, mask=mask)
         keys = tl.max(to_keys(y, False), 1)
     tl.store(maxima + slots, keys)
 
 
 @triton.jit(do_not_specialize=["row_stride"])
 def next_token_kernel(
-    logits: Pointer, table: Pointer, maxima: Pointer, raw_maxima: Pointer, partial_lse: Pointer,
-    tokens: Pointer, ring: Pointer, row_stride: Scalar, vocab_size: Scalar, CHUNKS: Constants,
-    USE_PDL: tl.constexpr,
+    logits: Pointer, adjusted: Pointer, table: Pointer, maxima: Pointer, raw_maxima: Pointer,
+    partial_lse: Pointer, tokens: Pointer, ring: Pointer, row_stride: Scalar, vocab_size: Scalar,
+    CHUNKS: Constants, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Draw each row's token, post it to the host, and advance the row by one position."""
     index = tl.program_id(0).to(tl.int64)
@@ -130,12 +135,13 @@ def next_token_kernel(
     address, num_logprobs = tl.load(row + row_table.ADJUSTMENTS), tl.load(row + row_table.NUM_LOGPROBS)
     temperature = load_float(row, row_table.TEMPERATURE)
     top_p, min_p = load_float(row, row_table.TOP_P), load_float(row, row_table.MIN_P)
+    is_final = tl.load(row + row_table.COUNT) == 0  # and not a draw that a verifying step may drop
     pdl_wait(USE_PDL)
     if position < 0:
         return
     # Selected as integers, because AMD's back end cannot merge pointers.
-    adjusted = row_table.as_pointer(tl.where(address != 0, address, logits.to(tl.int64)), tl.float32)
-    adjusted += tl.where(address != 0, 2, index) * vocab_size
+    adjusted = tl.where(address != 0, adjusted.to(tl.int64), logits.to(tl.int64))
+    adjusted = row_table.as_pointer(adjusted, tl.float32) + index * vocab_size
     logits += index * vocab_size
     maxima += index * CHUNKS.per_row
     raw_maxima += index * CHUNKS.per_row
@@ -152,7 +158,7 @@ def next_token_kernel(
     if num_logprobs >= 0:
         partial_lse += index * (CHUNKS.per_row // CHUNKS.per_program)
         _store_logprobs(result, (logits, 1, vocab_size), raw_maxima, partial_lse, token, num_logprobs, CHUNKS)
-    if address != 0:
+    if (address != 0) & is_final:
         tl.atomic_add(address.to(tl.pointer_type(tl.int32)) + token, 2, sem="relaxed")
     tl.debug_barrier()  # every thread has read the old position
     tl.store(tokens + index, token)

@@ -53,7 +53,7 @@ class ReferenceRunner(TorchRunner):
             return 1.2 + 0.02 * num_tokens
         return 0.5 + 0.5 * num_tokens if self.dtype.itemsize == 2 else 2.0 + 0.06 * num_tokens
 
-    def warmup(self, max_batch: int) -> None:
+    def warmup(self, max_batch: int, *, verify: bool = False) -> None:
         """There is nothing to compile."""
 
     def num_launches(self, rows: int) -> None:
