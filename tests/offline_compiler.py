@@ -57,7 +57,7 @@ def pretend(card):
     return compiled
 
 
-def meta_model(settings, dtype, quantize=None):
+def meta_model(settings, dtype, quantize=None, has_mtp=False):
     """The CUDA runner, for one layer of each kind."""
     import transformers
 
@@ -70,6 +70,7 @@ def meta_model(settings, dtype, quantize=None):
     spec = family.build_spec(
         transformers.CONFIG_MAPPING[family.model_type].from_dict(shallow(settings, settings["vocab_size"]))
     )
+    spec = dataclasses.replace(spec, has_mtp=has_mtp)
     slots = weight_slots(spec, family.names)
     weights = HostWeights(
         spec, family, {name: torch.zeros(()).expand(slot.shape) for name, slot in slots.items()}
@@ -138,6 +139,8 @@ def run_every_kernel(qwen):
         run_prefill(model, 1000)
         if name != "gemma-4-e2b":
             run_decode(model, 8, kind="verify_one")
+    for kind in ("decode", "draft"):
+        run_decode(meta_model(SHAPES["qwen3.5-0.8b"], torch.bfloat16, has_mtp=True), 1, kind=kind)
     run_attention(128, torch.bfloat16)  # whose keys sum over whole groups
     run_attention(128, torch.bfloat16, cu_seqlens=torch.empty(9, dtype=torch.int32, device="meta"))
 

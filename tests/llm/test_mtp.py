@@ -8,19 +8,25 @@ from itertools import repeat
 import pytest
 import torch
 from answers import REWRITING, send
+from drafts import SAMPLED, make_drafts_free
 from gguf_models import find_tool, llama_quantize, run
 from models import FAMILIES, build, byte_tokenizer, live_pages, small_chunks, token_ids
 from mtp_model import TRAINED, draft_logits, save, texts
 from safetensors.torch import load_file, save_file
-from support import DEVICE
+from support import DEVICE, kernels
 
 import fusewright as fw
 from fusewright.bench.mtp_head import add_mtp_head
 from fusewright.llm.backends import mtp, paged_kv
 from fusewright.llm.backends.reference import sampler
+from fusewright.llm.engine.scheduler import Scheduler
 
 RANDOM = FAMILIES["qwen3_5"]
-SAMPLED = {"temperature": 0.9, "top_p": 0.9, "seed": 5, "repetition_penalty": 1.3, "frequency_penalty": 0.3}
+MTP_KERNELS = ("mtp_inputs_kernel", "mtp_append_kernel")
+# The interpreter takes seconds for each step, so without a GPU only a few tests run the kernels.
+on_a_gpu_too = pytest.mark.parametrize(
+    "path", ["reference", pytest.param("triton", marks=pytest.mark.gpu)], indirect=True
+)
 
 
 @pytest.fixture(autouse=True)
@@ -35,16 +41,12 @@ def proposals(monkeypatch):
     """Makes the head draft three tokens wherever they fit. Lists each text with its drafts."""
     seen, acceptance, propose = [], mtp.MTPDrafter.acceptance, mtp.MTPDrafter.propose
 
-    def certain(drafter, *args):
-        drafter.cost = 0.0
-        return repeat(1.0, 3 * any(acceptance(drafter, *args)))
-
     def record(drafter, jobs):
         drafts = propose(drafter, jobs)
         seen.extend((list(job.request.tokens), each) for job, each in zip(jobs, drafts, strict=True))
         return drafts
 
-    monkeypatch.setattr(mtp.MTPDrafter, "acceptance", certain)
+    monkeypatch.setattr(mtp.MTPDrafter, "acceptance", lambda *args: repeat(1.0, 3 * any(acceptance(*args))))
     monkeypatch.setattr(mtp.MTPDrafter, "propose", record)
     return seen
 
@@ -55,7 +57,10 @@ def model():
 
 
 def load(source, speculate="mtp", **options):
-    return fw.load(source, device=DEVICE, dtype="float32", speculate=speculate, **options)
+    llm = fw.load(source, device=DEVICE, speculate=speculate, **{"dtype": "float32", **options})
+    if speculate is not None:
+        make_drafts_free(llm)
+    return llm
 
 
 def prompts(count, length=16):
@@ -68,6 +73,26 @@ def assert_follow_the_formula(model, proposals):
         assert drafts == draft_logits(model, tokens, max(len(drafts), 1)).argmax(-1).tolist()
 
 
+@pytest.mark.kernels
+def test_the_kernels_logits_follow_the_formula(model, proposals, monkeypatch):
+    """Of each proposal's last draft. All but the first read entries that verifying steps have written."""
+    from fusewright.llm.backends.cuda.runner import CudaRunner
+
+    logits, draft = [], CudaRunner.draft_mtp
+
+    def keep_logits(runner, items):
+        drafts = draft(runner, items)
+        logits.append(runner._buffers[1].logits(runner.model.spec)[0].clone())
+        return drafts
+
+    monkeypatch.setattr(CudaRunner, "draft_mtp", keep_logits)
+    with kernels(*MTP_KERNELS):
+        load(model).generate(token_ids(3), max_new_tokens=4)
+    assert [len(drafts) for _, drafts in proposals] == [2, 1]
+    for ours, (tokens, drafts) in zip(logits, proposals, strict=True):
+        torch.testing.assert_close(ours, draft_logits(model, tokens, len(drafts))[-1], rtol=0, atol=1e-4)
+
+
 def test_the_logits_follow_the_formula(model, proposals, monkeypatch):
     logits, sample = [], sampler.sample
     monkeypatch.setattr(sampler, "sample", lambda row, *args: logits.append(row) or sample(row, *args))
@@ -78,7 +103,40 @@ def test_the_logits_follow_the_formula(model, proposals, monkeypatch):
     assert len(drafts) == 3
 
 
-def test_a_batch_with_a_chunked_prefill(model, proposals, monkeypatch):
+@pytest.mark.kernels
+@pytest.mark.parametrize("quantize", [None, pytest.param("int8", marks=pytest.mark.gpu)])
+def test_the_kernels_give_the_drafts_of_the_pytorch_path(quantize, model, proposals):
+    """The first request's drafts cross a page, and the second's end early."""
+    batch, options = [token_ids(16), [3]], {"per_prompt": [{"max_new_tokens": n} for n in (5, 3)]}
+    with fw.backend("reference"):
+        expected = load(model, quantize=quantize).generate_batch(batch, **options), list(proposals)
+    proposals.clear()
+    with kernels(*MTP_KERNELS):
+        llm = load(model, quantize=quantize)
+        assert (llm.generate_batch(batch, **options), proposals) == expected
+
+
+@pytest.mark.kernels
+def test_the_kernels_draw_drafts_as_the_model_will(proposals):
+    """At this temperature only the same random numbers give the same token."""
+    options = {"max_new_tokens": 5, "temperature": 1e4, "top_k": 0, "seed": 1, "presence_penalty": 0.1}
+    with kernels(*MTP_KERNELS):
+        assert load(TRAINED).generate([1], **options).steps == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_after_a_warmup_it_drafts_well_in_16_bits(dtype, proposals):
+    llm = load(TRAINED, dtype=dtype, max_batch=32)
+    llm.warmup(32)
+    graphs = set(llm._frontend.engine().loop.runner._graphs)
+    for count in (1, 3, 20):
+        assert all(done.steps <= 16 for done in llm.generate_batch(prompts(count), max_new_tokens=24))
+    assert set(llm._frontend.engine().loop.runner._graphs) == graphs
+
+
+@on_a_gpu_too
+def test_a_batch_with_a_chunked_prefill(path, model, proposals, monkeypatch):
     small_chunks(monkeypatch, 9)
     batch, options = [token_ids(27), [3]], {"max_new_tokens": 7}
     llm = load(model)
@@ -87,14 +145,16 @@ def test_a_batch_with_a_chunked_prefill(model, proposals, monkeypatch):
     assert {len(drafts) for _, drafts in proposals} == {1, 2, 3} and live_pages(llm) == 0
 
 
-def test_a_cached_prefix_holds_the_heads_cache_too(model, proposals):
+@on_a_gpu_too
+def test_a_cached_prefix_holds_the_heads_cache_too(path, model, proposals):
     llm, prompt = load(model, prefix_caching=True), token_ids(20)
     first, second = (llm.generate(prompt, max_new_tokens=4) for _ in range(2))
     assert first == second and second.cached_tokens == 16
     assert_follow_the_formula(model, proposals)
 
 
-def test_a_chat(model, proposals):
+@on_a_gpu_too
+def test_a_chat(path, model, proposals):
     tokenizer = copy.deepcopy(byte_tokenizer())
     for template in (tokenizer.chat_template, REWRITING):
         tokenizer.chat_template = template
@@ -102,24 +162,31 @@ def test_a_chat(model, proposals):
         for text in ("Hello", "Go on"):
             proposals.clear()
             _, done = send(model, llm, chat, text, max_new_tokens=6)
-        assert done.cached_tokens > 0 and all(drafts for _, drafts in proposals) and proposals
+        assert done.cached_tokens > 0 and proposals
+        assert all(drafts for _, drafts in proposals), "it has read a slot that was never written"
 
 
-def test_preemption(model, proposals, monkeypatch):
+@on_a_gpu_too
+def test_preemption(path, model, proposals, monkeypatch):
     batch, options = [token_ids(14), token_ids(14, seed=1)], {"max_new_tokens": 8}
     kv = load(model)._frontend.engine().loop.pool.allocator
     llm = load(model, cache_gib=(3 + 2 * kv.state_pages) * kv.page_bytes / 2**30)
+    preempted, preempt = [], Scheduler._preempt
+    monkeypatch.setattr(Scheduler, "_preempt", lambda *args: preempted.append(preempt(*args)))
     assert llm.generate_batch(batch, **options) == load(model, None).generate_batch(batch, **options)
     assert_follow_the_formula(model, proposals)
+    assert preempted
 
 
-def test_accepted_drafts_change_no_greedy_or_sampled_answer(proposals):
+@on_a_gpu_too
+def test_accepted_drafts_change_no_greedy_or_sampled_answer(path, proposals):
     options = {"per_prompt": [None, SAMPLED, {"temperature": 1.0, "seed": 1}], "max_new_tokens": 14}
     ours, plain = (load(TRAINED, mode).generate_batch(prompts(3), **options) for mode in ("mtp", None))
     assert ours == plain and all(done.steps <= 10 for done in ours)
 
 
-def test_a_grammar(model, proposals):
+@on_a_gpu_too
+def test_a_grammar(path, model, proposals):
     options = {"regex": "(ab|c[0-9]){3}!", **SAMPLED}
     ours, plain = (load(model, mode, tokenizer=byte_tokenizer()) for mode in ("mtp", None))
     assert ours.generate([1, 2], **options) == plain.generate([1, 2], **options) and proposals
@@ -158,10 +225,9 @@ def test_a_trained_head_drafts_well_only_with_all_its_inputs(miswire, proposals,
     assert 0.7 < rate < 0.95 if miswire is None else rate < 0.3
 
 
-def test_it_drafts_unforced_and_quantised():
+def test_auto_and_quantised_weights_draft_with_it():
     for options in ({"speculate": "auto"}, {"quantize": "int8"}):
         llm = load(TRAINED, **options)
-        llm._frontend.engine().loop.speculator.drafters[-1].cost = 0.1  # as in a model of many layers
         assert llm.generate(prompts(1)[0], max_new_tokens=24).steps <= 14
     assert llm._frontend.model.weights.mtp.fc.weight.format.bits == 8
 
@@ -189,7 +255,8 @@ def test_auto_does_without_a_head_that_is_damaged_or_missing(model, tmp_path):
         shard.unlink(missing_ok=True)
 
 
-def test_a_head_of_nan_changes_nothing(model, proposals):
+@on_a_gpu_too
+def test_a_head_of_nan_changes_nothing(path, model, proposals):
     broken = copy.deepcopy(model)
     broken.mtp.fc.weight.data[0] = torch.nan
     assert load(broken).generate([1], max_new_tokens=4) == load(model, None).generate([1], max_new_tokens=4)

@@ -71,8 +71,8 @@ def load(
         cache_gib: the most memory for the KV cache. None lets it grow into what the device has free.
         speculate: "lookup" drafts tokens from a request's own prompt and output, and verifies several in one
             step. "mtp" drafts them with the checkpoint's MTP head. "auto" uses lookup and any such head,
-            where the code path can verify, which is on the PyTorch path only.
-        draft: a source: a smaller model with the same vocabulary, which drafts tokens on that path.
+            and means none on WebGPU.
+        draft: a source: a smaller model with the same vocabulary, which drafts tokens.
     """
     if quantize is not None:
         _check.choice("quantize", quantize, tuple(BITS))
@@ -83,8 +83,7 @@ def load(
         name = "prefix_caching" if prefix_caching else "cache_gib"
         raise ValueError(f"load: {name} needs a paged KV cache, which webgpu does not have")
     target = find_device(_check, "cpu" if engine else device)
-    on_triton = engine is None and uses_kernels("load", target, requested_dtype or torch.float32)
-    speculation.check_request(speculate, draft, WEBGPU if engine else "triton" if on_triton else "reference")
+    speculation.check_request(speculate, draft, on_webgpu=engine is not None)
     checkpoint = open_checkpoint(source, revision)
     if max_context is not None:
         _check.integer("max_context", max_context, 1, checkpoint.spec.max_positions)
@@ -98,7 +97,7 @@ def load(
         speculation.check_vocabulary(checkpoint, tokenizer, draft)
 
     weights = HostWeights(checkpoint.spec, checkpoint.family, checkpoint.open_tensors())
-    if speculate == "mtp" or (speculate == "auto" and engine is None and not on_triton):
+    if speculate in ("mtp", "auto") and engine is None:
         _add_mtp_head(weights, checkpoint, is_required=speculate == "mtp")
     if quantize is not None:
         weights.quantize(quantize)

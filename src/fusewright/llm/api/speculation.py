@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from fusewright.llm.backends.device import DeviceModel
-from fusewright.llm.backends.mtp import MTPDrafter
+from fusewright.llm.backends.mtp import MTPDrafter, MTPRunner
 from fusewright.llm.backends.torch_runner import TorchRunner
 from fusewright.llm.engine.drafters import ModelDrafter
 from fusewright.llm.engine.lookup import LookupDrafter
@@ -12,7 +12,6 @@ from fusewright.llm.engine.runner import ModelRunner, Verifier
 from fusewright.llm.engine.speculation import Drafter, Speculator
 from fusewright.llm.loader.checkpoint import Checkpoint
 from fusewright.runtime.checks import Checks
-from fusewright.runtime.devices import WEBGPU
 
 MODES = ("lookup", "mtp", "auto")
 
@@ -30,7 +29,7 @@ class Speculation:
             return None
         drafters: list[Drafter] = [LookupDrafter()] if self.lookup else []
         if model.weights.mtp is not None:
-            drafters.append(MTPDrafter(cast(Any, runner)))
+            drafters.append(MTPDrafter(cast(MTPRunner, runner)))
         if (draft := self.draft) is not None:
             vocab_size = min(each.weights.spec.vocab_size for each in (model, draft))
             draft_runner = cast(Verifier, draft.new_runner(runner.backend, draft.max_context, None))
@@ -42,13 +41,11 @@ class Speculation:
 NO_SPECULATION = Speculation()
 
 
-def check_request(speculate: str | None, draft: Any, backend: str) -> None:
+def check_request(speculate: str | None, draft: Any, *, on_webgpu: bool) -> None:
     """`auto` means none on a path that cannot verify drafts. What is asked for by name is refused."""
     if speculate is not None:
         _check.choice("speculate", speculate, MODES)
-    if backend == "triton" and speculate == "mtp":
-        raise ValueError("load: speculate='mtp' works on the PyTorch path only")
-    if backend == WEBGPU and (speculate in ("lookup", "mtp") or draft is not None):
+    if on_webgpu and (speculate in ("lookup", "mtp") or draft is not None):
         name = "draft" if draft is not None else f"speculate={speculate!r}"
         raise ValueError(f"load: {name} does not work on WebGPU, where speculate='auto' means none")
 

@@ -7,6 +7,7 @@ a draft but never changes an answer.
 """
 
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from typing import Protocol
 
 from fusewright.llm.engine.drafters import TrackRecord
@@ -14,6 +15,8 @@ from fusewright.llm.engine.request import Request
 from fusewright.llm.engine.runner import WorkItem
 from fusewright.llm.engine.speculation import DraftJob
 from fusewright.llm.models.weights import Model
+
+MAX_DEPTH = 8  # drafts in a row. The CUDA sampler's ring holds as many steps.
 
 
 class MTPRunner(Protocol):
@@ -37,7 +40,9 @@ class MTPDrafter:
 
     def acceptance(self, state: TrackRecord, request: Request) -> Iterable[float]:
         """Only a decode step leaves a hidden state, so the first one after a prefill has no drafts."""
-        return state.acceptance(request) if request.num_computed > request.prefill_end else ()
+        return islice(
+            state.acceptance(request), MAX_DEPTH if request.num_computed > request.prefill_end else 0
+        )
 
     def propose(self, jobs: Sequence[DraftJob]) -> list[list[int]]:
         items = [WorkItem(request, request.num_computed - 1, count) for _, request, count in jobs]

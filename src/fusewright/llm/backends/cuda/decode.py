@@ -6,14 +6,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusewright.llm.backends.cuda import decode_attention, decode_recurrent, embedding, projections, sampler
+from fusewright.llm.backends.cuda import (
+    decode_attention,
+    decode_recurrent,
+    embedding,
+    mtp,
+    projections,
+    sampler,
+)
 from fusewright.llm.backends.cuda.buffers import Buffers
 from fusewright.llm.backends.cuda.heads import Heads
-from fusewright.llm.backends.cuda.row_table import RowTable
-from fusewright.llm.backends.cuda.token_table import TokenTable
+from fusewright.llm.backends.cuda.row_table import Rows
 from fusewright.llm.models.forward import forward
 from fusewright.llm.models.spec import AttentionSpec, RopeSpec
-from fusewright.llm.models.weights import Attention, GatedDelta, PerLayerEmbedding, ShortConv, Weight
+from fusewright.llm.models.weights import Attention, GatedDelta, Model, PerLayerEmbedding, ShortConv, Weight
 from fusewright.ops.quantized_linear import QuantizedWeight, dequant
 from fusewright.runtime.launch import DeferredLaunch, Launch, deferred_launches
 from fusewright.runtime.layout import cdiv, next_power_of_2
@@ -30,28 +36,33 @@ class AttentionKernel(NamedTuple):
 class DecodeSteps:
     """One token for each row of `buffers`."""
 
-    def __init__(self, rows: RowTable | TokenTable, buffers: Buffers, has_long_row: bool) -> None:
+    def __init__(self, rows: Rows, buffers: Buffers, has_long_row: bool, model: Model | None = None) -> None:
+        """`model` takes the place of the runner's."""
+        self.model = model or rows.runner.model
         self.rows, self.runner, self.buffers, self.has_long_row = rows, rows.runner, buffers, has_long_row
         self.target = target_of(self.runner.device)
         self.use_pdl = self.target.supports_pdl
-        self.projections = projections.for_decode(self.runner.model, buffers, self.target)
+        self.projections = projections.for_decode(self.model, buffers, self.target)
 
     def plan(self, ring: Tensor) -> tuple[list[DeferredLaunch], list[DeferredLaunch]]:
         """The launches up to the logits, and the rest. None of them has run."""
         with deferred_launches() as forward_pass:
-            logits = self.projections.norm_logits(forward(self.runner.model, self))
+            logits = self.projections.norm_logits(hidden := forward(self.model, self))
         with deferred_launches() as sampling:
             self.sample(logits, ring)
+            if self.model.mtp is not None:
+                head = mtp.HeadSteps(self.rows, self.buffers, self.projections)
+                head.record(self._look_up(self.model.embedding), hidden, self._cos_sin)
         return forward_pass, sampling
 
     def sample(self, logits: Tensor, ring: Tensor) -> None:
         sampler.sample(logits, self.rows, ring, self.buffers, self.use_pdl)
 
     def embed(self) -> Tensor:
-        spec, rows = self.runner.model.spec, self.rows
+        spec, rows = self.model.spec, self.rows
         x = self.buffers.get("hidden", spec.hidden_size)
         weight: Tensor | None
-        tokens, weight = self._look_up(self.runner.model.embedding)
+        tokens, weight = self._look_up(self.model.embedding)
         for rope, inv_freq in self.runner.inv_freq.items():
             launch = Launch(
                 embedding.embed_kernel,
@@ -70,7 +81,7 @@ class DecodeSteps:
         return x
 
     def embed_per_layer(self, x: Tensor, per_layer: PerLayerEmbedding) -> Tensor:
-        spec, norm = self.runner.model.spec, per_layer.norm
+        spec, norm = self.model.spec, per_layer.norm
         num_layers, size = len(spec.layers), spec.per_layer_size
         projected = self.buffers.get("per_layer_projected", num_layers * size)
         out, (tokens, weight) = (
@@ -122,7 +133,7 @@ class DecodeSteps:
                 "partial_out", spec.num_heads, num_splits, spec.head_dim, dtype=torch.float32
             )
             partial_lse = self.buffers.get("partial_lse", spec.num_heads, num_splits, dtype=torch.float32)
-        mlp = next(layer.mlp for layer in runner.model.layers if layer.mixer is attention)
+        mlp = next(layer.mlp for layer in self.model.layers if layer.mixer is attention)
         prefetch, mlp_weights = self.projections.gate_up_prefetch(mlp)
         common = {
             "row_stride": self.rows.stride,

@@ -7,6 +7,7 @@ advances the position itself, so the host writes the table only when the batch c
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -34,6 +35,7 @@ IS_LONG = tl.constexpr(12)  # 1 if the row takes LongRoPE's long frequencies
 # Addresses: the recurrent state before position p is at field STATES + p % NUM_STATES. They may all be one.
 STATES, NUM_STATES = tl.constexpr(13), tl.constexpr(3)
 MASK = tl.constexpr(16)  # its row of `RowTable.masks`, or -1 if it has no grammar
+DRAW_AHEAD = tl.constexpr(17)  # 1 for an MTP head, which draws as the model will at the next position
 # These are 0 except in a `TokenTable`: the position of the request's first row, and this row's offset from it
 # (both -1 if vacant); the request's number of rows, and how many it keeps; the input token; its own row.
 START, OFFSET, COUNT, KEPT, TOKEN, REQUEST = map(tl.constexpr, range(18, 24))  # START is 16-byte aligned
@@ -54,6 +56,16 @@ def as_pointer(address: Scalar, DTYPE: tl.constexpr) -> Pointer:
 def state_at(row: Pointer, position: Scalar, layer_bytes: Scalar) -> Pointer:
     """One layer's recurrent state before that position."""
     return as_pointer(tl.load(row + STATES + position % NUM_STATES) + layer_bytes, tl.float32)
+
+
+class Rows(Protocol):
+    """What a step reads: a `RowTable`, or another table with its layout."""
+
+    runner: TorchRunner
+    table: Tensor
+    stride: int
+    tokens: Tensor
+    masks: Tensor
 
 
 @dataclass
@@ -93,7 +105,7 @@ class RowTable:
                 request.runner_state = _RowState(adjustments=self._adjustments(request))
                 turned.append(request)
         for request in turned:
-            request.runner_state.values = self._row(request)
+            request.runner_state.values = self.describe(request)
             request.runner_state.num_states = len(request.pages.states)
 
         # Two more columns carry the input tokens, so that one copy does.
@@ -127,7 +139,8 @@ class RowTable:
         self.table[:, : PAGES.value] = 0
         self.table[:, POSITION.value] = -1
 
-    def _row(self, request: Request) -> np.ndarray:
+    def describe(self, request: Request) -> np.ndarray:
+        """Its row, but for the fields that change from step to step."""
         params, adjustments = request.params, request.runner_state.adjustments
         floats = [params.temperature, params.top_p, params.min_p]
         floats += [params.repetition_penalty, params.presence_penalty, params.frequency_penalty]

@@ -12,6 +12,7 @@ import torch
 from fusewright.llm.backends.cuda import cost, decode_attention, prefill, prefill_graph, sampler, warmup
 from fusewright.llm.backends.cuda.buffers import Buffers
 from fusewright.llm.backends.cuda.decode import DecodeSteps
+from fusewright.llm.backends.cuda.draft import MAX_REQUESTS, DraftSteps, DraftTable
 from fusewright.llm.backends.cuda.graph import LaunchGraph
 from fusewright.llm.backends.cuda.prefill import PrefillPlan, PrefillSteps
 from fusewright.llm.backends.cuda.prefill_graph import PrefillGraph
@@ -25,8 +26,9 @@ from fusewright.runtime.launch import compile_in_parallel
 from fusewright.runtime.layout import next_power_of_2
 from fusewright.runtime.target import target_of
 
-Kind = Literal["decode", "verify_one", "verify_many"]  # the last two by their number of requests
-MIN_ROWS: dict[Kind, int] = {"decode": 1, "verify_one": 4, "verify_many": 8}  # fewer would be no quicker
+Kind = Literal["decode", "draft", "verify_one", "verify_many"]  # the last two by their number of requests
+# Fewer would be no quicker.
+MIN_ROWS: dict[Kind, int] = {"decode": 1, "draft": 1, "verify_one": 4, "verify_many": 8}
 
 
 class GraphKey(NamedTuple):
@@ -58,7 +60,7 @@ class CudaRunner(TorchRunner):
         self._prefill_graphs: dict[int, PrefillGraph] = {}
         self._rows, self._ring = RowTable(self), sampler.new_ring(self.max_batch, self.device)
         self._buffers: dict[int, Buffers] = {}
-        self._token_rows = TokenTable(self._rows)
+        self._token_rows, self._draft_rows = TokenTable(self._rows), DraftTable(self._rows)
         self._graphs: dict[GraphKey, LaunchGraph] = {}
         self._halves: dict[GraphKey, tuple[LaunchGraph, LaunchGraph]] = {}  # cut before the sampler
         self._num_kv_heads = max(mixer.num_kv_heads for mixer in model.spec.attentions.values())
@@ -90,15 +92,14 @@ class CudaRunner(TorchRunner):
 
     def decode(self, items: Sequence[WorkItem], build_masks: Callable[[], Masks] | None) -> PendingOutput:
         key = self._key(items)
-        if key not in self._graphs:
-            compile_in_parallel(self._graph(*key).launches)
+        graph = self._compiled_graph(key)
         if len(self._in_ring) == sampler.RING_SIZE.value:
             self._in_ring.popleft()()  # read it before it is overwritten, as its stream may be paused
         self._rows.update(items, next_power_of_2(len(items)), self._num_steps)
         if key.kind != "decode":
             self._token_rows.update(items, key.rows)
         if build_masks is None:
-            self._graphs[key].run()
+            graph.run()
         else:
             self._run_masked(key, items, build_masks)
         pending = self._rows.rows.pending = self._pending_output(items)
@@ -111,6 +112,13 @@ class CudaRunner(TorchRunner):
                 request.probe.out[position] = self._buffers[key.rows].logits(self.model.spec)[end - 1]
         return pending
 
+    def draft_mtp(self, items: Sequence[WorkItem]) -> list[list[int]]:
+        rows = next_power_of_2(len(items))
+        has_long_row = max(item.start for item in items) > self._long_row_length(rows, "draft")
+        return self._draft_rows.draft(
+            items, rows, self._compiled_graph(GraphKey(rows, has_long_row, "draft"))
+        )
+
     def warmup(self, max_batch: int, *, verify: bool = False) -> None:
         graphs = [self._graph(*key) for key in self._keys(max_batch, verify)]
         graphs += [self._prefill_graph(rows).graph for rows in self._prefill_buckets]
@@ -119,6 +127,7 @@ class CudaRunner(TorchRunner):
             launches += warmup.prefill_launches(self, items, self._prefill_plan)
         compile_in_parallel(launches)
         self._rows.clear()
+        self._draft_rows.clear()
         self._token_rows.update([], MAX_ROWS.value)
         for prefill_bucket in self._prefill_graphs.values():
             prefill_bucket.clear()
@@ -140,6 +149,7 @@ class CudaRunner(TorchRunner):
     def _keys(self, max_batch: int, verify: bool) -> Iterator[GraphKey]:
         max_rows: dict[Kind, int] = {
             "decode": next_power_of_2(max_batch),
+            "draft": min(next_power_of_2(max_batch), MAX_REQUESTS) if self.model.mtp else 0,
             "verify_one": MAX_TOKENS.value if verify else 0,
             "verify_many": MAX_ROWS.value if verify and max_batch > 1 else 0,
         }
@@ -170,15 +180,21 @@ class CudaRunner(TorchRunner):
             self._prefill_graphs[rows] = PrefillGraph(self, self._prefill_plan, rows)
         return self._prefill_graphs[rows]
 
+    def _compiled_graph(self, key: GraphKey) -> LaunchGraph:
+        if key not in self._graphs:
+            compile_in_parallel(self._graph(*key).launches)
+        return self._graphs[key]
+
     def _graph(self, rows: int, has_long_row: bool, kind: Kind = "decode") -> LaunchGraph:
         if (key := GraphKey(rows, has_long_row, kind)) not in self._graphs:
             buffers = self._buffers.setdefault(rows, Buffers(rows, self.dtype, self.device, zeroed=True))
-            steps = (
-                DecodeSteps(self._rows, buffers, has_long_row)
-                if kind == "decode"
-                else VerifySteps(self._token_rows, buffers, has_long_row, kind == "verify_one")
-            )
-            forward, sample = steps.plan(self._ring)
+            if kind == "decode":
+                steps = DecodeSteps(self._rows, buffers, has_long_row)
+            elif kind == "draft":
+                steps = DraftSteps(self._draft_rows, buffers, has_long_row)
+            else:
+                steps = VerifySteps(self._token_rows, buffers, has_long_row, kind == "verify_one")
+            forward, sample = steps.plan(self._draft_rows.ring if kind == "draft" else self._ring)
             graph = functools.partial(LaunchGraph, can_capture=self.stream is not None)
             self._graphs[key], self._halves[key] = graph(forward + sample), (graph(forward), graph(sample))
         return self._graphs[key]

@@ -15,8 +15,7 @@ from torch import Tensor
 
 from fusewright.llm.backends.cuda import row_table
 from fusewright.llm.backends.cuda.buffers import Buffers
-from fusewright.llm.backends.cuda.row_table import RowTable, load_float
-from fusewright.llm.backends.cuda.token_table import TokenTable
+from fusewright.llm.backends.cuda.row_table import Rows, load_float
 from fusewright.llm.engine import request
 from fusewright.llm.engine.request import Logprobs
 from fusewright.llm.engine.runner import StepOutput
@@ -65,9 +64,7 @@ def read_results(ring: np.ndarray, step: int, num_logprobs: Sequence[int | None]
     return StepOutput(words[:, 0].tolist(), logprobs)
 
 
-def sample(
-    logits: Tensor, rows: RowTable | TokenTable, ring: Tensor, buffers: Buffers, use_pdl: bool
-) -> None:
+def sample(logits: Tensor, rows: Rows, ring: Tensor, buffers: Buffers, use_pdl: bool) -> None:
     (num_rows, vocab_size), device = logits.shape, logits.device
     chunks = selection.config(vocab_size)
     # The chunk maxima of the adjusted logits and of the model's own, and each program's logsumexp.
@@ -135,6 +132,7 @@ def next_token_kernel(
     address, num_logprobs = tl.load(row + row_table.ADJUSTMENTS), tl.load(row + row_table.NUM_LOGPROBS)
     temperature = load_float(row, row_table.TEMPERATURE)
     top_p, min_p = load_float(row, row_table.TOP_P), load_float(row, row_table.MIN_P)
+    draw = position + tl.load(row + row_table.DRAW_AHEAD)
     is_final = tl.load(row + row_table.COUNT) == 0  # and not a draw that a verifying step may drop
     pdl_wait(USE_PDL)
     if position < 0:
@@ -149,7 +147,7 @@ def next_token_kernel(
     scores = (adjusted, 1, vocab_size)
     if is_valid & (temperature != 0):
         token = sample_token(
-            scores, maxima, seed, position.to(tl.int32), temperature, top_k, top_p, min_p, CHUNKS
+            scores, maxima, seed, draw.to(tl.int32), temperature, top_k, top_p, min_p, CHUNKS
         )
     else:
         token = greedy_token(scores, maxima, CHUNKS)

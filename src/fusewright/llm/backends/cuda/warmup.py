@@ -24,10 +24,10 @@ def prefill_launches(
     # One layer of each kind, since the launches keep all their tensors alive.
     layers = {_kind(layer): layer for layer in runner.model.layers}
     with deferred_launches() as launches:
-        forward(
-            dataclasses.replace(runner.model, layers=tuple(layers.values())),
-            PrefillSteps(runner, items, plan),
-        )
+        steps = PrefillSteps(runner, items, plan)
+        hidden = forward(dataclasses.replace(runner.model, layers=tuple(layers.values())), steps)
+        if runner.model.mtp is not None:
+            steps.prefill_mtp(hidden)
     return launches
 
 
