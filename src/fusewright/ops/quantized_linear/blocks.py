@@ -17,7 +17,12 @@ _LEVEL_BIAS = tl.constexpr(128)  # added to a codebook's levels, so that they ar
 
 @triton.jit
 def load_block(data: Pointer, rows: Block, block: Block, LAYOUT: Constants) -> tl.tuple:
-    """A block's words: `bits` of codes, then those of its one or two groups' entries, and any super-block's."""
+    return load_codes(data, rows, block, LAYOUT) + load_entries(data, rows, block, LAYOUT, False)
+
+
+@triton.jit
+def load_codes(data: Pointer, rows: Block, block: Block, LAYOUT: Constants) -> tl.tuple:
+    """The first `bits` of a block's words."""
     row = data.to(tl.pointer_type(tl.uint32)) + rows * LAYOUT.words
     codes = (row + block * LAYOUT.low_bits)[:, None]
     words: tl.tuple = ()
@@ -29,10 +34,24 @@ def load_block(data: Pointer, rows: Block, block: Block, LAYOUT: Constants) -> t
     HIGH_BITS: tl.constexpr = LAYOUT.bits - LAYOUT.low_bits
     for i in tl.static_range(HIGH_BITS):
         words += (tl.load(row + (LAYOUT.high + i + block * HIGH_BITS)),)
+    return words
 
+
+@triton.jit
+def load_entries(
+    data: Pointer, rows: Block, block: Block, LAYOUT: Constants, WHOLE_WORDS: tl.constexpr
+) -> tl.tuple:
+    """The rest of its words: the entries of its one or two groups, and then any super-block's.
+
+    WHOLE_WORDS is for a loop that Triton pipelines, which it cannot do with a narrower load.
+    """
+    row = data.to(tl.pointer_type(tl.uint32)) + rows * LAYOUT.words
     BYTES: tl.constexpr = LAYOUT.entry_bytes * (2 if LAYOUT.group == 16 else 1)
     entry = block if LAYOUT.group == 16 else (block.to(tl.uint32) // (LAYOUT.group // 32)).to(tl.int32)
-    if BYTES < 4:
+    words: tl.tuple = ()
+    if BYTES < 4 and WHOLE_WORDS:
+        words += (tl.load(row + (LAYOUT.scales + (entry * BYTES >> 2))) >> (entry * BYTES * 8 & 31),)
+    elif BYTES < 4:
         entries = (row + LAYOUT.scales).to(tl.pointer_type(tl.uint8 if BYTES == 1 else tl.uint16))
         words += (tl.load(entries + entry).to(tl.uint32),)
     for i in tl.static_range(BYTES // 4):
@@ -81,7 +100,7 @@ def qparams(words: tl.tuple, HALF: tl.constexpr, LAYOUT: Constants) -> tl.tuple:
 
 @triton.jit
 def nibbles(words: tl.tuple, INDEX: tl.constexpr, LAYOUT: Constants) -> Block:
-    """For up to 4 bits: the codes of quad INDEX in the low nibbles, and of quad INDEX + 4 in the high ones."""
+    """For up to 4 bits: quad INDEX in the low nibbles, and quad INDEX + 4 in the high ones."""
     if LAYOUT.bits == 4:
         return words[INDEX]
     else:

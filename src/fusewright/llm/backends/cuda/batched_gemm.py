@@ -16,8 +16,9 @@ from torch import Tensor
 from fusewright.llm.models.weights import MLP, Linear
 from fusewright.ops.common.activations import glu
 from fusewright.ops.quantized_linear import QuantizedWeight
-from fusewright.ops.quantized_linear.blocks import dequantize8, load_block
+from fusewright.ops.quantized_linear.blocks import dequantize8, dequantize_pairs, load_codes, load_entries
 from fusewright.ops.quantized_linear.format import DENSE, Layout
+from fusewright.ops.quantized_linear.packed import halves
 from fusewright.runtime.language import (
     Block,
     Constants,
@@ -142,10 +143,10 @@ def batched_gemm_kernel(
     first, last = split * NUM_STEPS // split_k, (split + 1) * NUM_STEPS // split_k
     for step in tl.range(first, last, num_stages=TILE.num_stages):
         x_tile = tl.trans(_load_dense(x, tl.program_id(0), M, step, K, TILE.block_m, TILE.block_k))
-        acc = dot(_load_weight(w, pid_n, N, step, K, LAYOUT, TILE).to(x_tile.dtype), x_tile, acc)
+        acc = dot(_load_weight(w, pid_n, N, step, K, LAYOUT, x_tile.dtype, TILE), x_tile, acc)
         if GATED:
-            up_tile = _load_weight(weights[1], pid_n, N, step, K, UP_LAYOUT, TILE)
-            acc_up = dot(up_tile.to(x_tile.dtype), x_tile, acc_up)
+            up_tile = _load_weight(weights[1], pid_n, N, step, K, UP_LAYOUT, x_tile.dtype, TILE)
+            acc_up = dot(up_tile, x_tile, acc_up)
 
     if biases[0] is not None:
         acc += tl.load(bias + n, mask=n < N)[:, None]
@@ -176,7 +177,14 @@ def _load_dense(
 
 @triton.jit
 def _load_weight(
-    w: Pointer, block: Scalar, N: Scalar, step: Scalar, K: tl.constexpr, LAYOUT: Constants, TILE: Constants
+    w: Pointer,
+    block: Scalar,
+    N: Scalar,
+    step: Scalar,
+    K: tl.constexpr,
+    LAYOUT: Constants,
+    DTYPE: tl.constexpr,
+    TILE: Constants,
 ) -> Block:
     """`[block_n, block_k]`. Past K a quantised tile repeats finite values, which meet the zeros of x."""
     if LAYOUT.bits == 0:
@@ -185,7 +193,13 @@ def _load_weight(
         PER_ROW: tl.constexpr = TILE.block_k // 32
         thread = tl.arange(0, TILE.block_n * PER_ROW)
         rows = tl.minimum(block.to(tl.int64) * TILE.block_n + thread // PER_ROW, N - 1)
-        words = load_block(w, rows, tl.minimum(thread % PER_ROW + step * PER_ROW, (K - 1) // 32), LAYOUT)
-        even = tl.join(dequantize8(words, 0, LAYOUT), dequantize8(words, 2, LAYOUT))
-        odd = tl.join(dequantize8(words, 1, LAYOUT), dequantize8(words, 3, LAYOUT))
-        return tl.join(even, odd).permute(0, 2, 3, 1).reshape(TILE.block_n, TILE.block_k)
+        blocks = tl.minimum(thread % PER_ROW + step * PER_ROW, (K - 1) // 32)
+        words = load_codes(w, rows, blocks, LAYOUT) + load_entries(w, rows, blocks, LAYOUT, True)
+        if DTYPE == tl.float32:
+            even = tl.join(dequantize8(words, 0, LAYOUT), dequantize8(words, 2, LAYOUT))
+            odd = tl.join(dequantize8(words, 1, LAYOUT), dequantize8(words, 3, LAYOUT))
+            tile = tl.join(even, odd).permute(0, 2, 3, 1)
+        else:
+            low, high = dequantize_pairs(words, 0, LAYOUT, DTYPE), dequantize_pairs(words, 1, LAYOUT, DTYPE)
+            tile = halves(tl.join(low, high).permute(0, 2, 1), DTYPE)
+        return tile.reshape(TILE.block_n, TILE.block_k)

@@ -30,11 +30,12 @@ BUCKETS = (64, 128, 256)  # in rows
 MAX_ITEMS = 4
 
 
-def buckets(runner: TorchRunner, plan: PrefillPlan) -> Sequence[int]:
-    """A model has none unless its weights are dense and 16-bit, and every step is a launch planned here."""
+def buckets(runner: TorchRunner) -> Sequence[int]:
+    """A model has none unless its activations are 16-bit, and every step is a launch planned here."""
     spec = runner.model.spec
     is_gated = any(mixer.output_gate for mixer in spec.attentions.values())
-    return () if spec.recurrent_layers or spec.per_layer_size or is_gated or not plan.max_short else BUCKETS
+    is_wide = runner.dtype.itemsize > 2
+    return () if spec.recurrent_layers or spec.per_layer_size or is_gated or is_wide else BUCKETS
 
 
 def bucket_for(items: Sequence[WorkItem], buckets: Sequence[int]) -> int | None:

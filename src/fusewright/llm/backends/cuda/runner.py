@@ -56,7 +56,7 @@ class CudaRunner(TorchRunner):
         self.max_prefill_tokens = 8192 if total_memory >= 2**35 else 2048
         self._prefill_plan = PrefillPlan(self)
         self._compiled_prefills: set[object] = set()
-        self._prefill_buckets = prefill_graph.buckets(self, self._prefill_plan)
+        self._prefill_buckets = prefill_graph.buckets(self)
         self._prefill_graphs: dict[int, PrefillGraph] = {}
         self._rows, self._ring = RowTable(self), sampler.new_ring(self.max_batch, self.device)
         self._buffers: dict[int, Buffers] = {}
