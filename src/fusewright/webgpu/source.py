@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import jinja2
 
+from fusewright.ops.quantized_linear.format import CODEBOOKS, SCALE_BITS
+
 
 class Binding(NamedTuple):
     number: int
@@ -19,12 +21,14 @@ class Binding(NamedTuple):
 
 @functools.cache
 def _templates() -> jinja2.Environment:
-    return jinja2.Environment(
+    templates = jinja2.Environment(
         loader=jinja2.PackageLoader("fusewright.webgpu", "shaders"),
         line_statement_prefix="#",
         undefined=jinja2.StrictUndefined,
         keep_trailing_newline=True,
     )
+    templates.globals.update(CODEBOOKS=CODEBOOKS, SCALE_BITS=SCALE_BITS)
+    return templates
 
 
 def render(

@@ -9,6 +9,7 @@
 const CHUNKS = {{ (WIDTH + CHUNK - 1) // CHUNK }};
 
 fn run(group: i32, tid: i32) {
+    w_prepare();
     let token = (group * THREADS + tid) / CHUNKS;
     let c = (group * THREADS + tid) % CHUNKS;
     let id = {{ "ids_load(token)" if "ids" in tensors else "p.first_row + token" }};

@@ -32,6 +32,9 @@ accs{{ i // 4 }}.{{ "xyzw"[i % 4] }}
 {{ bind("out%d" % j) }}
 
 fn gemv{{ j }}(first_row: i32, first_col: i32, tid: i32) {
+#for wi in range(NUM_WEIGHTS)
+    w{{ j }}{{ wi }}_prepare();
+#endfor
 #for v in range(VECTORS)
     var accs{{ v }} = vec4f();
 #endfor

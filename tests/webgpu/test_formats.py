@@ -1,0 +1,51 @@
+"""The shaders decode every quantised format as PyTorch does."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from quantized_formats import FORMATS, random_weight
+
+import fusewright as fw
+from fusewright.ops.quantized_linear.format import Layout
+from fusewright.webgpu.ops.embeddings import look_up
+from fusewright.webgpu.ops.gemm import Projection
+
+pytestmark = [pytest.mark.webgpu, pytest.mark.slow]
+
+
+def upload(engine, weight):
+    raw = weight.data.numpy().view("uint8").reshape(-1)
+    return engine.upload(tuple(weight.shape), Layout.of(weight.format, weight.width), raw)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_dequantising(name):
+    """Where it can, a row ends inside a block and inside a group."""
+    engine, weight = fw.webgpu.ComputeEngine(), random_weight(name, 5, 512 if FORMATS[name].nested else 300)
+    look_up(engine, None, upload(engine, weight), out := engine.empty(tuple(weight.shape)))
+    exact = fw.dequantize(weight)
+    rounds = weight.format.offsets or weight.format.zero_points  # a multiply-add may be fused, or not
+    np.testing.assert_allclose(out.numpy(), exact, rtol=0, atol=rounds * 2e-7 * float(exact.abs().max()))
+
+
+@pytest.mark.parametrize(
+    ("names", "rows", "width"),
+    [
+        (("Q4_K", "Q6_K", "IQ4_XS"), 1, 4352),
+        (("Q2_K", "Q3_K", "IQ2_XS"), 1, 256),
+        (("fp8-block", "awq-16", "MXFP4"), 1, 301),
+        (("IQ4_NL", "fp8", "w8a16-asymmetric"), 3, 72),
+    ],
+)
+def test_one_gemv_over_several_formats(each_engine, names, rows, width):
+    generator = torch.Generator().manual_seed(0)
+    x, norm = torch.randn(rows, width, generator=generator), torch.randn(width, generator=generator)
+    weights = [random_weight(name, 21 + 7 * i, width) for i, name in enumerate(names)]
+    projections = [Projection(upload(each_engine, weight)) for weight in weights]
+    with each_engine.watched() as shaders:
+        outs = each_engine.project(each_engine.tensor(x), projections, norm=(each_engine.tensor(norm), 1e-6))
+    assert shaders == ["gemv"]
+    for out, weight in zip(outs, weights, strict=True):
+        exact = F.rms_norm(x.double(), (width,), norm.double(), 1e-6) @ fw.dequantize(weight).double().T
+        np.testing.assert_allclose(out.numpy(), exact, rtol=0, atol=2e-6 * float(exact.abs().max()))
