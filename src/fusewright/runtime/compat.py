@@ -174,6 +174,18 @@ CPU_FLASH_ATTENTION = _attention_kernels("_scaled_dot_product_flash_attention_fo
 CUDNN_ATTENTION = _attention_kernels("_scaled_dot_product_cudnn_attention")
 
 
+# FBGEMM's GEMM of float32 activations and float16 weights, for x86. Without it, weights are held in float32.
+
+_prepack_float16 = _private("torch:ops.quantized.linear_prepack_fp16.default")
+_linear_float16 = _private("torch:ops.quantized.linear_dynamic_fp16.default")
+# `prepack(weight, bias)` and `linear(x, packed)`
+FLOAT16_GEMM = None if None in (_prepack_float16, _linear_float16) else (_prepack_float16, _linear_float16)
+
+
+def has_float16_gemm() -> bool:
+    return FLOAT16_GEMM is not None and torch.backends.quantized.engine in ("x86", "fbgemm")
+
+
 # The environment, which is CPython's own
 
 

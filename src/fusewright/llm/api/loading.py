@@ -59,7 +59,8 @@ def load(
             those of its weights that already have the wanted device and dtype.
         device: `cpu`, `cuda`, `cuda:N`, `webgpu`, or `auto`: CUDA if Triton works there, else a hardware
             WebGPU adapter, else PyTorch.
-        dtype: `auto` is the checkpoint's own on a GPU, and float32 on a CPU.
+        dtype: `auto` is the checkpoint's own on a GPU. On a CPU it is float32, beside which 16-bit and
+            quantised matrices may be held in float16.
         quantize: "int8" or "int4", to quantise the matrices while loading.
         max_context: the most tokens of a prompt and its completion. None is the model's own limit.
         tokenizer: a transformers tokenizer, or the name or folder of one, in place of the checkpoint's.
@@ -111,10 +112,11 @@ def load(
         chosen = requested_dtype or _auto_dtype(weights.stored_dtype, target, checkpoint.family)
         if not uses_kernels("load", target, chosen) and device == "auto" and requested_backend() == "auto":
             _warn_of_reference_path(target)
-        model = TorchDeviceModel(weights, target, chosen, share=checkpoint.in_memory)
+        place = functools.partial(TorchDeviceModel, device=target, dtype=chosen, may_narrow=dtype == "auto")
+        model = place(weights, share=checkpoint.in_memory)
         if draft is not None:
             draft_weights = HostWeights(draft.spec, draft.family, draft.open_tensors())
-            draft = TorchDeviceModel(draft_weights, target, chosen, share=draft.in_memory)
+            draft = place(draft_weights, share=draft.in_memory)
         settings = replace(
             settings, speculation=speculation.Speculation(speculate in ("lookup", "auto"), draft)
         )

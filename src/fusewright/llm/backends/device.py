@@ -1,10 +1,12 @@
 """A model on a device, and the choice of the back end that runs it."""
 
 import hashlib
+import os
 from typing import Any, Protocol
 
 import torch
 
+from fusewright.llm.backends.reference.prepack import Prepacker
 from fusewright.llm.backends.reference.runner import ReferenceRunner
 from fusewright.llm.engine.runner import ModelRunner
 from fusewright.llm.loader import memory
@@ -33,12 +35,16 @@ class DeviceModel(Protocol):
 
 
 class TorchDeviceModel:
-    """Weights in PyTorch tensors, which the CUDA and the reference back end can both run."""
+    """Weights in PyTorch tensors, for the CUDA and the reference back end."""
 
     def __init__(
-        self, weights: HostWeights, device: torch.device, dtype: torch.dtype, *, share: bool
-    ) -> None:
-        """With `share`, tensors that are already on `device` in `dtype` are not copied."""
+        self, weights: HostWeights, device: torch.device, dtype: torch.dtype, *, share: bool,
+        may_narrow: bool = False,
+    ) -> None:  # fmt: skip
+        """With `share`, tensors that are already on `device` in `dtype` are not copied.
+
+        On a CPU, matrices that are not shared are prepacked. See `Prepacker` for `may_narrow`.
+        """
 
         def new_bytes(t: Any) -> int:
             if isinstance(t, LazyQuantized):
@@ -50,12 +56,21 @@ class TorchDeviceModel:
                 return t.pack(device)
             return t.detach().to(device, dtype, copy=new_bytes(t) > 0).contiguous()
 
-        memory.require(sum(map(new_bytes, weights.tensors.values())), device, "the weights")
-        with memory.oom_as_memory_error(device, "loading the weights"):
-            self.weights = weights.to_model(move)
+        def load_as_stored() -> Model:
+            memory.require(sum(map(new_bytes, weights.tensors.values())), device, "the weights")
+            return weights.to_model(move)
+
         self._shared = [
             t.detach() for t in weights.tensors.values() if not new_bytes(t) and t.is_contiguous()
         ]
+        prepacker = Prepacker(weights, dtype, may_narrow=may_narrow)
+        with memory.oom_as_memory_error(device, "loading the weights"):
+            if device.type != "cpu" or any(t.ndim == 2 for t in self._shared) or prepacker.keeps_packed():
+                self.weights = self._reference_weights = load_as_stored()
+            else:
+                self.weights = self._reference_weights = prepacker.load(move)
+                if os.environ.get("TRITON_INTERPRET"):  # the kernels may run too, and need their own layout
+                    self.weights = load_as_stored()
         self._samples = [t.view(-1)[t.numel() // 2 :][:FINGERPRINT_ELEMENTS] for t in self._shared]
         self.device, self.dtype, self.max_context = device, dtype, weights.spec.max_positions
 
@@ -64,7 +79,7 @@ class TorchDeviceModel:
 
     def new_runner(self, backend: str, max_context: int, cache_bytes: int | None) -> ModelRunner:
         if backend == "reference":
-            return ReferenceRunner(self.weights, max_context, cache_bytes)
+            return ReferenceRunner(self._reference_weights, max_context, cache_bytes)
         from fusewright.llm.backends.cuda.runner import CudaRunner  # imports Triton
 
         return CudaRunner(self.weights, max_context, cache_bytes)

@@ -1,10 +1,13 @@
 """The projections as PyTorch GEMMs and our row-wise ops. On a GPU the GEMMs are cuBLAS's."""
 
-from typing import Any
+import math
+from collections.abc import Sequence
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusewright.llm.backends.reference import cpu_gemm
 from fusewright.llm.models.spec import Activation
 from fusewright.llm.models.weights import MLP, Linear, Mixer, Model, OutputLinear, PerLayerMLP, RMSNorm
 from fusewright.ops.quantized_linear import QuantizedWeight, quantized_linear
@@ -18,18 +21,17 @@ class TorchProjections:
         self.model = model
 
     def norm_inputs(self, x: Tensor, mixer: Mixer) -> tuple[Tensor, ...]:
-        x = apply_norm(x, mixer.norm)
-        return tuple(apply_linear(x, linear) for linear in mixer.inputs)
+        return _apply_linears(apply_norm(x, mixer.norm), mixer.inputs)
 
     def norm_gate_up(self, x: Tensor, mlp: MLP) -> Tensor:
-        x = apply_norm(x, mlp.norm)
-        return _glu(apply_linear(x, mlp.gate), apply_linear(x, mlp.up), mlp.activation)
+        gate, up = _apply_linears(apply_norm(x, mlp.norm), (mlp.gate, mlp.up))
+        return _glu(gate, up, mlp.activation)
 
     def gate_per_layer(self, x: Tensor, inputs: Tensor, mlp: PerLayerMLP) -> Tensor:
         return _glu(apply_linear(x, mlp.gate), inputs[:, mlp.layer_index], mlp.activation)
 
     def add_linear(self, residual: Tensor, x: Tensor, linear: OutputLinear) -> Tensor:
-        if linear.is_plain and isinstance(linear.weight, Tensor):
+        if linear.is_plain and isinstance(linear.weight, Tensor) and not (x.is_cpu and x.itemsize == 4):
             if linear.bias is not None:
                 residual += linear.bias
             return residual.addmm_(x, linear.weight.T)
@@ -52,12 +54,29 @@ class TorchProjections:
 
 
 def apply_norm(x: Tensor, norm: RMSNorm) -> Tensor:
-    return rms_norm(x, upcast(norm.weight) + norm.offset if norm.offset else norm.weight, norm.eps)
+    weight = upcast(norm.weight) + norm.offset if norm.offset else norm.weight
+    # Finishing one row's statistics in Python saves a CPU 1 ms in a step of 30 layers.
+    if x.is_cpu and x.dtype == torch.float32 and x.numel() == weight.numel():
+        return (x * weight).div_(math.sqrt(float(torch.linalg.vector_norm(x)) ** 2 / x.numel() + norm.eps))
+    return rms_norm(x, weight, norm.eps)
 
 
 def apply_linear(x: Tensor, linear: Linear) -> Tensor:
-    gemm: Any = quantized_linear if isinstance(linear.weight, QuantizedWeight) else F.linear
-    return gemm(x, linear.weight, linear.bias)
+    if isinstance(weight := linear.weight, cpu_gemm.StackedMatrix):
+        return _add_bias(weight.gemm(x), linear)
+    if isinstance(weight, QuantizedWeight):
+        return quantized_linear(x, weight, linear.bias)
+    return (cpu_gemm.linear if x.is_cpu else F.linear)(x, weight, linear.bias)
+
+
+def _apply_linears(x: Tensor, linears: Sequence[Linear]) -> tuple[Tensor, ...]:
+    if isinstance(stacked := linears[0].weight, cpu_gemm.StackedMatrix):
+        return tuple(map(_add_bias, stacked.gemm(x).split_with_sizes(stacked.sizes, 1), linears))
+    return tuple(apply_linear(x, linear) for linear in linears)
+
+
+def _add_bias(y: Tensor, linear: Linear) -> Tensor:
+    return y if linear.bias is None else y.add_(linear.bias)
 
 
 def _glu(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:

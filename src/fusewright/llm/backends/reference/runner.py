@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from fusewright.llm.backends.reference import mtp, sampler
+from fusewright.llm.backends.reference.cpu_gemm import StackedMatrix
 from fusewright.llm.backends.reference.steps import TorchProjections, TorchSteps
 from fusewright.llm.backends.reference.verify import VerifySteps
 from fusewright.llm.backends.torch_runner import TorchRunner
@@ -46,12 +47,14 @@ class ReferenceRunner(TorchRunner):
         return mtp.draft(self, items)
 
     def step_cost(self, rows: int, drafts: int) -> float:
-        """Relative to one token. The lines are fitted to SmolLM2 on two cores of an AMD EPYC."""
+        """Relative to one token. The lines are fitted to SmolLM2-135M on an AMD EPYC."""
         if (num_tokens := rows + drafts) == 1:
             return 1.0
-        if isinstance(self.model.layers[0].mlp.gate.weight, QuantizedWeight):  # dequantising dominates
-            return 1.2 + 0.02 * num_tokens
-        return 0.5 + 0.5 * num_tokens if self.dtype.itemsize == 2 else 2.0 + 0.06 * num_tokens
+        if isinstance(weight := self.model.layers[0].mlp.gate.weight, QuantizedWeight):
+            return 1.2 + 0.02 * num_tokens  # dequantising dominates
+        if isinstance(weight, StackedMatrix) and weight.is_float16:
+            return 0.95 + 0.1 * num_tokens
+        return 0.5 + 0.5 * num_tokens if self.dtype.itemsize == 2 else 1.5 + 0.09 * num_tokens
 
     def warmup(self, max_batch: int, *, verify: bool = False) -> None:
         """There is nothing to compile."""

@@ -1,5 +1,6 @@
 """The forward pass in plain PyTorch and our row-wise ops. The CUDA back end's prefill builds on it."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -13,11 +14,11 @@ from fusewright.llm.backends.reference.projections import TorchProjections, appl
 from fusewright.llm.backends.torch_runner import TorchRunner
 from fusewright.llm.engine.runner import WorkItem
 from fusewright.llm.models.forward import forward
+from fusewright.llm.models.spec import RopeSpec
 from fusewright.llm.models.weights import Attention, GatedDelta, PerLayerEmbedding, ShortConv, Weight
 from fusewright.ops.linear_cross_entropy import linear_cross_entropy
 from fusewright.ops.quantized_linear import QuantizedWeight, dequantize_rows
 from fusewright.ops.rms_norm import rms_norm
-from fusewright.ops.rope import rope
 from fusewright.runtime.layout import cdiv
 
 LOGITS_CHUNK = 128  # rows of logits that exist on the device at once
@@ -98,40 +99,53 @@ class TorchSteps:
         return recurrent.short_conv(self.runner.allocator, self.items, bcx, layer)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, attention: Attention) -> Tensor:
-        spec, norm, outputs = attention.spec, attention.norm, []
-        q, k, v = (split_heads(x, spec.head_dim) for x in (q, k, v))
+        """It makes few calls to PyTorch, as their overhead is much of a small model's step on a CPU."""
+        spec, norm = attention.spec, attention.norm
+        q, k, v = (x.view(x.shape[0], -1, spec.head_dim) for x in (q, k, v))
         q, gate = (q[:, ::2], q[:, 1::2]) if spec.output_gate else (q, None)
         if spec.qk_norm:
             q = apply_norm(q, replace(norm, weight=attention.q_norm))
             k = apply_norm(k, replace(norm, weight=attention.k_norm))
         if spec.v_norm:
             v = rms_norm(v, None, norm.eps)
-        q, k = rope(q, k, *self.cos_sin[spec.rope])
+        heads, (cos, sin) = torch.cat((q, k, v), 1), self._rotations[spec.rope]
+        rotary = heads[:, : -spec.num_kv_heads, : spec.rope.rotary_dim]
+        torch.addcmul(rotary * cos, rotary.roll(spec.rope.rotary_dim // 2, 2), sin, out=rotary)
         if spec.query_growth:
-            intervals = (self.positions[:, None] // spec.query_growth_interval).float()
-            q *= 1 + spec.query_growth * intervals.log1p()
-        parts = zip(
-            self.items, q.split(self.lengths, 2), torch.cat((k, v)).split(self.lengths, 2), strict=True
-        )
-        for item, queries, new_kv in parts:
-            first = max(item.start + 1 - spec.window, 0)
-            keys, values = self._append_and_gather(item, attention.cache_index, new_kv, first).split(1)
-            mask = None
-            if item.count > 1:
-                key_positions = torch.arange(first, item.end, device=q.device)
-                query_positions = key_positions[item.start - first :, None]
-                mask = (key_positions <= query_positions) & (key_positions > query_positions - spec.window)
-            outputs.append(
-                F.scaled_dot_product_attention(queries, keys, values, mask, scale=spec.scale, enable_gqa=True)
-            )
-        out = torch.cat(outputs, 2)
-        return (out if gate is None else out * gate.sigmoid())[0].transpose(0, 1).flatten(1)
+            intervals = (self.positions[:, None, None] // spec.query_growth_interval).float()
+            heads[:, : spec.num_heads] *= 1 + spec.query_growth * intervals.log1p()
+        parts = zip(self.items, heads.split_with_sizes(self.lengths), strict=True)
+        out = _cat([self._attend_item(item, part, attention) for item, part in parts], 0)
+        return out if gate is None else out * gate.sigmoid().flatten(1)
+
+    @functools.cached_property
+    def _rotations(self) -> dict[RopeSpec, tuple[Tensor, Tensor]]:
+        """cos and sin as `[tokens, 1, rotary_dim]`. The sine has the sign of `rotate_half`."""
+        rotations = {}
+        for spec, (cos, sin) in self.cos_sin.items():
+            first, second = sin.transpose(0, 1).chunk(2, 2)
+            rotations[spec] = cos.transpose(0, 1), torch.cat((-first, second), 2)
+        return rotations
+
+    def _attend_item(self, item: WorkItem, heads: Tensor, attention: Attention) -> Tensor:
+        """`heads` is `[tokens, heads, head_dim]`: those of q, then of k, then of v."""
+        spec, first = attention.spec, max(item.start + 1 - attention.spec.window, 0)
+        q, new_kv = heads.transpose(0, 1).split_with_sizes((spec.num_heads, 2 * spec.num_kv_heads))
+        k, v = self._append_and_gather(item, attention.cache_index, new_kv, first).chunk(2)
+        if item.count == 1:  # as rows, the queries of a KV head read its cache once
+            rows = q.view(1, spec.num_kv_heads, -1, spec.head_dim)
+            return F.scaled_dot_product_attention(rows, k, v, scale=spec.scale).reshape(1, -1)
+        key_positions = torch.arange(first, item.end, device=q.device)
+        query_positions = key_positions[item.start - first :, None]
+        mask = (key_positions <= query_positions) & (key_positions > query_positions - spec.window)
+        out = F.scaled_dot_product_attention(q[None], k, v, mask, scale=spec.scale, enable_gqa=True)
+        return out.transpose(1, 2).reshape(item.count, -1)
 
     def _look_up(self, table: Weight, scale: float) -> Tensor:
         if isinstance(table, QuantizedWeight):
             rows = dequantize_rows(table, self.tokens, self.runner.dtype)
         else:
-            rows = F.embedding(self.tokens, table)
+            rows = F.embedding(self.tokens, table).to(self.runner.dtype)
         return rows if scale == 1 else rows.mul_(scale)
 
     def _append_and_gather(self, item: WorkItem, layer_index: int, new_kv: Tensor, first: int) -> Tensor:
@@ -143,9 +157,10 @@ class TorchSteps:
             assert page is not None
             view, end = kv.layer_view(page.data, layer_index), min(item.end, base + size)
             if (start := max(item.start, base)) < end:
-                view[:, :, start - base : end - base] = new_kv[:, :, start - item.start : end - item.start]
-            parts.append(view[:, :, max(first - base, 0) : end - base])
-        return parts[0] if len(parts) == 1 else torch.cat(parts, 2)
+                new = _positions(new_kv.unflatten(0, (2, -1)), start - item.start, end - item.start)
+                _positions(view, start - base, end - base).copy_(new)
+            parts.append(_positions(view, max(first - base, 0), end - base))
+        return _cat(parts, 2)
 
     def _logprobs(self, hidden: Tensor, next_tokens: list[int]) -> Tensor:
         """NaN where the logits are not finite. The logits exist only a chunk at a time, if at all."""
@@ -159,6 +174,14 @@ class TorchSteps:
         return -torch.cat(
             [F.cross_entropy(self.projections.norm_logits(x), y, reduction="none") for x, y in chunks]
         )
+
+
+def _positions(kv: Tensor, start: int, end: int) -> Tensor:
+    return kv if end - start == kv.shape[2] else kv.narrow(2, start, end - start)
+
+
+def _cat(parts: list[Tensor], dim: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
 
 
 def split_heads(x: Tensor, head_dim: int) -> Tensor:
