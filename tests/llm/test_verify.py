@@ -18,8 +18,8 @@ gpu = pytest.mark.gpu
 
 VERIFYING = ("expand_kernel", "verify_attention_kernel", "accept_kernel")
 MIXERS = {
-    "qwen3_5": ("gated_delta_verify_kernel", "commit_kernel"),
-    "lfm2": ("short_conv_verify_kernel", "commit_kernel"),
+    "qwen3_5": ("delta_verify_kernel", "commit_delta_kernel"),
+    "lfm2": ("short_conv_verify_kernel", "commit_conv_kernel"),
     "mistral": (),
 }
 

@@ -103,7 +103,7 @@ def prepare_chunk(
 
     products = tl.where(i >= j, dot(queries, tl.trans(keys), None, C.precision), 0.0).to(OPERAND)
     gram = dot(keys, tl.trans(keys), None, C.precision) * beta[:, None]
-    inverse = invert_unit_lower(tl.where(i > j, gram, 0.0).to(OPERAND), C)
+    inverse = _invert(tl.where(i > j, gram, 0.0).to(OPERAND), C)
     spans = (high[:, None] - high[None, :]) + (low[:, None] - low[None, :])
     weights = tl.exp(tl.where(i >= j, spans, float("-inf"))) * (beta * C.k_dim**-0.5)[None, :]
     tl.store(matrices, dot(products, inverse, None, C.precision) * weights)
@@ -158,7 +158,7 @@ def scan_chunks(
 
 
 @triton.jit
-def invert_unit_lower(lower: Block, C: Constants) -> Block:
+def _invert(lower: Block, C: Constants) -> Block:
     """`(I + lower)⁻¹`, from the inverses of diagonal blocks that double in size.
 
     Each of those has entries of at most 4. The shorter product (I − L)(I + L²)(I + L⁴)… has terms of 1e17

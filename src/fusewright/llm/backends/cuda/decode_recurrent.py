@@ -42,15 +42,19 @@ class Delta(NamedTuple):
     block: int  # the larger of the two, padded
     eps: float
 
+    @staticmethod
+    def of(layer: GatedDelta) -> "Delta":
+        spec = layer.spec
+        dims = (spec.k_head_dim, spec.v_head_dim)
+        return Delta(
+            spec.num_k_heads, spec.num_v_heads, *dims, next_power_of_2(max(dims)), layer.out_norm.eps
+        )
+
 
 def gated_delta(
     rows: RowTable | TokenTable, inputs: tuple[Tensor, ...], layer: GatedDelta, out: Tensor, use_pdl: bool
 ) -> None:
-    spec = layer.spec
-    dims = (spec.k_head_dim, spec.v_head_dim)
-    config = Delta._make(
-        (spec.num_k_heads, spec.num_v_heads, *dims, next_power_of_2(max(dims)), layer.out_norm.eps)
-    )
+    spec, config = layer.spec, Delta.of(layer)
     num_warps = clamp(config.block**2 // 2048, 1, 4)  # with more, only one CTA fits an SM
     grid = (spec.num_v_heads, len(out))
     launch = _launcher(gated_delta_step_kernel, grid, rows, layer, use_pdl, C=config, num_warps=num_warps)

@@ -19,7 +19,7 @@ class VerifySteps(DecodeSteps):
         super().__init__(rows, buffers, has_long_row)
         self._is_one_request, max_requests = is_one_request, 1 if is_one_request else buffers.rows
         self._recurrent = {
-            spec: RecurrentLayers(spec, rows, buffers, max_requests, self.target)
+            spec: RecurrentLayers(spec, rows, buffers, max_requests, self.use_pdl)
             for spec in self.runner.model.spec.recurrent_layers.values()
         }
 
@@ -35,7 +35,7 @@ class VerifySteps(DecodeSteps):
 
     def gated_delta(self, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor, layer: GatedDelta) -> Tensor:
         out = self.buffers.get("mixed", layer.spec.v_size)
-        self._recurrent[layer.spec].gated_delta((qkv, z, b, a), layer, out)
+        self._recurrent[layer.spec].gated_delta(qkv, z, b, a, layer, out)
         return out
 
     def short_conv(self, bcx: Tensor, layer: ShortConv) -> Tensor:
