@@ -1,12 +1,13 @@
 """Speculative decoding gives the tokens of plain decoding, whatever is drafted, in fewer steps."""
 
 import copy
+from itertools import product
 
 import pytest
 import torch
 from answers import REWRITING, send
 from drafts import SAMPLED, make_drafts_free, use_oracle
-from fake_runner import FakeDrafter, FakeRunner, drain, request
+from fake_runner import FakeDrafter, FakeRunner, drain, next_token, request
 from models import FAMILIES, SMALLEST, build, byte_tokenizer, live_pages, token_ids
 from support import SMOLLM
 
@@ -175,3 +176,27 @@ def test_the_command_copies_text_in_few_steps(run):
     )
     assert drafted_text == plain_text and "northern hills" in plain_text
     assert "tokens a step" in report and "tokens a step" not in plain_report
+
+
+@pytest.mark.parametrize("end", ["stop", "abort", "evict"])
+def test_a_chat_keeps_only_a_state_that_a_verifying_step_has_stored(end):
+    """The runner checks every state that it reads, while its ring has room for three."""
+    for count, wrong_every in product(range(1, 12), (3, 99)):
+        runner = FakeRunner(state_pages=1)
+        scheduler = Scheduler(
+            runner, runner.pool, 1, speculator=Speculator([FakeDrafter(wrong_every)], runner)
+        )
+        first = request([1, 2], 30, keeps_pages=True, message_ends=(1,))
+        table, tokens = first.pages, first.tokens
+        if end == "stop":
+            first.stop_checker = lambda _, tokens=tokens, count=count: len(tokens) == 2 + count
+        scheduler.add(first)
+        for _ in range(0 if end == "stop" else count):
+            scheduler.step()
+        if end == "abort":
+            scheduler.abort(first)
+        elif end == "evict":  # for the sake of another scheduler
+            scheduler._reuse.evict()
+        drain(scheduler)
+        (second,) = drain(scheduler, request([*tokens, 3], 4, keeps_pages=True, pages=table))
+        assert second.error is None and second.output_tokens[0] == next_token([*tokens, 3])

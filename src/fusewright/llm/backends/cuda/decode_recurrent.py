@@ -11,8 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusewright.llm.backends.cuda import row_table
-from fusewright.llm.backends.cuda.row_table import RowTable
-from fusewright.llm.backends.cuda.token_table import TokenTable
+from fusewright.llm.backends.cuda.row_table import Rows
 from fusewright.llm.models.weights import GatedDelta, ShortConv
 from fusewright.runtime.language import (
     Block,
@@ -52,7 +51,7 @@ class Delta(NamedTuple):
 
 
 def gated_delta(
-    rows: RowTable | TokenTable, inputs: tuple[Tensor, ...], layer: GatedDelta, out: Tensor, use_pdl: bool
+    rows: Rows, inputs: tuple[Tensor, ...], layer: GatedDelta, out: Tensor, use_pdl: bool
 ) -> None:
     spec, config = layer.spec, Delta.of(layer)
     num_warps = clamp(config.block**2 // 2048, 1, 4)  # with more, only one CTA fits an SM
@@ -61,16 +60,14 @@ def gated_delta(
     launch(*inputs, layer.conv, layer.a_log, layer.dt_bias, layer.out_norm.weight, rows.table, out)
 
 
-def short_conv(
-    rows: RowTable | TokenTable, bcx: Tensor, layer: ShortConv, out: Tensor, use_pdl: bool
-) -> None:
+def short_conv(rows: Rows, bcx: Tensor, layer: ShortConv, out: Tensor, use_pdl: bool) -> None:
     grid = (cdiv(layer.spec.conv_channels, CONV_BLOCK.value), len(out))
     launch = _launcher(short_conv_step_kernel, grid, rows, layer, use_pdl)
     launch(bcx, layer.conv, layer.conv_bias, rows.table, out)
 
 
 def _launcher(
-    kernel: object, grid: tuple[int, int], rows: RowTable | TokenTable, layer: GatedDelta | ShortConv,
+    kernel: object, grid: tuple[int, int], rows: Rows, layer: GatedDelta | ShortConv,
     use_pdl: bool, **more: object,
 ) -> Launch:  # fmt: skip
     return Launch(
