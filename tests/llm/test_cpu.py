@@ -97,17 +97,20 @@ def test_quantised_matrices_are_unpacked_once(quantised, dtype, share, tolerance
     assert llm.weight_bytes == pytest.approx(share * float32_bytes(model), rel=0.06)
 
 
-@pytest.mark.parametrize("reason", ["asked", "memory"])
-def test_they_can_stay_packed(quantised, reason, monkeypatch, caplog):
+@pytest.mark.parametrize("reason", ["asked", "memory", "container"])
+def test_they_can_stay_packed(quantised, reason, monkeypatch, caplog, tmp_path):
     file, model = quantised
     if reason == "asked":
         monkeypatch.setenv("FUSEWRIGHT_KEEP_PACKED", "1")
+    elif reason == "container":
+        monkeypatch.setattr(prepack, "CGROUP_LIMIT", tmp_path / "memory.max")
+        prepack.CGROUP_LIMIT.write_text(f"{float32_bytes(model) // 2}\n")
     else:
         monkeypatch.setattr(memory, "available", lambda _: float32_bytes(model) // 2)
     with caplog.at_level(logging.WARNING, "fusewright"):
         llm = fw.load(file, device="cpu")
     assert llm.weight_bytes < 1.15 * file.stat().st_size
-    assert ("stay packed" in caplog.text) == (reason == "memory")
+    assert ("stay packed" in caplog.text) == (reason != "asked")
     monkeypatch.undo()
     assert error(llm, model) < 1e-4
 
