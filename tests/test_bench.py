@@ -3,12 +3,16 @@
 import json
 import re
 import sys
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
+from gguf_models import find_tool
+from models import byte_tokenizer
 from support import GPU, ROOT
 
-from fusewright.bench import hyper_connections, machine, sweep, timing
+from fusewright.bench import hyper_connections, machine, quantized, shapes, sweep, timing
 from fusewright.cli import bench
 from fusewright.ops import specs
 from fusewright.runtime.spec import Random
@@ -25,6 +29,7 @@ assert os.environ["VLLM_NO_USAGE_STATS"] == "1" and os.environ["VLLM_HOST_IP"] =
 class LLM:
     def __init__(self, model, **options):
         assert os.path.exists(model + "/config.json") and options["max_num_seqs"] == 2
+        assert options.get("load_format") == "dummy" or options["speculative_config"] == {"method": "ngram"}
         self.llm_engine = types.SimpleNamespace(engine_core=types.SimpleNamespace(shutdown=print))
 
     def generate(self, prompts, params, use_tqdm):
@@ -51,17 +56,20 @@ def test_bench_times_each_scenario_against_its_baselines(name, run, monkeypatch)
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     monkeypatch.setattr(timing, "REPEATS", 1)
     monkeypatch.setattr(hyper_connections, "NUM_MODULES", 2)
+    monkeypatch.setitem(shapes.SHAPES, "smollm2-135m", quantized.SMALL)
     code, out, err = run("bench", name, "--device", "cpu", "--json")
     assert code == 0, err
     results = json.loads(out)["results"]
     assert results and all(r["name"] == name and min([r["ours"], *r["rivals"].values()]) > 0 for r in results)
-    assert name in ("batching", "models", "quantized") or all(r["rivals"] for r in results)
-    assert name == "attention" or all(r["rivals"]["eager"] > 0 for r in results if r["rivals"])
+    if name == "quantized":
+        assert sum("unquantised" in r["rivals"] for r in results) == len(quantized.FORMATS)
+    elif name not in ("batching", "models", "verification"):
+        assert all(r["rivals"] and (name == "attention" or "eager" in r["rivals"]) for r in results)
     assert name != "sweep" or {r["case"].split()[0] for r in results} == set(specs())
 
 
 def test_no_job_times_a_generator_with_wrong_logits(monkeypatch):
-    from fusewright.bench import decode, results, shapes
+    from fusewright.bench import decode, results
 
     monkeypatch.setattr(decode.LLM, "logits", lambda self, ids, prefill: torch.zeros(len(ids), 101))
     bench = decode.Bench("tiny", shapes.TINY["tiny-llama"], torch.float32, torch.device("cpu"), False)
@@ -175,7 +183,7 @@ def test_plot_asks_for_matplotlib_before_it_measures(run, monkeypatch):
 
 
 def test_vllm_gets_the_same_calls_in_a_process_of_its_own(tmp_path, monkeypatch):
-    from fusewright.bench import shapes, vllm_baseline
+    from fusewright.bench import vllm_baseline
     from fusewright.bench.calls import Call
 
     (executor := tmp_path / "vllm" / "v1" / "executor").mkdir(parents=True)
@@ -190,3 +198,52 @@ def test_vllm_gets_the_same_calls_in_a_process_of_its_own(tmp_path, monkeypatch)
         vllm_baseline.time_cases(
             sys.executable, "tiny", model, {"case": [calls[0]._replace(new_tokens=[4, 99])]}
         )
+    model.save_pretrained(folder := tmp_path / "real")
+    cases = {"case": [Call([[1, 2], [3]], [4, 99], end_tokens=[0])]}
+    rates = vllm_baseline.time_answers(sys.executable, str(folder), model.dtype, cases, {"method": "ngram"})
+    assert rates.version == "fake" and rates.rates["case"] > 0
+
+
+@pytest.mark.llama_cpp
+@pytest.mark.parametrize(("family", "width", "tied"), [("qwen2", 256, True), ("llama", 192, False)])
+def test_llama_cpp_runs_the_random_files_but_not_on_a_device_that_it_lacks(tmp_path, family, width, tied):
+    from fusewright.bench import decode, gguf_files, llama_cpp_baseline
+
+    settings = shapes.shape(family, width, 256, 2, width // 64, 1, 300, tie_word_embeddings=tied)
+    model = shapes.random_model(settings, torch.float32, "cpu")
+    gguf_files.write_random(file := tmp_path / "model.gguf", model, "Q4_K_M")
+    program = find_tool("llama-tokenize").with_name(llama_cpp_baseline.PROGRAM)
+    arguments = str(program), file, decode.Case("", prompt=8, new=3, rows=2)
+    timing = llama_cpp_baseline.time_case(*arguments, "none")
+    assert timing.rate > 0 and timing.version
+    with pytest.raises(ValueError, match="CUDA99"):
+        llama_cpp_baseline.time_case(*arguments, "CUDA99")
+
+
+def test_speculation_times_each_task_and_the_draft_model(run, tmp_path):
+    from fusewright.bench.speculation import PROMPTS
+
+    model = shapes.random_model(shapes.shape("llama", 32, 48, 1, 2, 1, 260), torch.float32, "cpu")
+    for part in (model, byte_tokenizer()):
+        part.save_pretrained(folder := tmp_path / "tiny")
+    code, out, err = run(
+        "bench", "speculation", "--model", folder, "--draft", folder, "--device", "cpu", "--json"
+    )
+    assert code == 0, err
+    results = json.loads(out)["results"]
+    assert [r["case"] for r in results[:4]] == [f"tiny, {kind}" for kind in PROMPTS] and len(results) == 7
+    assert all(r["rivals"]["plain"] > 0 and re.search(r"(\d) of \1 answers", r["note"]) for r in results)
+    assert {len(set(prompts)) for prompts in PROMPTS.values()} == {12}
+    assert "are for `bench speculation`" in run("bench", "decode", "--model", folder)[2]
+
+
+def test_a_speculative_answer_may_differ_only_at_a_tie():
+    from fusewright.bench.calls import check_same_answer
+    from fusewright.bench.results import Mismatch
+
+    plain = SimpleNamespace(logits=lambda ids, prefill: {(7, 0): torch.tensor([[0, 5, 4.9, 2]])}[tuple(ids)])
+    check = partial(check_same_answer, "case", plain, [7], [0, 1, 1])
+    assert check([0, 1, 1]) and not check([0, 2, 3])
+    for got, cause in [([0, 3, 1], "token 1 is 3.0 short"), ([0, 1], "2 tokens, not 3")]:
+        with pytest.raises(Mismatch, match=cause):
+            check(got)

@@ -9,6 +9,9 @@ import torch
 from fusewright.bench import timing
 from fusewright.bench.results import Mismatch
 from fusewright.llm import LLM, Completion
+from fusewright.llm.engine.reuse import common_length
+
+TIE = 1.0  # logits that lie closer than this may change places with the order of 16-bit sums
 
 
 class Call(NamedTuple):
@@ -17,6 +20,7 @@ class Call(NamedTuple):
     prompts: list[list[int]]
     new_tokens: list[int]  # for each prompt
     logprobs: int | None = None
+    end_tokens: Sequence[int] = ()  # with any, `new_tokens` are upper limits
 
 
 def time_batches(llm: LLM, calls: Sequence[Call], device: torch.device) -> float:
@@ -38,6 +42,20 @@ def time_calls(run: Callable[[Call], list[Completion]], calls: Sequence[Call], d
         return elapsed
 
     return median([seconds(call) for call in calls])
+
+
+def check_same_answer(label: str, plain: LLM, prompt: list[int], expected: list[int], got: list[int]) -> bool:
+    """Whether a speculative greedy answer is `plain`'s. They may part only between two tokens that tie."""
+    if got == expected:
+        return True
+    common = common_length(expected, got)
+    if common == min(len(expected), len(got)):
+        raise Mismatch(f"{label} is wrong: it gave {len(got)} tokens, not {len(expected)}")
+    ids = prompt + expected[:common]
+    logits = plain.logits(ids, prefill=len(ids))[-1]
+    if not (gap := logits[expected[common]] - logits[got[common]]) < TIE:
+        raise Mismatch(f"{label} is wrong: the logit of new token {common} is {gap:.1f} short of the best")
+    return False
 
 
 def median(seconds: Sequence[float]) -> float:

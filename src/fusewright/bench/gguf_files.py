@@ -37,13 +37,24 @@ def random_blocks(ggml_type: str, rows: int, width: int, seed: int = 0) -> np.nd
     return raw.reshape(rows, -1)
 
 
-def q4_k_m(name: str, layers: int) -> str:
-    """The type that llama.cpp's Q4_K_M gives a matrix of a model with a tied embedding."""
-    if not (match := re.match(r"blk\.(\d+)\.(\w+)", name)):
-        return "Q6_K"
-    i, eighth = int(match[1]), layers // 8
-    favoured = i < eighth or i >= 7 * layers // 8 or (i - eighth) % 3 == 2
-    return "Q6_K" if favoured and match[2] in ("attn_v", "ffn_down") else "Q4_K"
+def q4_k_m(name: str, config: Any) -> str:
+    """The type that llama.cpp's Q4_K_M gives a matrix."""
+    if match := re.match(r"blk\.(\d+)\.(\w+)", name):
+        i, layers = int(match[1]), config.num_hidden_layers
+        favoured = i < layers // 8 or i >= 7 * layers // 8 or (i - layers // 8) % 3 == 2
+        is_wide = favoured and match[2] in ("attn_v", "ffn_down")
+    else:
+        is_wide = config.tie_word_embeddings or name == "output.weight"
+    if (config.intermediate_size if "ffn_down" in name else config.hidden_size) % 256:
+        return "Q8_0" if is_wide else "Q5_0"
+    return "Q6_K" if is_wide else "Q4_K"
+
+
+def write_random(path: Path, model: Any, mixture: str) -> None:
+    """A file of Q4_K_M, or of a single type, that llama.cpp runs too. It has no tokenizer."""
+    config = model.config
+    no_tokenizer = {"tokenizer.ggml.model": "none", f"{config.model_type}.vocab_size": config.vocab_size}
+    write(path, model, lambda name: q4_k_m(name, config) if mixture == "Q4_K_M" else mixture, no_tokenizer)
 
 
 def write(

@@ -1,16 +1,16 @@
-"""Timing the generator on quantised weights. Its GGUF files hold random blocks."""
+"""Timing the generator on quantised weights, beside llama.cpp. The GGUF files hold random blocks."""
 
 import tempfile
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from fusewright.bench import gguf_files
-from fusewright.bench.decode import BATCH, PROMPT, SHORT, Case, throughput
+from fusewright.bench import gguf_files, llama_cpp_baseline
+from fusewright.bench.decode import BATCH, BRIEF, GREEDY, PROMPT, SHORT, Case, throughput
 from fusewright.bench.results import Job, Mismatch, Result
 from fusewright.bench.shapes import SHAPES, random_model, shape
 from fusewright.llm import LLM, load
@@ -18,55 +18,98 @@ from fusewright.runtime.backend import backend
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.devices import WEBGPU, find_device
 
-NAME, MODEL = "quantized", "qwen2.5-1.5b"
-SMALL = shape("qwen2", 256, 512, 2, 4, 2, 1024)  # for a CPU, or a software adapter
-TARGETS = {"Q8_0": 950, "int8": 950, "Q4_K_M": 1120, "int4": 1120}
+NAME, MODEL, TINY_MODEL = "quantized", "qwen2.5-1.5b", "a tiny model"
+SMALL = shape("qwen2", 256, 512, 2, 4, 2, 1024)
+
+UNQUANTIZED = "unquantised"
+GGUF_FORMATS = ("Q8_0", "Q4_K_M")
+FORMATS = (*GGUF_FORMATS, "int8", "int4")
+
+# For each model, its formats and its cases. Where it runs unquantised too, that is the others' baseline.
+Plan = dict[str, tuple[Sequence[str], Sequence[Case]]]
+CUDA_PLAN: Plan = {
+    MODEL: (FORMATS, [GREEDY, SHORT, BATCH, PROMPT]),
+    "llama-3.1-8b": (["Q4_K_M", "int4"], [GREEDY, BATCH]),
+    # Like a quantised model, a small one is bound more by its launches than by its bytes.
+    "qwen3-0.6b": ([UNQUANTIZED], BRIEF[:1]),
+    "smollm2-135m": ([UNQUANTIZED], BRIEF[:1]),
+}
+WEBGPU_PLAN: Plan = {MODEL: (GGUF_FORMATS, [SHORT]), "llama-3.1-8b": ([UNQUANTIZED, "Q4_K_M"], [GREEDY])}
+CPU_PLAN: Plan = {"smollm2-135m": ([UNQUANTIZED, *FORMATS], [replace(SHORT, prompt=16, new=16)])}
+SOFTWARE_ADAPTER_PLAN: Plan = {TINY_MODEL: (GGUF_FORMATS, [replace(SHORT, prompt=8, new=8)])}
+IN_LLAMA_CPP = (GREEDY, BATCH)
+
+TARGETS = {"Q8_0": 950, "int8": 950, "Q4_K_M": 1120, "int4": 1120}  # of MODEL, decode only
 WEBGPU_TARGETS = {"Q4_K_M": 500}
 MEMORY_OVER_FILE = 1.15
 
 
 def jobs(dtype: torch.dtype, device: Any, baselines: bool) -> list[Job]:
     """`device` may be a WebGPU engine."""
-    formats = TARGETS if isinstance(device, torch.device) else ("Q8_0", "Q4_K_M")
-    return [Job(f"decode {format}", partial(_time, format, dtype, device)) for format in formats]
-
-
-def _time(format: str, dtype: torch.dtype, device: Any) -> Iterator[Result]:
-    on_webgpu = not isinstance(device, torch.device)
-    full = not device.adapter.is_software if on_webgpu else device.type == "cuda"
-    torch_device = find_device(Checks("bench")) if on_webgpu else device
-    settings, label = (SHAPES[MODEL], f"{MODEL}, {format}") if full else (SMALL, f"a tiny model, {format}")
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        source, quantize = random_model(settings, dtype, torch_device), format if "int" in format else None
-        if quantize is None:
-            type_of = partial(gguf_files.q4_k_m, layers=settings["num_hidden_layers"])
-            model, source = source, Path(folder) / "model.gguf"
-            gguf_files.write(source, model, type_of if "K" in format else lambda _: format)
-            del model
-        llm = load(source, device=WEBGPU if on_webgpu else device, dtype=dtype, quantize=quantize)
-        _verify(label, llm, load(source, device=torch_device, dtype="float32", quantize=quantize))
-        file_size = source.stat().st_size if isinstance(source, Path) else None
-        del source
-
-    targets = (WEBGPU_TARGETS if on_webgpu else TARGETS) if full else {}
-    cases: list[Case] = (
-        [SHORT, *[BATCH, PROMPT] * (not on_webgpu)] if full else [replace(SHORT, prompt=8, new=8)]
-    )
-    for case in cases:
-        target = targets.get(format) if case == SHORT else None
-        yield Result(
-            NAME, f"{label}, {case.label}", "tokens/s", throughput(llm, case, torch_device), target=target
+    if isinstance(device, torch.device):
+        bench, plan = (
+            QuantizedBench(dtype, device, baselines),
+            CUDA_PLAN if device.type == "cuda" else CPU_PLAN,
         )
-    limit = None if file_size is None else MEMORY_OVER_FILE * file_size / 2**20
-    note = "" if file_size is None else f"the file has {file_size / 2**20:,.0f}"
-    yield Result(NAME, f"{label}, weights", "MiB", llm.weight_bytes / 2**20, target=limit, note=note)
+    else:
+        bench = QuantizedBench(dtype, find_device(Checks("bench")), baselines, on_webgpu=True)
+        plan = SOFTWARE_ADAPTER_PLAN if device.adapter.is_software else WEBGPU_PLAN
+    return [
+        Job(f"{model} {format}", partial(bench.run, model, format, cases))
+        for model, (formats, cases) in plan.items()
+        for format in formats
+    ]
 
 
-def _verify(label: str, llm: LLM, float32_llm: LLM) -> None:
-    """Against plain PyTorch in float32 on the same weights. Rounding to 16 bits costs about 2%."""
+@dataclass
+class QuantizedBench:
+    dtype: torch.dtype
+    device: torch.device  # on WebGPU, where PyTorch makes the weights and the logits to check against
+    baselines: bool
+    on_webgpu: bool = False
+    unquantized_rates: dict[tuple[str, str], float] = field(default_factory=dict)  # by model and case
+
+    def run(self, model: str, format: str, cases: Sequence[Case]) -> Iterator[Result]:
+        label = f"{model}, {format}"
+        targets = {} if model != MODEL else WEBGPU_TARGETS if self.on_webgpu else TARGETS
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            file = Path(folder) / "model.gguf" if format in GGUF_FORMATS else None
+            llm = self._load(model, format, file)
+            for case in cases:
+                rate, rivals, note = throughput(llm, case, self.device), {}, ""
+                if format == UNQUANTIZED:
+                    self.unquantized_rates[model, case.label] = rate
+                elif unquantized := self.unquantized_rates.get((model, case.label)):
+                    rivals[UNQUANTIZED] = unquantized
+                is_comparable = self.baselines and case in IN_LLAMA_CPP and not self.on_webgpu
+                if file and is_comparable and (theirs := llama_cpp_baseline.measure(file, case, self.device)):
+                    rivals["llama.cpp"], note = theirs.rate, f"llama.cpp {theirs.version}"
+                target = targets.get(format) if case == SHORT else None
+                yield Result(NAME, f"{label}, {case.label}", "tokens/s", rate, rivals, None, target, note)
+            file_mib = file.stat().st_size / 2**20 if file else 0
+        limit = MEMORY_OVER_FILE * file_mib if file and targets else None
+        note = f"the file has {file_mib:,.0f}" if file else ""
+        yield Result(NAME, f"{label}, weights", "MiB", llm.weight_bytes / 2**20, target=limit, note=note)
+
+    def _load(self, model: str, format: str, file: Path | None) -> LLM:
+        source = random_model(SMALL if model == TINY_MODEL else SHAPES[model], self.dtype, self.device)
+        if file is not None:
+            gguf_files.write_random(file, source, format)
+            source = file
+        quantize = None if file or format == UNQUANTIZED else format
+        llm = load(
+            source, device=WEBGPU if self.on_webgpu else self.device, dtype=self.dtype, quantize=quantize
+        )
+        wide = self.dtype if format == UNQUANTIZED else torch.float32  # which costs packed weights no memory
+        verify(f"{model}, {format}", llm, load(source, device=self.device, dtype=wide, quantize=quantize))
+        return llm
+
+
+def verify(label: str, llm: LLM, reference: LLM) -> None:
+    """Against plain PyTorch on the same weights. Rounding to 16 bits costs about 2%."""
     ids = torch.randint(llm.config.vocabulary, (24,), generator=torch.Generator().manual_seed(0)).tolist()
     with backend("reference"):
-        exact = float32_llm.logits(ids, prefill=len(ids))
+        exact = reference.logits(ids, prefill=len(ids))
     errors = (llm.logits(ids, prefill=20) - exact).norm(dim=1) / exact.norm(dim=1)
     if not errors.max() < 0.08:
         raise Mismatch(f"{label} is wrong: its logits are off by {errors.max():.1%}")

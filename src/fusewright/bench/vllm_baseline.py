@@ -7,9 +7,9 @@ import subprocess
 import sys
 import tempfile
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import transformers
@@ -17,9 +17,13 @@ import transformers
 from fusewright.bench.calls import Call, median
 from fusewright.bench.decode import Bench
 from fusewright.llm.backends.torch_runner import MAX_BATCH
+from fusewright.llm.loader.files import Files
 
 VARIABLE = "FUSEWRIGHT_VLLM_PYTHON"
 CACHE_BYTES = 24 * 2**30  # more than any case needs
+
+Cases = Mapping[str, Sequence[Call]]
+T = TypeVar("T")
 
 
 class Timings(NamedTuple):
@@ -37,26 +41,64 @@ class Timings(NamedTuple):
 NO_TIMINGS = Timings("", {})
 
 
-def measure(bench: Bench, cases: Mapping[str, Sequence[Call]]) -> Timings:
+class Rates(NamedTuple):
+    version: str
+    rates: dict[str, float]  # tokens per second, by case
+
+
+def measure(bench: Bench, cases: Cases) -> Timings:
+    if not bench.baselines or bench.device.type != "cuda":
+        return NO_TIMINGS
+    return _if_installed(time_cases, bench.name, bench.model, cases) or NO_TIMINGS
+
+
+def measure_answers(source: str, dtype: torch.dtype, cases: Cases, speculation: Any) -> Rates | None:
+    return _if_installed(time_answers, source, dtype, cases, speculation)
+
+
+def _if_installed(run: Callable[..., T], *arguments: Any) -> T | None:
     """Under the interpreter that the variable names, or else this one if it has vLLM."""
     python = os.environ.get(VARIABLE) or (sys.executable if importlib.util.find_spec("vllm") else None)
-    if python is None or not bench.baselines or bench.device.type != "cuda":
-        return NO_TIMINGS
     try:
-        return time_cases(python, bench.name, bench.model, cases)
+        return None if python is None else run(python, *arguments)
     except ValueError as error:
         warnings.warn(str(error), stacklevel=1)
-        return NO_TIMINGS
+        return None
 
 
-def time_cases(python: str, name: str, model: Any, cases: Mapping[str, Sequence[Call]]) -> Timings:
+def time_cases(python: str, name: str, model: Any, cases: Cases) -> Timings:
     """On vLLM's own random weights of the model's shape."""
+    config, engine = _config(model)
+    with tempfile.TemporaryDirectory() as path:
+        (Path(path) / name).mkdir()
+        (Path(path) / name / "config.json").write_text(json.dumps(config))
+        version, timed = _run(
+            python, Path(path) / name, model.dtype, engine | {"load_format": "dummy"}, cases
+        )
+    return Timings(
+        version, {label: median([seconds for seconds, _ in each]) for label, each in timed.items()}
+    )
+
+
+def time_answers(python: str, source: str, dtype: torch.dtype, cases: Cases, speculation: Any) -> Rates:
+    """On a real model, from a folder or the Hub's cache. Each case's first call also serves as a warm-up."""
+    folder = Files(source).require("config.json").parent
+    engine = {"speculative_config": speculation, "enable_prefix_caching": False}
+    cases = {label: [calls[0], *calls] for label, calls in cases.items()}
+    version, timed = _run(python, folder, dtype, engine, cases)
+    totals = {label: map(sum, zip(*each[1:], strict=True)) for label, each in timed.items()}
+    return Rates(version, {label: tokens / seconds for label, (seconds, tokens) in totals.items()})
+
+
+def _run(
+    python: str, model: Path, dtype: torch.dtype, engine: dict[str, Any], cases: Cases
+) -> tuple[str, dict[str, list[Any]]]:
+    """vLLM's version, and the seconds and tokens of each call."""
     calls = [call for case in cases.values() for call in case]
     longest = max(len(p) + n for call in calls for p, n in zip(call.prompts, call.new_tokens, strict=True))
-    config, engine = _config(model)
-    engine |= {
-        "model": name,  # a relative path, because it is part of the key of vLLM's compilation cache
-        "dtype": str(model.dtype).removeprefix("torch."),
+    engine = engine | {
+        "model": "model",  # a relative path, because it is part of the key of vLLM's compilation cache
+        "dtype": str(dtype).removeprefix("torch."),
         "max_num_seqs": min(max(len(call.prompts) for call in calls), MAX_BATCH),
         "max_model_len": longest,
         "kv_cache_memory_bytes": CACHE_BYTES,
@@ -68,14 +110,13 @@ def time_cases(python: str, name: str, model: Any, cases: Mapping[str, Sequence[
     torch.cuda.empty_cache()
     with tempfile.TemporaryDirectory() as path:
         folder, command = Path(path), [python, "-P", str(Path(__file__).with_name("vllm_worker.py"))]
-        (folder / name).mkdir()
-        (folder / name / "config.json").write_text(json.dumps(config))
+        (folder / "model").symlink_to(model.absolute())
         (folder / "calls.json").write_text(json.dumps(job))
         done = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         if not (folder / "seconds.json").exists():
             raise ValueError(f"vLLM failed under {python}:\n{done.stdout.decode(errors='replace')[-2000:]}")
         result = json.loads((folder / "seconds.json").read_bytes())
-    return Timings(result["version"], {label: median(each) for label, each in result["seconds"].items()})
+    return result["version"], result["cases"]
 
 
 def _config(model: Any) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -1,7 +1,7 @@
 """Times vLLM's offline engine: `python vllm_worker.py`. Its interpreter needs no Fusewright.
 
 calls.json, in the working directory, has the engine's arguments and each case's calls. The seconds that each
-call takes are written to seconds.json.
+call takes, and the tokens that it gives, are written to seconds.json.
 """
 
 import json
@@ -35,23 +35,23 @@ def main(folder: Path) -> None:
 
     job = json.loads((folder / "calls.json").read_bytes())
     # With a fixed KV cache, the utilisation only says how much of the GPU must be free at the start.
-    llm = vllm.LLM(
-        load_format="dummy", skip_tokenizer_init=True, gpu_memory_utilization=0.05, **job["engine"]
-    )
+    llm = vllm.LLM(skip_tokenizer_init=True, gpu_memory_utilization=0.05, **job["engine"])
 
-    def time_call(call: dict[str, Any]) -> float:
+    def time_call(call: dict[str, Any]) -> tuple[float, int]:
         prompts = [{"prompt_token_ids": prompt} for prompt in call["prompts"]]
         common = {"temperature": 0, "ignore_eos": True, "detokenize": False, "logprobs": call["logprobs"]}
+        common["stop_token_ids"] = call["end_tokens"]
         params = [vllm.SamplingParams(max_tokens=count, **common) for count in call["new_tokens"]]
         start = time.perf_counter()
         outputs = llm.generate(prompts, params, use_tqdm=False)
         elapsed = time.perf_counter() - start
-        if [len(output.outputs[0].token_ids) for output in outputs] != call["new_tokens"]:
+        lengths = [len(output.outputs[0].token_ids) for output in outputs]
+        if lengths != call["new_tokens"] and not call["end_tokens"]:
             raise RuntimeError("vLLM generated another number of tokens")
-        return elapsed
+        return elapsed, sum(lengths)
 
-    seconds = {label: list(map(time_call, calls)) for label, calls in job["cases"].items()}
-    (folder / "seconds.json").write_text(json.dumps({"version": vllm.__version__, "seconds": seconds}))
+    timed = {label: list(map(time_call, calls)) for label, calls in job["cases"].items()}
+    (folder / "seconds.json").write_text(json.dumps({"version": vllm.__version__, "cases": timed}))
     llm.llm_engine.engine_core.shutdown()
 
 

@@ -37,11 +37,22 @@ def _scenario_jobs(name: str, dtype: torch.dtype, device: Any, baselines: bool) 
 
 
 # What `bench` times beyond single ops and the generator.
-SCENARIOS = ("attention", "batching", "hyper_connections", "models", "pinn", "quantized", "sweep", "training")
+SCENARIOS = (
+    "attention",
+    "batching",
+    "hyper_connections",
+    "models",
+    "pinn",
+    "quantized",
+    "sweep",
+    "training",
+    "verification",
+)
+NAMED_ONLY = ("serve", "speculation")  # they need a download
 
 
 def _known_names() -> list[str]:
-    return list(dict.fromkeys(["decode", *specs(), *SCENARIOS, "serve"]))
+    return list(dict.fromkeys(["decode", *specs(), *SCENARIOS, *NAMED_ONLY]))
 
 
 def _known_webgpu_names() -> list[str]:
@@ -56,6 +67,8 @@ def bench(args: argparse.Namespace) -> int:
         return 0
     if args.cases:
         raise ValueError("--case chooses among stored results, so it needs --from")
+    if (args.model or args.draft) and "speculation" not in args.names:
+        raise ValueError("--model and --draft are for `bench speculation`; for other sizes, see --shape")
     return _measure(args)
 
 
@@ -125,12 +138,16 @@ def _jobs(
             jobs.append(
                 Job(spec.label(workload.shape), partial(time_op, spec, workload, dtype, device, baselines))
             )
-    if "serve" in args.names:  # only when it is named, as it needs an extra and a download
+    if args.shape is not None and names[0] in NAMED_ONLY:
+        raise ValueError(f"{names[0]} has no --shape")
+    if "serve" in args.names:
         from fusewright.bench import serve
 
-        if args.shape is not None:
-            raise ValueError("serve has no --shape")
         jobs += serve.jobs(dtype, device, args.tokenizer)
+    if "speculation" in args.names:
+        from fusewright.bench import speculation
+
+        jobs += speculation.jobs(dtype, device, baselines, args.model, args.draft)
     for name in names:
         if name in SCENARIOS and args.shape is None:
             jobs += _scenario_jobs(name, dtype, device, baselines)

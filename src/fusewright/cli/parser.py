@@ -107,6 +107,9 @@ def _add_bench(commands: Any) -> None:
     add("--case", dest="cases", action="append", metavar="PATTERN", help=help_text)
     add("--no-rivals", dest="baselines", action="store_false", help="time only our own code")
     add("--tokenizer", metavar="SOURCE", help="for serve: a Hub name or folder, in place of Qwen2.5's")
+    help_text = "for speculation: a Hub name or folder, in place of SmolLM2-1.7B-Instruct"
+    add("--model", metavar="SOURCE", help=help_text)
+    add("--draft", metavar="SOURCE", help="for speculation: a smaller model with the same vocabulary")
 
 
 def _add_device_argument(parser: argparse.ArgumentParser) -> None:
