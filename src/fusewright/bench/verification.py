@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fusewright.bench.calls import check_same_answer
+from fusewright.bench.mtp_head import add_mtp_head
 from fusewright.bench.results import Job, Mismatch, Result
 from fusewright.bench.shapes import SHAPES, TINY, random_model
 from fusewright.llm import LLM, load
@@ -41,8 +42,9 @@ CASES = (
     Case("qwen2.5-1.5b", drafts=15),
     Case("qwen3.5-4b"),
     Case("llama-3.1-8b", quantize="int4"),
+    Case("qwen3.5-4b", drafts=3, speculate="mtp"),
 )
-CPU_CASES = (Case("tiny-qwen3.5"),)
+CPU_CASES = (Case("tiny-qwen3.5"), Case("tiny-qwen3.5", drafts=3, speculate="mtp"))
 
 
 def jobs(dtype: torch.dtype, device: torch.device, baselines: bool) -> list[Job]:
@@ -52,6 +54,8 @@ def jobs(dtype: torch.dtype, device: torch.device, baselines: bool) -> list[Job]
 
 def _compare(case: Case, dtype: torch.dtype, device: torch.device) -> Iterator[Result]:
     model = random_model((SHAPES | TINY)[case.model], dtype, device)
+    if case.speculate == "mtp":
+        add_mtp_head(model)
     load_model = partial(load, model, device=device, dtype=dtype, quantize=case.quantize)
     plain = StepTimer(load_model(), 0)
     speculative = StepTimer(load_model(speculate=case.speculate), case.drafts, case.speculate == "mtp")
