@@ -92,16 +92,17 @@ class QuantizedBench:
         yield Result(NAME, f"{label}, weights", "MiB", llm.weight_bytes / 2**20, target=limit, note=note)
 
     def _load(self, model: str, format: str, file: Path | None) -> LLM:
-        source = random_model(SMALL if model == TINY_MODEL else SHAPES[model], self.dtype, self.device)
+        """On a CPU, float32 stands for the default: a 16-bit checkpoint, loaded with no `dtype`."""
+        is_default = self.device.type == "cpu" and self.dtype == torch.float32
+        stored, dtype = (torch.bfloat16, "auto") if is_default else (self.dtype, self.dtype)
+        source = random_model(SMALL if model == TINY_MODEL else SHAPES[model], stored, self.device)
         if file is not None:
             gguf_files.write_random(file, source, format)
             source = file
-        quantize = None if file or format == UNQUANTIZED else format
-        llm = load(
-            source, device=WEBGPU if self.on_webgpu else self.device, dtype=self.dtype, quantize=quantize
-        )
+        load_source = partial(load, source, quantize=None if file or format == UNQUANTIZED else format)
+        llm = load_source(device=WEBGPU if self.on_webgpu else self.device, dtype=dtype)
         wide = self.dtype if format == UNQUANTIZED else torch.float32  # which costs packed weights no memory
-        verify(f"{model}, {format}", llm, load(source, device=self.device, dtype=wide, quantize=quantize))
+        verify(f"{model}, {format}", llm, load_source(device=self.device, dtype=wide))
         return llm
 
 

@@ -20,7 +20,7 @@ from fusewright.llm.engine.runner import Batch, PendingOutput
 from fusewright.llm.engine.speculation import Drafter, DraftJob
 
 NAME = "verification"
-PROMPT_TOKENS = 128
+PROMPT_TOKENS, NEW_TOKENS, CPU_NEW_TOKENS = 128, 256, 32
 HEAD_START_BYTES = 2**30  # the GPU reads them while the host launches what is timed
 
 
@@ -116,7 +116,7 @@ class StepTimer:
 
     def generate(self) -> list[int]:
         self._steps = [_Step()]
-        new = 32 if torch.device(self.llm.device).type == "cpu" else 256
+        new = CPU_NEW_TOKENS if torch.device(self.llm.device).type == "cpu" else NEW_TOKENS
         return self.llm.generate(self.prompt, max_new_tokens=new).token_ids
 
     def loop_time(self) -> float:
