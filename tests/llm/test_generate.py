@@ -202,7 +202,7 @@ def test_a_layer_is_a_handful_of_launches():
 def test_a_bfloat16_batch_picks_the_best_tokens(name, rows):
     model = random_model({**SHAPES[name], "num_hidden_layers": 2, "vocab_size": 5000}, torch.bfloat16, DEVICE)
     prompts = [token_ids(1 + 700 * i % 1500, seed=i) for i in range(rows)]
-    with kernels("linear_kernel" if rows <= 16 else "batched_gemm_kernel"):
+    with kernels("skinny_gemm_kernel" if rows <= 16 else "batched_gemm_kernel"):
         completions = fw.load(model).generate_batch(prompts, max_new_tokens=300)
     model.float()
     for prompt, completion in zip(prompts, completions, strict=True):

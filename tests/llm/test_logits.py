@@ -13,12 +13,7 @@ from fusewright.bench.check import poisoned_outputs
 from fusewright.bench.shapes import SHAPES, random_model, shape
 from fusewright.testing import Difference
 
-DECODE_KERNELS = (
-    "qkv_projection_kernel",
-    "decode_attention_kernel",
-    "gate_up_swiglu_kernel",
-    "linear_kernel",
-)
+DECODE_KERNELS = ("decode_attention_kernel", "gate_up_swiglu_kernel", "linear_kernel")
 OWN_KERNELS = {
     "qwen3_5_text": ["gated_delta_step_kernel"],
     "gemma4_text": ["embed_per_layer_kernel", "add_norm_kernel", "cap_logits_kernel"],
@@ -217,7 +212,7 @@ def test_dependent_launch_changes_no_bit(name, monkeypatch):
             decode, "target_of", lambda _, on=on: dataclasses.replace(target, supports_pdl=on)
         )
         llm = fw.load(model)
-        with kernels(*DECODE_KERNELS):
+        with kernels(*DECODE_KERNELS, "skinny_gemm_kernel"):
             texts = llm.generate(prompts[0], **sampling), llm.generate_batch(prompts, **sampling)
             results.append((llm.logits(prompts[3]), texts))
     assert torch.equal(results[0][0], results[1][0])

@@ -162,6 +162,26 @@ def grouped_tile_position(
 
 
 @triton.jit
+def find_weight(pid_n: Scalar, out_features: tl.tuple, BLOCK_N: tl.constexpr) -> tl.tuple:
+    """In a grid over several weights: which one has tile `pid_n`, and the tile's number within it."""
+    index = 0
+    for i in tl.static_range(len(out_features) - 1):
+        num_tiles = tl.cdiv(out_features[i], BLOCK_N)
+        is_past = (index == i) & (pid_n >= num_tiles)
+        index, pid_n = index + is_past.to(tl.int32), pid_n - tl.where(is_past, num_tiles, 0)
+    return index, pid_n
+
+
+@triton.jit
+def pick(values: tl.tuple, index: Scalar) -> Scalar:
+    """`values[index]`. A branch for each would repeat the kernel's code."""
+    value = values[0]
+    for i in tl.static_range(1, len(values)):
+        value = tl.where(index == i, values[i], value)
+    return value
+
+
+@triton.jit
 def linear_tile(
     x: Pointer, norm_weight: Pointer, w: Pointer, bias: Pointer, residual: Pointer, out: Pointer,
     pid_m: Scalar, pid_n: Scalar, M: Scalar, N: Scalar,

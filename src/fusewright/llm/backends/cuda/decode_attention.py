@@ -134,8 +134,9 @@ def decode_attention_kernel(
     position = tl.load(table + row_table.POSITION).to(tl.int32)
     first, active_splits = _split_range(position, window, num_splits, C)
     if split >= active_splits:
-        prefetch_weight(w_gate, kv_head * num_splits + split, C.num_kv_heads * num_splits, PREFETCH)
-        prefetch_weight(w_up, kv_head * num_splits + split, C.num_kv_heads * num_splits, PREFETCH)
+        if row == 0:
+            prefetch_weight(w_gate, kv_head * num_splits + split, C.num_kv_heads * num_splits, PREFETCH)
+            prefetch_weight(w_up, kv_head * num_splits + split, C.num_kv_heads * num_splits, PREFETCH)
         return
     if position < 0:  # a vacant row
         pdl_wait(C.use_pdl)

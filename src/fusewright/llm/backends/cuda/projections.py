@@ -3,10 +3,12 @@
 | phase   | rows      | dense weights                 | quantised weights                       |
 |---------|-----------|-------------------------------|-----------------------------------------|
 | decode  | 1         | GEMV, with the RMS norm fused | GEMV, with the RMS norm fused           |
-| decode  | 2 to 16   | skinny GEMM                   | skinny GEMM from 3 rows, in 16 bits     |
+| decode  | 2 to 16   | `skinny_gemm`, also fused     | skinny GEMM from 3 rows, in 16 bits     |
 | decode  | 17 to 256 | `batched_gemm`                | `batched_gemm`, which dequantises tiles |
 | prefill | few       | tiled GEMM, in 16 bits        | `quantized_linear`                      |
 | prefill | many      | cuBLAS                        | `quantized_linear`: dequantise, cuBLAS  |
+
+In float32 and on AMD, 2 to 16 dense rows take the split-K GEMM of `ops/common/projection.py`, after a norm.
 """
 
 from collections import defaultdict
@@ -17,14 +19,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusewright.llm.backends.cuda import batched_gemm, elementwise
+from fusewright.llm.backends.cuda import batched_gemm, elementwise, skinny_gemm
 from fusewright.llm.backends.cuda.buffers import Buffers
 from fusewright.llm.backends.cuda.residual import PendingAdd
 from fusewright.llm.backends.reference.projections import TorchProjections
 from fusewright.llm.models.weights import MLP, Linear, Mixer, Model, OutputLinear, PerLayerMLP, RMSNorm
 from fusewright.ops.common import projection
 from fusewright.ops.common.prefetch import CHUNK_BYTES, NO_PREFETCH, L2Prefetch
-from fusewright.ops.common.projection import NO_FUSION, Fusion, Tile, linear_tile, pdl_prologue, tile_position
+from fusewright.ops.common.projection import (
+    NO_FUSION,
+    Fusion,
+    Tile,
+    find_weight,
+    linear_tile,
+    pdl_prologue,
+    pick,
+    tile_position,
+)
 from fusewright.ops.gate_up_swiglu import kernels as gate_up
 from fusewright.ops.qkv_projection import kernels as qkv
 from fusewright.ops.quantized_linear import kernels as quantized
@@ -49,30 +60,28 @@ MIN_PREFETCH_BYTES = 2**24  # of a weight; the CTAs that PDL starts early load m
 
 @triton.jit(do_not_specialize=["M"])
 def linear_kernel(
-    x: Pointer, norm_weight: Pointer, w: Pointer, bias: Pointer, residual: Pointer, out: Pointer,
-    M: Scalar, N: Scalar, FUSION: Constants, K: tl.constexpr, TILE: Constants,
+    x: Pointer, norm_weight: Pointer, weights: tl.tuple, biases: tl.tuple, residual: Pointer, outs: tl.tuple,
+    M: Scalar, out_features: tl.tuple, FUSION: Constants, K: tl.constexpr, TILE: Constants,
 ) -> None:  # fmt: skip
-    """out = rms_norm(x) @ w.T + bias + residual, for contiguous tensors."""
+    """out = rms_norm(x) @ w.T + bias + residual, for contiguous tensors. All have a bias, or none has."""
     pdl_prologue(TILE)
     pid_m, pid_n, strides = 0, tl.program_id(0), (K, 1)
     if TILE.block_m > 16:
-        pid_m, pid_n = tile_position(M, tl.cdiv(N, TILE.block_n), TILE)
-    linear_tile(x, norm_weight, w, bias, residual, out, pid_m, pid_n, M, N, strides, strides, FUSION, K, TILE)
+        pid_m, pid_n = tile_position(M, tl.num_programs(0) // tl.cdiv(M, TILE.block_m), TILE)
+    index, pid_n = find_weight(pid_n, out_features, TILE.block_n)
+    bias = None if biases[0] is None else pick(biases, index)
+    linear_tile(
+        x, norm_weight, pick(weights, index), bias, residual, pick(outs, index), pid_m, pid_n, M,
+        pick(out_features, index), strides, strides, FUSION, K, TILE,
+    )  # fmt: skip
 
 
-def _linear_launcher(M: int, weight: Tensor, tile: Tile, fusion: Fusion = NO_FUSION) -> Launch:
+def _linear_launcher(x: Tensor, weights: Sequence[Tensor], tile: Tile, fusion: Fusion = NO_FUSION) -> Launch:
     """A tile of up to 16 rows must hold them all."""
-    N, K = weight.shape
-    return Launch(
-        linear_kernel,
-        (tile.num_programs(M, N),),
-        weight.device,
-        M=M,
-        N=N,
-        FUSION=fusion,
-        K=K,
-        **tile.options(),
-    )
+    (M, K), out_features = x.shape, tuple(map(len, weights))
+    grid = (tile.num_programs(M, *out_features),)
+    sizes = {"M": M, "out_features": out_features, "K": K}
+    return Launch(linear_kernel, grid, x.device, FUSION=fusion, **sizes, **tile.options())
 
 
 def for_decode(model: Model, buffers: Buffers, target: Target) -> "DecodeProjections":
@@ -127,12 +136,12 @@ class ShortPrefillProjections(TorchProjections):
     def add_linear(self, residual: Tensor, x: Tensor, linear: OutputLinear) -> Tensor:
         weight, bias, is_plain = linear.weight, linear.bias, linear.is_plain
         key = ("linear", weight.shape, bias is None, is_plain)
-        launch = self._cached(key, lambda: _linear_launcher(len(x), weight, self._narrow))
+        launch = self._cached(key, lambda: _linear_launcher(x, [weight], self._narrow))
         if is_plain:
-            launch(x, None, weight, bias, residual, residual)
+            launch(x, None, (weight,), (bias,), residual, (residual,))
             return residual
         pending = PendingAdd(self._buffers.get("sums", 1, len(weight), dtype=torch.float32), linear)
-        launch(x, None, weight, None, None, pending.sums)
+        launch(x, None, (weight,), (None,), None, (pending.sums,))
         add = self._cached(("add", pending.kind), lambda: pending.launcher(None, use_pdl=False))
         add(*pending.arguments(residual, None, None))
         return residual
@@ -156,6 +165,7 @@ class DecodeProjections:
     def __init__(self, model: Model, buffers: Buffers, target: Target) -> None:
         self.model, self.target, self.use_pdl = model, target, target.supports_pdl
         self._buffers, self._rows = buffers, buffers.rows
+        self._is_skinny = skinny_gemm.supports(buffers.rows, buffers.dtype, target)
         self._pending: PendingAdd | None = None
 
     def linears(
@@ -167,16 +177,15 @@ class DecodeProjections:
         weights, biases = zip(*((linear.weight, linear.bias) for linear in linears), strict=True)
         if _any_quantized(linears):
             self._quantized(x, norm, linears, outs, residual, _fusion(norm))
-        elif len(linears) > 1:
-            launch = qkv.launcher(x, weights, fusion=_fusion(norm), use_pdl=self.use_pdl)
-            launch(x, norm and norm.weight, weights, biases, tuple(outs))
+        elif self._is_skinny:
+            skinny_gemm.project(x, norm, linears, outs, residual, _fusion(norm), self.target)
         else:
-            (N, K), has_residual = weights[0].shape, residual is not None
+            N, K, has_residual = sum(map(len, weights)), x.shape[1], residual is not None
             tile = projection.config(
                 self._rows, N, K, x.dtype, self.target, has_residual=has_residual, use_pdl=self.use_pdl
             )
-            launch = _linear_launcher(self._rows, weights[0], tile, _fusion(norm))
-            launch(x, norm and norm.weight, *weights, *biases, residual, *outs)
+            launch = _linear_launcher(x, weights, tile, _fusion(norm))
+            launch(x, norm and norm.weight, weights, biases, residual, tuple(outs))
 
     def norm_inputs(self, x: Tensor, mixer: Mixer) -> tuple[Tensor, ...]:
         self.linears(x, mixer.norm, mixer.inputs, outs := self._buffers.inputs(mixer))
@@ -188,6 +197,8 @@ class DecodeProjections:
         out, fusion = self._buffers.get("activated", gate.weight.shape[0]), _fusion(norm, mlp.activation)
         if _any_quantized((gate, up)):
             self._quantized(x, norm, (gate, up), (out,), None, fusion)
+        elif self._is_skinny:
+            skinny_gemm.project(x, norm, (gate, up), (out,), None, fusion, self.target)
         else:
             prefetch, (down,) = self._prefetch(DOWN_PREFETCH, mlp.down)
             launch = gate_up.launcher(
@@ -232,15 +243,12 @@ class DecodeProjections:
     def _input(
         self, x: Tensor, norm: RMSNorm | None, linears: Sequence[Linear]
     ) -> tuple[Tensor, RMSNorm | None]:
-        """What to project, and the norm if that is left to the projection.
-
-        Tensor cores take their operands from shared memory as they are, so only a GEMV can apply it.
-        """
+        """What to project, and the norm if that is left to the projection."""
         if _any_quantized(linears):
-            is_gemv = not quantized.uses_skinny_gemm(self._rows, x.dtype, list(map(_format, linears)))
+            fuses_norm = not quantized.uses_skinny_gemm(self._rows, x.dtype, list(map(_format, linears)))
         else:
-            is_gemv = projection.uses_gemv(self._rows, x.shape[1], x.dtype)
-        return (x, norm) if is_gemv and self._pending is None else (self._add_norm(x, norm), None)
+            fuses_norm = self._is_skinny or projection.uses_gemv(self._rows, x.shape[1], x.dtype)
+        return (x, norm) if fuses_norm and self._pending is None else (self._add_norm(x, norm), None)
 
     def _add_norm(self, x: Tensor, norm: RMSNorm | None) -> Tensor:
         pending, self._pending = self._pending, None
@@ -255,9 +263,9 @@ class DecodeProjections:
     def _prefetch(
         self, sizes: tuple[int, int], *linears: Linear
     ) -> tuple[L2Prefetch, Sequence[Tensor | None]]:
-        """Quantised weights and batches gain too little by it."""
+        """Quantised weights and large batches gain too little by it."""
         weights = [linear.weight for linear in linears]
-        pays = self._rows == 1 and self.use_pdl and not _any_quantized(linears)
+        pays = (self._rows == 1 or self._is_skinny) and self.use_pdl and not _any_quantized(linears)
         if pays and all(weight.nbytes >= MIN_PREFETCH_BYTES for weight in weights):
             return L2Prefetch.of(weights[0], *sizes), weights
         return NO_PREFETCH, [None] * len(linears)
