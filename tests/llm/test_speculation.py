@@ -125,6 +125,22 @@ def test_lookup(tokens, expected):
     assert (drafter.propose([job])[0] if has_match else []) == expected
 
 
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [
+        ([1, 2, 3, 4, 0], [6, 7]),  # one token has replaced one
+        ([1, 2, 3, 4, 0, 7], [8, 9]),  # or two, and of the sevens the next is meant
+    ],
+)
+def test_lookup_resumes_a_copy_after_an_edit(answer, expected):
+    drafter, tokens = LookupDrafter(), [1, 2, 3, 4, 5, 6, 7, 8, 9, 7, 10]
+    job = DraftJob(drafter.new_state(), request(tokens, 9), 2)
+    for token in answer:
+        job.request.tokens.append(token)
+        drafter.acceptance(job.state, job.request)
+    assert drafter.propose([job]) == [expected]
+
+
 def drafted(wrong_every, rows):
     """How many drafts each step asked for, on pages that would hold them all."""
     drafter, runner = FakeDrafter(wrong_every), FakeRunner(queue_depth=1)

@@ -67,7 +67,7 @@ def test_every_family_with_drafts_that_are_often_or_always_wrong(family):
 @pytest.mark.parametrize("family", ["mistral", "qwen3_5", "gemma4"])
 def test_large_batches_and_long_rows(family):
     model = build({**FAMILIES[family], "max_position_embeddings": 4096})
-    prompts = [token_ids(length, seed=length) for length in (3000, *range(100, 118))]
+    prompts = [token_ids(length, seed=length) for length in (3000, *range(100, 115))]
     options = {"max_new_tokens": 40, "logprobs": 0, "ignore_eos": True}
     for batch in (prompts[:1], prompts[:3], prompts, prompts[1:]):
         assert_as_plain(model, batch, [7], **options)

@@ -1,70 +1,101 @@
-"""Drafts from a request's own prompt and output."""
+"""Drafts from a request's own prompt and output.
+
+The usual source is an earlier occurrence of the last few tokens. But just after an edit those are new, and
+the copy is likely to resume where it broke off, past the tokens that were replaced.
+"""
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from fusewright.llm.engine.request import Request
 from fusewright.llm.engine.speculation import DraftJob
 
-MATCH_LENGTHS = (1, 2, 3, 4, 8, 16)  # in tokens. A match counts as the longest of these that it reaches.
-PRIOR_RATES = (0.2, 0.35, 0.5, 0.65, 0.8, 0.9)  # how often a match of each goes on
-LEARNING_RATE = 0.15
-_CLASSES = [sum(length >= each for each in MATCH_LENGTHS) - 1 for length in range(MATCH_LENGTHS[-1] + 1)]
+# How often a match of each length goes on, before the request has shown otherwise.
+MATCH_RATES = {1: 0.25, 2: 0.45, 3: 0.65, 4: 0.8, 8: 0.88, 16: 0.93}
+# The same for a copy that resumes, by the numbers of tokens that the edit has inserted and removed.
+EDIT_RATES = {(1, 0): 0.2, (1, 1): 0.45, (1, 2): 0.25, (2, 1): 0.3, (2, 2): 0.3}
+LEARNING_RATE = 0.12
+MIN_COPY = 3  # tokens that match
+
+Kind = int | tuple[int, int]  # a key of either table
+_MAX_LENGTH = max(MATCH_RATES)
+_KINDS = {length: max(n for n in MATCH_RATES if n <= length) for length in range(1, _MAX_LENGTH + 1)}
 
 
-class _Match:
-    """The longest earlier occurrence of a request's last few tokens, and how often such matches went on.
+class _Source(NamedTuple):
+    position: int  # of the token that it predicts
+    length: int  # of the match before that
+    kind: Kind
 
-    Every token tests the match before it, drafted or not, so the rates cost no wasted step to learn.
-    """
+
+class _Tracker:
+    """Every token tests the sources before it, drafted or not. So their rates cost no step to learn."""
 
     def __init__(self) -> None:
-        self.text = ""  # a character for each token, so that `str.rfind` does the search
-        self.source, self.length = 0, 0  # the position after the occurrence, and its length
-        self.rates = list(PRIOR_RATES)
+        self.sources: list[_Source] = []  # the likeliest first
+        self._text = ""  # a character for each token, so that `str.find` does the search
+        self._rates: dict[Kind, float] = {**MATCH_RATES, **EDIT_RATES}  # type: ignore[dict-item]
+        self._copy_end = self._edit_start = 0  # where the latest copy broke off, in its source and in itself
 
     def follow(self, tokens: list[int]) -> None:
-        known = len(self.text) or len(tokens) - 1
-        self.text += "".join([chr(token % sys.maxunicode) for token in tokens[len(self.text) :]])
-        for position in range(known, len(tokens)):
-            is_hit = self.length > 0 and tokens[self.source] == tokens[position]
-            if self.length:
-                index = _CLASSES[self.length]
-                self.rates[index] += LEARNING_RATE * (is_hit - self.rates[index])
-            if is_hit:
-                self.source, self.length = self.source + 1, min(self.length + 1, MATCH_LENGTHS[-1])
+        known, rates = len(self._text) or len(tokens) - 1, self._rates
+        self._text += "".join([chr(token % sys.maxunicode) for token in tokens[len(self._text) :]])
+        for end in range(known + 1, len(tokens) + 1):
+            position = length = 0
+            for source in self.sources:
+                is_right = tokens[source.position] == tokens[end - 1]
+                rates[source.kind] += LEARNING_RATE * (is_right - rates[source.kind])
+                if is_right and source.length >= length:
+                    position, length = source.position + 1, min(source.length + 1, _MAX_LENGTH)
+            if length >= MIN_COPY:
+                self.sources = [_Source(position, length, _KINDS[length])]
+                self._copy_end, self._edit_start = position, end
             else:
-                self._search(position + 1)
+                found = [*self._longest_match(end), *self._resumptions(end)]
+                self.sources = sorted(found, key=lambda source: -rates[source.kind])
 
-    def chances(self) -> Iterator[float]:
-        length = self.length
-        while length:
-            yield self.rates[_CLASSES[length]]
-            length = min(length + 1, MATCH_LENGTHS[-1])
+    def acceptance(self) -> Iterator[float]:
+        if self.sources:
+            _, length, kind = self.sources[0]
+            while True:
+                yield self._rates[kind]
+                kind = _KINDS[length := min(length + 1, _MAX_LENGTH)]
 
-    def _search(self, end: int) -> None:
-        self.length = 0
-        for length in MATCH_LENGTHS:
-            if length >= end or (start := self.text.rfind(self.text[end - length : end], 0, end - 1)) < 0:
+    def _longest_match(self, end: int) -> list[_Source]:
+        """Of equally long ones, the next after the latest copy's source, or else the last."""
+        text, found = self._text, []
+        for length in MATCH_RATES:
+            suffix = text[max(end - length, 0) : end]
+            start = text.find(suffix, max(self._copy_end + 1 - length, 0), end - 1) if self._copy_end else -1
+            if start < 0 and (start := text.rfind(suffix, 0, end - 1)) < 0:
                 break
-            self.source, self.length = start + length, length
+            found = [_Source(start + length, length, length)]
+        return found
+
+    def _resumptions(self, end: int) -> Iterator[_Source]:
+        for inserted, removed in EDIT_RATES:
+            if inserted == end - self._edit_start and 0 < self._copy_end < end - removed:
+                yield _Source(self._copy_end + removed, MIN_COPY - 1, (inserted, removed))
 
 
 class LookupDrafter:
-    """Proposes what followed the last few tokens where they came earlier."""
-
     cost = 0.0
 
-    def new_state(self) -> _Match:
-        return _Match()
+    def new_state(self) -> _Tracker:
+        return _Tracker()
 
-    def acceptance(self, state: _Match, request: Request) -> Iterable[float]:
+    def acceptance(self, state: _Tracker, request: Request) -> Iterable[float]:
         state.follow(request.tokens)
-        return state.chances()
+        return state.acceptance()
 
     def propose(self, jobs: Sequence[DraftJob]) -> list[list[int]]:
-        """Where the source reaches the end, the text is a loop."""
-        return [(request.tokens[state.source :][:count] * count)[:count] for state, request, count in jobs]
+        return [_copy(request.tokens, state.sources[0].position, count) for state, request, count in jobs]
 
     def warmup(self, max_batch: int) -> None:
         """There is nothing to compile."""
+
+
+def _copy(tokens: list[int], start: int, count: int) -> list[int]:
+    """If it reaches the end, the text is a loop."""
+    return (tokens[start : start + count] * count)[:count]

@@ -16,7 +16,8 @@ from fusewright.llm.engine.reuse import common_length
 from fusewright.llm.engine.runner import MAX_DRAFTS, StepOutput, Verifier, WorkItem
 
 MIN_CHANCE = 0.03  # a draft that is less likely to be accepted is not considered
-PATIENCE = 6  # tokens; see `Speculator.wants_tokens`
+MAX_REQUESTS = 16  # in a larger batch, looking for drafts would keep the host from queueing steps
+PATIENCE = 8  # tokens; see `Speculator.wants_tokens`
 
 
 class DraftJob(NamedTuple):
@@ -58,7 +59,7 @@ class Speculator:
     def warmup(self, max_batch: int) -> None:
         self._verifier.warmup(max_batch, verify=True)
         for drafter in self.drafters:
-            drafter.warmup(min(max_batch, self._verifier.max_verified // 2))
+            drafter.warmup(min(max_batch, MAX_REQUESTS))
 
     def wants_tokens(self, requests: Sequence[Request]) -> bool:
         """Whether to wait for the steps in flight, since drafts can only follow a token that is known.
@@ -81,7 +82,7 @@ class Speculator:
         return [WorkItem(request, start, 1 + len(request.drafts)) for request, start, _ in items]
 
     def _plan(self, requests: Sequence[Request]) -> dict[Drafter, list[DraftJob]]:
-        if 2 * len(requests) > self._verifier.max_verified:
+        if len(requests) > MAX_REQUESTS:
             return {}
         offers = [offer for request in requests if (offer := self._best_offer(request))]
         plan = defaultdict[Drafter, list[DraftJob]](list)
