@@ -121,8 +121,10 @@ class RowTable:
         host[: len(items), -2], host[: len(items), -1] = inputs
         staged = self.runner.upload(torch.from_numpy(host))
         self.table[:num_rows, : host.shape[1] - 2] = staged[:, :-2]
-        known, sources = staged[:, -2], staged[:, -1]
-        self.tokens[:num_rows] = torch.where(sources < 0, known, self.tokens[sources])
+        tokens = staged[:, -2]
+        if max(inputs.sources) >= 0:
+            tokens = torch.where(staged[:, -1] < 0, tokens, self.tokens[staged[:, -1]])
+        self.tokens[:num_rows] = tokens
 
     def write_masks(self, masks: Masks, rows: Sequence[int]) -> None:
         """Queue the copy, which may wait behind the forward pass. A row that has none may draw any token."""
