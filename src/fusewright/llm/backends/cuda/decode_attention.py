@@ -132,7 +132,7 @@ def decode_attention_kernel(
         )
     table += row.to(tl.int64) * row_stride
     position = tl.load(table + row_table.POSITION).to(tl.int32)
-    first, active_splits = _split_range(position, window, num_splits, C)
+    first, active_splits = split_range(position, window, num_splits, C)
     if split >= active_splits:
         if row == 0:
             prefetch_weight(w_gate, kv_head * num_splits + split, C.num_kv_heads * num_splits, PREFETCH)
@@ -145,10 +145,10 @@ def decode_attention_kernel(
     pages = table + row_table.PAGES + page_group
     head_offset = (layer_offset + kv_head * C.head_dim) * C.page_size
     start = first // C.block_n * C.block_n + split * C.block_n
-    new_slot = _key_pointer(k, pages, head_offset, position, C) + position % C.page_size * C.head_dim
-    first_k, first_v = _load_kv(k, pages, head_offset, start, position, C)
+    new_slot = key_pointer(k, pages, head_offset, position, C) + position % C.page_size * C.head_dim
+    first_k, first_v = load_kv(k, pages, head_offset, start, position, C)
     g, d = tl.arange(0, C.block_g)[:, None], tl.arange(0, C.block_d)[None, :]
-    q_weight, k_weight = _load_norm_weight(q_norm, d, C, HEADS), _load_norm_weight(k_norm, d, C, HEADS)
+    q_weight, k_weight = load_norm_weight(q_norm, d, C, HEADS), load_norm_weight(k_norm, d, C, HEADS)
     scale *= query_growth(position, HEADS)
 
     pdl_wait(C.use_pdl)
@@ -156,11 +156,11 @@ def decode_attention_kernel(
     heads = row * C.num_heads + kv_head * C.group + g
     cos = tl.load(cos_sin + 2 * row * HEADS.rotary_dim + d, mask=d < HEADS.rotary_dim, other=1.0)
     sin = tl.load(cos_sin + (2 * row + 1) * HEADS.rotary_dim + d, mask=d < HEADS.rotary_dim, other=0.0)
-    q_pair = _load_pair(q + heads * HEADS.q_stride, d, mask_d & (g < C.group), HEADS)
-    k_pair = _load_pair(k + kv_offset, d, mask_d, HEADS)
+    q_pair = load_pair(q + heads * HEADS.q_stride, d, mask_d & (g < C.group), HEADS)
+    k_pair = load_pair(k + kv_offset, d, mask_d, HEADS)
     new_v = norm_values(tl.load(v + kv_offset + d, mask=mask_d, other=0.0), C.head_dim, HEADS)
-    queries = _norm_rope(q_pair, q_weight, cos, sin, d, q_norm is not None, C, HEADS)
-    new_k = _norm_rope(k_pair, k_weight, cos, sin, d, k_norm is not None, C, HEADS)
+    queries = norm_rope(q_pair, q_weight, cos, sin, d, q_norm is not None, C, HEADS)
+    new_k = norm_rope(k_pair, k_weight, cos, sin, d, k_norm is not None, C, HEADS)
 
     # The first split caches the new token, and starts its softmax from it. The others start empty.
     is_first = split == 0
@@ -172,7 +172,7 @@ def decode_attention_kernel(
     n = start + tl.arange(0, C.block_n)[None, :]
     state = online_softmax_update(state, queries, first_k, first_v, (n >= first) & (n < position), scale)
     for tile in range(start + active_splits * C.block_n, position, active_splits * C.block_n):
-        k_tile, v_tile = _load_kv(k, pages, head_offset, tile, position, C)
+        k_tile, v_tile = load_kv(k, pages, head_offset, tile, position, C)
         visible = tile + tl.arange(0, C.block_n)[None, :] < position
         state = online_softmax_update(state, queries, k_tile, v_tile, visible, scale)
 
@@ -180,7 +180,7 @@ def decode_attention_kernel(
     slot, mask = heads * num_splits + split, mask_d & (g < C.group)
     acc /= row_sum[:, None]
     if partial_lse is None:
-        acc *= _output_gate(q, heads, d, mask, C, HEADS)
+        acc *= output_gate(q, heads, d, mask, C, HEADS)
     tl.store(out + slot * C.head_dim + d, acc, mask=mask)
     if partial_lse is not None:
         tl.store(partial_lse + slot, (row_max + tl.log2(row_sum))[:, None], mask=g < C.group)
@@ -197,13 +197,13 @@ def merge_splits_kernel(
     head = row * C.num_heads + tl.program_id(1)
     d = tl.program_id(0) * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
     position = tl.load(table + row.to(tl.int64) * row_stride + row_table.POSITION).to(tl.int32)
-    _, active_splits = _split_range(position, window, num_splits, C)
+    _, active_splits = split_range(position, window, num_splits, C)
     split = tl.arange(0, C.max_splits)[:, None]
     slot, active = head * num_splits + split, split < active_splits
     pdl_wait(C.use_pdl)
     lse = tl.load(partial_lse + slot, mask=active, other=float("-inf"))
     parts = tl.load(partial_out + slot * C.head_dim + d, mask=active & (d < C.head_dim), other=0.0)
-    gate = _output_gate(q, head, d, d < C.head_dim, C, HEADS)
+    gate = output_gate(q, head, d, d < C.head_dim, C, HEADS)
     weights = tl.exp2(lse - tl.max(lse))
     merged = tl.sum(weights * parts, 0, keep_dims=True) / tl.sum(weights)
     tl.store(out + head * C.head_dim + d, merged * gate, mask=d < C.head_dim)
@@ -223,7 +223,7 @@ def online_softmax_update(
 
 
 @triton.jit
-def _split_range(position: Scalar, window: Scalar, num_splits: Scalar, C: Constants) -> tl.tuple:
+def split_range(position: Scalar, window: Scalar, num_splits: Scalar, C: Constants) -> tl.tuple:
     """The first position in the window, and the number of splits that have work."""
     first = tl.maximum(position + 1 - window, 0)
     length = tl.where(first < position, position - first // C.block_n * C.block_n, 0)
@@ -231,7 +231,7 @@ def _split_range(position: Scalar, window: Scalar, num_splits: Scalar, C: Consta
 
 
 @triton.jit
-def _key_pointer(
+def key_pointer(
     like: Pointer, pages: Pointer, head_offset: Scalar, position: Scalar, C: Constants
 ) -> Pointer:
     """To one head's keys in the page that holds `position`."""
@@ -240,35 +240,35 @@ def _key_pointer(
 
 
 @triton.jit
-def _load_kv(
+def load_kv(
     like: Pointer, pages: Pointer, head_offset: Scalar, tile: Scalar, end: Scalar, C: Constants
 ) -> tl.tuple:
     """Positions from `end` on were never written, so they are not read."""
     n, d = tl.arange(0, C.block_n)[:, None], tl.arange(0, C.block_d)[None, :]
     first_slot = tl.cast(tile, tl.int32) % C.page_size
-    keys = _key_pointer(like, pages, head_offset, tile, C) + (first_slot + n) * C.head_dim + d
+    keys = key_pointer(like, pages, head_offset, tile, C) + (first_slot + n) * C.head_dim + d
     values, mask = keys + C.num_kv_heads * C.page_size * C.head_dim, (tile + n < end) & (d < C.head_dim)
     return tl.load(keys, mask=mask, other=0.0), tl.load(values, mask=mask, other=0.0)
 
 
 @triton.jit
-def _load_pair(head: Pointer, d: Block, mask: Block, HEADS: Constants) -> tl.tuple:
+def load_pair(head: Pointer, d: Block, mask: Block, HEADS: Constants) -> tl.tuple:
     """Each channel of a head, and the channel that RoPE pairs it with."""
     other, _ = rotate_half_indices(d, HEADS.rotary_dim)
     return tl.load(head + d, mask=mask, other=0.0), tl.load(head + other, mask=mask, other=0.0)
 
 
 @triton.jit
-def _load_norm_weight(weight: Pointer, d: Block, C: Constants, HEADS: Constants) -> tl.tuple:
+def load_norm_weight(weight: Pointer, d: Block, C: Constants, HEADS: Constants) -> tl.tuple:
     if weight is None:
         return 1.0, 1.0
     else:
-        own, other = _load_pair(weight, d, d < C.head_dim, HEADS)
+        own, other = load_pair(weight, d, d < C.head_dim, HEADS)
         return norm_scale(own, HEADS.norm_offset), norm_scale(other, HEADS.norm_offset)
 
 
 @triton.jit
-def _norm_rope(
+def norm_rope(
     pair: tl.tuple, weights: tl.tuple, cos: Block, sin: Block, d: Block, NORM: tl.constexpr, C: Constants,
     HEADS: Constants,
 ) -> Block:  # fmt: skip
@@ -281,7 +281,7 @@ def _norm_rope(
 
 
 @triton.jit
-def _output_gate(q: Pointer, heads: Block, d: Block, mask: Block, C: Constants, HEADS: Constants) -> Block:
+def output_gate(q: Pointer, heads: Block, d: Block, mask: Block, C: Constants, HEADS: Constants) -> Block:
     if HEADS.q_stride == C.head_dim:
         return 1.0
     else:

@@ -15,10 +15,10 @@ from fusewright.llm.backends import paged_kv
 from fusewright.llm.backends.cuda import decode_attention, row_table
 from fusewright.llm.backends.cuda.buffers import Buffers
 from fusewright.llm.backends.cuda.decode_attention import (
-    _key_pointer,
-    _load_norm_weight,
-    _load_pair,
-    _norm_rope,
+    key_pointer,
+    load_norm_weight,
+    load_pair,
+    norm_rope,
 )
 from fusewright.llm.backends.cuda.heads import Heads
 from fusewright.llm.backends.cuda.projections import DecodeProjections
@@ -151,7 +151,7 @@ def mtp_append_kernel(
 ) -> None:  # fmt: skip
     """One KV head's norm, RoPE and cache write, at the position that its row has just left."""
     kv_head, row, d = tl.program_id(0), tl.program_id(1), tl.arange(0, C.block_d)[None, :]
-    weight = _load_norm_weight(k_norm, d, C, HEADS)
+    weight = load_norm_weight(k_norm, d, C, HEADS)
     pdl_wait(C.use_pdl)
     table += row.to(tl.int64) * row_stride
     position = tl.load(table + row_table.POSITION).to(tl.int32) - 1
@@ -160,14 +160,12 @@ def mtp_append_kernel(
     offset, mask = (row * C.num_kv_heads + kv_head) * C.head_dim, d < C.head_dim
     cos = tl.load(cos_sin + 2 * row * HEADS.rotary_dim + d, mask=d < HEADS.rotary_dim, other=1.0)
     sin = tl.load(cos_sin + (2 * row + 1) * HEADS.rotary_dim + d, mask=d < HEADS.rotary_dim, other=0.0)
-    key = _norm_rope(
-        _load_pair(k + offset, d, mask, HEADS), weight, cos, sin, d, k_norm is not None, C, HEADS
-    )
+    key = norm_rope(load_pair(k + offset, d, mask, HEADS), weight, cos, sin, d, k_norm is not None, C, HEADS)
     pages, head_offset = (
         table + row_table.PAGES + page_group,
         (layer_offset + kv_head * C.head_dim) * C.page_size,
     )
-    slot = _key_pointer(k, pages, head_offset, position, C) + position % C.page_size * C.head_dim + d
+    slot = key_pointer(k, pages, head_offset, position, C) + position % C.page_size * C.head_dim + d
     tl.store(slot, key, mask=mask)
     tl.store(slot + C.num_kv_heads * C.page_size * C.head_dim, tl.load(v + offset + d, mask=mask), mask=mask)
 

@@ -11,14 +11,14 @@ import triton.language as tl
 from fusewright.llm.backends.cuda import row_table
 from fusewright.llm.backends.cuda.decode_attention import (
     EMPTY_MAX,
-    _key_pointer,
-    _load_kv,
-    _load_norm_weight,
-    _load_pair,
-    _norm_rope,
-    _output_gate,
-    _split_range,
+    key_pointer,
+    load_kv,
+    load_norm_weight,
+    load_pair,
+    norm_rope,
     online_softmax_update,
+    output_gate,
+    split_range,
 )
 from fusewright.llm.backends.cuda.heads import norm_values, query_growth
 from fusewright.llm.backends.cuda.token_table import MAX_ROWS, MAX_TOKENS, find_tile
@@ -57,7 +57,7 @@ def verify_attention_kernel(
         tl.load(table + row_table.OFFSET).to(tl.int32),
     )
     count = tl.load(table + row_table.COUNT).to(tl.int32)
-    first, active_splits = _split_range(start, window, num_splits, C)
+    first, active_splits = split_range(start, window, num_splits, C)
     if split >= active_splits:
         if row == 0:
             prefetch_weight(w_gate, kv_head * num_splits + split, C.num_kv_heads * num_splits, PREFETCH)
@@ -69,9 +69,9 @@ def verify_attention_kernel(
     first_tile = first // C.block_n * C.block_n + split * C.block_n
     g, d = tl.arange(0, C.block_g)[:, None], tl.arange(0, C.block_d)[None, :]
     new = tl.arange(0, MAX_TOKENS)[:, None]
-    new_slots = _key_pointer(k, pages, head_offset, start, C) + (start % C.page_size + new) * C.head_dim + d
-    first_k, first_v = _load_kv(k, pages, head_offset, first_tile, start, C)
-    q_weight, k_weight = _load_norm_weight(q_norm, d, C, HEADS), _load_norm_weight(k_norm, d, C, HEADS)
+    new_slots = key_pointer(k, pages, head_offset, start, C) + (start % C.page_size + new) * C.head_dim + d
+    first_k, first_v = load_kv(k, pages, head_offset, first_tile, start, C)
+    q_weight, k_weight = load_norm_weight(q_norm, d, C, HEADS), load_norm_weight(k_norm, d, C, HEADS)
     token, mask_d = g // C.group, d < C.head_dim
     position, is_query = start + offset + token, (token < TOKENS) & (offset + token < count)
     scale *= query_growth(position, HEADS)
@@ -81,13 +81,13 @@ def verify_attention_kernel(
     is_new, new_rows = (new < count) & (split == 0), row - offset + new
     heads = (row + token) * C.num_heads + kv_head * C.group + g % C.group
     kv_offsets = (new_rows * C.num_kv_heads + kv_head) * C.head_dim
-    q_pair = _load_pair(q + heads * HEADS.q_stride, d, mask_d & is_query, HEADS)
-    k_pair = _load_pair(k + kv_offsets, d, mask_d & is_new, HEADS)
+    q_pair = load_pair(q + heads * HEADS.q_stride, d, mask_d & is_query, HEADS)
+    k_pair = load_pair(k + kv_offsets, d, mask_d & is_new, HEADS)
     new_v = tl.load(v + kv_offsets + d, mask=mask_d & is_new, other=0.0)
     q_cos, q_sin = _load_cos_sin(cos_sin, row + token, d, is_query, HEADS)
     k_cos, k_sin = _load_cos_sin(cos_sin, new_rows, d, is_new, HEADS)
-    queries = _norm_rope(q_pair, q_weight, q_cos, q_sin, d, q_norm is not None, C, HEADS)
-    new_k = _norm_rope(k_pair, k_weight, k_cos, k_sin, d, k_norm is not None, C, HEADS)
+    queries = norm_rope(q_pair, q_weight, q_cos, q_sin, d, q_norm is not None, C, HEADS)
+    new_k = norm_rope(k_pair, k_weight, k_cos, k_sin, d, k_norm is not None, C, HEADS)
     new_v = norm_values(new_v, C.head_dim, HEADS)
     tl.store(new_slots, new_k, mask=mask_d & is_new & (offset == 0))
     tl.store(
@@ -102,7 +102,7 @@ def verify_attention_kernel(
         causal = _sees(position, window, start, position + 1, MAX_TOKENS)
         state = online_softmax_update(state, queries, new_k, new_v, causal, scale)
     for tile in range(first_tile + active_splits * C.block_n, start, active_splits * C.block_n):
-        k_tile, v_tile = _load_kv(k, pages, head_offset, tile, start, C)
+        k_tile, v_tile = load_kv(k, pages, head_offset, tile, start, C)
         visible = _sees(position, window, tile, start, C.block_n)
         state = online_softmax_update(state, queries, k_tile, v_tile, visible, scale)
 
@@ -111,7 +111,7 @@ def verify_attention_kernel(
     slot, mask = heads * num_splits + split, mask_d & is_query
     acc /= row_sum[:, None]
     if partial_lse is None:
-        acc *= _output_gate(q, heads, d, mask, C, HEADS)
+        acc *= output_gate(q, heads, d, mask, C, HEADS)
     tl.store(out + slot * C.head_dim + d, acc, mask=mask)
     if partial_lse is not None:
         tl.store(partial_lse + slot, (row_max + tl.log2(row_sum))[:, None], mask=is_query)
