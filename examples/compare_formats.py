@@ -5,6 +5,7 @@ python examples/compare_formats.py --model my-checkpoint --text my.txt Q8_0.gguf
 """
 
 import argparse
+import os
 from pathlib import Path
 
 import fusewright as fw
@@ -17,13 +18,14 @@ def main() -> None:
     parser.add_argument("--text", type=Path, default=Path(__file__).parents[1] / "LICENSE")
     parser.add_argument("--tokens", type=int, default=2048)
     arguments = parser.parse_args()
+    os.environ["FUSEWRIGHT_KEEP_PACKED"] = "1"  # or a CPU would report the sizes of unpacked weights
 
     llm = fw.load(arguments.model, dtype="float32")
     text = " ".join(arguments.text.read_text("utf-8-sig").split())
     ids = llm.tokenizer(text)["input_ids"][: min(arguments.tokens, llm.max_context)]
     exact = llm.logits(ids, prefill=len(ids)).log_softmax(-1)
 
-    sources = {format: (arguments.model, format) for format in ("int8", "int4")}
+    sources = {format: (arguments.model, format) for format in ("int8", "fp8", "int4")}
     sources |= {Path(file).name: (file, None) for file in arguments.files}
     print(f"{len(ids):,} tokens\n{'format':<24}{'MiB':>8}{'mean KL':>10}{'same top token':>16}")
     for name, (source, format) in sources.items():

@@ -105,9 +105,10 @@ def llama_logits(file, prompt):
     return torch.from_numpy(np.fromfile(file.with_name(f"llamacpp-{file.stem}.bin"), np.float32))
 
 
-def llama_quantize(source, kind):
+def llama_quantize(source, kind, *options):
     """A file made by llama.cpp itself."""
-    llama_cpp("llama-quantize", "--allow-requantize", source, out := source.with_name(f"{kind}.gguf"), kind)
+    out = source.with_name(f"{kind}.gguf")
+    llama_cpp("llama-quantize", "--allow-requantize", *options, source, out, kind)
     return out
 
 

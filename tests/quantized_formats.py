@@ -19,11 +19,12 @@ FORMATS = {
     "Q3_K": Format(3, 16, zero=4, nested=8),
     "Q4_K": Format(4, 32, offsets=True, nested=8),
     "Q6_K": Format(6, 16, zero=32, nested=8),
+    "Q6_K-reordered": Format(6, 16, zero=32),
     "IQ4_NL": Format(4, 32, values="iq4"),
     "IQ4_XS": Format(4, 32, nested=8, values="iq4"),
     "IQ2_XS": Format(3, 16, nested=8, values="iq2"),
     "MXFP4": Format(4, 32, values="e2m1", scale_type="e8m0"),
-    "NVFP4": Format(4, 16, values="e2m1"),
+    "NVFP4": Format(4, 16, values="e2m1", scale_type="float32"),
     "TQ2_0": Format(2, 256, zero=1),
     "fp8": Format(8, ROW, values="e4m3", scale_type="float32"),
     "fp8-block": Format(8, 128, values="e4m3", scale_type="float32"),
@@ -58,5 +59,5 @@ def random_weight(name, N, K, device="cpu", seed=0):
     else:
         if format.zero_points:
             scales[..., 1] = integers(0, 2**format.bits + 1, groups)
-        parts = (scales[..., : format.entry_size].to(getattr(torch, format.scale_type)),)
+        parts = (scales[..., : format.entry_size].to(reference.SCALE_DTYPES[format.scale_type]),)
     return QuantizedWeight(reference.pack(format, codes, *parts).to(device), K, format)

@@ -16,7 +16,7 @@ from fusewright.bench.results import Job, Result
 from fusewright.cli import bench, build_parser, check, main, parser, selection
 from fusewright.cli.stdin import read_messages
 from fusewright.ops import specs
-from fusewright.ops.quantized_linear.weight import BITS
+from fusewright.ops.quantized_linear.weight import FORMATS
 from fusewright.runtime.backend import requested_backend
 
 
@@ -64,7 +64,9 @@ def test_flags_reach_load_and_the_options(run, folder, monkeypatch):
 
 
 def test_the_parsers_choices_are_the_librarys():
-    assert parser.QUANTIZATIONS == tuple(BITS) and set(parser.DTYPE_ALIASES.values()) == set(selection.DTYPES)
+    assert parser.QUANTIZATIONS == tuple(FORMATS) and set(parser.DTYPE_ALIASES.values()) == set(
+        selection.DTYPES
+    )
     assert build_parser().parse_args(["check", "--dtype", "fp16"]).dtype == "float16"
 
 

@@ -96,9 +96,10 @@ def test_end_tokens_and_a_processors_template(outer, ends, tmp_path):
         llm.generate([{"role": "user", "content": [{"type": "image", "url": "cat.png"}]}])
 
 
-@pytest.mark.parametrize("block", [None, [32, 20]])
+@pytest.mark.parametrize("block", [None, [24, 48], [32, 20]])
 def test_fp8(block, tmp_path):
     model, settings, more = build(NEWER["ministral3"]), NEWER["ministral3"], {}
+    is_widened = block == [32, 20]
     for name, weight in model.model.layers.named_parameters("language_model.model.layers"):
         if weight.ndim == 2:
             height, width = block or weight.shape
@@ -107,13 +108,14 @@ def test_fp8(block, tmp_path):
             more[name] = (weight.data.cpu() / full).to(torch.float8_e4m3fn)
             more[f"{name}_scale_inv"] = scales if block else scales.squeeze()
             more[name.replace(".weight", ".activation_scale")] = torch.tensor(0.1)
-            weight.data.copy_((more[name].float() * full).bfloat16())
+            weight.data.copy_((more[name].float() * full).to(torch.bfloat16 if is_widened else torch.float32))
     config = published_config(settings)
     config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": block}
     tensors = published_tensors(model, settings) | more
-    assert_loads_as(publish(tmp_path, config, text=tensors), model)
+    with pytest.warns(match="widened.*groups have 20 weights") if is_widened else contextlib.nullcontext():
+        assert_loads_as(publish(tmp_path, config, text=tensors), model)
     del tensors[f"{name}_scale_inv".replace("post_attention_layernorm", "mlp.up_proj")]
-    with pytest.raises(ValueError, match=r"needs floating-point scales in .*up_proj\.weight_scale_inv"):
+    with pytest.raises(ValueError, match=r"is missing .*up_proj\.weight_scale_inv"):
         fw.load(publish(tmp_path, config, text=tensors))
 
 
@@ -135,7 +137,7 @@ ROPE = {"rope_type": "default", "rope_theta": 1e4}
     [
         ("qwen3_5", {"model_type": "qwen3_5_moe"}, {}, "'qwen3_5_moe', a mixture of experts"),
         ("qwen3_5", {"text_config": None}, {}, "text_config must"),
-        ("qwen3_5", {"quantization_config": {"quant_method": "awq"}}, {}, "quantization_config"),
+        ("qwen3_5", {"quantization_config": {"quant_method": "hqq"}}, {}, "quant_method must"),
         ("qwen3_5", {}, {"attn_output_gate": False}, "attn_output_gate must"),
         ("qwen3_5", {}, {"output_gate_type": "sigmoid"}, "output_gate_type must"),
         ("qwen3_5", {}, {"hidden_act": "gelu_pytorch_tanh"}, "hidden_act must"),

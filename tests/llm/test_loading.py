@@ -132,7 +132,7 @@ def test_an_adapter_is_never_ignored(model, tmp_path):
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type must .* 'dynamic'"),
         ({"rope_parameters": {"rope_type": "llama3", "factor": 2.0}}, "low_freq_factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
         ({"num_key_value_heads": 4}, "multiple of num_key_value_heads"),
         ({"head_dim": 514}, "head_dim must"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers must"),

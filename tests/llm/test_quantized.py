@@ -44,7 +44,8 @@ def as_quantized(model, format):
     """With the weights that loading it in this format would leave."""
     for name, weight in model.named_parameters():
         if weight.ndim == 2:
-            packed = fw.quantize(weight, format if "layers" in name else "int8")
+            chosen = format if "layers" in name else "int8"
+            packed = fw.quantize(weight, chosen, group_size=2**13 if chosen == "fp8" else 64)
             weight.data = fw.dequantize(packed, weight.dtype)
     return model
 
@@ -63,7 +64,9 @@ def assert_matches(path, source, model, *, batch=False, **options):
 
 
 @pytest.mark.parametrize("path", PATHS)
-@pytest.mark.parametrize(("family", "format"), [("llama-biased", "int4"), ("qwen3", "int8")])
+@pytest.mark.parametrize(
+    ("family", "format"), [("llama-biased", "int4"), ("qwen3", "int8"), ("qwen2", "fp8")]
+)
 def test_quantising_while_loading(family, format, path):
     model = tiny({**FAMILIES[family], "num_hidden_layers": 1})
     rounded, before = as_quantized(copy.deepcopy(model), format), copy.deepcopy(model.state_dict())
@@ -109,6 +112,7 @@ def test_the_example_compares_formats(tmp_path, monkeypatch, capsys):
     (model := wide("llama")).save_pretrained(tmp_path)
     byte_tokenizer().save_pretrained(tmp_path)
     file = write(tmp_path / "exact.gguf", model, lambda _: "F32")
+    monkeypatch.setenv("FUSEWRIGHT_KEEP_PACKED", "0")  # so that what the example sets is undone
     monkeypatch.setattr(sys, "argv", ["", str(file), "--model", str(tmp_path), "--tokens", "40"])
     runpy.run_path(str(ROOT / "examples" / "compare_formats.py"), run_name="__main__")
     divergence = {row[0]: float(row[2]) for row in map(str.split, capsys.readouterr().out.splitlines()[2:])}
@@ -154,7 +158,11 @@ def test_every_type_mixed_in_one_layer(path, tmp_path):
         ("llama", "Q4_K_M", "Q4_K Q6_K"),
         ("qwen2", "Q5_K_M", "Q5_K Q6_K"),
         ("qwen3", "Q6_K", "Q6_K"),
-        *[("llama", kind, kind) for kind in ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "BF16")],
+        ("llama", "Q2_K", "Q2_K Q3_K"),
+        *[
+            ("llama", kind, kind)
+            for kind in ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "BF16", "IQ4_NL", "IQ4_XS")
+        ],
     ],
     ids=str,
 )
@@ -170,7 +178,21 @@ def test_files_made_by_llama_cpp(family, kind, holds, tmp_path):
         and llm.tokenizer(TEXT)["input_ids"] == byte_tokenizer()(TEXT)["input_ids"]
     )
     original = their_logits(model, token_ids(19))  # a wrong order of channels would be far off
-    assert (their_logits(rounded, token_ids(19)) - original).norm() < 0.3 * original.norm()
+    assert (their_logits(rounded, token_ids(19)) - original).norm() < (
+        0.6 if kind == "Q2_K" else 0.3
+    ) * original.norm()
+
+
+@pytest.mark.llama_cpp
+def test_the_rarer_types_give_llama_cpps_values_and_say_what_they_cost(tmp_path):
+    model = wide("llama", tie_word_embeddings=False)
+    whole = write(tmp_path / "whole.gguf", model, **vocabulary(byte_tokenizer(), "gpt-2"))
+    kinds = {"attn_q": "iq3_s", "attn_k": "mxfp4", "attn_v": "tq1_0", "ffn_up": "tq2_0", "ffn_down": "q1_0"}
+    options = [word for name, kind in kinds.items() for word in ("--tensor-type", f"{name}={kind}")]
+    file = llama_quantize(whole, "Q8_0", *options)
+    rounded = with_weights_of(llama_quantize(file, "F32"), model)[0]
+    with pytest.warns(match=r"its IQ3_S, Q1_0, TQ1_0 tensors .* grow by \d\d%, from 0.0 to 0.1 MiB"):
+        assert_matches("triton" if GPU else "reference", file, rounded)
 
 
 @pytest.mark.parametrize("family", ["llama-llama3", "llama-yarn", "llama-linear", "llama-biased", "qwen2"])
@@ -242,7 +264,7 @@ DAMAGE = {
     "header (is damaged|that cannot be read)": lambda raw: after(raw, b"token_embd.weight", 4, HUGE),
     "block_count must be from 1 to 4096": lambda raw: after(raw, b"block_count", 4, b"\xff\xff\xff\x7f"),
     "unsupported architecture 'gemma'": lambda raw: after(raw, b"architecture", 12, b"gemma"),
-    "unsupported type IQ4_NL": lambda raw: after(raw, b"token_embd.weight", 20, b"\x14"),
+    "unsupported type I8": lambda raw: after(raw, b"token_embd.weight", 20, b"\x18"),
     "99.* is not a valid GGMLQuantizationType": lambda raw: after(raw, b"token_embd.weight", 20, b"\x63"),
     "missing the weight model.norm.weight": lambda raw: raw.replace(b"output_norm", b"output_nohm"),
     "pre-tokenizer is 'gpt-9'.*tokenizer=": lambda raw: raw.replace(b"gpt-2", b"gpt-9"),

@@ -1,39 +1,21 @@
-"""Quantised weights: our formats, and ggml's against the `gguf` package."""
+"""`quantized_linear` and its kernels."""
 
 import math
 
-import gguf
 import pytest
 import torch
+from quantized_formats import FORMATS, random_weight
 from support import DEVICE, DTYPES, GPU, assert_right, kernels
 
 import fusewright as fw
-from fusewright.bench.gguf_files import random_blocks
-from fusewright.llm.loader.gguf.blocks import QUANT_TYPES, repack
 from fusewright.runtime.spec import Random
 
 
-def from_ggml(kind, rows, in_features):
-    raw = random_blocks(kind, rows, in_features)
-    theirs = gguf.dequantize(raw, gguf.GGMLQuantizationType[kind])
-    return (
-        repack(kind, torch.from_numpy(raw), in_features, DEVICE),
-        torch.from_numpy(theirs).to(DEVICE),
-        raw.nbytes,
-    )
-
-
-@pytest.mark.parametrize("kind", QUANT_TYPES)
-def test_ggml_values_are_kept_exactly_in_little_more_memory(kind, path):
-    ours, theirs, size = from_ggml(kind, 7, 768 if "K" in kind else 608)
-    assert torch.equal(fw.dequantize(ours), theirs) and ours.nbytes < 1.06 * size
-
-
 @pytest.mark.kernels
-@pytest.mark.parametrize("kind", QUANT_TYPES)
-@pytest.mark.parametrize("rows", [2, 3, *[8, 9, 16] * GPU])
-def test_matmul_with_every_ggml_type(kind, rows):
-    weight, random = from_ggml(kind, 21, 1280)[0], Random(DTYPES[-1], DEVICE)
+@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize("rows", [2, 3, *[16] * GPU])
+def test_matmul_with_every_format(kind, rows):
+    weight, random = random_weight(kind, 21, 1280, DEVICE), Random(DTYPES[-1], DEVICE)
     with kernels("quantized_linear_kernel"):
         assert_right(fw.quantized_linear, random(rows, 1280), weight)
 
@@ -71,23 +53,6 @@ def test_tiny_and_huge_inputs_keep_float32_accuracy(scale):
     assert_right(
         fw.quantized_linear, random(77, scale=scale), fw.quantize(random(30, 77), "int4", group_size=16)
     )
-
-
-@pytest.mark.parametrize(("format", "levels"), [("int8", 255), ("int4", 15)])
-@pytest.mark.parametrize("group_size", [16, 48, 64, 256] if GPU else [48, 64])
-def test_no_weight_moves_by_more_than_half_a_step(format, levels, group_size, path):
-    weight = Random(torch.float32, DEVICE)(5, 150) * torch.tensor(
-        [[1], [1e-3], [300], [0], [0]], device=DEVICE
-    )
-    weight[3] = -0.25
-    weight[0, -3:] += 5  # the last group is short
-    quantized = fw.quantize(weight.T.contiguous().T.requires_grad_(), format, group_size=group_size)
-    back = fw.dequantize(quantized)
-    assert quantized.shape == back.shape == weight.shape and torch.equal(back[3:], weight[3:])
-    for got, want in zip(back.split(group_size, 1), weight.split(group_size, 1), strict=True):
-        step = (want.amax(1) - want.amin(1) + want.abs().amax(1) / 1024) / levels + 2**-24
-        assert ((got - want).abs().amax(1) <= 0.501 * step).all()
-    assert torch.equal(fw.dequantize(quantized, torch.float16), back.half())
 
 
 @pytest.mark.parametrize("shape", [(0, 40), (3, 0)], ids=str)

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import fusewright
 
 DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
-QUANTIZATIONS = ("int8", "int4")
+QUANTIZATIONS = ("int8", "int4", "fp8")
 NUMERIC_OPTIONS = {
     "max_new_tokens": (int, "the most tokens to generate"),
     "temperature": (float, "0 is greedy"),

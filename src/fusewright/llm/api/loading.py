@@ -25,7 +25,7 @@ from fusewright.llm.loader.sources import open_checkpoint
 from fusewright.llm.loader.tokenizer import load_tokenizer
 from fusewright.llm.loader.weights import HostWeights
 from fusewright.llm.models.family import Family
-from fusewright.ops.quantized_linear.weight import BITS
+from fusewright.ops.quantized_linear.weight import FORMATS
 from fusewright.runtime.backend import requested_backend, triton_unavailable_reason, uses_kernels
 from fusewright.runtime.checks import FLOAT_DTYPES, Checks
 from fusewright.runtime.devices import WEBGPU, find_device
@@ -61,7 +61,7 @@ def load(
             WebGPU adapter, else PyTorch.
         dtype: `auto` is the checkpoint's own on a GPU. On a CPU it is float32, beside which 16-bit and
             quantised matrices may be held in float16.
-        quantize: "int8" or "int4", to quantise the matrices while loading.
+        quantize: "int8", "int4" or "fp8", to quantise the matrices while loading.
         max_context: the most tokens of a prompt and its completion. None is the model's own limit.
         tokenizer: a transformers tokenizer, or the name or folder of one, in place of the checkpoint's.
         revision: a branch, tag or commit of the Hub repository that `source` names.
@@ -76,7 +76,7 @@ def load(
         draft: a source: a smaller model with the same vocabulary, which drafts tokens.
     """
     if quantize is not None:
-        _check.choice("quantize", quantize, tuple(BITS))
+        _check.choice("quantize", quantize, tuple(FORMATS))
     settings = EngineConfig(continuous_batching, prefix_caching, max_batch, cache_gib)
     requested_dtype = _parse_dtype(dtype)
     engine = _webgpu_engine(device, requested_dtype)

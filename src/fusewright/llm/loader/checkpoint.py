@@ -1,7 +1,8 @@
 """An opened checkpoint, whatever its source."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,6 +24,18 @@ class LazyQuantized:
     @property
     def nbytes(self) -> int:
         return 4 * self.shape[0] * Layout.of(self.format, self.shape[1]).words
+
+    def split(self, sizes: Sequence[int]) -> list["LazyQuantized"]:
+        """Into runs of rows, like a tensor. Each packs the whole matrix, and keeps its part."""
+
+        def pack(index: int, device: torch.device) -> QuantizedWeight:
+            whole = self.pack(device)
+            return replace(whole, data=whole.data.split(list(sizes))[index].clone())
+
+        return [
+            LazyQuantized((rows, self.shape[1]), self.format, partial(pack, index))
+            for index, rows in enumerate(sizes)
+        ]
 
 
 StateDict = Mapping[str, Any]  # by transformers' names: tensors, or `LazyQuantized` matrices

@@ -9,14 +9,14 @@ from typing import Any
 
 import transformers
 
-from fusewright.llm.loader import shards
+from fusewright.llm.loader import quantized, shards
 from fusewright.llm.loader.checkpoint import Checkpoint, StateDict
 from fusewright.llm.loader.files import Files, read_json
-from fusewright.llm.loader.fp8 import dequantize_fp8, fp8_settings
 from fusewright.llm.loader.generation import with_eos_token, with_top_k_off
 from fusewright.llm.loader.gguf.locate import gguf_models
+from fusewright.llm.loader.quantized.config import split_config
 from fusewright.llm.loader.tokenizer import load_tokenizer
-from fusewright.llm.models.build import shared_kv_modules
+from fusewright.llm.models.build import shared_kv_modules, weight_slots
 from fusewright.llm.models.family import Family
 from fusewright.llm.models.registry import MULTIMODAL_TYPES, family_of
 from fusewright.llm.models.spec import MAX_LAYERS, ModelSpec
@@ -61,9 +61,8 @@ def from_files(files: Files) -> Checkpoint:
             example = Path(files.name, others[0])
             raise ValueError(f"{files.name} has no config.json; to load a GGUF file, name it: {example}")
         raise files.missing("config.json")
-    settings = read_json(path)
-    fp8 = fp8_settings(settings)
-    config = _text_config(_parse_config(path, settings | {"quantization_config": None} if fp8 else settings))
+    settings, quantization = split_config(read_json(path))
+    config = _text_config(_parse_config(path, settings))
     family = family_of(config.model_type)
     named = settings.get("architectures")
     # Early Llama checkpoints spell it LLaMAForCausalLM.
@@ -73,7 +72,9 @@ def from_files(files: Files) -> Checkpoint:
 
     def open_tensors(select: shards.Selection) -> StateDict:
         tensors = shards.map_tensors(files, select)
-        return dequantize_fp8(tensors, fp8) if fp8 else tensors
+        if quantization is None:
+            return tensors
+        return quantized.state_dict(tensors, quantization, weight_slots(spec, family.names))
 
     source = files.expect("generation_config.json")
     generation_config = with_top_k_off(read_json(source) if source else _flattened(settings))

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,8 +14,11 @@ from fusewright.llm.models.build import build_model, weight_slots
 from fusewright.llm.models.family import Family
 from fusewright.llm.models.spec import ModelSpec
 from fusewright.llm.models.weights import Model
+from fusewright.ops.quantized_linear import QuantizedWeight, dequantize
+from fusewright.ops.quantized_linear.format import BLOCK_SIZE
 from fusewright.ops.quantized_linear.weight import format_of, quantize_onto
 from fusewright.runtime.checks import FLOAT_DTYPES, Checks
+from fusewright.runtime.layout import cdiv
 
 GROUP_SIZE = 64
 # Four bits cost the most in these. The gates of a gated delta layer are tiny, and their errors compound.
@@ -34,7 +36,7 @@ class HostWeights:
             # Either name may hold a tied matrix. Like transformers, keep both if they differ.
             head = tensors[self._lm_head]
             embedding = tensors.setdefault(self._embedding, head)
-            if head.data_ptr() != embedding.data_ptr() and not torch.equal(head, embedding.to(head)):
+            if not _is_same(head, embedding):
                 spec = replace(spec, tie_word_embeddings=False)
         self.spec, self._slots = spec, weight_slots(spec, names)
         shapes = {name: slot.shape for name, slot in self._slots.items()}
@@ -48,7 +50,11 @@ class HostWeights:
         if unused := [name for name in tensors if name not in known and "rotary_emb" not in name]:
             message = f"the config has no use for {len(unused)} of the weights, such as {unused[0]}"
             warnings.warn(message, stacklevel=3)
-        self.stored_dtype = torch.bfloat16 if self._is_quantized else self.tensors[self._embedding].dtype
+        if any(isinstance(tensor, LazyQuantized) for tensor in self.tensors.values()):
+            norm = self.tensors[f"{names['final_norm']}.weight"]  # in a GGUF file it is always float32
+            self.stored_dtype = torch.float16 if norm.dtype == torch.float16 else torch.bfloat16
+        else:
+            self.stored_dtype = self.tensors[self._embedding].dtype
 
     def add_mtp_head(self, tensors: StateDict) -> None:
         """Nothing changes if they do not fit the spec."""
@@ -58,19 +64,14 @@ class HostWeights:
         self.tensors |= {name: _checked(tensors, name, slot.shape) for name, slot in own.items()}
         self.spec, self._slots = spec, slots
 
-    @property
-    def _is_quantized(self) -> bool:
-        return any(isinstance(tensor, LazyQuantized) for tensor in self.tensors.values())
-
     def quantize(self, format: str) -> None:
-        """Every matrix, some of them to int8 regardless."""
-        if self._is_quantized:
+        """Every matrix, some of them to int8 regardless. Of quantised ones, only FP8 is quantised again."""
+        if any(isinstance(t, LazyQuantized) and t.format.values != "e4m3" for t in self.tensors.values()):
             Checks("load").fail("quantize", "be None for a file that is already quantised", repr(format))
         for name, weight in self.tensors.items():
-            if weight.ndim == 2:
-                chosen = "int8" if self._slots[name].role in _INT8_ROLES else format
-                pack = partial(quantize_onto, weight=weight, name=chosen, group_size=GROUP_SIZE, label=name)
-                self.tensors[name] = LazyQuantized(tuple(weight.shape), format_of(chosen, GROUP_SIZE), pack)
+            chosen = "int8" if self._slots[name].role in _INT8_ROLES else format
+            if len(weight.shape) == 2 and not (chosen == "fp8" and isinstance(weight, LazyQuantized)):
+                self.tensors[name] = _quantized(name, weight, chosen)
 
     def to_model(self, move: Callable[[Any], Any]) -> Model:
         """`move` puts one tensor on the device. Packing shows a progress bar, if there is a terminal."""
@@ -89,6 +90,25 @@ class HostWeights:
             return build_model(self.spec, self._names, source)
 
 
+def _is_same(head: Any, embedding: Any) -> bool:
+    if isinstance(head, LazyQuantized) or isinstance(embedding, LazyQuantized):
+        return head is embedding
+    return head.data_ptr() == embedding.data_ptr() or torch.equal(head, embedding.to(head))
+
+
+def _quantized(name: str, weight: Any, format: str) -> LazyQuantized:
+    """A float has its own exponent, so FP8 needs only a scale for each row."""
+    group_size = cdiv(weight.shape[1], BLOCK_SIZE) * BLOCK_SIZE if format == "fp8" else GROUP_SIZE
+
+    def pack(device: torch.device) -> QuantizedWeight:
+        values = (
+            dequantize(weight.pack(device), torch.bfloat16) if isinstance(weight, LazyQuantized) else weight
+        )
+        return quantize_onto(device, values, format, group_size, name)
+
+    return LazyQuantized(tuple(weight.shape), format_of(format, group_size), pack)
+
+
 def _split(tensors: dict[str, Any], name: str, parts: dict[str, tuple[int, ...]]) -> None:
     """Replace a matrix by views of its rows."""
     rows, columns = zip(*parts.values(), strict=True)
@@ -99,6 +119,10 @@ def _split(tensors: dict[str, Any], name: str, parts: dict[str, tuple[int, ...]]
 
 def _checked(tensors: StateDict, name: str, shape: tuple[int, ...]) -> Any:
     if name not in tensors:
+        if packed := [
+            key for key in (name.replace(".weight", ".qweight"), f"{name}_packed") if key in tensors
+        ]:
+            raise ValueError(f"{packed[0]} is quantised, but no quantization_config in config.json says how")
         raise ValueError(f"the checkpoint is missing the weight {name}")
     tensor = tensors[name]
     if tensor.shape != shape:
@@ -106,7 +130,9 @@ def _checked(tensors: StateDict, name: str, shape: tuple[int, ...]) -> Any:
     if isinstance(tensor, LazyQuantized):
         return tensor
     if tensor.dtype not in FLOAT_DTYPES:
-        raise ValueError(f"weight {name} is {tensor.dtype}; of quantised files, only GGUF and FP8 load")
+        raise ValueError(
+            f"weight {name} is {tensor.dtype}, but no quantization_config says how it is quantised"
+        )
     if tensor.is_meta:
         raise ValueError(f"weight {name} has no values: it is offloaded or on the meta device")
     return tensor

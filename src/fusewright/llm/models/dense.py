@@ -67,9 +67,7 @@ def dense_spec(
 
 def model_spec(config: Any, layers: Sequence[LayerSpec], **fields: Any) -> ModelSpec:
     if getattr(config, "quantization_config", None):
-        raise ValueError(
-            "config: quantised checkpoints (quantization_config) load only as FP8 files; try GGUF"
-        )
+        raise ValueError("config: a quantised model (quantization_config) loads only from its files")
     if not getattr(config, "is_causal", True):
         raise ValueError("config: bidirectional attention (is_causal=false) is not supported")
     if not any(isinstance(layer.mixer, AttentionSpec) for layer in layers):

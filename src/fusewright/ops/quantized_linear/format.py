@@ -39,8 +39,8 @@ CODEBOOKS = {
     # ggml codes several weights of these types at once, but each takes one of a few values.
     "iq3_s": Codebook(_symmetric(1, 3, 5, 7, 9, 11, 13, 15)),
     "iq3_xxs": Codebook(_symmetric(2, 6, 10, 14, 18, 22, 26, 31), 1 / 2),
-    "iq2": Codebook(_symmetric(0, 8, 25, 43), 1 / 8),
-    "iq1": Codebook(_symmetric(0, 1, 7, 9), 1 / 8),
+    "iq2": Codebook(_symmetric(8, 25, 43, 0), 1 / 8),
+    "iq1": Codebook((-7, 1, 9, 0, -9, -1, 7, 0), 1 / 8),
 }
 
 

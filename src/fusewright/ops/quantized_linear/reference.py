@@ -11,6 +11,13 @@ from torch import Tensor
 from fusewright.ops.quantized_linear.format import BLOCK_SIZE, CODEBOOKS, SUPER_BLOCK_SIZE, Format, Layout
 from fusewright.runtime.layout import cdiv, without_autocast
 
+SCALE_DTYPES = {
+    "float16": torch.float16,
+    "bfloat16": torch.bfloat16,
+    "float32": torch.float32,
+    "e8m0": torch.float8_e8m0fnu,
+}
+
 
 def row_chunks(rows: int, n_cols: int, device: torch.device) -> Iterator[slice]:
     """Chunks of rows to process at once: what fits a CPU's cache, or 64 MiB of float32 on a GPU."""
@@ -76,8 +83,9 @@ def unpack_qparams(data: Tensor, K: int, format: Format) -> Tensor:
     """float32 `[N, groups, 1 or 2]`: each group's scale, and then any offset or zero point."""
     layout, groups = Layout.of(format, K), cdiv(cdiv(K, BLOCK_SIZE) * BLOCK_SIZE, format.group)
     if not format.nested:
-        dtype = getattr(torch, "float8_e8m0fnu" if format.scale_type == "e8m0" else format.scale_type)
-        return _section(data, layout.scales, dtype, groups, format.entry_size).float()
+        return _section(
+            data, layout.scales, SCALE_DTYPES[format.scale_type], groups, format.entry_size
+        ).float()
     integers = _section(data, layout.scales, torch.int8, groups, format.entry_bytes)
     super_scales = _section(data, layout.supers, torch.float16, K // SUPER_BLOCK_SIZE, 2)
     return multiply_out(format, integers, super_scales)

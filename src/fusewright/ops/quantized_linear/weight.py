@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 import torch
@@ -13,7 +14,13 @@ from fusewright.ops.quantized_linear.format import BLOCK_SIZE, Format, Layout
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.layout import cdiv
 
-BITS = {"int8": 8, "int4": 4}
+FORMATS = {
+    "int8": Format(8, 64, offsets=True),
+    "int4": Format(4, 64, offsets=True),
+    "fp8": Format(8, 64, values="e4m3", scale_type="float32"),
+}
+# How far, in steps, a group's weights may reach below its first code and above its last. No step grows.
+_OVERHANGS = [ends for ends in product((0.0, 0.25, 0.5, -0.25), repeat=2) if sum(ends) >= 0]
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,15 +53,16 @@ class QuantizedWeight:
 
 
 def quantize(weight: Tensor, format: str, *, group_size: int = 64) -> QuantizedWeight:
-    """Round `weight[out, in]` to "int8" or "int4", with a float16 scale and offset for each group along `in`.
+    """Round `weight[out, in]` to "int8", "int4" or "fp8", with a scale for each group along `in`.
 
-    `group_size` is a multiple of 16, and the last group may be shorter. No weight moves by more than half
-    its group's scale.
+    `group_size` is a multiple of 16, and the last group may be shorter. The integer formats have a float16
+    scale and offset, and no weight moves by more than half its group's scale. "fp8" is e4m3, with a float32
+    scale.
     """
     checks = Checks("quantize")
     checks.float_tensor("weight", weight)
     checks.shape("weight", weight.shape, ("out", "in"))
-    checks.choice("format", format, tuple(BITS))
+    checks.choice("format", format, tuple(FORMATS))
     checks.integer("group_size", group_size, 16, 2**20)
     if group_size % 16:
         checks.fail("group_size", "be a multiple of 16", group_size)
@@ -62,14 +70,14 @@ def quantize(weight: Tensor, format: str, *, group_size: int = 64) -> QuantizedW
 
 
 def format_of(name: str, group_size: int) -> Format:
-    return Format(BITS[name], 16 if group_size % BLOCK_SIZE else group_size, offsets=True)
+    return FORMATS[name]._replace(group=16 if group_size % BLOCK_SIZE else group_size)
 
 
 @torch.no_grad()
 def quantize_onto(device: Any, weight: Tensor, name: str, group_size: int, label: str) -> QuantizedWeight:
     """Quantise a chunk of rows at a time, so that `device` never holds the whole unquantised matrix.
 
-    `name` is a key of `BITS`, and `label` names the weight in errors.
+    `name` is a key of `FORMATS`, and `label` names the weight in errors.
     """
     (out_features, in_features), format = weight.shape, format_of(name, group_size)
     data = torch.zeros(out_features, Layout.of(format, in_features).words, dtype=torch.int32, device=device)
@@ -79,16 +87,46 @@ def quantize_onto(device: Any, weight: Tensor, name: str, group_size: int, label
     for rows in reference.row_chunks(out_features, in_features, data.device):
         values = weight[rows].to(device).float()
         groups = F.pad(values, (0, -in_features % group_size), "replicate").unflatten(1, (-1, group_size))
-        group_min, group_max = groups.aminmax(dim=2, keepdim=True)
-        offsets = _round_to_float16(group_min, -math.inf)
-        scales = _round_to_float16((group_max - offsets) / (2**format.bits - 1), math.inf)
-        if not (qparams := torch.cat((scales, offsets), 2)).isfinite().all():
+        codes, qparams = _to_e4m3(groups) if format.values == "e4m3" else _to_integers(groups, format.bits)
+        if not qparams.isfinite().all():
             got = f"a magnitude of {float(values.abs().max())}"
-            Checks("quantize").fail(label, "be finite, and within the range of float16", got)
-        codes = ((groups - offsets) / scales.float().clamp(min=2**-24)).round().clamp(0, 2**format.bits - 1)
+            Checks("quantize").fail(label, f"be finite, and within the range of {format.scale_type}", got)
         qparams = qparams.repeat_interleave(group_size // format.group, 1)[:, :num_groups]
-        data[rows] = reference.pack(format, codes.flatten(1)[:, :in_features].to(torch.uint8), qparams)
+        data[rows] = reference.pack(format, codes.flatten(1)[:, :in_features], qparams)
     return QuantizedWeight(data, in_features, format)
+
+
+def _to_e4m3(groups: Tensor) -> tuple[Tensor, Tensor]:
+    largest = groups.new_full((), torch.finfo(torch.float8_e4m3fn).max)
+    scales = (groups.abs().amax(2, keepdim=True) / largest).clamp(min=torch.finfo(torch.float32).tiny)
+    return (groups / scales).to(torch.float8_e4m3fn).view(torch.uint8), scales
+
+
+def _to_integers(groups: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+    steps, (low, high) = 2**bits - 1, groups.aminmax(dim=2, keepdim=True)
+    if bits == 4:
+        low, high = _search_range(groups, low, high, steps)
+    offsets = _round_to_float16(low, -math.inf)
+    # CUDA would multiply by a scalar's reciprocal, and so round some scales differently from a CPU.
+    scales = _round_to_float16((high - offsets) / high.new_full((), steps), math.inf)
+    codes = (groups - offsets).div_(scales.float().clamp(min=2**-24)).round_().clamp_(0, steps)
+    return codes.to(torch.uint8), torch.cat((scales, offsets), 2)
+
+
+def _search_range(groups: Tensor, low: Tensor, high: Tensor, steps: int) -> tuple[Tensor, Tensor]:
+    """For each group, the values of the first and last code that leave the least squared error.
+
+    The smallest and largest weight, `low` and `high`, stay within half a step of them. Clipping harder, with
+    a least-squares fit, would take only another 1% off SmolLM2's error.
+    """
+    span = high - low
+    unit, errors = (groups - low).div_(span.clamp(min=2**-24)), []
+    for below, above in _OVERHANGS:
+        exact = unit.mul(steps + below + above).sub_(below)
+        errors.append(torch.linalg.vector_norm(exact.sub_(exact.round()), dim=2) / (steps + below + above))
+    below, above = groups.new_tensor(_OVERHANGS)[torch.stack(errors, 2).argmin(2)].split(1, 2)
+    step = span / (steps + below + above)
+    return low + below * step, high - above * step
 
 
 def _round_to_float16(x: Tensor, towards: float) -> Tensor:

@@ -1,6 +1,7 @@
 """A file's tensors, under transformers' names and in its layout."""
 
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,7 +16,7 @@ from fusewright.llm.loader.gguf import blocks
 from fusewright.llm.models.build import Slot, shared_kv_modules, weight_slots
 from fusewright.llm.models.family import Family, Restore
 from fusewright.llm.models.spec import ModelSpec
-from fusewright.ops.quantized_linear.format import BLOCK_SIZE
+from fusewright.ops.quantized_linear.format import BLOCK_SIZE, Layout
 
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
@@ -60,6 +61,7 @@ def state_dict(
                 )
         elif not stored_name.startswith(ignored):
             state[stored_name] = stored.data
+    _warn_of_widening(file, [tensors[name] for name in stacked if name in tensors])
     return state
 
 
@@ -70,6 +72,21 @@ def mtp_state_dict(
     index = len(spec.layers)
     block = {name: stored for name, stored in tensors.items() if name.startswith(f"blk.{index}.")}
     return state_dict(file, family, replace(spec, has_mtp=True), block, index + 1) if block else {}
+
+
+def _warn_of_widening(file: str, tensors: list[Stored]) -> None:
+    if widened := [tensor for tensor in tensors if tensor.ggml_type in blocks.WIDENED_TYPES]:
+        types = ", ".join(sorted({tensor.ggml_type for tensor in widened}))
+        before = sum(tensor.data.nbytes for tensor in widened)
+        after = sum(
+            4 * rows * Layout.of(blocks.format_of(ggml_type, None), columns).words
+            for ggml_type, (rows, columns), _ in widened
+        )
+        warnings.warn(
+            f"{file}: its {types} tensors are converted to a wider format. No value changes, but they grow"
+            f" by {after / before - 1:.0%}, from {before / 2**20:,.1f} to {after / 2**20:,.1f} MiB",
+            stacklevel=2,
+        )
 
 
 def _split(label: str, stored: Stored, slots: list[Slot]) -> list[Stored]:
