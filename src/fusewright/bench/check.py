@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -85,10 +85,6 @@ def check_adamw(dtype: torch.dtype, device: torch.device) -> Iterator[CheckResul
     yield CheckResult("adamw", dtype, comparison)
 
 
-# Checks of kernels that no spec's cases reach, keyed by their command-line NAME.
-EXTRA_CHECKS = {"attention": check_varlen, "linear_gelu": check_after_cublas, "adamw": check_adamw}
-
-
 def check_decode(
     name: str, settings: dict[str, Any], dtype: torch.dtype, target: torch.device | str
 ) -> Iterator[CheckResult]:
@@ -98,15 +94,7 @@ def check_decode(
 
     device = target if isinstance(target, torch.device) else torch.device("cpu")
     model = random_model(settings, dtype, device)
-    exact_model, llm = copy.deepcopy(model).double(), load(model, device=target, dtype=dtype)
-
-    def transformers_logits(ids: list[int]) -> tuple[Tensor, Tensor]:
-        with torch.no_grad():
-            plain, exact = (
-                m(torch.tensor([ids], device=device)).logits[0].cpu() for m in (model, exact_model)
-            )
-        return plain, exact
-
+    transformers_logits, llm = _transformers_logits(model), load(model, device=target, dtype=dtype)
     ids = torch.randint(settings["vocab_size"], (70,), generator=torch.Generator().manual_seed(0)).tolist()
     # Two rows go on for a second step. The first step has over 16, which take other kernels.
     prompts = [ids[:1], ids[:7], *[[token] for token in ids[1:16]]]
@@ -123,3 +111,48 @@ def check_decode(
         logit_gap = max(logit_gap, float((scores.amax(1) - chosen).max()))
     batch = Difference("greedy tokens of a batch, below the best logit", logit_gap, logits.allowed)
     yield CheckResult(f"decode {name}", dtype, Comparison((logits, batch)))
+
+
+def check_speculation(dtype: torch.dtype, device: torch.device) -> Iterator[CheckResult]:
+    """A bias makes the answer a loop, which lookup drafts. The log-probabilities are still the model's."""
+    from fusewright.bench.mtp_head import add_mtp_head
+    from fusewright.bench.shapes import TINY, random_model
+    from fusewright.llm import load
+
+    prompt, answer = [9, 8, 7, 1, 1, 1], [1] * 19
+    for name in ("tiny-qwen3.5", "tiny-lfm2"):
+        model = random_model(TINY[name], dtype, device)
+        plain, exact = (each[len(prompt) - 1 :] for each in _transformers_logits(model)(prompt + answer[:-1]))
+        llm = load(
+            add_mtp_head(model) if "qwen" in name else model, device=device, dtype=dtype, speculate="auto"
+        )
+        runner: Any = llm._frontend.engine().loop.runner
+        runner.step_cost = lambda rows, drafts: 1.0  # or so small a model would draft nothing
+        with poisoned_outputs():
+            done = llm.generate(prompt, max_new_tokens=len(answer), logit_bias={1: 100}, logprobs=0)
+        error = (torch.tensor(done.logprobs) - exact.log_softmax(1)[:, 1]).abs().max()
+        allowed = Difference.between("logits", plain, plain, exact).allowed
+        logprobs = Difference("log-probabilities", float(error), allowed)
+        unverified = Difference("steps beyond the expected", max(done.steps - 4, 0), 0)
+        yield CheckResult(f"speculation {name}", dtype, Comparison((logprobs, unverified)))
+
+
+def _transformers_logits(model: Any) -> Callable[[list[int]], tuple[Tensor, Tensor]]:
+    """In the model's dtype, and in float64."""
+    models = model, copy.deepcopy(model).double()
+
+    @torch.no_grad()
+    def logits(ids: list[int]) -> tuple[Tensor, Tensor]:
+        plain, exact = (each(torch.tensor([ids], device=model.device)).logits[0].cpu() for each in models)
+        return plain, exact
+
+    return logits
+
+
+# Checks of kernels that no spec's cases reach, keyed by their command-line NAME.
+EXTRA_CHECKS = {
+    "attention": check_varlen,
+    "linear_gelu": check_after_cublas,
+    "adamw": check_adamw,
+    "speculation": check_speculation,
+}
