@@ -1,6 +1,7 @@
 """Drafts from a checkpoint's MTP head: they follow its formula, and they never change an answer."""
 
 import copy
+import json
 import shutil
 import sys
 from itertools import repeat
@@ -12,6 +13,7 @@ from drafts import SAMPLED, make_drafts_free
 from gguf_models import find_tool, llama_quantize, run
 from models import FAMILIES, build, byte_tokenizer, live_pages, small_chunks, token_ids
 from mtp_model import TRAINED, draft_logits, save, texts
+from published import publish
 from safetensors.torch import load_file, save_file
 from support import DEVICE, kernels
 
@@ -124,6 +126,15 @@ def test_the_kernels_draw_drafts_as_the_model_will(proposals):
         assert load(TRAINED).generate([1], **options).steps == 2
 
 
+@pytest.mark.kernels
+def test_in_16_bits_the_kernels_draft_through_an_int8_lm_head(proposals):
+    with kernels(*MTP_KERNELS):
+        llm = load(TRAINED, dtype="float16")
+        assert llm.generate(prompts(1)[0], max_new_tokens=3).steps == 2
+    weights = llm._frontend.model.weights
+    assert weights.mtp.model.lm_head.weight.format.bits == 8 and weights.lm_head.weight.itemsize == 2
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_after_a_warmup_it_drafts_well_in_16_bits(dtype, proposals):
@@ -230,6 +241,20 @@ def test_auto_and_quantised_weights_draft_with_it():
         llm = load(TRAINED, **options)
         assert llm.generate(prompts(1)[0], max_new_tokens=24).steps <= 14
     assert llm._frontend.model.weights.mtp.fc.weight.format.bits == 8
+
+
+def test_an_fp8_checkpoint_with_a_head_in_16_bits(proposals, tmp_path):
+    shutil.copytree(TRAINED, tmp_path, dirs_exist_ok=True)
+    tensors, config = (
+        load_file(tmp_path / "model-text.safetensors"),
+        json.loads((tmp_path / "config.json").read_text()),
+    )
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        tensors[f"{name}_scale_inv"] = scale = tensors[name].abs().max().float() / 448
+        tensors[name] = (tensors[name].float() / scale).to(torch.float8_e4m3fn)
+    config["quantization_config"] = {"quant_method": "fp8"}
+    publish(tmp_path, config, text=tensors, mtp=load_file(TRAINED / "model-mtp.safetensors"))
+    assert acceptance(tmp_path, proposals) > 0.7
 
 
 def test_the_head_is_loaded_only_to_draft():

@@ -110,7 +110,10 @@ def load(
             _check.fail("max_context", f"be at most {model.max_context} on {engine.adapter}", max_context)
     else:
         chosen = requested_dtype or _auto_dtype(weights.stored_dtype, target, checkpoint.family)
-        if not uses_kernels("load", target, chosen) and device == "auto" and requested_backend() == "auto":
+        if uses_kernels("load", target, chosen):
+            if chosen.itemsize == 2:
+                weights.add_draft_lm_head()
+        elif device == "auto" and requested_backend() == "auto":
             _warn_of_reference_path(target)
         place = functools.partial(TorchDeviceModel, device=target, dtype=chosen, may_narrow=dtype == "auto")
         model = place(weights, share=checkpoint.in_memory)

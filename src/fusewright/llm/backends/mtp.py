@@ -33,7 +33,9 @@ class MTPDrafter:
     def __init__(self, runner: MTPRunner) -> None:
         model, self._runner = runner.model, runner
         assert model.mtp is not None
-        self.cost = (model.mtp.model.nbytes + model.lm_head.weight.nbytes) / model.nbytes
+        head = model.mtp.model
+        shared = model.lm_head.weight.nbytes if head.lm_head is model.lm_head else 0
+        self.cost = (head.nbytes + shared) / (model.nbytes - head.nbytes)
 
     def new_state(self) -> TrackRecord:
         return TrackRecord()

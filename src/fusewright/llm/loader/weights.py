@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from fusewright.llm.loader.checkpoint import LazyQuantized, StateDict
-from fusewright.llm.models.build import build_model, weight_slots
+from fusewright.llm.models.build import build_model, weight_slots, with_draft_lm_head
 from fusewright.llm.models.family import Family
 from fusewright.llm.models.spec import ModelSpec
 from fusewright.llm.models.weights import Model
@@ -23,6 +23,7 @@ from fusewright.runtime.layout import cdiv
 GROUP_SIZE = 64
 # Four bits cost the most in these. The gates of a gated delta layer are tiny, and their errors compound.
 _INT8_ROLES = ("embedding", "lm_head", "per_layer_embedding", "delta_a", "delta_b")
+_DRAFT_LM_HEAD = "mtp.lm_head.weight"
 
 
 class HostWeights:
@@ -64,6 +65,12 @@ class HostWeights:
         self.tensors |= {name: _checked(tensors, name, slot.shape) for name, slot in own.items()}
         self.spec, self._slots = spec, slots
 
+    def add_draft_lm_head(self) -> None:
+        """An int8 copy for any MTP head. It is most of what a draft reads, and drafts need not be exact."""
+        name = self._embedding if self.spec.tie_word_embeddings else self._lm_head
+        if self.spec.has_mtp and not isinstance(self.tensors[name], LazyQuantized):
+            self.tensors[_DRAFT_LM_HEAD] = _quantized(name, self.tensors[name], "int8")
+
     def quantize(self, format: str) -> None:
         """Every matrix, some of them to int8 regardless. Of quantised ones, only FP8 is quantised again."""
         if any(isinstance(t, LazyQuantized) and t.format.values != "e4m3" for t in self.tensors.values()):
@@ -87,7 +94,10 @@ class HostWeights:
                 progress.advance(bar, sizes.get(name, 0))
                 return moved
 
-            return build_model(self.spec, self._names, source)
+            model = build_model(self.spec, self._names, source)
+            if _DRAFT_LM_HEAD in self.tensors:
+                return with_draft_lm_head(model, source(_DRAFT_LM_HEAD, model.lm_head.weight.shape))
+            return model
 
 
 def _is_same(head: Any, embedding: Any) -> bool:

@@ -56,6 +56,13 @@ def build_model(spec: ModelSpec, names: WeightNames, source: WeightSource) -> Mo
     return _Builder(spec, names, source).model()
 
 
+def with_draft_lm_head(model: Model, weight: Weight) -> Model:
+    """Give its MTP head an LM head of its own."""
+    assert model.mtp is not None
+    own = replace(model.mtp.model, lm_head=Linear(weight), nbytes=model.mtp.model.nbytes + weight.nbytes)
+    return replace(model, mtp=replace(model.mtp, model=own), nbytes=model.nbytes + weight.nbytes)
+
+
 class _Builder:
     def __init__(self, spec: ModelSpec, names: WeightNames, source: WeightSource) -> None:
         self.spec, self.names, self.source, self.hidden_size = spec, names, source, spec.hidden_size

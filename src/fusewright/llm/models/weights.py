@@ -135,4 +135,6 @@ class MTPHead:
     embedding_norm: RMSNorm
     hidden_norm: RMSNorm
     fc: Linear
-    model: Model  # its one layer and final norm, with the model's spec, embedding and LM head
+    model: (
+        Model  # its one layer and final norm, and perhaps an LM head; `nbytes` counts nothing that is shared
+    )
