@@ -210,8 +210,7 @@ def test_llama_cpp_runs_the_random_files_but_not_on_a_device_that_it_lacks(tmp_p
     from fusewright.bench import decode, gguf_files, llama_cpp_baseline
 
     settings = shapes.shape(family, width, 256, 2, width // 64, 1, 300, tie_word_embeddings=tied)
-    model = shapes.random_model(settings, torch.float32, "cpu")
-    gguf_files.write_random(file := tmp_path / "model.gguf", model, "Q4_K_M")
+    gguf_files.write_random(file := tmp_path / "model.gguf", settings, "Q4_K_M")
     program = find_tool("llama-tokenize").with_name(llama_cpp_baseline.PROGRAM)
     arguments = str(program), file, decode.Case("", prompt=8, new=3, rows=2)
     timing = llama_cpp_baseline.time_case(*arguments, "none")

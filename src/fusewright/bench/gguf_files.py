@@ -9,6 +9,7 @@ import gguf
 import numpy as np
 import torch
 
+from fusewright.bench.shapes import initial_model
 from fusewright.llm.loader.gguf.blocks import QUANT_TYPES
 from fusewright.llm.loader.gguf.tensors import FLOAT_TYPES
 from fusewright.llm.models.dense import GGUF_NAMES, HF_NAMES
@@ -50,8 +51,15 @@ def q4_k_m(name: str, config: Any) -> str:
     return "Q6_K" if is_wide else "Q4_K"
 
 
-def write_random(path: Path, model: Any, mixture: str) -> None:
+def write_random(path: Path, settings: dict[str, Any], mixture: str) -> None:
     """A file of Q4_K_M, or of a single type, that llama.cpp runs too. It has no tokenizer."""
+    model, generator = initial_model(settings, torch.float32, "meta"), torch.Generator().manual_seed(0)
+    vectors = {
+        name: torch.normal(float("norm" in name), 0.2, weight.shape, generator=generator)
+        for name, weight in model.named_parameters()
+        if weight.ndim == 1
+    }
+    model.load_state_dict(vectors, strict=False, assign=True)  # the matrices never exist unquantised
     config = model.config
     no_tokenizer = {"tokenizer.ggml.model": "none", f"{config.model_type}.vocab_size": config.vocab_size}
     write(path, model, lambda name: q4_k_m(name, config) if mixture == "Q4_K_M" else mixture, no_tokenizer)

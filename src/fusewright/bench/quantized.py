@@ -23,7 +23,7 @@ SMALL = shape("qwen2", 256, 512, 2, 4, 2, 1024)
 
 UNQUANTIZED = "unquantised"
 GGUF_FORMATS = ("Q8_0", "Q4_K_M")
-FORMATS = (*GGUF_FORMATS, "int8", "int4")
+FORMATS = (*GGUF_FORMATS, "int8", "int4", "fp8")
 
 # For each model, its formats and its cases. Where it runs unquantised too, that is the others' baseline.
 Plan = dict[str, tuple[Sequence[str], Sequence[Case]]]
@@ -95,10 +95,10 @@ class QuantizedBench:
         """On a CPU, float32 stands for the default: a 16-bit checkpoint, loaded with no `dtype`."""
         is_default = self.device.type == "cpu" and self.dtype == torch.float32
         stored, dtype = (torch.bfloat16, "auto") if is_default else (self.dtype, self.dtype)
-        source = random_model(SMALL if model == TINY_MODEL else SHAPES[model], stored, self.device)
+        settings = SMALL if model == TINY_MODEL else SHAPES[model]
         if file is not None:
-            gguf_files.write_random(file, source, format)
-            source = file
+            gguf_files.write_random(file, settings, format)
+        source = file or random_model(settings, stored, self.device)
         load_source = partial(load, source, quantize=None if file or format == UNQUANTIZED else format)
         llm = load_source(device=WEBGPU if self.on_webgpu else self.device, dtype=dtype)
         wide = self.dtype if format == UNQUANTIZED else torch.float32  # which costs packed weights no memory

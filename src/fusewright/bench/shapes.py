@@ -90,16 +90,21 @@ TINY = {
 }
 
 
-def random_model(
-    settings: dict[str, Any], dtype: torch.dtype, device: torch.device | str, seed: int = 0
-) -> Any:
-    """A transformers model with no end token, whose every norm and bias matters to the result."""
+def initial_model(settings: dict[str, Any], dtype: torch.dtype, device: torch.device | str) -> Any:
+    """As transformers initialises it."""
     family = settings["model_type"]
     config = transformers.CONFIG_MAPPING[family].from_dict(
         {"bos_token_id": None, "eos_token_id": None, **settings}
     )
     with torch.device(device):
-        model = getattr(transformers, FAMILIES[family].architecture)._from_config(config, dtype=dtype)
+        return getattr(transformers, FAMILIES[family].architecture)._from_config(config, dtype=dtype)
+
+
+def random_model(
+    settings: dict[str, Any], dtype: torch.dtype, device: torch.device | str, seed: int = 0
+) -> Any:
+    """A transformers model with no end token, whose every norm and bias matters to the result."""
+    model, family = initial_model(settings, dtype, device), settings["model_type"]
     generator = torch.Generator(device).manual_seed(seed)
     for name, parameter in model.named_parameters():
         std, mean = parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else 0.2, 0.0
