@@ -117,7 +117,7 @@ class DecodeSteps:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, attention: Attention) -> Tensor:
         spec, runner, num_rows = attention.spec, self.runner, self.buffers.rows
-        kernel, num_tiles, positions, options = self._attention_kernel(spec)
+        kernel, num_tiles, positions, options = self._choose_attention(spec)
         config = decode_attention.config(spec, num_tiles, runner.allocator, self.target)
         num_splits = decode_attention.split_count(
             num_tiles, spec.num_kv_heads, self.target, self.has_long_row
@@ -168,7 +168,7 @@ class DecodeSteps:
             merge(positions, q, partial_out, partial_lse, out)
         return out
 
-    def _attention_kernel(self, spec: AttentionSpec) -> AttentionKernel:
+    def _choose_attention(self, spec: AttentionSpec) -> AttentionKernel:
         return AttentionKernel(
             decode_attention.decode_attention_kernel, self.buffers.rows, self.rows.table, {}
         )

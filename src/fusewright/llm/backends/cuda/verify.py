@@ -43,7 +43,7 @@ class VerifySteps(DecodeSteps):
         self._recurrent[layer.spec].short_conv(bcx, layer, out)
         return out
 
-    def _attention_kernel(self, spec: AttentionSpec) -> AttentionKernel:
+    def _choose_attention(self, spec: AttentionSpec) -> AttentionKernel:
         """Its splits depend on each request's first position."""
         rows = self.buffers.rows
         num_tiles = cdiv(rows, verify_attention.tokens_per_tile(spec)) if self._is_one_request else rows
