@@ -103,6 +103,11 @@ def test_a_full_queue_answers_429_and_then_empties():
         assert server.call(CHAT, BODIES[CHAT] | {"n": 3})[0] == 200  # an idle server takes any size
         assert live_pages(server.llm) == 0 and server.metric("fusewright_generated_tokens_total") == 5 * 4
         assert server.metric(f'fusewright_requests_total{{route="{CHAT}",status="429"}}') == 1
+        assert (
+            server.metric("fusewright_tokens_per_step_sum")
+            == server.metric("fusewright_tokens_per_step_count")
+            > 0
+        )
 
 
 def test_an_error_ends_a_stream_in_its_protocol_and_the_server_goes_on(served, caplog):

@@ -80,6 +80,7 @@ class ServeBench:
             self.tokenizer.save_pretrained(folder)
             flags = [folder, "--device", str(bench.device), "--dtype", str(bench.dtype)]
             flags += ["--cache-gib", "1"]  # so that it is soon full, as in a server that has run a while
+            flags += ["--speculate", "none"]  # random weights loop, which would flatter lookup
             with contextlib.ExitStack() as stack:
                 for state, target in STARTUP_SECONDS.items():
                     stack.close()

@@ -94,7 +94,8 @@ class Service:
             metrics.duration.observe(time.perf_counter() - admitted)
             metrics.prompt_tokens.inc(choice.completion.prompt_tokens)
             metrics.cached_tokens.inc(choice.completion.cached_tokens)
-            metrics.drafted_tokens.inc(count - choice.completion.steps)
+            if choice.completion.steps:
+                metrics.tokens_per_step.observe(count / choice.completion.steps)
         except (asyncio.CancelledError, TimeoutError):
             outcome = "abort"
             raise

@@ -5,8 +5,8 @@ from fusewright.ops.quantized_linear import QuantizedWeight
 from fusewright.runtime.layout import next_power_of_2
 
 BYTES_PER_US, LAYER_US = 3e6, 8.0  # a layer's launches add to the time of reading its weights
-HOST_US, HOST_ROW_US = 100.0, 10.0  # from the end of one step to the start of the next, if that isn't queued
-BUCKET_COSTS = {1: 1.0, 2: 1.15, 4: 1.15, 8: 1.2, 16: 1.3, 32: 1.55, 64: 1.7}
+HOST_US, HOST_ROW_US = 150.0, 10.0  # that the GPU waits for the host, before and after a verifying step
+BUCKET_COSTS = {1: 1.0, 2: 1.08, 4: 1.08, 8: 1.11, 16: 1.2, 32: 1.5, 64: 1.6}
 
 
 def step_us(model: Model) -> float:
