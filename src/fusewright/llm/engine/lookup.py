@@ -12,10 +12,10 @@ from fusewright.llm.engine.request import Request
 from fusewright.llm.engine.speculation import DraftJob
 
 # How often a match of each length goes on, before the request has shown otherwise.
-MATCH_RATES = {1: 0.25, 2: 0.45, 3: 0.65, 4: 0.8, 8: 0.88, 16: 0.93}
+MATCH_RATES = {1: 0.3, 2: 0.5, 3: 0.7, 4: 0.8, 8: 0.9, 16: 0.95}
 # The same for a copy that resumes, by the numbers of tokens that the edit has inserted and removed.
 EDIT_RATES = {(1, 0): 0.2, (1, 1): 0.45, (1, 2): 0.25, (2, 1): 0.3, (2, 2): 0.3}
-LEARNING_RATE = 0.12
+LEARNING_RATE = 0.06
 MIN_COPY = 3  # tokens that match
 
 Kind = int | tuple[int, int]  # a key of either table
