@@ -45,6 +45,7 @@ EMPTY_MAX = tl.constexpr(-1e30)  # the running maximum before any key; -inf woul
 MAX_SMALL_BATCH = 16  # rows that are bound by latency, and take every split that fills the GPU
 LONG_SPLITS = 16  # of a batch that has a long row
 LONG_ROW = 640  # positions per split from which that is quicker
+MIN_PREFETCH_PROGRAMS = tl.constexpr(32)  # fewer idle ones leave the others' shares undone
 
 
 class Config(NamedTuple):
@@ -134,9 +135,7 @@ def decode_attention_kernel(
     position = tl.load(table + row_table.POSITION).to(tl.int32)
     first, active_splits = split_range(position, window, num_splits, C)
     if split >= active_splits:
-        if row == 0:
-            prefetch_weight(w_gate, kv_head * num_splits + split, C.num_kv_heads * num_splits, PREFETCH)
-            prefetch_weight(w_up, kv_head * num_splits + split, C.num_kv_heads * num_splits, PREFETCH)
+        prefetch_mlp(w_gate, w_up, active_splits, PREFETCH)
         return
     if position < 0:  # a vacant row
         pdl_wait(C.use_pdl)
@@ -220,6 +219,17 @@ def online_softmax_update(
     new_max = tl.maximum(row_max, tl.max(scores, 1))
     alpha, p = tl.exp2(row_max - new_max), tl.exp2(scores - new_max[:, None])
     return new_max, row_sum * alpha + tl.sum(p, 1), dot(p.to(v.dtype), v, acc * alpha[:, None])
+
+
+@triton.jit
+def prefetch_mlp(w_gate: Pointer, w_up: Pointer, active_splits: Scalar, PREFETCH: Constants) -> None:
+    """The share of an idle split of a small batch, if every row has as many."""
+    num_heads = tl.num_programs(1) * tl.num_programs(2)
+    head = tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)
+    pid = (tl.program_id(0) - active_splits) * num_heads + head
+    num_programs = tl.maximum((tl.num_programs(0) - active_splits) * num_heads, MIN_PREFETCH_PROGRAMS)
+    prefetch_weight(w_gate, pid, num_programs, PREFETCH)
+    prefetch_weight(w_up, pid, num_programs, PREFETCH)
 
 
 @triton.jit

@@ -5,8 +5,8 @@ splits K across its warps. A matmul is invariant under a permutation of K, so K 
 fragment layout, and both operands go from memory to the MMA without leaving their thread. K is covered in
 stages, of which the first is loaded before the PDL wait.
 
-The norm's weight scales the projection's weights, each product rounded once, and `rstd` scales the finished
-float32 sums. So x enters the MMA as it is, and cannot overflow float16.
+`rstd` scales the finished float32 sums, and the norm's weight scales x, which is then rounded. In float16 it
+scales the projection's weights instead: that takes longer, but x is not yet normalised and could overflow.
 """
 
 from collections.abc import Sequence
@@ -35,6 +35,7 @@ from fusewright.runtime.layout import cdiv, next_power_of_2
 from fusewright.runtime.target import INTERPRETER, Target
 
 WARP_K = tl.constexpr(32)  # a warp's slice of a tile: four threads share a row, with 16 bytes each
+_ONCE = tl.constexpr("evict_first")
 
 
 class Tile(NamedTuple):
@@ -43,7 +44,6 @@ class Tile(NamedTuple):
     block_n: int  # `rows`, padded. The padding takes no registers.
     num_warps: int
     stage_k: int  # how much of K is in registers at a time
-    scales_x: bool
     use_pdl: bool
 
 
@@ -53,19 +53,20 @@ def supports(M: int, dtype: torch.dtype, target: Target) -> bool:
 
 
 def config(M: int, N: int, K: int, is_glu: bool, has_norm: bool, target: Target) -> Tile:
-    """From sweeps of whole layers on an H100. What matters most is that two CTAs fit an SM."""
+    """From sweeps of whole layers on an H100. Where there are several waves, two CTAs must fit an SM."""
     block_m = 8 if M <= 8 else 16
     if target == INTERPRETER:  # its cost is per program
-        return Tile(block_m, 60, 64, 2, 128, False, False)
+        return Tile(block_m, 60, 64, 2, 128, False)
     if is_glu or N > 32 * target.num_sms:
         rows, num_warps = 8 if is_glu else 16, 8
     else:  # one CTA for each SM, which then reads x once
         rows, num_warps = max(cdiv(N, target.num_sms), 8), 8 if K <= 4096 else 16
     registers_per_tile = 4 * (cdiv(rows, 8) * (1 + is_glu) + block_m // 8 + has_norm)
     num_tiles = cdiv(K, block_k := num_warps * WARP_K.value)
-    num_stages = cdiv(num_tiles, (96 if num_warps == 8 else 72) // registers_per_tile)
+    max_registers = 96 if has_norm else 128 if num_warps == 8 else 72  # of a thread, for one stage's operands
+    num_stages = cdiv(num_tiles, max_registers // registers_per_tile)
     stage_k = cdiv(num_tiles, num_stages) * block_k
-    return Tile(block_m, rows, next_power_of_2(rows), num_warps, stage_k, False, target.supports_pdl)
+    return Tile(block_m, rows, next_power_of_2(rows), num_warps, stage_k, target.supports_pdl)
 
 
 def project(
@@ -99,7 +100,6 @@ def skinny_gemm_kernel(
     """All tensors are contiguous. Every weight has a bias, or none has. The output may alias `residual`."""
     pdl_launch_dependents(TILE.use_pdl)
     IS_GLU: tl.constexpr = len(outs) < len(weights)
-    FOLD: tl.constexpr = norm_weight is not None and not TILE.scales_x
     index, pid = find_weight(tl.program_id(0), out_features, TILE.rows)
     weight, N = pick(weights, index), pick(out_features, index)
 
@@ -116,33 +116,26 @@ def skinny_gemm_kernel(
 
     for start in tl.static_range(0, K, TILE.stage_k):  # unrolled: a loop would repack each tile it carries
         scales = () if norm_weight is None else _load_stage(norm_weight, 0, 1, start, 8, 8, K, TILE, "")
-        w_tiles = _load_stage(weight, first_row, N, start, TILE.rows, TILE.block_n, K, TILE, "evict_first")
+        w_tiles = _load_stage(weight, first_row, N, start, TILE.rows, TILE.block_n, K, TILE, _ONCE)
         if IS_GLU:
-            up_tiles = _load_stage(
-                weights[1], first_row, N, start, TILE.rows, TILE.block_n, K, TILE, "evict_first"
-            )
+            up_tiles = _load_stage(weights[1], first_row, N, start, TILE.rows, TILE.block_n, K, TILE, _ONCE)
         if start == 0:
             schedule_barrier(M)
             pdl_wait(TILE.use_pdl)
             before = 0.0 if residual is None else tl.load(residual + m * N + n, mask=mask)
         x_tiles = _load_stage(x, 0, M, start, TILE.block_m, TILE.block_m, K, TILE, "")
         schedule_barrier(M)
-        for i in tl.static_range(len(x_tiles)):
-            x_tile = x_tiles[i]
-            if norm_weight is not None:
-                gram = _mma(x_tile, x_tile, gram, TILE)
-                if TILE.scales_x:
-                    x_tile = _scale(x_tile, scales[i], FUSION.norm_offset)
-            acc = _mma(
-                x_tile, _scale(w_tiles[i], scales[i], FUSION.norm_offset) if FOLD else w_tiles[i], acc, TILE
-            )
-            if IS_GLU:
-                acc_up = _mma(
-                    x_tile,
-                    _scale(up_tiles[i], scales[i], FUSION.norm_offset) if FOLD else up_tiles[i],
-                    acc_up,
-                    TILE,
-                )
+        if norm_weight is not None:
+            gram = _mma(x_tiles, x_tiles, gram, TILE)
+            if x.dtype.element_ty == tl.bfloat16:
+                x_tiles = _scale(x_tiles, scales, FUSION.norm_offset)
+            else:
+                w_tiles = _scale(w_tiles, scales, FUSION.norm_offset)
+                if IS_GLU:
+                    up_tiles = _scale(up_tiles, scales, FUSION.norm_offset)
+        acc = _mma(x_tiles, w_tiles, acc, TILE)
+        if IS_GLU:
+            acc_up = _mma(x_tiles, up_tiles, acc_up, TILE)
         if start + TILE.stage_k < K:
             schedule_barrier(M)
 
@@ -158,12 +151,15 @@ def skinny_gemm_kernel(
 
 
 @triton.jit
-def _scale(tile: Block, scale: Block, OFFSET: tl.constexpr) -> Block:
+def _scale(tiles: tl.tuple, scales: tl.tuple, OFFSET: tl.constexpr) -> tl.tuple:
     """`tile · (scale + OFFSET)` in 16 bits, rounded once."""
     tl.static_assert(OFFSET == 0 or OFFSET == 1)
-    scale = tl.broadcast_to(scale[None, :, :], (tile.shape[0] // scale.shape[0], scale.shape[0], 8))
-    scale = scale.reshape(tile.shape)
-    return tile * scale if OFFSET == 0 else tl.fma(tile, scale, tile)
+    scaled: tl.tuple = ()
+    for i in tl.static_range(len(tiles)):
+        tile, scale = tiles[i], scales[i][None, :, :]
+        scale = scale.broadcast_to(tile.shape[0] // scale.shape[1], scale.shape[1], 8).reshape(tile.shape)
+        scaled += (tile * scale if OFFSET == 0 else tl.fma(tile, scale, tile),)
+    return scaled
 
 
 @triton.jit
@@ -189,8 +185,11 @@ def _load_stage(
 
 
 @triton.jit
-def _mma(x_tile: Block, tile: Block, acc: Block, TILE: Constants) -> Block:
-    return dot(_to_mma_layout(x_tile, TILE), _to_mma_layout(tile, TILE).permute(0, 2, 1), acc)
+def _mma(a_tiles: tl.tuple, b_tiles: tl.tuple, acc: Block, TILE: Constants) -> Block:
+    """`acc + a @ b.T`, each warp over its own slices."""
+    for i in tl.static_range(len(a_tiles)):
+        acc = dot(_to_mma_layout(a_tiles[i], TILE), _to_mma_layout(b_tiles[i], TILE).permute(0, 2, 1), acc)
+    return acc
 
 
 @triton.jit

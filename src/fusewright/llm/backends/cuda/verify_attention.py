@@ -18,12 +18,12 @@ from fusewright.llm.backends.cuda.decode_attention import (
     norm_rope,
     online_softmax_update,
     output_gate,
+    prefetch_mlp,
     split_range,
 )
 from fusewright.llm.backends.cuda.heads import norm_values, query_growth
 from fusewright.llm.backends.cuda.token_table import MAX_ROWS, MAX_TOKENS, find_tile
 from fusewright.llm.models.spec import AttentionSpec
-from fusewright.ops.common.prefetch import prefetch_weight
 from fusewright.runtime.language import Block, Constants, Pointer, Scalar, pdl_launch_dependents, pdl_wait
 from fusewright.runtime.layout import mma_size
 
@@ -59,9 +59,7 @@ def verify_attention_kernel(
     count = tl.load(table + row_table.COUNT).to(tl.int32)
     first, active_splits = split_range(start, window, num_splits, C)
     if split >= active_splits:
-        if row == 0:
-            prefetch_weight(w_gate, kv_head * num_splits + split, C.num_kv_heads * num_splits, PREFETCH)
-            prefetch_weight(w_up, kv_head * num_splits + split, C.num_kv_heads * num_splits, PREFETCH)
+        prefetch_mlp(w_gate, w_up, active_splits, PREFETCH)
         return
 
     pages = table + row_table.PAGES + page_group
