@@ -35,7 +35,7 @@ CUDA_PLAN: Plan = {
     "smollm2-135m": ([UNQUANTIZED], BRIEF[:1]),
 }
 WEBGPU_PLAN: Plan = {MODEL: (GGUF_FORMATS, [SHORT]), "llama-3.1-8b": ([UNQUANTIZED, "Q4_K_M"], [GREEDY])}
-CPU_PLAN: Plan = {"smollm2-135m": ([UNQUANTIZED, *FORMATS], [replace(SHORT, prompt=16, new=16)])}
+CPU_PLAN: Plan = {"smollm2-135m": ([UNQUANTIZED, *FORMATS], [Case("16 + 16 tokens", 16, 16)])}
 SOFTWARE_ADAPTER_PLAN: Plan = {TINY_MODEL: (GGUF_FORMATS, [replace(SHORT, prompt=8, new=8)])}
 IN_LLAMA_CPP = (GREEDY, BATCH)
 

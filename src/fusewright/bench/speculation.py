@@ -28,10 +28,11 @@ NEW_TOKENS, CPU_NEW_TOKENS = 320, 16  # at most
 DRAFTED, BATCH = "new code", "chat, batch of 64"
 OPENINGS = ("", "Hello! ", "A quick question. ", "I need some help. ", "Good evening. ", "One more thing. ")
 
-# No one setting is vLLM's best for every task, so each case takes the best of these.
+# No one setting is vLLM's best for every task, so each case takes the best of these. Matches of a single
+# token give it the most tokens a step on every task.
 NGRAM_SETTINGS = [
-    {"method": method, "num_speculative_tokens": drafts, "prompt_lookup_min": least, "prompt_lookup_max": 8}
-    for method, drafts, least in [("ngram", 15, 2), ("ngram_gpu", 15, 2), ("ngram_gpu", 3, 2)]
+    {"method": method, "num_speculative_tokens": drafts, "prompt_lookup_min": 1, "prompt_lookup_max": 8}
+    for method, drafts in [("ngram", 15), ("ngram_gpu", 15), ("ngram_gpu", 3)]
 ]
 
 
