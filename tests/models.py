@@ -110,6 +110,39 @@ FAMILIES = {
         logits_scaling=1.7,
     ),
 }
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
+MOE_FAMILIES = {
+    "qwen3_moe": _tiny("qwen3_moe", **_EXPERTS, head_dim=24, norm_topk_prob=True),
+    "qwen3_5_moe": FAMILIES["qwen3_5"]
+    | {"model_type": "qwen3_5_moe_text", **_EXPERTS, "shared_expert_intermediate_size": 56},
+    "gemma4_moe": _tiny(
+        "gemma4_text",
+        **_GEMMA,
+        layer_types=["sliding_attention", "full_attention"],
+        global_head_dim=32,
+        hidden_size_per_layer_input=0,
+        enable_moe_block=True,
+        num_experts=6,
+        top_k_experts=3,
+        moe_intermediate_size=40,
+    ),
+    "lfm2_moe": _tiny(
+        "lfm2_moe",
+        **_EXPERTS,
+        layer_types=["conv", "full_attention"],
+        num_dense_layers=1,
+        routed_scaling_factor=1.5,
+    ),
+    "gpt_oss": _tiny(
+        "gpt_oss",
+        head_dim=16,
+        sliding_window=20,
+        num_local_experts=6,
+        num_experts_per_tok=4,
+        tie_word_embeddings=False,
+        max_position_embeddings=131_072,
+    ),
+}
 # One layer and one KV head: for tests of everything but the arithmetic, since the interpreter is slow.
 SMALLEST = shape(
     "llama", 32, 48, 1, 2, 1, VOCABULARY, max_position_embeddings=1024, tie_word_embeddings=False
@@ -120,9 +153,11 @@ def shallow(settings, vocab_size=5000):
     """With the same widths, but a small vocabulary and only one or two layers of each kind."""
     layer_types = {
         "qwen3_5_text": ["linear_attention", "full_attention"],
+        "qwen3_5_moe_text": ["linear_attention", "full_attention"],
         "gemma3_text": ["sliding_attention", "full_attention"],
         "gemma4_text": ["sliding_attention", "full_attention"] * 2,
         "lfm2": ["conv", "full_attention"],
+        "gpt_oss": ["sliding_attention", "full_attention"],
     }.get(settings["model_type"])
     changes = {"num_hidden_layers": 2, "vocab_size": vocab_size}
     if layer_types is not None:

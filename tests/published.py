@@ -31,6 +31,7 @@ WRAPPERS = {
     "lfm2_vl": Wrapper("model.language_model.", "model.vision_tower.", {"vision_config": _TOWER}),
     "mistral3": Wrapper("language_model.model.", "vision_tower.", {"vision_config": _TOWER}),
 }
+WRAPPERS["qwen3_5_moe"] = WRAPPERS["qwen3_5"]
 
 
 def wrapper_of(settings):

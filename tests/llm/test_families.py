@@ -135,7 +135,6 @@ ROPE = {"rope_type": "default", "rope_theta": 1e4}
 @pytest.mark.parametrize(
     ("name", "outer", "changes", "message"),
     [
-        ("qwen3_5", {"model_type": "qwen3_5_moe"}, {}, "'qwen3_5_moe', a mixture of experts"),
         ("qwen3_5", {"text_config": None}, {}, "text_config must"),
         ("qwen3_5", {"quantization_config": {"quant_method": "hqq"}}, {}, "quant_method must"),
         ("qwen3_5", {}, {"attn_output_gate": False}, "attn_output_gate must"),
@@ -150,7 +149,7 @@ ROPE = {"rope_type": "default", "rope_theta": 1e4}
         ("gemma3", {}, {"use_bidirectional_attention": True}, "use_bidirectional_attention must"),
         ("gemma3", {}, {"hidden_activation": "gelu"}, "hidden_activation must"),
         ("gemma3", {}, {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type must"),
-        ("gemma4", {}, {"enable_moe_block": True}, "enable_moe_block must"),
+        ("gemma4", {}, {"enable_moe_block": True}, "num_experts must"),
         ("gemma4", {}, {"use_bidirectional_attention": "all"}, "use_bidirectional_attention must"),
         ("gemma4", {}, {"num_kv_shared_layers": 3}, "num_kv_shared_layers must"),
         ("gemma4", {}, {"vocab_size_per_layer_input": 100}, "vocab_size_per_layer_input must"),
@@ -167,7 +166,6 @@ ROPE = {"rope_type": "default", "rope_theta": 1e4}
             {"per_layer_config": {"0": {"rms_norm_eps": 0.1}, "2": {"rms_norm_eps": 0.1}}},
             "per_layer_config must",
         ),
-        ("lfm2", {"model_type": "lfm2_moe"}, {}, "'lfm2_moe', a mixture of experts"),
         ("lfm2", {}, {"conv_L_cache": 9}, "conv_L_cache must"),
         ("lfm2", {}, {"layer_types": ["conv", "conv"]}, "layer_types must include an attention layer"),
         ("phi3", {}, {"hidden_act": "relu"}, "hidden_act must"),

@@ -13,7 +13,6 @@ from webgpu_models import assert_matches, engine_of, load, spy
 import fusewright as fw
 from fusewright.llm.api import loading
 from fusewright.llm.backends.webgpu import runner, steps
-from fusewright.llm.models import registry
 from fusewright.webgpu.limits import DEFAULT_LIMITS
 
 pytestmark = pytest.mark.webgpu
@@ -38,7 +37,7 @@ def default_limits(monkeypatch):
     return engine
 
 
-@pytest.mark.parametrize("family", quick_only(["qwen3_5"], map(ONE_OF_EACH.get, registry.FAMILIES)))
+@pytest.mark.parametrize("family", quick_only(["qwen3_5"], ONE_OF_EACH.values()))
 def test_every_family_past_its_window_and_original_context(family):
     names = assert_matches(*load(MODELS[family]), token_ids(50), prefill=34)
     assert SHADERS.get(family, "decode_attention") in names

@@ -25,6 +25,27 @@ _GEMMA4_E2B = {
     "final_logit_softcapping": 30.0,
 }
 _LFM2_1B = {"full_attn_idxs": [2, 5, 8, 10, 12, 14], "block_auto_adjust_ff_dim": False}
+_QWEN3_30B = {
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+    "tie_word_embeddings": False,
+}
+_QWEN3_6_35B = {
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "tie_word_embeddings": False,
+}
+_GPT_OSS_20B = {
+    "num_local_experts": 32,
+    "num_experts_per_tok": 4,
+    "max_position_embeddings": 131_072,
+    "tie_word_embeddings": False,
+}
 _TINY_QWEN3_5 = {
     "layer_types": ["linear_attention", "full_attention"],
     "head_dim": 24,
@@ -79,6 +100,11 @@ SHAPES = {
     "gemma-4-e2b": shape("gemma4_text", 1536, 6144, 35, 8, 1, 262_144, **_GEMMA4_E2B),
     "lfm2.5-1.2b": shape("lfm2", 2048, 8192, 16, 32, 8, 65_536, **_LFM2_1B),
 }
+MOE_SHAPES = {
+    "qwen3-30b-a3b": shape("qwen3_moe", 2048, 6144, 48, 32, 4, 151_936, **_QWEN3_30B),
+    "qwen3.6-35b-a3b": shape("qwen3_5_moe_text", 2048, 512, 40, 16, 2, 248_320, **_QWEN3_6_35B),
+    "gpt-oss-20b": shape("gpt_oss", 2880, 2880, 24, 64, 8, 201_088, **_GPT_OSS_20B),
+}
 
 # Small and awkward. Between them they turn on every optional part of the decode kernels.
 TINY = {
@@ -112,20 +138,28 @@ def random_model(
             mean = parameter.data.flatten()[0].item()
         elif name.endswith("dt_bias"):  # so that some heads remember for hundreds of tokens
             std, mean = 2.0, -3.0
+        elif name.endswith(("router.scale", "per_expert_scale")):
+            mean = 1.0
+        elif name.endswith(("gate_up_proj_bias", "down_proj_bias")):
+            std = 0.2
         parameter.data.normal_(mean, std, generator=generator)
         if name.endswith("q_norm.weight") and family == "gemma4_text":  # whose scores have no other scale
             parameter.data *= len(parameter) ** -0.5
+        elif name.endswith("router.proj.weight"):  # whose input Gemma 4 scales down
+            parameter.data *= parameter.shape[1] ** 0.5
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.uniform_(0.5, 1.0, generator=generator)
+        elif name.endswith("expert_bias"):
+            buffer.normal_(0.0, 0.05, generator=generator)
     return model.eval()
 
 
 def parse_shape(text: str) -> tuple[str, dict[str, Any]]:
-    """A name from `SHAPES`, or the six sizes of a Llama."""
-    if text.lower() in SHAPES:
-        return text.lower(), SHAPES[text.lower()]
+    """A name from `SHAPES` or `MOE_SHAPES`, or the six sizes of a Llama."""
+    if text.lower() in (named := SHAPES | MOE_SHAPES):
+        return text.lower(), named[text.lower()]
     try:
         return text, shape("llama", *parse_sizes("decode", text, DIMS))
     except ValueError as error:
-        raise ValueError(f"{error}, or one of {', '.join(SHAPES)}") from None
+        raise ValueError(f"{error}, or one of {', '.join(named)}") from None

@@ -10,6 +10,7 @@ from fusewright.llm.models.spec import (
     AttentionSpec,
     GatedDeltaSpec,
     MixerSpec,
+    MLPSpec,
     ModelSpec,
     RopeSpec,
 )
@@ -33,7 +34,7 @@ class ModelConfig:
 
     vocabulary: int
     width: int  # transformers' hidden_size
-    hidden: int  # transformers' intermediate_size
+    hidden: int  # transformers' intermediate_size; if every layer has experts, that of one
     heads: int
     kv_heads: int
     head_dim: int
@@ -47,6 +48,8 @@ class ModelConfig:
     mlp_bias: bool
     qk_norm: bool
     layer_types: tuple[str, ...] = ()  # full_attention, sliding_attention, linear_attention or conv
+    experts: int = 0  # in a layer that is a mixture of experts
+    experts_per_token: int = 0
 
     @property
     def layers(self) -> int:
@@ -54,7 +57,8 @@ class ModelConfig:
 
 
 def summarize(spec: ModelSpec) -> ModelConfig:
-    attention, mlp = next(iter(spec.attentions.values())), spec.layers[0].mlp
+    attention, moe = next(iter(spec.attentions.values())), next(iter(spec.moe_layers.values()), None)
+    mlp = next((layer.mlp for layer in spec.layers if isinstance(layer.mlp, MLPSpec)), spec.layers[0].mlp)
     return ModelConfig(
         vocabulary=spec.vocab_size,
         width=spec.hidden_size,
@@ -72,6 +76,8 @@ def summarize(spec: ModelSpec) -> ModelConfig:
         mlp_bias=mlp.bias,
         qk_norm=attention.qk_norm,
         layer_types=tuple(_layer_type(layer.mixer) for layer in spec.layers),
+        experts=moe.num_experts if moe else 0,
+        experts_per_token=moe.top_k if moe else 0,
     )
 
 

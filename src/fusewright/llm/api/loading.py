@@ -96,6 +96,10 @@ def load(
     if draft is not None:
         draft = open_checkpoint(draft, None)
         speculation.check_vocabulary(checkpoint, tokenizer, draft)
+    if engine is not None and checkpoint.spec.moe_layers:
+        if device != "auto":
+            raise ValueError("load: webgpu does not run mixtures of experts; use device='cuda' or 'cpu'")
+        engine = None
 
     weights = HostWeights(checkpoint.spec, checkpoint.family, checkpoint.open_tensors())
     if speculate in ("mtp", "auto") and engine is None:
@@ -111,6 +115,11 @@ def load(
     else:
         chosen = requested_dtype or _auto_dtype(weights.stored_dtype, target, checkpoint.family)
         if uses_kernels("load", target, chosen):
+            if checkpoint.spec.moe_layers:
+                raise ValueError(
+                    "load: the Triton kernels do not run mixtures of experts; load and generate under"
+                    " fusewright.backend('reference')"
+                )
             if chosen.itemsize == 2:
                 weights.add_draft_lm_head()
         elif device == "auto" and requested_backend() == "auto":

@@ -1,16 +1,18 @@
 """A model on a device, and the choice of the back end that runs it."""
 
 import hashlib
+import math
 import os
 from typing import Any, Protocol
 
 import torch
+from torch import Tensor
 
 from fusewright.llm.backends.reference.prepack import Prepacker
 from fusewright.llm.backends.reference.runner import ReferenceRunner
 from fusewright.llm.engine.runner import ModelRunner
 from fusewright.llm.loader import memory
-from fusewright.llm.loader.checkpoint import LazyQuantized
+from fusewright.llm.loader.checkpoint import LazyQuantized, LazyStack
 from fusewright.llm.loader.weights import HostWeights
 from fusewright.llm.models.weights import Model
 from fusewright.runtime.backend import uses_kernels
@@ -46,23 +48,32 @@ class TorchDeviceModel:
         On a CPU, matrices that are not shared are prepacked. See `Prepacker` for `may_narrow`.
         """
 
+        wide = {id(t): torch.promote_types(dtype, torch.float32) for t in weights.needs_float32()}
+        shared = {
+            id(t): view.detach()
+            for t in weights.tensors.values()
+            if share and (view := _shareable(t, device, wide.get(id(t), dtype))) is not None
+        }
+
         def new_bytes(t: Any) -> int:
             if isinstance(t, LazyQuantized):
                 return t.nbytes
-            return 0 if share and t.device == device and t.dtype == dtype else t.numel() * dtype.itemsize
+            return 0 if id(t) in shared else math.prod(t.shape) * dtype.itemsize
 
         def move(t: Any) -> Any:
+            if id(t) in shared:
+                return shared[id(t)]
             if isinstance(t, LazyQuantized):
                 return t.pack(device)
-            return t.detach().to(device, dtype, copy=new_bytes(t) > 0).contiguous()
+            if isinstance(t, LazyStack):
+                return t.stack(device, dtype)
+            return t.detach().to(device, wide.get(id(t), dtype), copy=True).contiguous()
 
         def load_as_stored() -> Model:
             memory.require(sum(map(new_bytes, weights.tensors.values())), device, "the weights")
             return weights.to_model(move)
 
-        self._shared = [
-            t.detach() for t in weights.tensors.values() if not new_bytes(t) and t.is_contiguous()
-        ]
+        self._shared = [t if t.is_contiguous() else t[len(t) // 2] for t in shared.values()]
         prepacker = Prepacker(weights, dtype, may_narrow=may_narrow)
         with memory.oom_as_memory_error(device, "loading the weights"):
             if device.type != "cpu" or any(t.ndim == 2 for t in self._shared) or prepacker.keeps_packed():
@@ -91,3 +102,13 @@ class TorchDeviceModel:
         digest = hashlib.sha256(torch.cat(self._samples).view(torch.uint8).cpu().numpy().tobytes())
         digest.update(str(sum(map(tensor_version, self._shared))).encode())
         return digest.digest()
+
+
+def _shareable(weight: Any, device: torch.device, dtype: torch.dtype) -> Tensor | None:
+    """The tensor, if it can be used as it lies. Whole rows may lie between one expert and the next."""
+    tensor = weight.parts if isinstance(weight, LazyStack) else weight
+    if not isinstance(tensor, Tensor) or (tensor.device, tensor.dtype) != (device, dtype):
+        return None
+    if isinstance(weight, LazyStack):
+        return tensor if tensor[0].is_contiguous() and tensor.stride(0) % tensor.shape[2] == 0 else None
+    return tensor if tensor.is_contiguous() else None

@@ -1,21 +1,26 @@
 """An opened checkpoint, whatever its source."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fusewright.llm.models.family import Family
 from fusewright.llm.models.spec import ModelSpec
-from fusewright.ops.quantized_linear import QuantizedWeight
+from fusewright.ops.quantized_linear import QuantizedWeight, dequantize
 from fusewright.ops.quantized_linear.format import Format, Layout
 
 
 @dataclass(frozen=True)
 class LazyQuantized:
-    """A quantised matrix that is packed only when it is moved to its device, and on that device."""
+    """A quantised matrix that is packed only when it is moved to its device, and on that device.
+
+    A layer's experts have the shape `[experts, out, in]`, and are packed as one matrix.
+    """
 
     shape: tuple[int, ...]
     format: Format
@@ -23,22 +28,47 @@ class LazyQuantized:
 
     @property
     def nbytes(self) -> int:
-        return 4 * self.shape[0] * Layout.of(self.format, self.shape[1]).words
+        return 4 * math.prod(self.shape[:-1]) * Layout.of(self.format, self.shape[-1]).words
+
+    def __getitem__(self, rows: slice) -> "LazyQuantized":
+        """It packs the whole matrix, and keeps its part."""
+
+        def pack(device: torch.device) -> QuantizedWeight:
+            whole = self.pack(device)
+            return replace(whole, data=whole.data[rows].clone())
+
+        return LazyQuantized((len(range(self.shape[0])[rows]), self.shape[1]), self.format, pack)
 
     def split(self, sizes: Sequence[int]) -> list["LazyQuantized"]:
-        """Into runs of rows, like a tensor. Each packs the whole matrix, and keeps its part."""
+        return [self[start:end] for start, end in pairwise((0, *accumulate(sizes)))]
 
-        def pack(index: int, device: torch.device) -> QuantizedWeight:
-            whole = self.pack(device)
-            return replace(whole, data=whole.data.split(list(sizes))[index].clone())
-
-        return [
-            LazyQuantized((rows, self.shape[1]), self.format, partial(pack, index))
-            for index, rows in enumerate(sizes)
-        ]
+    def widen(self, device: torch.device, dtype: torch.dtype) -> Tensor:
+        return dequantize(self.pack(device), dtype)
 
 
-StateDict = Mapping[str, Any]  # by transformers' names: tensors, or `LazyQuantized` matrices
+@dataclass(frozen=True)
+class LazyStack:
+    """One projection of a layer's experts, unquantised. They are copied together only on their device."""
+
+    parts: Tensor | Sequence[Tensor | LazyQuantized]  # a matrix for each; quantised ones are widened
+    dtype: torch.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.parts), *self.parts[0].shape
+
+    def __getitem__(self, index: int) -> Tensor:
+        part = self.parts[index]
+        return part.widen(torch.device("cpu"), self.dtype) if isinstance(part, LazyQuantized) else part
+
+    def stack(self, device: torch.device, dtype: torch.dtype) -> Tensor:
+        out = torch.empty(self.shape, dtype=dtype, device=device)
+        for matrix, part in zip(out, self.parts, strict=True):
+            matrix.copy_(part.widen(device, dtype) if isinstance(part, LazyQuantized) else part.detach())
+        return out
+
+
+StateDict = Mapping[str, Any]  # by transformers' names: tensors, `LazyQuantized` or `LazyStack`
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Checking a checkpoint's tensors against the spec, and marking them for quantisation."""
 
+import math
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,20 +10,26 @@ import torch
 from rich.console import Console
 from rich.progress import Progress
 
-from fusewright.llm.loader.checkpoint import LazyQuantized, StateDict
-from fusewright.llm.models.build import build_model, weight_slots, with_draft_lm_head
+from fusewright.llm.loader.checkpoint import LazyQuantized, LazyStack, StateDict
+from fusewright.llm.loader.checks import checked
+from fusewright.llm.loader.experts import stack_experts
+from fusewright.llm.models.build import Slot, build_model, weight_slots, with_draft_lm_head
 from fusewright.llm.models.family import Family
 from fusewright.llm.models.spec import ModelSpec
 from fusewright.llm.models.weights import Model
-from fusewright.ops.quantized_linear import QuantizedWeight, dequantize
+from fusewright.ops.quantized_linear import QuantizedWeight
 from fusewright.ops.quantized_linear.format import BLOCK_SIZE
 from fusewright.ops.quantized_linear.weight import format_of, quantize_onto
-from fusewright.runtime.checks import FLOAT_DTYPES, Checks
+from fusewright.runtime.checks import Checks
 from fusewright.runtime.layout import cdiv
 
 GROUP_SIZE = 64
 # Four bits cost the most in these. The gates of a gated delta layer are tiny, and their errors compound.
 _INT8_ROLES = ("embedding", "lm_head", "per_layer_embedding", "delta_a", "delta_b")
+_ROUTER_ROLES = (
+    "router",
+    "shared_router",
+)  # never quantised: they are tiny, and an error changes the experts
 _DRAFT_LM_HEAD = "mtp.lm_head.weight"
 
 
@@ -30,7 +37,7 @@ class HostWeights:
     """The tensors that a spec calls for, checked before any of them is moved to a device."""
 
     def __init__(self, spec: ModelSpec, family: Family, tensors: StateDict) -> None:
-        names = self._names = family.names
+        self._family, names = family, family.names
         self._embedding, self._lm_head = (f"{names[role]}.weight" for role in ("embedding", "lm_head"))
         tensors = dict(tensors)
         if spec.tie_word_embeddings and self._lm_head in tensors:
@@ -46,7 +53,7 @@ class HostWeights:
                 parts = [f"{names[role].format(index)}.weight" for role in roles]
                 if parts[0] not in tensors:
                     _split(tensors, f"{module.format(index)}.weight", {name: shapes[name] for name in parts})
-        self.tensors = {name: _checked(tensors, name, shape) for name, shape in shapes.items()}
+        self.tensors = self._gather(tensors, self._slots)
         known = {*shapes, self._lm_head}
         if unused := [name for name in tensors if name not in known and "rotary_emb" not in name]:
             message = f"the config has no use for {len(unused)} of the weights, such as {unused[0]}"
@@ -57,12 +64,24 @@ class HostWeights:
         else:
             self.stored_dtype = self.tensors[self._embedding].dtype
 
+    def _gather(self, tensors: dict[str, Any], slots: dict[str, Slot]) -> dict[str, Any]:
+        stack_experts(tensors, slots, interleaved=self._family.interleaves_experts)
+        found = {name: checked(tensors, name, slot.shape) for name, slot in slots.items()}
+        for name, slot in slots.items():
+            if slot.role in _ROUTER_ROLES and isinstance(found[name], LazyQuantized):
+                found[name] = found[name].widen(torch.device("cpu"), torch.float32)
+        return found
+
+    def needs_float32(self) -> list[Any]:
+        """The tensors that 16 bits would spoil."""
+        return [self.tensors[name] for name, slot in self._slots.items() if slot.role == "selection_bias"]
+
     def add_mtp_head(self, tensors: StateDict) -> None:
         """Nothing changes if they do not fit the spec."""
         spec = replace(self.spec, has_mtp=True)
-        slots = weight_slots(spec, self._names)
+        slots = weight_slots(spec, self._family.names)
         own = {name: slot for name, slot in slots.items() if name not in self._slots}
-        self.tensors |= {name: _checked(tensors, name, slot.shape) for name, slot in own.items()}
+        self.tensors |= self._gather(dict(tensors), own)
         self.spec, self._slots = spec, slots
 
     def add_draft_lm_head(self) -> None:
@@ -76,25 +95,25 @@ class HostWeights:
         if any(isinstance(t, LazyQuantized) and t.format.values != "e4m3" for t in self.tensors.values()):
             Checks("load").fail("quantize", "be None for a file that is already quantised", repr(format))
         for name, weight in self.tensors.items():
-            chosen = "int8" if self._slots[name].role in _INT8_ROLES else format
-            if len(weight.shape) == 2 and not (chosen == "fp8" and isinstance(weight, LazyQuantized)):
+            role = self._slots[name].role
+            chosen = "int8" if role in _INT8_ROLES else format
+            is_matrix = len(weight.shape) > 1 and role not in ("conv", *_ROUTER_ROLES)
+            if is_matrix and not (chosen == "fp8" and isinstance(weight, LazyQuantized)):
                 self.tensors[name] = _quantized(name, weight, chosen)
 
     def to_model(self, move: Callable[[Any], Any]) -> Model:
-        """`move` puts one tensor on the device. Packing shows a progress bar, if there is a terminal."""
-        sizes = {name: t.nbytes for name, t in self.tensors.items() if isinstance(t, LazyQuantized)}
+        """`move` puts one tensor on the device. It shows a progress bar, if there is a terminal."""
+        sizes = {name: math.prod(t.shape) for name, t in self.tensors.items()}
         console = Console(stderr=True)
-        with Progress(
-            console=console, transient=True, disable=not (sizes and console.is_terminal)
-        ) as progress:
-            bar = progress.add_task("Packing quantised weights", total=sum(sizes.values()))
+        with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+            bar = progress.add_task("Loading weights", total=sum(sizes.values()))
 
             def source(name: str, shape: tuple[int, ...]) -> Any:
                 moved = move(self.tensors[name])
-                progress.advance(bar, sizes.get(name, 0))
+                progress.advance(bar, sizes[name])
                 return moved
 
-            model = build_model(self.spec, self._names, source)
+            model = build_model(self.spec, self._family.names, source)
             if _DRAFT_LM_HEAD in self.tensors:
                 return with_draft_lm_head(model, source(_DRAFT_LM_HEAD, model.lm_head.weight.shape))
             return model
@@ -108,12 +127,14 @@ def _is_same(head: Any, embedding: Any) -> bool:
 
 def _quantized(name: str, weight: Any, format: str) -> LazyQuantized:
     """A float has its own exponent, so FP8 needs only a scale for each row."""
-    group_size = cdiv(weight.shape[1], BLOCK_SIZE) * BLOCK_SIZE if format == "fp8" else GROUP_SIZE
+    group_size = cdiv(weight.shape[-1], BLOCK_SIZE) * BLOCK_SIZE if format == "fp8" else GROUP_SIZE
 
     def pack(device: torch.device) -> QuantizedWeight:
-        values = (
-            dequantize(weight.pack(device), torch.bfloat16) if isinstance(weight, LazyQuantized) else weight
-        )
+        values = weight
+        if isinstance(weight, LazyQuantized):
+            values = weight.widen(device, torch.bfloat16)
+        elif isinstance(weight, LazyStack):
+            values = weight.stack(device, weight.dtype).flatten(0, 1)
         return quantize_onto(device, values, format, group_size, name)
 
     return LazyQuantized(tuple(weight.shape), format_of(format, group_size), pack)
@@ -122,27 +143,6 @@ def _quantized(name: str, weight: Any, format: str) -> LazyQuantized:
 def _split(tensors: dict[str, Any], name: str, parts: dict[str, tuple[int, ...]]) -> None:
     """Replace a matrix by views of its rows."""
     rows, columns = zip(*parts.values(), strict=True)
-    whole = _checked(tensors, name, (sum(rows), columns[0]))
+    whole = checked(tensors, name, (sum(rows), columns[0]))
     del tensors[name]
     tensors.update(zip(parts, whole.split(rows), strict=True))
-
-
-def _checked(tensors: StateDict, name: str, shape: tuple[int, ...]) -> Any:
-    if name not in tensors:
-        if packed := [
-            key for key in (name.replace(".weight", ".qweight"), f"{name}_packed") if key in tensors
-        ]:
-            raise ValueError(f"{packed[0]} is quantised, but no quantization_config in config.json says how")
-        raise ValueError(f"the checkpoint is missing the weight {name}")
-    tensor = tensors[name]
-    if tensor.shape != shape:
-        raise ValueError(f"weight {name} must have shape {list(shape)}, got {list(tensor.shape)}")
-    if isinstance(tensor, LazyQuantized):
-        return tensor
-    if tensor.dtype not in FLOAT_DTYPES:
-        raise ValueError(
-            f"weight {name} is {tensor.dtype}, but no quantization_config says how it is quantised"
-        )
-    if tensor.is_meta:
-        raise ValueError(f"weight {name} has no values: it is offloaded or on the meta device")
-    return tensor

@@ -4,16 +4,27 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+from torch import Tensor
+
 from fusewright.llm.models.family import WeightNames
-from fusewright.llm.models.spec import AttentionSpec, GatedDeltaSpec, ModelSpec, ShortConvSpec
+from fusewright.llm.models.spec import (
+    AttentionSpec,
+    GatedDeltaSpec,
+    MLPSpec,
+    ModelSpec,
+    MoESpec,
+    ShortConvSpec,
+)
 from fusewright.llm.models.weights import (
     MLP,
     Attention,
+    ExpertLinear,
     GatedDelta,
     Layer,
     Linear,
     Mixer,
     Model,
+    MoE,
     MTPHead,
     OutputLinear,
     PerLayerEmbedding,
@@ -23,7 +34,8 @@ from fusewright.llm.models.weights import (
     Weight,
 )
 
-# From a tensor's name in the checkpoint, and the shape that it must have, to the tensor.
+# From a tensor's name in the checkpoint, and the shape that it must have, to the tensor. For the experts'
+# `[experts, out, in]`, a quantised one has the first two axes merged.
 WeightSource = Callable[[str, tuple[int, ...]], Weight]
 
 
@@ -100,18 +112,57 @@ class _Builder:
     def layer(self, i: int) -> Layer:
         spec, size = self.spec.all_layers[i].mlp, self.spec.per_layer_size
         mixer = self.mixer(i)
-        mlp = MLP(
-            self.norm("mlp_norm", i),
-            self.linear("gate", i, spec.intermediate_size, self.hidden_size, spec.bias),
-            self.linear("up", i, spec.intermediate_size, self.hidden_size, spec.bias),
-            self.output("down", "post_mlp_norm", i, spec.intermediate_size, spec.bias, is_last=not size),
-            spec.activation,
+        mlp = (
+            self.moe(i, spec, is_last=not size)
+            if isinstance(spec, MoESpec)
+            else self.mlp(i, spec, is_last=not size)
         )
         if not size:
             return Layer(mixer, mlp)
         gate = self.linear("per_layer_gate", i, size, self.hidden_size)
         down = self.output("per_layer_down", "post_per_layer_norm", i, size, is_last=True)
         return Layer(mixer, mlp, PerLayerMLP(i, gate, down, spec.activation))
+
+    def mlp(self, i: int, spec: MLPSpec, prefix: str = "", *, is_last: bool = False) -> MLP:
+        size = spec.intermediate_size
+        return MLP(
+            self.norm("mlp_norm", i),
+            self.linear(f"{prefix}gate", i, size, self.hidden_size, spec.bias),
+            self.linear(f"{prefix}up", i, size, self.hidden_size, spec.bias),
+            self.output(f"{prefix}down", f"post_{prefix}mlp_norm", i, size, spec.bias, is_last),
+            spec.activation,
+        )
+
+    def moe(self, i: int, spec: MoESpec, *, is_last: bool) -> MoE:
+        count, size, hidden = spec.num_experts, spec.intermediate_size, self.hidden_size
+        norm = router_norm = self.norm("experts_norm" if spec.separate_norms else "mlp_norm", i)
+        if spec.separate_norms:
+            router_norm = replace(norm, weight=self.tensor("router_norm", i, hidden, suffix=""))
+        return MoE(
+            spec,
+            norm,
+            router_norm,
+            self.linear("router", i, count, hidden, spec.bias),
+            self.tensor("selection_bias", i, count, suffix="") if spec.selection_bias else None,
+            self.tensor("expert_scales", i, count, suffix="") if spec.expert_scales else None,
+            self.experts("experts_gate", i, spec, size, hidden),
+            self.experts("experts_up", i, spec, size, hidden),
+            self.experts("experts_down", i, spec, hidden, size),
+            routed_norm=self.norm("post_experts_norm", i) if spec.separate_norms else None,
+            shared=self.mlp(i, spec.shared, "shared_") if spec.shared else None,
+            shared_gate=self.linear("shared_router", i, 1, hidden) if spec.shared_gate else None,
+            post_norm=self.post_norm("post_mlp_norm", i),
+            layer_scalar=self.layer_scalar(i) if is_last else None,
+        )
+
+    def experts(self, role: str, i: int, spec: MoESpec, out_features: int, in_features: int) -> ExpertLinear:
+        count, stride = spec.num_experts, out_features
+        weight = self.tensor(role, i, count, out_features, in_features)
+        if isinstance(weight, Tensor):
+            stride = weight.stride(0) // in_features
+            weight = weight.as_strided(((count - 1) * stride + out_features, in_features), (in_features, 1))
+        bias = self.tensor(role, i, count * out_features, suffix=".bias") if spec.bias else None
+        return ExpertLinear(weight, bias, out_features=out_features, stride=stride)
 
     def mixer(self, i: int) -> Mixer:
         match spec := self.spec.all_layers[i].mixer:
@@ -135,6 +186,7 @@ class _Builder:
             self.output("out", "post_attention_norm", i, spec.q_size, spec.out_bias),
             q_norm=self.tensor("q_norm", i, spec.head_dim) if spec.qk_norm else None,
             k_norm=self.tensor("k_norm", cache_index, spec.head_dim) if spec.qk_norm else None,
+            sinks=self.tensor("sinks", i, spec.num_heads, suffix="") if spec.sinks else None,
         )
 
     def gated_delta(self, i: int, spec: GatedDeltaSpec) -> GatedDelta:
@@ -174,10 +226,16 @@ class _Builder:
         return OutputLinear(
             linear.weight,
             linear.bias,
-            self.norm(norm_role, i) if layer.post_norms else None,
+            self.post_norm(norm_role, i),
             layer.residual_multiplier,
-            self.tensor("layer_scalar", i, 1, suffix="") if layer.layer_scalar and is_last else None,
+            self.layer_scalar(i) if is_last else None,
         )
+
+    def post_norm(self, role: str, i: int) -> RMSNorm | None:
+        return self.norm(role, i) if self.spec.all_layers[i].post_norms else None
+
+    def layer_scalar(self, i: int) -> Weight | None:
+        return self.tensor("layer_scalar", i, 1, suffix="") if self.spec.all_layers[i].layer_scalar else None
 
     def norm(self, role: str, i: int) -> RMSNorm:
         weight = self.tensor(role, i, self.hidden_size)

@@ -99,8 +99,12 @@ def attention_spec(
 
 
 def mlp_spec(config: Any, activation_key: str = "hidden_act", *, bias: bool = False) -> MLPSpec:
-    check.choice(activation_key, activation := getattr(config, activation_key), tuple(_ACTIVATIONS))
-    return MLPSpec(size(config, "intermediate_size"), bool(bias), _ACTIVATIONS[activation])
+    return MLPSpec(size(config, "intermediate_size"), bool(bias), activation(config, activation_key))
+
+
+def activation(config: Any, name: str = "hidden_act") -> Activation:
+    check.choice(name, value := getattr(config, name), tuple(_ACTIVATIONS))
+    return _ACTIVATIONS[value]
 
 
 def by_layer_type(config: Any, choices: Mapping[str, T]) -> list[T]:

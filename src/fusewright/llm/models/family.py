@@ -67,6 +67,7 @@ class Family:
     ignored: tuple[str, ...] = ()  # prefixes of published weights that generation does not need
     per_layer_settings: tuple[str, ...] = ()  # that `per_layer_config` may override
     overflows_float16: bool = False  # its activations do
+    interleaves_experts: bool = False  # its stacked experts are transposed, and gate and up alternate
 
     @property
     def may_have_mtp(self) -> bool:

@@ -4,7 +4,7 @@ Activations are `[tokens, features]`. A step may overwrite the result of its own
 `norm_inputs` overwrites only those of a mixer with an equal spec.
 """
 
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, cast
 
 from fusewright.llm.models.weights import (
     MLP,
@@ -12,6 +12,7 @@ from fusewright.llm.models.weights import (
     GatedDelta,
     Mixer,
     Model,
+    MoE,
     OutputLinear,
     PerLayerEmbedding,
     PerLayerMLP,
@@ -37,6 +38,13 @@ class Projections(Protocol):
 
     def norm_logits(self, x: Tensor) -> Tensor:
         """With the spec's scale and soft cap applied."""
+
+
+class MoEProjections(Projections, Protocol):
+    """A back end without these refuses a mixture of experts at load."""
+
+    def add_moe(self, residual: Tensor, moe: MoE) -> Tensor:
+        """The whole branch: its norms, the router, the chosen experts and any shared one."""
 
 
 class Steps(Protocol):
@@ -89,7 +97,10 @@ def forward(model: Model, steps: Steps, inputs: Tensor = None, *, cache_only: bo
         if cache_only and mixer.cache_index == last_cached:
             return None
         x = project.add_linear(x, mixed, mixer.out)
-        x = project.add_linear(x, project.norm_gate_up(x, layer.mlp), layer.mlp.down)
+        if isinstance(mlp := layer.mlp, MoE):
+            x = cast(MoEProjections, project).add_moe(x, mlp)
+        else:
+            x = project.add_linear(x, project.norm_gate_up(x, mlp), mlp.down)
         if (third := layer.per_layer) is not None:
             x = project.add_linear(x, project.gate_per_layer(x, per_layer_inputs, third), third.down)
     return x

@@ -1,14 +1,14 @@
-"""Gemma 4: Gemma 3 with plain norms, wider global heads, shared KV and per-layer embeddings."""
+"""Gemma 4: Gemma 3 with plain norms, wider global heads, shared KV, per-layer embeddings and experts."""
 
 from dataclasses import replace
 from typing import Any
 
-from fusewright.llm.models import dense, gemma3
+from fusewright.llm.models import dense, gemma3, moe
 from fusewright.llm.models.dense import check
 from fusewright.llm.models.family import Family, GGUFLayout
 from fusewright.llm.models.hparams import HParams
 from fusewright.llm.models.rope import with_freq_factors
-from fusewright.llm.models.spec import LayerSpec, ModelSpec
+from fusewright.llm.models.spec import LayerSpec, MLPSpec, ModelSpec, MoESpec
 
 HF_NAMES = gemma3.HF_NAMES | {
     "per_layer_embedding": "model.embed_tokens_per_layer",
@@ -18,6 +18,14 @@ HF_NAMES = gemma3.HF_NAMES | {
     "per_layer_down": "model.layers.{}.per_layer_projection",
     "post_per_layer_norm": "model.layers.{}.post_per_layer_input_norm",
     "layer_scalar": "model.layers.{}.layer_scalar",
+    **{role: name.replace(".mlp.", ".") for role, name in moe.HF_NAMES.items()},
+    **{f"shared_{role}": dense.HF_NAMES[role] for role in ("gate", "up", "down")},
+    "router": "model.layers.{}.router.proj",
+    "router_norm": "model.layers.{}.router.scale",
+    "expert_scales": "model.layers.{}.router.per_expert_scale",
+    "experts_norm": "model.layers.{}.pre_feedforward_layernorm_2",
+    "post_shared_mlp_norm": "model.layers.{}.post_feedforward_layernorm_1",
+    "post_experts_norm": "model.layers.{}.post_feedforward_layernorm_2",
 }
 GGUF_NAMES = gemma3.GGUF_NAMES | {
     "per_layer_embedding": "per_layer_token_embd",
@@ -27,19 +35,41 @@ GGUF_NAMES = gemma3.GGUF_NAMES | {
     "per_layer_down": "blk.{}.proj",
     "post_per_layer_norm": "blk.{}.post_norm",
     "layer_scalar": "blk.{}.layer_output_scale.weight",
+    **moe.GGUF_NAMES,
+    **{f"shared_{role}": dense.GGUF_NAMES[role] for role in ("gate", "up", "down")},
+    "router_norm": "blk.{}.ffn_gate_inp.scale",
+    "expert_scales": "blk.{}.ffn_down_exps.scale",
+    "experts_norm": "blk.{}.pre_ffw_norm_2",
+    "post_shared_mlp_norm": "blk.{}.post_ffw_norm_1",
+    "post_experts_norm": "blk.{}.post_ffw_norm_2",
 }
 _KV_HEADS = "attention.head_count_kv"
 
 
 def build_spec(config: Any) -> ModelSpec:
-    if config.enable_moe_block:
-        check.fail("enable_moe_block", "be false, as mixtures of experts are not supported", True)
     per_layer_size = config.hidden_size_per_layer_input or 0
     check.integer("hidden_size_per_layer_input", per_layer_size, 0, 2**14)
     if per_layer_size and config.vocab_size_per_layer_input != config.vocab_size:
         expected = f"equal vocab_size, {config.vocab_size}"
         check.fail("vocab_size_per_layer_input", expected, config.vocab_size_per_layer_input)
-    return model_spec(config, per_layer_size)
+    spec = model_spec(config, per_layer_size)
+    if not config.enable_moe_block:
+        return spec
+    layers = (replace(layer, mlp=_with_experts(config, layer.mlp)) for layer in spec.layers)
+    return replace(spec, layers=tuple(layers))
+
+
+def _with_experts(config: Any, mlp: MLPSpec | MoESpec) -> MoESpec:
+    """The layer keeps its MLP, as a shared expert."""
+    return moe.moe_spec(
+        config,
+        "top_k_experts",
+        activation=mlp.activation,
+        router_scale=config.hidden_size**-0.5,
+        expert_scales=True,
+        shared=mlp,
+        separate_norms=True,
+    )
 
 
 def model_spec(config: Any, per_layer_size: int = 0) -> ModelSpec:
@@ -93,6 +123,7 @@ def read_spec(file: HParams) -> ModelSpec:
         file.fail("feed_forward_length", "stay the same or double in the layers that share KV")
     full_heads = {"head_dim": file.head_dim, "num_key_value_heads": file.shared_by(_KV_HEADS, full)}
     file.ignore("expert_feed_forward_length")
+    experts = moe.read_sizes(file, "top_k_experts") if file.get("expert_count") else {}
     config = file.config(
         layer_types=[gemma3.LAYER_TYPES[not flag] for flag in is_local],
         sliding_window=file.integer("attention.sliding_window"),
@@ -109,6 +140,8 @@ def read_spec(file: HParams) -> ModelSpec:
         vocab_size_per_layer_input=file.vocab_size,
         rope_parameters=gemma3.read_ropes(file),
         final_logit_softcapping=file.number("final_logit_softcapping", 30) or None,
+        enable_moe_block=bool(experts),
+        **experts,
     )
     spec = build_spec(config)
     # The proportional RoPE of the global layers is stored as huge divisors of the later frequencies.
@@ -116,14 +149,14 @@ def read_spec(file: HParams) -> ModelSpec:
     return spec.with_attentions(lambda i, mixer: mixer if is_local[i] else replace(mixer, rope=rope))
 
 
-GGUF = GGUFLayout("gemma4", GGUF_NAMES, read_spec)
+GGUF = GGUFLayout("gemma4", GGUF_NAMES, read_spec, fused=moe.GGUF_FUSED)
 FAMILY = Family(
     "gemma4_text",
     "Gemma4ForCausalLM",
     build_spec,
     HF_NAMES,
     GGUF,
-    title="Gemma 4 E2B, E4B and 31B",
+    title="Gemma 4 E2B, E4B, 26B-A4B and 31B",
     multimodal={"gemma4": "Gemma4ForConditionalGeneration"},
     per_layer_settings=("head_dim", "num_key_value_heads"),
 )

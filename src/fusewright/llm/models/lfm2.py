@@ -31,12 +31,16 @@ GGUF_NAMES = dense.GGUF_NAMES | {
 
 
 def build_spec(config: Any) -> ModelSpec:
+    return model_spec(config, MLPSpec(_intermediate_size(config)))
+
+
+def model_spec(config: Any, mlp: MLPSpec) -> ModelSpec:
     width = size(config, "conv_L_cache", MAX_CONV_WIDTH)
     mixers: dict[str, MixerSpec] = {
         "conv": ShortConvSpec(size(config, "hidden_size"), width, config.conv_bias),
         "full_attention": dense.attention_spec(config, qk_norm=True),
     }
-    mlp, eps = MLPSpec(_intermediate_size(config)), dense.norm_eps(config, "norm_eps")
+    eps = dense.norm_eps(config, "norm_eps")
     layers = [LayerSpec(mixer, mlp, eps) for mixer in dense.by_layer_type(config, mixers)]
     return dense.model_spec(config, layers)
 
@@ -53,19 +57,22 @@ def _intermediate_size(config: Any) -> int:
 
 
 def read_spec(file: HParams) -> ModelSpec:
+    return build_spec(read_config(file, block_auto_adjust_ff_dim=False))
+
+
+def read_config(file: HParams, **more: Any) -> Any:
     kv_heads = file.per_layer("attention.head_count_kv")  # 0 in a convolution layer
     file.require("attention.sliding_window", 0, "0")
-    config = file.config(
+    return file.config(
         layer_types=["full_attention" if count else "conv" for count in kv_heads],
         num_key_value_heads=file.shared_by(
             "attention.head_count_kv", (i for i, n in enumerate(kv_heads) if n)
         ),
         conv_L_cache=file.integer("shortconv.l_cache"),
         conv_bias=any(name.endswith(".shortconv.conv.bias") for name in file.tensors),
-        block_auto_adjust_ff_dim=False,
         norm_eps=file.norm_eps,
+        **more,
     )
-    return build_spec(config)
 
 
 FAMILY = Family(

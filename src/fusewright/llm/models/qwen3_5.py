@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusewright.llm.models import dense
 from fusewright.llm.models.dense import check, size
-from fusewright.llm.models.family import Family, GGUFLayout, Restore, unshift_norm
+from fusewright.llm.models.family import Family, GGUFLayout, Restore, WeightNames, unshift_norm
 from fusewright.llm.models.hparams import HParams
 from fusewright.llm.models.spec import (
     MAX_CONV_WIDTH,
@@ -15,8 +15,16 @@ from fusewright.llm.models.spec import (
     GatedDeltaSpec,
     LayerSpec,
     MixerSpec,
+    MLPSpec,
     ModelSpec,
+    MoESpec,
 )
+
+
+def mtp_layer_names(names: WeightNames) -> dict[str, str]:
+    own = {role: name for role, name in names.items() if "{}" in name}
+    return {f"mtp_{role}": name.replace("model.layers.{}", "mtp.layers.0") for role, name in own.items()}
+
 
 HF_NAMES = dense.HF_NAMES | {
     "delta_qkv": "model.layers.{}.linear_attn.in_proj_qkv",
@@ -32,11 +40,7 @@ HF_NAMES = dense.HF_NAMES | {
     "mtp_hidden_norm": "mtp.pre_fc_norm_hidden",
     "mtp_fc": "mtp.fc",
     "mtp_head_norm": "mtp.norm",
-    **{
-        f"mtp_{role}": name.replace("model.layers.{}", "mtp.layers.0")
-        for role, name in dense.HF_NAMES.items()
-        if "{}" in name
-    },
+    **mtp_layer_names(dense.HF_NAMES),
 }
 GGUF_NAMES = dense.GGUF_NAMES | {
     "mlp_norm": "blk.{}.post_attention_norm",
@@ -61,6 +65,10 @@ GGUF_FUSED = {
 
 
 def build_spec(config: Any) -> ModelSpec:
+    return model_spec(config, dense.mlp_spec(config))
+
+
+def model_spec(config: Any, mlp: MLPSpec | MoESpec) -> ModelSpec:
     check.choice("hidden_act", config.hidden_act, ("silu", "swish"))  # which the convolution uses too
     # transformers ignores these two, and other engines apply them.
     check.choice("output_gate_type", getattr(config, "output_gate_type", None) or "silu", ("silu", "swish"))
@@ -82,18 +90,22 @@ def build_spec(config: Any) -> ModelSpec:
         config, partial_rope=True, qkv_bias=bias, out_bias=bias, qk_norm=True, output_gate=True
     )
     mixers: dict[str, MixerSpec] = {"linear_attention": delta, "full_attention": attention}
-    mlp, eps = dense.mlp_spec(config), dense.norm_eps(config)
+    eps = dense.norm_eps(config)
     layers = [LayerSpec(mixer, mlp, eps) for mixer in dense.by_layer_type(config, mixers)]
     return dense.model_spec(config, layers, norm_offset=1.0)
 
 
 def read_spec(file: HParams) -> ModelSpec:
+    return build_spec(read_config(file))
+
+
+def read_config(file: HParams, **more: Any) -> Any:
     """The file counts its MTP layers as further blocks. Its tensors tell which layers are recurrent."""
     num_layers = file.num_layers - file.integer("nextn_predict_layers", 0, low=0, high=file.num_layers - 1)
     file.ignore("full_attention_interval", "attention.recurrent_layers", "rope.dimension_sections")
     is_recurrent = (GGUF_NAMES["a_log"].format(i) in file.tensors for i in range(num_layers))
     num_v_heads = file.integer("ssm.time_step_rank")
-    config = file.config(
+    return file.config(
         num_hidden_layers=num_layers,
         layer_types=["linear_attention" if recurrent else "full_attention" for recurrent in is_recurrent],
         rope_parameters=file.rope_parameters(partial=True),
@@ -102,8 +114,8 @@ def read_spec(file: HParams) -> ModelSpec:
         linear_key_head_dim=file.integer("ssm.state_size"),
         linear_value_head_dim=file.integer("ssm.inner_size") // num_v_heads,
         linear_conv_kernel_dim=file.integer("ssm.conv_kernel"),
+        **more,
     )
-    return build_spec(config)
 
 
 def restore(role: str, mixer: MixerSpec) -> Restore:

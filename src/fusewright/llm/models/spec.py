@@ -9,6 +9,8 @@ MAX_LAYERS = 4096
 MAX_HEAD_DIM = 512
 MAX_DELTA_HEAD_DIM = 128  # one program holds a head's whole state
 MAX_CONV_WIDTH = 8
+MAX_EXPERTS = 1024  # one program ranks them all
+MAX_TOP_K = 32
 MAX_POSITIONS = 2**24  # float32 holds every position up to here
 
 Activation = Literal["silu", "gelu_tanh"]
@@ -42,6 +44,7 @@ class AttentionSpec:
     v_norm: bool = False  # an RMS norm of each value head, with no weight
     v_from_k: bool = False  # the values come from the key projection, before its norm and RoPE
     output_gate: bool = False  # each query head is followed by a gate, whose sigmoid scales its output
+    sinks: bool = False  # each head has a learned score, which joins its softmax and has no value
     kv_source: int | None = None  # the earlier layer whose keys and values this one reads
     # Queries are multiplied by 1 + growth · ln(1 + position // interval).
     query_growth: float = 0.0
@@ -111,11 +114,40 @@ class MLPSpec:
 
 
 @dataclass(frozen=True)
+class MoESpec:
+    """A mixture of experts. A router picks `top_k` gated MLPs for each token, and weights their results.
+
+    The scores are the softmax or the sigmoid of its logits. The chosen ones, divided by their sum if
+    `renormalize`, and times `routed_scale`, are the weights.
+    """
+
+    num_experts: int
+    top_k: int
+    intermediate_size: int  # of one expert
+    bias: bool = False  # of the router and the experts
+    activation: Activation = "silu"
+    # gpt-oss's activation is g · sigmoid(alpha · g) · (u + 1), with g at most the limit and u within ± it.
+    swiglu_limit: float | None = None
+    swiglu_alpha: float = 1.0
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    selection_bias: bool = False  # added to the scores to choose the experts, but not to weight them
+    renormalize: bool = True
+    renormalize_eps: float = 0.0  # added to the sum
+    routed_scale: float = 1.0
+    router_scale: float = 1.0  # multiplies the router's logits
+    expert_scales: bool = False  # a learned number for each expert multiplies its weight
+    shared: MLPSpec | None = None  # an expert that every token takes
+    shared_gate: bool = False  # the sigmoid of one more projection weights it
+    # The router, the experts and the shared expert each have a norm before them, and the last two one after.
+    separate_norms: bool = False
+
+
+@dataclass(frozen=True)
 class LayerSpec:
     """A pre-norm residual block: the mixer, and then the MLP."""
 
     mixer: MixerSpec
-    mlp: MLPSpec
+    mlp: MLPSpec | MoESpec
     norm_eps: float
     post_norms: bool = False  # each branch is normalised before it joins the residual
     residual_multiplier: float = 1.0  # of each branch
@@ -160,6 +192,10 @@ class ModelSpec:
     def recurrent_layers(self) -> dict[int, RecurrentSpec]:
         mixers = (layer.mixer for layer in self.layers)
         return {i: mixer for i, mixer in enumerate(mixers) if not isinstance(mixer, AttentionSpec)}
+
+    @cached_property
+    def moe_layers(self) -> dict[int, MoESpec]:
+        return {i: layer.mlp for i, layer in enumerate(self.all_layers) if isinstance(layer.mlp, MoESpec)}
 
     @property
     def ropes(self) -> tuple[RopeSpec, ...]:

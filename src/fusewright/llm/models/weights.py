@@ -3,7 +3,14 @@
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from fusewright.llm.models.spec import Activation, AttentionSpec, GatedDeltaSpec, ModelSpec, ShortConvSpec
+from fusewright.llm.models.spec import (
+    Activation,
+    AttentionSpec,
+    GatedDeltaSpec,
+    ModelSpec,
+    MoESpec,
+    ShortConvSpec,
+)
 
 Weight: TypeAlias = Any  # a tensor; a matrix may be quantised
 
@@ -43,6 +50,7 @@ class Attention:
     out: OutputLinear
     q_norm: Weight | None
     k_norm: Weight | None  # the source layer's, if it has one
+    sinks: Weight | None = None  # [num_heads]
 
 
 @dataclass(frozen=True)
@@ -80,6 +88,52 @@ class MLP:
     down: OutputLinear
     activation: Activation
 
+    @property
+    def linears(self) -> tuple[Linear, ...]:
+        return self.gate, self.up, self.down
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertLinear(Linear):
+    """One projection of all the experts, as one matrix. Expert e has `out_features` rows from `e · stride`.
+
+    The stride is larger than `out_features` only in views of a matrix that holds both gate and up. The bias
+    has no such gaps.
+    """
+
+    out_features: int
+    stride: int
+
+
+@dataclass(frozen=True)
+class MoE:
+    """`residual = (residual + post_norm(routed + shared)) · layer_scalar`, where
+
+    routed = routed_norm(Σ weight · expert(norm(residual)))
+    shared = sigmoid(shared_gate(norm(residual))) · shared.down.post_norm(shared(shared.norm(residual)))
+
+    What is None is left out. Without `spec.separate_norms`, `router_norm` and `shared.norm` are `norm`.
+    """
+
+    spec: MoESpec
+    norm: RMSNorm
+    router_norm: RMSNorm
+    router: Linear  # never quantised, nor is `shared_gate`
+    selection_bias: Weight | None  # [num_experts], at least float32
+    expert_scales: Weight | None  # [num_experts]
+    gate: ExpertLinear
+    up: ExpertLinear
+    down: ExpertLinear
+    routed_norm: RMSNorm | None
+    shared: MLP | None
+    shared_gate: Linear | None  # [1, hidden_size]
+    post_norm: RMSNorm | None
+    layer_scalar: Weight | None  # [1]
+
+    @property
+    def linears(self) -> tuple[Linear, ...]:
+        return self.gate, self.up, self.down, *(self.shared.linears if self.shared else ())
+
 
 @dataclass(frozen=True)
 class PerLayerMLP:
@@ -103,13 +157,13 @@ class PerLayerEmbedding:
 @dataclass(frozen=True)
 class Layer:
     mixer: Mixer
-    mlp: MLP
+    mlp: MLP | MoE
     per_layer: PerLayerMLP | None = None
 
     @property
     def linears(self) -> tuple[Linear, ...]:
         third = () if self.per_layer is None else (self.per_layer.gate, self.per_layer.down)
-        return *self.mixer.inputs, self.mixer.out, self.mlp.gate, self.mlp.up, self.mlp.down, *third
+        return *self.mixer.inputs, self.mixer.out, *self.mlp.linears, *third
 
 
 @dataclass(frozen=True)

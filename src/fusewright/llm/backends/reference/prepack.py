@@ -15,10 +15,11 @@ from rich.progress import track
 from torch import Tensor
 
 from fusewright.llm.backends.reference import cpu_gemm
+from fusewright.llm.backends.reference.moe import select
 from fusewright.llm.loader import memory
-from fusewright.llm.loader.checkpoint import LazyQuantized
+from fusewright.llm.loader.checkpoint import LazyQuantized, LazyStack
 from fusewright.llm.loader.weights import HostWeights
-from fusewright.llm.models.weights import Layer, Linear, Model, MTPHead, Weight
+from fusewright.llm.models.weights import MLP, ExpertLinear, Layer, Linear, Model, MoE, MTPHead, Weight
 from fusewright.ops.quantized_linear import QuantizedWeight, reference
 from fusewright.runtime import compat
 
@@ -64,7 +65,7 @@ class Prepacker:
     def load(self, move: Callable[[Any], Any]) -> Model:
         """`move` loads a tensor that is not a matrix, and packs a quantised one."""
         memory.require(self._nbytes, CPU, "the weights")
-        model = self._weights.to_model(lambda t: t if isinstance(t, Tensor) and t.ndim == 2 else move(t))
+        model = self._weights.to_model(lambda t: t if _is_unquantised_matrix(t) else move(t))
         with ThreadPoolExecutor(min(torch.get_num_threads(), MAX_THREADS)) as pool:  # FBGEMM packs serially
             head, converted = pool.submit(self._linear, model.lm_head), pool.map(self._layer, model.layers)
             layers, lm_head = tuple(_with_progress(converted, len(model.layers))), head.result()
@@ -83,11 +84,30 @@ class Prepacker:
 
     def _layer(self, layer: Layer) -> Layer:
         mixer, mlp, third = layer.mixer, layer.mlp, layer.per_layer
-        gate, up = self._stack(mlp.gate, mlp.up)
         return Layer(
             replace(mixer, inputs=self._stack(*mixer.inputs), out=self._linear(mixer.out)),
-            replace(mlp, gate=gate, up=up, down=self._linear(mlp.down)),
+            self._moe(mlp) if isinstance(mlp, MoE) else self._mlp(mlp),
             third and replace(third, gate=self._linear(third.gate), down=self._linear(third.down)),
+        )
+
+    def _mlp(self, mlp: MLP) -> MLP:
+        gate, up = self._stack(mlp.gate, mlp.up)
+        return replace(mlp, gate=gate, up=up, down=self._linear(mlp.down))
+
+    def _moe(self, moe: MoE) -> MoE:
+        def each(*linears: ExpertLinear) -> list[Weight]:
+            experts = ([select(linear, e) for linear in linears] for e in range(moe.spec.num_experts))
+            return [self._stack(*parts)[0].weight for parts in experts]
+
+        gate_up = each(moe.gate, moe.up)
+        return replace(
+            moe,
+            router=replace(moe.router, weight=self._concatenate([moe.router.weight])),
+            gate=replace(moe.gate, weight=gate_up),
+            up=replace(moe.up, weight=gate_up),
+            down=replace(moe.down, weight=each(moe.down)),
+            shared=moe.shared and self._mlp(moe.shared),
+            shared_gate=moe.shared_gate and Linear(self._concatenate([moe.shared_gate.weight])),
         )
 
     def _linear(self, linear: AnyLinear) -> AnyLinear:
@@ -120,6 +140,10 @@ class Prepacker:
         return table.detach().to(CPU, table.dtype if self._narrows else self._dtype, copy=True)
 
 
+def _is_unquantised_matrix(weight: Any) -> bool:
+    return isinstance(weight, LazyStack) or (isinstance(weight, Tensor) and weight.ndim == 2)
+
+
 def _free_bytes() -> int:
     """Inside a container, the system reports its host's memory."""
     free = memory.available(CPU) or ASSUMED_FREE_BYTES
@@ -139,6 +163,6 @@ def _nbytes(node: Any) -> int:
 def _weights_in(node: Any) -> Iterator[Weight]:
     if isinstance(node, Tensor | QuantizedWeight | cpu_gemm.StackedMatrix):
         yield node
-    elif isinstance(node, tuple) or is_dataclass(node):
-        for child in node if isinstance(node, tuple) else vars(node).values():
+    elif isinstance(node, tuple | list) or is_dataclass(node):
+        for child in node if isinstance(node, tuple | list) else vars(node).values():
             yield from _weights_in(child)

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fusewright.llm.backends.reference import cpu_gemm
+from fusewright.llm.backends.reference.moe import clamped_swiglu, route, select, weighted_sum
 from fusewright.llm.models.spec import Activation
-from fusewright.llm.models.weights import MLP, Linear, Mixer, Model, OutputLinear, PerLayerMLP, RMSNorm
+from fusewright.llm.models.weights import MLP, Linear, Mixer, Model, MoE, OutputLinear, PerLayerMLP, RMSNorm
 from fusewright.ops.quantized_linear import QuantizedWeight, quantized_linear
 from fusewright.ops.rms_norm import rms_norm
 from fusewright.ops.swiglu import swiglu
@@ -35,11 +37,19 @@ class TorchProjections:
             if linear.bias is not None:
                 residual += linear.bias
             return residual.addmm_(x, linear.weight.T)
-        x = apply_linear(x, linear)
-        residual.add_(
-            x if linear.post_norm is None else apply_norm(x, linear.post_norm), alpha=linear.multiplier
-        )
+        residual.add_(_optional_norm(apply_linear(x, linear), linear.post_norm), alpha=linear.multiplier)
         return residual if linear.layer_scalar is None else residual.mul_(linear.layer_scalar)
+
+    def add_moe(self, residual: Tensor, moe: MoE) -> Tensor:
+        x = apply_norm(residual, moe.norm)
+        weights, ids = route(apply_norm(residual, moe.router_norm) if moe.spec.separate_norms else x, moe)
+        y = _optional_norm(weighted_sum(x, weights, ids, partial(_expert, moe)), moe.routed_norm)
+        if (mlp := moe.shared) is not None:
+            shared = apply_linear(self.norm_gate_up(residual, mlp), mlp.down)
+            shared = _optional_norm(shared, mlp.down.post_norm)
+            y += shared if moe.shared_gate is None else shared * apply_linear(x, moe.shared_gate).sigmoid()
+        residual += _optional_norm(y, moe.post_norm)
+        return residual if moe.layer_scalar is None else residual.mul_(moe.layer_scalar)
 
     def norm_logits(self, x: Tensor) -> Tensor:
         spec, logits = (
@@ -61,6 +71,10 @@ def apply_norm(x: Tensor, norm: RMSNorm) -> Tensor:
     return rms_norm(x, weight, norm.eps)
 
 
+def _optional_norm(x: Tensor, norm: RMSNorm | None) -> Tensor:
+    return x if norm is None else apply_norm(x, norm)
+
+
 def apply_linear(x: Tensor, linear: Linear) -> Tensor:
     if isinstance(weight := linear.weight, cpu_gemm.StackedMatrix):
         return _add_bias(weight.gemm(x), linear)
@@ -77,6 +91,15 @@ def _apply_linears(x: Tensor, linears: Sequence[Linear]) -> tuple[Tensor, ...]:
 
 def _add_bias(y: Tensor, linear: Linear) -> Tensor:
     return y if linear.bias is None else y.add_(linear.bias)
+
+
+def _expert(moe: MoE, index: int, x: Tensor) -> Tensor:
+    spec, (gate, up) = moe.spec, _apply_linears(x, (select(moe.gate, index), select(moe.up, index)))
+    if spec.swiglu_limit is None:
+        activated = _glu(gate, up, spec.activation)
+    else:
+        activated = clamped_swiglu(gate, up, spec.swiglu_limit, spec.swiglu_alpha)
+    return apply_linear(activated, select(moe.down, index))
 
 
 def _glu(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:

@@ -132,12 +132,19 @@ class TorchSteps:
         spec, first = attention.spec, max(item.start + 1 - attention.spec.window, 0)
         q, new_kv = heads.transpose(0, 1).split_with_sizes((spec.num_heads, 2 * spec.num_kv_heads))
         k, v = self._append_and_gather(item, attention.cache_index, new_kv, first).chunk(2)
-        if item.count == 1:  # as rows, the queries of a KV head read its cache once
+        if (
+            item.count == 1 and attention.sinks is None
+        ):  # as rows, the queries of a KV head read its cache once
             rows = q.view(1, spec.num_kv_heads, -1, spec.head_dim)
             return F.scaled_dot_product_attention(rows, k, v, scale=spec.scale).reshape(1, -1)
         key_positions = torch.arange(first, item.end, device=q.device)
         query_positions = key_positions[item.start - first :, None]
         mask = (key_positions <= query_positions) & (key_positions > query_positions - spec.window)
+        if attention.sinks is not None:  # one more key and value, both 0, whose score comes from the mask
+            k, v = (F.pad(x, (0, 0, 0, 1)) for x in (k, v))
+            scores = F.pad(mask.to(q.dtype).log(), (0, 1)).repeat(spec.num_heads, 1, 1)
+            scores[..., -1] = attention.sinks[:, None]
+            mask = scores
         out = F.scaled_dot_product_attention(q[None], k, v, mask, scale=spec.scale, enable_gqa=True)
         return out.transpose(1, 2).reshape(item.count, -1)
 
