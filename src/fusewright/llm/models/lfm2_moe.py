@@ -27,7 +27,6 @@ def build_spec(config: Any) -> ModelSpec:
         scoring="sigmoid",
         selection_bias=config.use_expert_bias,
         renormalize=config.norm_topk_prob,
-        renormalize_eps=1e-6,
         routed_scale=dense.positive(config, "routed_scaling_factor"),
     )
     sparse = (replace(layer, mlp=experts) for layer in spec.layers[first:])

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
+from fusewright.ops.moe.reference import Routing
+
 MAX_LAYERS = 4096
 MAX_HEAD_DIM = 512
 MAX_DELTA_HEAD_DIM = 128  # one program holds a head's whole state
@@ -132,7 +134,6 @@ class MoESpec:
     scoring: Literal["softmax", "sigmoid"] = "softmax"
     selection_bias: bool = False  # added to the scores to choose the experts, but not to weight them
     renormalize: bool = True
-    renormalize_eps: float = 0.0  # added to the sum
     routed_scale: float = 1.0
     router_scale: float = 1.0  # multiplies the router's logits
     expert_scales: bool = False  # a learned number for each expert multiplies its weight
@@ -140,6 +141,10 @@ class MoESpec:
     shared_gate: bool = False  # the sigmoid of one more projection weights it
     # The router, the experts and the shared expert each have a norm before them, and the last two one after.
     separate_norms: bool = False
+
+    @property
+    def routing(self) -> Routing:
+        return Routing(self.top_k, self.scoring, self.renormalize, self.routed_scale)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """A model's weights, arranged as its spec says. The tensors are PyTorch's or the WebGPU engine's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
+
+from torch import Tensor
 
 from fusewright.llm.models.spec import (
     Activation,
@@ -11,6 +13,7 @@ from fusewright.llm.models.spec import (
     MoESpec,
     ShortConvSpec,
 )
+from fusewright.ops.quantized_linear import QuantizedWeight
 
 Weight: TypeAlias = Any  # a tensor; a matrix may be quantised
 
@@ -103,6 +106,16 @@ class ExpertLinear(Linear):
 
     out_features: int
     stride: int
+
+    def expert(self, index: int) -> Linear:
+        """On a CPU the weight may instead have an entry for each expert."""
+        weight, size = self.weight, self.out_features
+        rows = slice(index * self.stride, index * self.stride + size)
+        if isinstance(weight, QuantizedWeight):
+            weight = replace(weight, data=weight.data[rows])
+        else:
+            weight = weight[rows if isinstance(weight, Tensor) else index]
+        return Linear(weight, None if self.bias is None else self.bias.narrow(0, index * size, size))
 
 
 @dataclass(frozen=True)

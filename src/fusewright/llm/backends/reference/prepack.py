@@ -15,7 +15,6 @@ from rich.progress import track
 from torch import Tensor
 
 from fusewright.llm.backends.reference import cpu_gemm
-from fusewright.llm.backends.reference.moe import select
 from fusewright.llm.loader import memory
 from fusewright.llm.loader.checkpoint import LazyQuantized, LazyStack
 from fusewright.llm.loader.weights import HostWeights
@@ -96,7 +95,7 @@ class Prepacker:
 
     def _moe(self, moe: MoE) -> MoE:
         def each(*linears: ExpertLinear) -> list[Weight]:
-            experts = ([select(linear, e) for linear in linears] for e in range(moe.spec.num_experts))
+            experts = ([linear.expert(e) for linear in linears] for e in range(moe.spec.num_experts))
             return [self._stack(*parts)[0].weight for parts in experts]
 
         gate_up = each(moe.gate, moe.up)

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusewright.llm.backends.reference import cpu_gemm
-from fusewright.llm.backends.reference.moe import clamped_swiglu, route, select, weighted_sum
 from fusewright.llm.models.spec import Activation
 from fusewright.llm.models.weights import MLP, Linear, Mixer, Model, MoE, OutputLinear, PerLayerMLP, RMSNorm
+from fusewright.ops.moe.reference import mix, route
 from fusewright.ops.quantized_linear import QuantizedWeight, quantized_linear
 from fusewright.ops.rms_norm import rms_norm
 from fusewright.ops.swiglu import swiglu
@@ -42,14 +42,22 @@ class TorchProjections:
 
     def add_moe(self, residual: Tensor, moe: MoE) -> Tensor:
         x = apply_norm(residual, moe.norm)
-        weights, ids = route(apply_norm(residual, moe.router_norm) if moe.spec.separate_norms else x, moe)
-        y = _optional_norm(weighted_sum(x, weights, ids, partial(_expert, moe)), moe.routed_norm)
+        router_x = apply_norm(residual, moe.router_norm) if moe.spec.separate_norms else x
+        y = _optional_norm(self.routed_experts(x, router_x, moe), moe.routed_norm)
         if (mlp := moe.shared) is not None:
             shared = apply_linear(self.norm_gate_up(residual, mlp), mlp.down)
             shared = _optional_norm(shared, mlp.down.post_norm)
             y += shared if moe.shared_gate is None else shared * apply_linear(x, moe.shared_gate).sigmoid()
         residual += _optional_norm(y, moe.post_norm)
         return residual if moe.layer_scalar is None else residual.mul_(moe.layer_scalar)
+
+    def routed_experts(self, x: Tensor, router_x: Tensor, moe: MoE) -> Tensor:
+        """The weighted sum of the chosen experts. In 16 bits, the router's logits would often tie."""
+        spec, router = moe.spec, moe.router
+        bias = None if router.bias is None else upcast(router.bias)
+        logits = F.linear(upcast(router_x), upcast(router.weight), bias) * spec.router_scale
+        ids, weights = route(logits, spec.routing, moe.selection_bias, moe.expert_scales)
+        return mix(x, ids, weights, partial(_expert, moe)).to(x.dtype)
 
     def norm_logits(self, x: Tensor) -> Tensor:
         spec, logits = (
@@ -94,12 +102,13 @@ def _add_bias(y: Tensor, linear: Linear) -> Tensor:
 
 
 def _expert(moe: MoE, index: int, x: Tensor) -> Tensor:
-    spec, (gate, up) = moe.spec, _apply_linears(x, (select(moe.gate, index), select(moe.up, index)))
-    if spec.swiglu_limit is None:
-        activated = _glu(gate, up, spec.activation)
+    gate, up = _apply_linears(x, (moe.gate.expert(index), moe.up.expert(index)))
+    if (limit := moe.spec.swiglu_limit) is None:
+        activated = _glu(gate, up, moe.spec.activation)
     else:
-        activated = clamped_swiglu(gate, up, spec.swiglu_limit, spec.swiglu_alpha)
-    return apply_linear(activated, select(moe.down, index))
+        g, u = upcast(gate).clamp(max=limit), upcast(up).clamp(-limit, limit)
+        activated = (g * (moe.spec.swiglu_alpha * g).sigmoid() * (u + 1)).to(x.dtype)
+    return apply_linear(activated, moe.down.expert(index))
 
 
 def _glu(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
