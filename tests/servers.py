@@ -99,8 +99,9 @@ class Served(Endpoint):
 
     def __init__(self, loading=(), **settings):
         loading = {"continuous_batching": True, "prefix_caching": True, **dict(loading)}
-        model = build({**SMALLEST, "eos_token_id": END})
-        self.llm = fw.load(model, device="cpu", tokenizer=tokenizer(), **loading)
+        size = len(loading.setdefault("tokenizer", tokenizer()))
+        model = build({**SMALLEST, "eos_token_id": END, "vocab_size": size})
+        self.llm = fw.load(model, device="cpu", **loading)
         self.loop = self.llm._frontend.engine().loop
         self._decode, self.loop.runner.decode = self.loop.runner.decode, self._step
         self.reset()

@@ -36,7 +36,7 @@ def chunked(tokenizer, tokens, sizes, stop=(), prompt=(), skip=True):
         assert detokenizer.text.startswith(before)
         start += size
     detokenizer.extend([], last=True)
-    return detokenizer.text, detokenizer.stopped
+    return detokenizer.text, detokenizer.stop_string is not None
 
 
 def at_every_chunking(rng, tokenizer, tokens, **settings):
@@ -88,7 +88,7 @@ def test_the_engine_and_the_caller_stop_at_the_same_place(tokenizer, skip):
         ]
         engine = IncrementalDetokenizer(tokenizer, stop, (), skip)
         count = 0
-        while count < len(tokens) and not engine.stopped:
+        while count < len(tokens) and engine.stop_string is None:
             engine.extend([tokens[count]], last=False)
             count += 1
         assert count == min(ends, default=len(tokens)), (tokens, stop)

@@ -31,7 +31,7 @@ def detokenize(text, stop=(), tokenizer=None, preceding=""):
     for count, token in enumerate(ids, 1):
         detokenizer.extend([token], last=count == len(ids))
         history.append(detokenizer.text)
-        if detokenizer.stopped:
+        if detokenizer.stop_string is not None:
             break
     return history
 

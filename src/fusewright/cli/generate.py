@@ -83,6 +83,7 @@ def _answer(llm: Any, conversation: Any, message: str, options: dict[str, Any]) 
 
 def _load_model(args: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
     from fusewright.llm.api.options import resolve
+    from fusewright.llm.text.formats import is_harmony
 
     names = (*NUMERIC_OPTIONS, "stop", "ignore_eos", "allow_special_tokens")
     options = {name: getattr(args, name) for name in names}
@@ -94,7 +95,9 @@ def _load_model(args: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
         raise ValueError(f"{args.model} has no tokenizer; name one with --tokenizer")
     if args.no_think:
         options["chat_template_kwargs"] = {"enable_thinking": False}
-        if "enable_thinking" not in str(llm.tokenizer.chat_template):
+        if is_harmony(template := str(llm.tokenizer.chat_template)):
+            report("this model always reasons, so --no-think asks for its lowest effort", "note")
+        elif "enable_thinking" not in template:
             report(
                 "--no-think does nothing: this model's chat template has no switch for thinking", "warning"
             )

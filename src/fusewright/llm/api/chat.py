@@ -76,7 +76,7 @@ def _as_messages(turn: Any) -> list[Message]:
 def _answer(request: TextRequest) -> Message:
     """Its text, which templates give back token for token, unless that loses its calls or markers."""
     done = Completion.of(request)
-    assert done.message is not None and request.message is not None
-    if "tool_calls" in done.message or request.message.text_hides_reasoning:
+    assert done.message is not None and request.reader is not None
+    if "tool_calls" in done.message or request.reader.text_is_lossy:
         return done.message
     return {"role": "assistant", "content": done.text}

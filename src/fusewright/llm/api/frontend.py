@@ -18,9 +18,10 @@ from fusewright.llm.engine.request import SamplingParams
 from fusewright.llm.text.answer_grammar import AnswerRules
 from fusewright.llm.text.answer_parser import AnswerParser
 from fusewright.llm.text.detokenizer import IncrementalDetokenizer
-from fusewright.llm.text.formats import AnswerSyntax
+from fusewright.llm.text.formats import HARMONY_END_TOKENS, AnswerSyntax
 from fusewright.llm.text.grammar import GrammarCompiler
-from fusewright.llm.text.message_reader import MessageReader
+from fusewright.llm.text.harmony_reader import HarmonyReader
+from fusewright.llm.text.message_reader import MessageReader, TextReader
 from fusewright.llm.text.prompts import PROGRAM_ROLES, Prompt, PromptProcessor, is_chat
 from fusewright.runtime.checks import Checks
 
@@ -98,12 +99,14 @@ class Frontend:
             needed = len(tokens) + (0 if options.max_new_tokens is None else max_new_tokens - 1)
             max_new_tokens = min(max_new_tokens, self.require_cache(engine, needed) + 1 - len(tokens))
         params, tools = options.params(index), options.tools
+        needs_grammar = options.constraint is not None or (tools is not None and tools.is_enforced)
         if syntax is not None:
             params = self._chat_params(params, options, syntax)
             if tools is not None and tools.choice == "none":
                 syntax, tools = syntax._replace(calls=None), None
+                needs_grammar |= syntax.is_harmony  # whose calls open with no token that could be banned
         grammar = None
-        if options.constraint is not None or (tools is not None and tools.is_enforced):
+        if needs_grammar:
             params = replace(params, stop_token_ids=params.stop_token_ids | {self._grammars.end_token})
             rules = AnswerRules(syntax or AnswerSyntax(), options.constraint, tools)
             grammar = self._grammars.matcher(rules, params.stop_token_ids)
@@ -131,6 +134,8 @@ class Frontend:
 
     def _chat_params(self, params: SamplingParams, options: Options, syntax: AnswerSyntax) -> SamplingParams:
         added, ends = self.prompts.added_tokens, [self._end_of_turn]
+        if syntax.is_harmony:  # some copies of the checkpoint name only one
+            ends += map(added.get, HARMONY_END_TOKENS)
         if syntax.calls is not None and options.tools is not None:
             ends.append(added.get(syntax.calls.end_token))
             if options.tools.choice == "none" and syntax.calls.open in added:
@@ -143,30 +148,28 @@ class Frontend:
 
     def _readers(
         self, tokens: list[int], options: Options, syntax: AnswerSyntax | None, seed: int
-    ) -> tuple[Callable[[int], bool] | None, IncrementalDetokenizer | None, MessageReader | None]:
-        """Of the new tokens: for stop strings, for the text, and for the message."""
+    ) -> tuple[Callable[[int], bool] | None, TextReader | None]:
+        """Of the new tokens: for stop strings, and for the text and the message."""
         if self.prompts.tokenizer is None:
-            return None, None, None
-        tokenizer, skips, message = self.prompts.require_tokenizer("text"), options.skip_special_tokens, None
+            return None, None
+        tokenizer, skips = self.prompts.require_tokenizer("text"), options.skip_special_tokens
         # A new message opens without a space, unless a grammar has asked for one.
         is_continued = syntax is None or options.chat_template_kwargs.get("continue_final_message")
         context = tokens if is_continued or options.constraint else ()
         new = partial(IncrementalDetokenizer, tokenizer, options.stop, context, skips)
-        if syntax is not None:
-            tools, markers = (
-                options.tools,
-                {self.prompts.added_tokens.get(marker) for marker in syntax.markers},
-            )
-            # With the prompt in their seed, the ids of calls differ from turn to turn.
-            parser = (
-                AnswerParser(syntax, tools.schemas, hash((seed, *tokens)))
-                if tools
-                else AnswerParser(syntax, {})
-            )
-            message = MessageReader(
-                parser, tokenizer, tokenizer.special_tokens.keys() & markers if skips else (), new
-            )
-        return _stop_checker(new()) if options.stop else None, new(), message
+        checker = TextReader(new()).is_stopped_by if options.stop else None
+        if syntax is None:
+            return checker, TextReader(new())
+        added = self.prompts.added_tokens
+        markers = {added[marker]: marker for marker in syntax.markers if marker in added}
+        # With the prompt in their seed, the ids of calls differ from turn to turn.
+        schemas, seed = (options.tools.schemas, hash((seed, *tokens))) if options.tools else ({}, 0)
+        if syntax.is_harmony:
+            harmony = partial(HarmonyReader, tokenizer, markers, syntax, options.stop, skips, schemas, seed)
+            return harmony().is_stopped_by if options.stop else None, harmony()
+        skipped = tokenizer.special_tokens.keys() & markers.keys() if skips else ()
+        parser = AnswerParser(syntax, schemas, seed)
+        return checker, MessageReader(new(), new(skipped) if skipped else None, parser, tokenizer)
 
     def require_cache(self, engine: Engine, positions: int) -> int:
         """Raise unless one sequence of that length fits `cache_gib`. Returns the longest that does."""
@@ -205,13 +208,3 @@ def _chat_options(prompt: Prompt, options: Options) -> dict[str, Any]:
         # Special tokens that are kept in answers go back to the model as it wrote them.
         "trusted_roles": PROGRAM_ROLES if options.skip_special_tokens else (*PROGRAM_ROLES, "assistant"),
     }
-
-
-def _stop_checker(detokenizer: IncrementalDetokenizer) -> Callable[[int], bool]:
-    """For the engine's thread, which detokenizes only to look for stop strings."""
-
-    def is_stopped(token: int) -> bool:
-        detokenizer.extend([token], last=False)
-        return detokenizer.stopped
-
-    return is_stopped

@@ -5,15 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self
 
 from fusewright.llm.engine.request import FinishReason, Request, SamplingParams
-from fusewright.llm.text.detokenizer import IncrementalDetokenizer
 from fusewright.llm.text.message import MessagePart, join_parts
-from fusewright.llm.text.message_reader import MessageReader
+from fusewright.llm.text.message_reader import TextReader
 
 
 class Delta(NamedTuple):
     """What a request has generated since it was last read."""
 
-    text: str  # as the model wrote it
+    text: str
     parts: list[MessagePart]  # for a chat prompt: that text as content, reasoning and tool calls
     token_ids: list[int]
     logprobs: list[float] | None
@@ -26,11 +25,10 @@ class TextRequest(Request):
 
     def __init__(
         self, prompt: list[int], max_new_tokens: int, params: SamplingParams,
-        stop_checker: Callable[[int], bool] | None, detokenizer: IncrementalDetokenizer | None,
-        message: MessageReader | None,
+        stop_checker: Callable[[int], bool] | None, reader: TextReader | None,
     ) -> None:  # fmt: skip
         super().__init__(prompt, max_new_tokens, params, stop_checker=stop_checker)
-        self.detokenizer, self.message = detokenizer, message
+        self.reader = reader
         self.num_read = 0  # tokens
         self._is_flushed = False
 
@@ -39,13 +37,11 @@ class TextRequest(Request):
         finish_reason, start = self.finish_reason, self.num_read  # the engine writes the tokens first
         new, is_last = self.tokens[self.prompt_length + start :], finish_reason is not None
         self.num_read += len(new)
-        text, parts, detokenizer = "", [], self.detokenizer
-        if detokenizer is not None and (new or is_last) and not self._is_flushed:
-            known, shown = len(detokenizer.text), [t for t in new if t not in self.params.stop_token_ids]
-            detokenizer.extend(shown, last=is_last)
-            text, self._is_flushed = detokenizer.text[known:], is_last
-            if self.message is not None:
-                parts = self.message.feed(shown, text, finish_reason)
+        text, parts, reader = "", [], self.reader
+        if reader is not None and (new or is_last) and not self._is_flushed:
+            known = len(reader.text)
+            parts = reader.feed([t for t in new if t not in self.params.stop_token_ids], finish_reason)
+            text, self._is_flushed = reader.text[known:], is_last
         return Delta(text, parts, new, *self.logprobs_from(start), finish_reason)
 
     def logprobs_from(self, start: int) -> tuple[list[float] | None, list[dict[int, float]] | None]:
@@ -74,18 +70,18 @@ class Completion:
     def of(request: TextRequest) -> "Completion":
         assert request.finish_reason == "stop" or request.finish_reason == "length"
         request.read()
-        detokenizer, message = request.detokenizer, request.message
+        reader = request.reader
         return Completion(
-            None if detokenizer is None else detokenizer.text,
+            None if reader is None else reader.text,
             request.output_tokens,
             request.finish_reason,
             *request.logprobs_from(0),
             prompt_tokens=request.prompt_length,
             cached_tokens=request.num_cached or 0,
             steps=request.num_steps,
-            message=None if message is None else join_parts(message.parser.parts),
-            stop_string=None if detokenizer is None else detokenizer.stop_string,
-            reasoning_tokens=0 if message is None else message.count_reasoning(request.output_tokens),
+            message=None if reader is None or reader.parts is None else join_parts(reader.parts),
+            stop_string=None if reader is None else reader.stop_string,
+            reasoning_tokens=0 if reader is None else reader.count_reasoning(request.output_tokens),
         )
 
 

@@ -10,8 +10,10 @@ from typing import Any
 
 import jinja2
 
+from fusewright.llm.text.formats import is_harmony
+from fusewright.llm.text.harmony_prompt import present_harmony
 from fusewright.llm.text.schemas import checked_json
-from fusewright.llm.text.tool_prompt import Message, join_turns, present_tools
+from fusewright.llm.text.tool_prompt import Message, present_tools, with_one_system_message
 
 DATA_KWARGS = ("tools", "documents")  # text for the model to read, as messages are
 
@@ -59,7 +61,10 @@ class ChatTemplate:
         settings = {"add_generation_prompt": not kwargs.get("continue_final_message"), **kwargs}
         settings |= {"chat_template": self.source, "tokenize": False}
         try:
-            messages, variables = present_tools(self.source, messages, tools)
+            if is_harmony(self.source):
+                messages, variables = present_harmony(messages, tools, kwargs)
+            else:
+                messages, variables = present_tools(self.source, messages, tools)
             return self._apply(list(messages), settings | variables)
         except Exception as error:  # a template can raise anything
             raise ValueError(f"the chat template refused the messages: {error}") from error
@@ -72,7 +77,7 @@ class ChatTemplate:
         except jinja2.TemplateError:
             if not any(message["role"] == "system" for message in messages[1:]):
                 raise
-            return self._apply(_with_one_system_message(messages), settings)
+            return self._apply(with_one_system_message(messages), settings)
 
     def warn_of_ignored(self, messages: Sequence[Message], kwargs: Mapping[str, Any], rendered: str) -> None:
         for name in filter(kwargs.get, DATA_KWARGS):
@@ -115,14 +120,6 @@ def _normalize_call(call: Mapping[str, Any]) -> Mapping[str, Any]:
             arguments = checked_json("arguments", json.loads(arguments), sys.maxsize)
     function = {**function, "arguments": arguments}
     return {**(call if "function" in call else function), "function": function}
-
-
-def _with_one_system_message(messages: Sequence[Message]) -> list[Message]:
-    """A later one becomes the user's. Moved to the front, it would change the prefix that is cached."""
-    first, *rest = join_turns(messages, ["system"])
-    return join_turns(
-        [first, *({**m, "role": "user"} if m["role"] == "system" else m for m in rest)], ["user"]
-    )
 
 
 def _dump_arguments(message: Message) -> Message:

@@ -30,21 +30,19 @@ class IncrementalDetokenizer:
     def stop_string(self) -> str | None:
         return None if self._stop is None else self._stop.found
 
-    @property
-    def stopped(self) -> bool:
-        return self.stop_string is not None
-
-    def extend(self, tokens: list[int], *, last: bool) -> None:
-        window, stop, start = self._window, self._stop, 0
+    def extend(self, tokens: list[int], *, last: bool) -> str:
+        """Returns what they add to `text`."""
+        window, stop, start, known = self._window, self._stop, 0, len(self.text)
         if stop is None:
             self.text += window.advance(tokens, last=last)
-            return
+            return self.text[known:]
         for index, token in enumerate(tokens):
             if token in self._skipped and token not in self._kept:
                 self.text += stop.feed(window.advance(tokens[start:index]), window.tentative())
                 self.text += stop.feed_skipped(self._skipped[token])
                 start = index + 1
         self.text += stop.feed(window.advance(tokens[start:], last=last), window.tentative(), last=last)
+        return self.text[known:]
 
 
 class _DecodeWindow:

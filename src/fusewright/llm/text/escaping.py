@@ -43,7 +43,7 @@ class SpecialTokenEscaper:
         if not hasattr(self._tokenizer.inner, "backend_tokenizer"):
             return self._encode_in_parts(rendered)
         core, original_ids = self._aliased = self._aliased or self._build_aliased()
-        text = self._unescape(self._special.sub(lambda match: self._alias(self._ids[match[0]]), rendered))
+        text = self.unescape(self._special.sub(lambda match: self._alias(self._ids[match[0]]), rendered))
         [encoding] = core.encode_batch([text], add_special_tokens=False)  # unlike `encode`, frees the GIL
         ids = []
         for position, token in enumerate(encoding.ids):
@@ -63,11 +63,11 @@ class SpecialTokenEscaper:
             if index % 2:
                 ids.append(self._ids[part])
             else:
-                pieces = inner.tokenize(self._unescape(part), split_special_tokens=True)
+                pieces = inner.tokenize(self.unescape(part), split_special_tokens=True)
                 ids += inner.convert_tokens_to_ids(pieces)
         return ids
 
-    def _unescape(self, text: str) -> str:
+    def unescape(self, text: str) -> str:
         return self._placeholder.sub(lambda match: self._spellings[int(match[1])], text)
 
     def _alias(self, token: int) -> str:

@@ -53,9 +53,12 @@ class AnswerSyntax(NamedTuple):
     reasoning: ReasoningFormat | None = None
     starts_in_reasoning: bool = False  # the prompt has opened it
     calls: ToolFormat | None = None
+    is_harmony: bool = False  # then without `reasoning`, the prompt has opened the final message
 
     @property
     def markers(self) -> set[str]:
+        if self.is_harmony:
+            return {START, CHANNEL, CONSTRAIN, MESSAGE, END, *HARMONY_END_TOKENS}
         return {marker for known in (self.reasoning, self.calls) if known for marker in known.markers}
 
 
@@ -87,6 +90,20 @@ HERMES = ToolFormat(("</tool_call>",), "<tool_call>", f"\n{_OBJECT}\n", "</tool_
 # For a model that has learnt no format. Allowed a second call by a grammar, it repeats the first for ever.
 TAUGHT = replace(HERMES, is_parallel=False)
 
+# gpt-oss's answer is a series of messages. The header of each has a channel, and that of a call a recipient.
+START, CHANNEL, CONSTRAIN, MESSAGE, END = (
+    "<|start|>",
+    "<|channel|>",
+    "<|constrain|>",
+    "<|message|>",
+    "<|end|>",
+)
+HARMONY_END_TOKENS = ("<|return|>", "<|call|>")  # of the answer
+HARMONY_REASONING = ReasoningFormat(f"{CHANNEL}analysis{MESSAGE}", f"{CHANNEL}final{MESSAGE}")
+HARMONY = ToolFormat(
+    (HARMONY_REASONING.close,), " to=functions.", f"NAME{MESSAGE}ARGUMENTS", is_parallel=False
+)
+
 # The first to match wins.
 TOOL_FORMATS = (QWEN_XML, GEMMA, LFM, MISTRAL, MISTRAL_LIST, PHI, GRANITE_3, LLAMA, HERMES)
 REASONING_FORMATS = (
@@ -96,7 +113,13 @@ REASONING_FORMATS = (
 )
 
 
+def is_harmony(template: str) -> bool:
+    return any(sign in template for sign in HARMONY.signs)
+
+
 def find_tool_format(template: str) -> ToolFormat | None:
+    if is_harmony(template):
+        return HARMONY
     if "<arg_key>" in template:  # GLM puts another syntax between Hermes's tags
         return None
     return next((known for known in TOOL_FORMATS if any(sign in template for sign in known.signs)), None)
@@ -104,6 +127,8 @@ def find_tool_format(template: str) -> ToolFormat | None:
 
 def find_reasoning_format(template: str, added_tokens: Container[str]) -> ReasoningFormat | None:
     """Some templates leave reasoning to the model, whose vocabulary then tells."""
+    if is_harmony(template):
+        return HARMONY_REASONING
     named = (known for known in REASONING_FORMATS if known.open in template or known.close in template)
     return next(chain(named, (known for known in REASONING_FORMATS if known.close in added_tokens)), None)
 

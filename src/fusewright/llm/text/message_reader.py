@@ -1,6 +1,6 @@
-"""From an answer's tokens to the parts of its message."""
+"""From an answer's tokens to its text, and to the parts of its message."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 
 from fusewright.llm.text.answer_parser import AnswerParser
 from fusewright.llm.text.detokenizer import IncrementalDetokenizer
@@ -8,34 +8,64 @@ from fusewright.llm.text.message import MessagePart
 from fusewright.llm.text.tokenizer import Tokenizer
 
 
-class MessageReader:
-    """Where the answer's text skips markers as special tokens, the parser gets a text of its own."""
+class TextReader:
+    """For an answer that is text alone."""
 
-    def __init__(
-        self, parser: AnswerParser, tokenizer: Tokenizer, skipped_markers: Collection[int],
-        new_detokenizer: Callable[[Collection[int]], IncrementalDetokenizer],
-    ) -> None:  # fmt: skip
-        self.parser, self._tokenizer = parser, tokenizer
-        self._marked = new_detokenizer(skipped_markers) if skipped_markers else None
+    def __init__(self, detokenizer: IncrementalDetokenizer) -> None:
+        self.text, self._detokenizer = "", detokenizer
+        self.stop_string: str | None = None
+        self.parts: list[MessagePart] | None = None  # None unless the answer is a message
 
     @property
-    def text_hides_reasoning(self) -> bool:
-        """Whether the answer's text has reasoning that nothing sets apart."""
-        return self._marked is not None and self.parser.has_reasoned
+    def text_is_lossy(self) -> bool:
+        """Whether a chat template would misread the text as a turn's content."""
+        return False
 
-    def feed(self, tokens: list[int], text: str, finish_reason: str | None) -> list[MessagePart]:
-        is_last = finish_reason is not None
-        if self._marked is not None:
-            known = len(self._marked.text)
-            self._marked.extend(tokens, last=is_last)
-            text = self._marked.text[known:]
-        return self.parser.feed(text, last=is_last, is_cut_off=finish_reason == "length")
+    def feed(self, tokens: list[int], finish_reason: str | None) -> list[MessagePart]:
+        """Adds to `text`, and returns the parts that the tokens settle."""
+        self.text += self._decode(tokens, last=finish_reason is not None)
+        return []
+
+    def is_stopped_by(self, token: int) -> bool:
+        """For the engine's thread, which has a reader of its own to look for stop strings."""
+        self.feed([token], None)
+        return self.stop_string is not None
 
     def count_reasoning(self, tokens: Sequence[int]) -> int:
         """The tokens up to the end of its closing marker."""
-        if not self.parser.has_reasoned or self.parser.syntax.reasoning is None:
+        return 0
+
+    def _decode(self, tokens: list[int], *, last: bool) -> str:
+        text = self._detokenizer.extend(tokens, last=last)
+        self.stop_string = self.stop_string or self._detokenizer.stop_string
+        return text
+
+
+class MessageReader(TextReader):
+    """Where the answer's text skips markers as special tokens, the parser reads that of `marked`."""
+
+    def __init__(
+        self, detokenizer: IncrementalDetokenizer, marked: IncrementalDetokenizer | None,
+        parser: AnswerParser, tokenizer: Tokenizer,
+    ) -> None:  # fmt: skip
+        super().__init__(detokenizer)
+        self._marked, self._parser, self._tokenizer, self.parts = marked, parser, tokenizer, parser.parts
+
+    @property
+    def text_is_lossy(self) -> bool:
+        return self._marked is not None and self._parser.has_reasoned
+
+    def feed(self, tokens: list[int], finish_reason: str | None) -> list[MessagePart]:
+        is_last = finish_reason is not None
+        self.text += (text := self._decode(tokens, last=is_last))
+        if self._marked is not None:
+            text = self._marked.extend(tokens, last=is_last)
+        return self._parser.feed(text, last=is_last, is_cut_off=finish_reason == "length")
+
+    def count_reasoning(self, tokens: Sequence[int]) -> int:
+        if not self._parser.has_reasoned or self._parser.syntax.reasoning is None:
             return 0
-        close, table, tail = self.parser.syntax.reasoning.close.encode(), self._tokenizer.token_bytes, b""
+        close, table, tail = self._parser.syntax.reasoning.close.encode(), self._tokenizer.token_bytes, b""
         for count, token in enumerate(tokens, 1):
             if close in (tail := tail[-len(close) :] + (table[token] if token < len(table) else b"")):
                 return count

@@ -5,7 +5,13 @@ from typing import Any, NamedTuple
 
 from fusewright.llm.text.chat_template import DATA_KWARGS, ChatTemplate
 from fusewright.llm.text.escaping import SpecialTokenEscaper
-from fusewright.llm.text.formats import TAUGHT, AnswerSyntax, find_reasoning_format, find_tool_format
+from fusewright.llm.text.formats import (
+    TAUGHT,
+    AnswerSyntax,
+    find_reasoning_format,
+    find_tool_format,
+    is_harmony,
+)
 from fusewright.llm.text.tokenizer import Tokenizer
 from fusewright.llm.text.tool_prompt import Message
 from fusewright.runtime.checks import INTEGERS
@@ -57,7 +63,12 @@ class PromptProcessor:
         tokenizer, escaper = self.require_tokenizer("a chat prompt"), self._escaper
         template = ChatTemplate(tokenizer.inner, kwargs, tools)
         messages = list(map(template.normalize, given))
-        text = template.render(messages, kwargs, tools)
+        try:
+            text = template.render(messages, kwargs, tools)
+        except ValueError:  # gpt-oss's refuses an earlier answer that spells a header, which is text to us
+            if escaper is None or allow_special_tokens:
+                raise
+            text = escaper.unescape(template.render(escaper.escape(messages), kwargs, tools))
         self._check_text(text)
         template.warn_of_ignored(messages, kwargs, text)
         is_opened = bool(kwargs.get("continue_final_message")) and messages[-1]["role"] == "assistant"
@@ -130,14 +141,12 @@ class PromptProcessor:
         """`opening` is what the program has written of the answer."""
         calls = None if tools is None else find_tool_format(template.source) or TAUGHT
         reasoning, prompt = find_reasoning_format(template.source, self.added_tokens), prompt.rstrip()
-        if reasoning is not None:
-            if prompt.endswith(reasoning.open) or opening.rfind(reasoning.open) > opening.rfind(
-                reasoning.close
-            ):
-                return AnswerSyntax(reasoning, True, calls)
-            if opening or prompt.endswith(reasoning.close):
-                reasoning = None
-        return AnswerSyntax(reasoning, False, calls)
+        syntax = AnswerSyntax(reasoning, False, calls, is_harmony(template.source))
+        if reasoning is None:
+            return syntax
+        if prompt.endswith(reasoning.open) or opening.rfind(reasoning.open) > opening.rfind(reasoning.close):
+            return syntax._replace(starts_in_reasoning=True)
+        return syntax._replace(reasoning=None) if opening or prompt.endswith(reasoning.close) else syntax
 
     def _check_length(self, length: int) -> None:
         if length == 0:

@@ -57,6 +57,14 @@ def join_turns(messages: Sequence[Message], roles: Sequence[str]) -> list[Messag
     return joined
 
 
+def with_one_system_message(messages: Sequence[Message]) -> list[Message]:
+    """A later one becomes the user's. Moved to the front, it would change the prefix that is cached."""
+    first, *rest = join_turns(messages, ["system"])
+    return join_turns(
+        [first, *({**m, "role": "user"} if m["role"] == "system" else m for m in rest)], ["user"]
+    )
+
+
 def _as_plain_messages(messages: Sequence[Message], tools: list[dict[str, Any]] | None) -> list[Message]:
     plain = [_as_user(m) if m["role"] == "tool" else _with_written_calls(m, TAUGHT) for m in messages]
     if tools is not None:

@@ -150,7 +150,8 @@ class ResponseBody(Body):
             [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
         ):
             if isinstance(item, ReasoningItem):
-                turn()["reasoning_content"] = fields.join_text(item.content or item.summary)
+                earlier = turn().get("reasoning_content", "")
+                turn()["reasoning_content"] = earlier + fields.join_text(item.content or item.summary)
             elif isinstance(item, CallItem):
                 turn().setdefault("tool_calls", []).append(
                     fields.function_call(item.call_id, item.name, item.arguments)

@@ -27,6 +27,7 @@ _FIM_TEXTS = {
 _OLD_ROLE_NAMES = {"fim_pre": "prefix", "fim_suf": "suffix", "fim_mid": "middle"}
 _EOG_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _SENTENCE_PIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
+# llama.cpp prints these and <|end|> for its parser. As control tokens, they can't be forged by a message.
 _HARMONY_MARKERS = ("<|start|>", "<|channel|>", "<|message|>", "<|constrain|>")
 
 
@@ -69,7 +70,7 @@ class Vocab:
         types = self.per_token("token_type", TokenType.NORMAL)
         for index in self._find(_EOG_TEXTS).union(*map(self._guessed, _FIM_TEXTS)):
             types[index] = TokenType.CONTROL
-        for text, kind in (dict.fromkeys(_HARMONY_MARKERS, TokenType.USER_DEFINED) | self._not_eog).items():
+        for text, kind in (dict.fromkeys(_HARMONY_MARKERS, TokenType.CONTROL) | self._not_eog).items():
             if text in self.ids:
                 types[self.ids[text]] = kind
         return types
@@ -79,7 +80,7 @@ class Vocab:
         """Texts that some formats use within a turn, with the type that they have there."""
         has, exceptions = self.ids.__contains__, {}
         if (has("<|call|>") or has("<|calls|>")) and (has("<|return|>") or has("<|flush|>")):
-            exceptions["<|end|>"] = TokenType.USER_DEFINED
+            exceptions["<|end|>"] = TokenType.CONTROL
         if has("<|tool_response>"):
             exceptions["</s>"] = TokenType.NORMAL
         return exceptions
