@@ -144,6 +144,8 @@ def deferred_launches() -> Iterator[list[DeferredLaunch]]:
 def compile_in_parallel(launches: Iterable[DeferredLaunch]) -> None:
     """Triton's compiler releases the GIL. A variant that this misses is compiled at its first launch."""
     distinct = {_variant(*each): each for each in launches if each.launch._device_index >= 0}
+    for each in distinct.values():  # a kernel's key in the disk cache depends on which were hashed before it
+        hash(each.launch.kernel)
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda pair: Launch.compile(*pair), distinct.values()))
 

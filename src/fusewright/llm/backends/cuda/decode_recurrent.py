@@ -10,8 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusewright.llm.backends.cuda import row_table
-from fusewright.llm.backends.cuda.row_table import Rows
+from fusewright.llm.backends.cuda.row_table import POSITION, Rows, state_at
 from fusewright.llm.models.weights import GatedDelta, ShortConv
 from fusewright.runtime.language import (
     Block,
@@ -166,12 +165,12 @@ def short_conv_step_kernel(
 @triton.jit
 def _load_row(row: Pointer, layer_bytes: Scalar) -> tl.tuple:
     """The row's position, and this layer's state before and after it."""
-    position = tl.load(row + row_table.POSITION).to(tl.int32)
+    position = tl.load(row + POSITION).to(tl.int32)
     index = tl.maximum(position, 0)
     return (
         position,
-        row_table.state_at(row, index, layer_bytes),
-        row_table.state_at(row, index + 1, layer_bytes),
+        state_at(row, index, layer_bytes),
+        state_at(row, index + 1, layer_bytes),
     )
 
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fusewright.llm.backends.cuda import row_table
+from fusewright.llm.backends.cuda.row_table import IS_LONG, POSITION
 from fusewright.runtime.language import (
     Pointer,
     Scalar,
@@ -27,8 +27,8 @@ def embed_kernel(
     n, row = block_indices(tl.program_id(0), BLOCK), tl.program_id(1).to(tl.int64)
     table += row * row_stride
     if LONG_ROPE:
-        inv_freq += tl.load(table + row_table.IS_LONG) * ROTARY_DIM
-    position = tl.load(table + row_table.POSITION)
+        inv_freq += tl.load(table + IS_LONG) * ROTARY_DIM
+    position = tl.load(table + POSITION)
     frequency = tl.load(inv_freq + n, mask=n < ROTARY_DIM, other=0.0)
     if embedding is not None:
         values = tl.load(embedding + _index(tokens, row) * HIDDEN_SIZE + n, mask=n < HIDDEN_SIZE)

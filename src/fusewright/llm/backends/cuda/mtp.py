@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusewright.llm.backends import paged_kv
-from fusewright.llm.backends.cuda import decode_attention, row_table
+from fusewright.llm.backends.cuda import decode_attention
 from fusewright.llm.backends.cuda.buffers import Buffers
 from fusewright.llm.backends.cuda.decode_attention import (
     key_pointer,
@@ -22,7 +22,7 @@ from fusewright.llm.backends.cuda.decode_attention import (
 )
 from fusewright.llm.backends.cuda.heads import Heads
 from fusewright.llm.backends.cuda.projections import DecodeProjections
-from fusewright.llm.backends.cuda.row_table import Rows
+from fusewright.llm.backends.cuda.row_table import PAGES, POSITION, STEP, Rows, as_pointer
 from fusewright.llm.models.spec import RopeSpec
 from fusewright.llm.models.weights import Attention
 from fusewright.runtime.language import (
@@ -128,17 +128,17 @@ def mtp_inputs_kernel(
     final_scale = tl.load(final_norm + n, mask=mask)
     scales = tl.load(embedding_norm + n, mask=mask), tl.load(hidden_norm + n, mask=mask)
     pdl_wait(C.use_pdl)
-    position = tl.load(row + row_table.POSITION) - (0 if C.is_drafting else 1)
+    position = tl.load(row + POSITION) - (0 if C.is_drafting else 1)
     if position < 0:  # a vacant row
         return
     token = index if tokens is None else tl.load(tokens + index)
     embedded = tl.load(embedding + token * C.size + n, mask=mask, other=0.0)
     hidden = _norm(tl.load(x + index * C.size + n, mask=mask, other=0.0), final_scale, C)
-    page = tl.load(row + row_table.PAGES + position // C.page_size * C.num_groups)
-    kept = row_table.as_pointer(page, x.dtype.element_ty) + C.hidden_offset + position % HIDDEN_ROWS * C.size
+    page = tl.load(row + PAGES + position // C.page_size * C.num_groups)
+    kept = as_pointer(page, x.dtype.element_ty) + C.hidden_offset + position % HIDDEN_ROWS * C.size
     if not C.is_drafting:
         tl.store(kept + n, hidden, mask=mask)
-    elif tl.load(row + row_table.STEP) == 0:
+    elif tl.load(row + STEP) == 0:
         hidden = tl.load(kept + n, mask=mask, other=0.0)
     tl.store(out + 2 * index * C.size + n, _norm(embedded, scales[0], C), mask=mask)
     tl.store(out + (2 * index + 1) * C.size + n, _norm(hidden, scales[1], C), mask=mask)
@@ -154,7 +154,7 @@ def mtp_append_kernel(
     weight = load_norm_weight(k_norm, d, C, HEADS)
     pdl_wait(C.use_pdl)
     table += row.to(tl.int64) * row_stride
-    position = tl.load(table + row_table.POSITION).to(tl.int32) - 1
+    position = tl.load(table + POSITION).to(tl.int32) - 1
     if position < 0:
         return
     offset, mask = (row * C.num_kv_heads + kv_head) * C.head_dim, d < C.head_dim
@@ -162,7 +162,7 @@ def mtp_append_kernel(
     sin = tl.load(cos_sin + (2 * row + 1) * HEADS.rotary_dim + d, mask=d < HEADS.rotary_dim, other=0.0)
     key = norm_rope(load_pair(k + offset, d, mask, HEADS), weight, cos, sin, d, k_norm is not None, C, HEADS)
     pages, head_offset = (
-        table + row_table.PAGES + page_group,
+        table + PAGES + page_group,
         (layer_offset + kv_head * C.head_dim) * C.page_size,
     )
     slot = key_pointer(k, pages, head_offset, position, C) + position % C.page_size * C.head_dim + d

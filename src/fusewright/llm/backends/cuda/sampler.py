@@ -13,9 +13,29 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusewright.llm.backends.cuda import row_table
 from fusewright.llm.backends.cuda.buffers import Buffers
-from fusewright.llm.backends.cuda.row_table import Rows, load_float
+from fusewright.llm.backends.cuda.row_table import (
+    ADJUSTMENTS,
+    COUNT,
+    DRAW_AHEAD,
+    FREQUENCY_PENALTY,
+    MASK,
+    MIN_P,
+    NUM_LOGPROBS,
+    OFFSET,
+    POSITION,
+    PRESENCE_PENALTY,
+    REPETITION_PENALTY,
+    SEED,
+    STEP,
+    TEMPERATURE,
+    TOKEN,
+    TOP_K,
+    TOP_P,
+    Rows,
+    as_pointer,
+    load_float,
+)
 from fusewright.llm.engine import request
 from fusewright.llm.engine.request import Logprobs
 from fusewright.llm.engine.runner import StepOutput
@@ -90,7 +110,7 @@ def scan_logits_kernel(
     pdl_launch_dependents(USE_PDL)
     index, chunks = tl.program_id(0).to(tl.int64), block_indices(tl.program_id(1), CHUNKS.per_program)
     row, token = table + index * row_stride, chunk_columns(chunks, CHUNKS)
-    address, num_logprobs = tl.load(row + row_table.ADJUSTMENTS), tl.load(row + row_table.NUM_LOGPROBS)
+    address, num_logprobs = tl.load(row + ADJUSTMENTS), tl.load(row + NUM_LOGPROBS)
     mask, slots = token < vocab_size, index * CHUNKS.per_row + chunks
     pdl_wait(USE_PDL)
     x = tl.load(logits + index * vocab_size + token, mask=mask, other=float("-inf"))
@@ -101,15 +121,15 @@ def scan_logits_kernel(
         lse = shift + tl.log(tl.sum(tl.exp(x - shift)))
         tl.store(partial_lse + index * (CHUNKS.per_row // CHUNKS.per_program) + tl.program_id(1), lse)
     if address != 0:
-        counts = tl.load(row_table.as_pointer(address, tl.int32) + token, mask=mask, other=0)
-        for back in range(tl.load(row + row_table.OFFSET).to(tl.int32)):  # the drafts up to this row
-            counts += 2 * (token == tl.load(row - back * row_stride + row_table.TOKEN)).to(tl.int32)
-        bias = row_table.as_pointer(address, tl.float32) + vocab_size + token
-        y, penalty = x + tl.load(bias, mask=mask, other=0.0), load_float(row, row_table.REPETITION_PENALTY)
+        counts = tl.load(as_pointer(address, tl.int32) + token, mask=mask, other=0)
+        for back in range(tl.load(row + OFFSET).to(tl.int32)):  # the drafts up to this row
+            counts += 2 * (token == tl.load(row - back * row_stride + TOKEN)).to(tl.int32)
+        bias = as_pointer(address, tl.float32) + vocab_size + token
+        y, penalty = x + tl.load(bias, mask=mask, other=0.0), load_float(row, REPETITION_PENALTY)
         y = tl.where(counts != 0, tl.where(y < 0, y * penalty, y / penalty), y)
-        y -= (counts >> 1) * load_float(row, row_table.FREQUENCY_PENALTY)
-        y -= tl.where(counts > 1, load_float(row, row_table.PRESENCE_PENALTY), 0.0)
-        mask_row = tl.load(row + row_table.MASK)
+        y -= (counts >> 1) * load_float(row, FREQUENCY_PENALTY)
+        y -= tl.where(counts > 1, load_float(row, PRESENCE_PENALTY), 0.0)
+        mask_row = tl.load(row + MASK)
         if mask_row >= 0:
             words = tl.load(masks + mask_row * tl.cdiv(vocab_size, 32) + (token >> 5), mask=mask, other=0)
             y = tl.where(((words >> (token & 31)) & 1) != 0, y, float("-inf"))
@@ -127,19 +147,19 @@ def next_token_kernel(
     """Draw each row's token, post it to the host, and advance the row by one position."""
     index = tl.program_id(0).to(tl.int64)
     row = table + index * row_stride
-    position, step = tl.load(row + row_table.POSITION), tl.load(row + row_table.STEP)
-    seed, top_k = tl.load(row + row_table.SEED), tl.load(row + row_table.TOP_K).to(tl.int32)
-    address, num_logprobs = tl.load(row + row_table.ADJUSTMENTS), tl.load(row + row_table.NUM_LOGPROBS)
-    temperature = load_float(row, row_table.TEMPERATURE)
-    top_p, min_p = load_float(row, row_table.TOP_P), load_float(row, row_table.MIN_P)
-    draw = position + tl.load(row + row_table.DRAW_AHEAD)
-    is_final = tl.load(row + row_table.COUNT) == 0  # and not a draw that a verifying step may drop
+    position, step = tl.load(row + POSITION), tl.load(row + STEP)
+    seed, top_k = tl.load(row + SEED), tl.load(row + TOP_K).to(tl.int32)
+    address, num_logprobs = tl.load(row + ADJUSTMENTS), tl.load(row + NUM_LOGPROBS)
+    temperature = load_float(row, TEMPERATURE)
+    top_p, min_p = load_float(row, TOP_P), load_float(row, MIN_P)
+    draw = position + tl.load(row + DRAW_AHEAD)
+    is_final = tl.load(row + COUNT) == 0  # and not a draw that a verifying step may drop
     pdl_wait(USE_PDL)
     if position < 0:
         return
     # Selected as integers, because AMD's back end cannot merge pointers.
     adjusted = tl.where(address != 0, adjusted.to(tl.int64), logits.to(tl.int64))
-    adjusted = row_table.as_pointer(adjusted, tl.float32) + index * vocab_size
+    adjusted = as_pointer(adjusted, tl.float32) + index * vocab_size
     logits += index * vocab_size
     maxima += index * CHUNKS.per_row
     raw_maxima += index * CHUNKS.per_row
@@ -160,8 +180,8 @@ def next_token_kernel(
         tl.atomic_add(address.to(tl.pointer_type(tl.int32)) + token, 2, sem="relaxed")
     tl.debug_barrier()  # every thread has read the old position
     tl.store(tokens + index, token)
-    tl.store(row + row_table.POSITION, position + 1)
-    tl.store(row + row_table.STEP, step + 1)
+    tl.store(row + POSITION, position + 1)
+    tl.store(row + STEP, step + 1)
     tl.store(result, tl.where(is_valid, token, INVALID_TOKEN))
 
 

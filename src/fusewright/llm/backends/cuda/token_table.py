@@ -10,8 +10,20 @@ import torch
 import triton
 import triton.language as tl
 
-from fusewright.llm.backends.cuda import row_table
-from fusewright.llm.backends.cuda.row_table import RowTable
+from fusewright.llm.backends.cuda.row_table import (
+    ADJUSTMENTS,
+    COUNT,
+    KEPT,
+    MASK,
+    OFFSET,
+    PAGES,
+    POSITION,
+    REQUEST,
+    START,
+    STEP,
+    TOKEN,
+    RowTable,
+)
 from fusewright.llm.engine import runner
 from fusewright.llm.engine.runner import PendingOutput, StepOutput, WorkItem
 from fusewright.runtime.language import Pointer, Scalar, pdl_launch_dependents, pdl_wait
@@ -78,19 +90,19 @@ def expand_kernel(
         tl.load(layout + 3),
     )
     source, row = requests + request * row_stride, table + index * row_stride
-    start = tl.where(count > 0, tl.load(source + row_table.POSITION), -1)
-    mask_row = tl.where((count > 0) & (tl.load(source + row_table.MASK) >= 0), index, -1)
-    size = (tl.maximum(start, 0) // PAGE_SIZE + 1).to(tl.int32) * NUM_GROUPS + row_table.PAGES
+    start = tl.where(count > 0, tl.load(source + POSITION), -1)
+    mask_row = tl.where((count > 0) & (tl.load(source + MASK) >= 0), index, -1)
+    size = (tl.maximum(start, 0) // PAGE_SIZE + 1).to(tl.int32) * NUM_GROUPS + PAGES
     for first in range(0, size, _BLOCK):
         field = first + tl.arange(0, _BLOCK)
         values = tl.load(source + field, mask=field < size)
-        values = tl.where(field == row_table.POSITION, start + tl.maximum(offset, 0), values)
-        values = tl.where(field == row_table.MASK, mask_row, values)
-        values = tl.where(field == row_table.START, start, values)
-        values = tl.where(field == row_table.OFFSET, offset, values)
-        values = tl.where(field == row_table.COUNT, count, values)
-        values = tl.where(field == row_table.TOKEN, token, values)
-        values = tl.where(field == row_table.REQUEST, request, values)
+        values = tl.where(field == POSITION, start + tl.maximum(offset, 0), values)
+        values = tl.where(field == MASK, mask_row, values)
+        values = tl.where(field == START, start, values)
+        values = tl.where(field == OFFSET, offset, values)
+        values = tl.where(field == COUNT, count, values)
+        values = tl.where(field == TOKEN, token, values)
+        values = tl.where(field == REQUEST, request, values)
         tl.store(row + field, values, mask=field < size)
     tl.store(tokens + index, token)
 
@@ -104,18 +116,18 @@ def accept_kernel(
     pdl_launch_dependents(USE_PDL)
     index, n = tl.program_id(0).to(tl.int64), tl.arange(0, MAX_TOKENS)
     row = table + index * row_stride
-    start, count = tl.load(row + row_table.START), tl.load(row + row_table.COUNT)
-    request, counts = tl.load(row + row_table.REQUEST), tl.load(row + row_table.ADJUSTMENTS)
-    is_first = tl.load(row + row_table.OFFSET) == 0
-    drafts = tl.load(row + (n + 1) * row_stride + row_table.TOKEN, mask=is_first & (n + 1 < count), other=-1)
+    start, count = tl.load(row + START), tl.load(row + COUNT)
+    request, counts = tl.load(row + REQUEST), tl.load(row + ADJUSTMENTS)
+    is_first = tl.load(row + OFFSET) == 0
+    drafts = tl.load(row + (n + 1) * row_stride + TOKEN, mask=is_first & (n + 1 < count), other=-1)
     pdl_wait(USE_PDL)
     if is_first:
         tokens = tl.load(drawn + index + n, mask=n < count, other=0)
         last = tl.min(tl.where(tokens != drafts, n, MAX_TOKENS))
         tl.store(next_tokens + request, tl.sum(tl.where(n == last, tokens, 0)))
-        tl.store(requests + request * row_stride + row_table.POSITION, start + last + 1)
-        tl.store(requests + request * row_stride + row_table.STEP, tl.load(row + row_table.STEP))
-        tl.store(row + row_table.KEPT, last + 1)
+        tl.store(requests + request * row_stride + POSITION, start + last + 1)
+        tl.store(requests + request * row_stride + STEP, tl.load(row + STEP))
+        tl.store(row + KEPT, last + 1)
         if counts != 0:
             tl.atomic_add(counts.to(tl.pointer_type(tl.int32)) + tokens, 2, mask=n <= last, sem="relaxed")
 
@@ -129,6 +141,6 @@ def find_tile(
     Each request's rows are cut into tiles of SIZE.
     """
     rows = tl.arange(0, MAX_ROWS)
-    offsets = tl.load(table + rows * row_stride + row_table.OFFSET, mask=rows < num_rows, other=-1)
+    offsets = tl.load(table + rows * row_stride + OFFSET, mask=rows < num_rows, other=-1)
     begins = (offsets >= 0) & (offsets % SIZE == 0)
     return tl.sum((tl.cumsum(begins.to(tl.int32), 0) <= index).to(tl.int32))

@@ -6,8 +6,8 @@ Its earlier inputs are the request's earlier rows, and before those the ring in 
 import triton
 import triton.language as tl
 
-from fusewright.llm.backends.cuda import row_table
 from fusewright.llm.backends.cuda.decode_recurrent import CONV_BLOCK, load_float32, softplus
+from fusewright.llm.backends.cuda.row_table import KEPT, OFFSET, POSITION, START, state_at
 from fusewright.llm.backends.cuda.token_table import MAX_ROWS, MAX_TOKENS, find_tile
 from fusewright.runtime.language import (
     Block,
@@ -83,9 +83,9 @@ def commit_conv_kernel(
     if row == MAX_ROWS:
         return
     table += row.to(tl.int64) * row_stride
-    start, kept = tl.load(table + row_table.START), tl.load(table + row_table.KEPT)
-    source = row_table.state_at(table, start, tl.load(layer_bytes + layer)) + RING
-    target = row_table.state_at(table, start + kept, tl.load(layer_bytes + layer)) + RING
+    start, kept = tl.load(table + START), tl.load(table + KEPT)
+    source = state_at(table, start, tl.load(layer_bytes + layer)) + RING
+    target = state_at(table, start + kept, tl.load(layer_bytes + layer)) + RING
     channels = tl.program_id(0) * COMMIT_BLOCK + tl.arange(0, COMMIT_BLOCK)
     log += (row + kept) * LOG.token_stride + layer * LOG.size + channels
     for back in tl.static_range(1, CONV.width):
@@ -103,10 +103,10 @@ def _load_taps(
 ) -> tl.tuple:  # fmt: skip
     """The row's offset; the weighted sum of its inputs from the ring; and the weights, the latest first."""
     position, offset = (
-        tl.load(row + row_table.POSITION).to(tl.int32),
-        tl.load(row + row_table.OFFSET).to(tl.int32),
+        tl.load(row + POSITION).to(tl.int32),
+        tl.load(row + OFFSET).to(tl.int32),
     )
-    ring = row_table.state_at(row, tl.maximum(position - offset, 0), layer_bytes) + RING
+    ring = state_at(row, tl.maximum(position - offset, 0), layer_bytes) + RING
     total = tl.zeros(channels.shape, tl.float32)
     weights: tl.tuple = ()
     for back in tl.static_range(CONV.width):

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from fusewright.llm.backends.cuda import row_table
 from fusewright.llm.backends.cuda.decode_recurrent import load_float32
+from fusewright.llm.backends.cuda.row_table import COUNT, KEPT, START, state_at
 from fusewright.llm.backends.cuda.token_table import MAX_ROWS, MAX_TOKENS, find_tile
 from fusewright.runtime.language import (
     Block,
@@ -34,10 +34,10 @@ def delta_verify_kernel(
             pdl_wait(USE_PDL)
         return
     table += row.to(tl.int64) * row_stride
-    start, count = tl.load(table + row_table.START), tl.load(table + row_table.COUNT).to(tl.int32)
+    start, count = tl.load(table + START), tl.load(table + COUNT).to(tl.int32)
     d, columns = tl.arange(0, C.block)[:, None], tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     mask_k, mask_v, values = d < C.k_dim, columns < C.v_dim, head * C.v_dim + columns
-    source = row_table.state_at(table, start, layer_bytes) + (head * C.k_dim + d) * C.v_dim + columns
+    source = state_at(table, start, layer_bytes) + (head * C.k_dim + d) * C.v_dim + columns
     state = tl.load(source, mask=mask_k & mask_v & (start > 0), other=0.0)
     K_SIZE: tl.constexpr = C.num_k_heads * C.k_dim
     keys = _keys(head, d, LOG, C)
@@ -92,19 +92,19 @@ def commit_delta_kernel(
     if row == MAX_ROWS:
         return
     table += row.to(tl.int64) * row_stride
-    start, kept = tl.load(table + row_table.START), tl.load(table + row_table.KEPT)
+    start, kept = tl.load(table + START), tl.load(table + KEPT)
     PER_HEAD: tl.constexpr = (C.k_dim + COMMIT_ROWS - 1) // COMMIT_ROWS
     head, columns = tl.program_id(0) // PER_HEAD, tl.arange(0, C.block)[None, :]
     d = tl.program_id(0) % PER_HEAD * COMMIT_ROWS + tl.arange(0, COMMIT_ROWS)[:, None]
     cells, mask_k, mask_v = (head * C.k_dim + d) * C.v_dim + columns, d < C.k_dim, columns < C.v_dim
-    source = row_table.state_at(table, start, tl.load(layer_bytes + layer))
+    source = state_at(table, start, tl.load(layer_bytes + layer))
     state = tl.load(source + cells, mask=mask_k & mask_v & (start > 0), other=0.0)
     for token in range(row, row + kept.to(tl.int32)):
         entry = log + tl.cast(token, tl.int64) * LOG.token_stride + layer * LOG.size
         k = load_float32(entry + _keys(head, d, LOG, C), mask_k)
         update = load_float32(entry + LOG.updates + head * C.v_dim + columns, mask_v)
         state = tl.load(entry + LOG.gates + 2 * head) * state + k * update
-    target = row_table.state_at(table, start + kept, tl.load(layer_bytes + layer))
+    target = state_at(table, start + kept, tl.load(layer_bytes + layer))
     tl.store(target + cells, state, mask=mask_k & mask_v)
 
 
