@@ -23,7 +23,7 @@ MODEL, DRAFT = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135
 PROMPTS: dict[str, list[str]] = tomllib.loads(
     (resources.files("fusewright.bench") / "prompts.toml").read_text("utf-8")
 )
-NEW_TOKENS, CPU_NEW_TOKENS = 320, 16  # at most
+NEW_TOKENS, CPU_NEW_TOKENS = 256, 16  # at most
 
 DRAFTED, BATCH = "new code", "chat, batch of 64"
 OPENINGS = ("", "Hello! ", "A quick question. ", "I need some help. ", "Good evening. ", "One more thing. ")
