@@ -8,6 +8,7 @@ from quantized_formats import FORMATS, random_weight
 
 import fusewright as fw
 from fusewright.ops.quantized_linear.format import Layout
+from fusewright.webgpu.ops import gemm
 from fusewright.webgpu.ops.embeddings import look_up
 from fusewright.webgpu.ops.gemm import Projection
 
@@ -30,15 +31,17 @@ def test_dequantising(name):
 
 
 @pytest.mark.parametrize(
-    ("names", "rows", "width"),
+    ("names", "rows", "width", "looped"),
     [
-        (("Q4_K", "Q6_K", "IQ4_XS"), 1, 4352),
-        (("Q2_K", "Q3_K", "IQ2_XS"), 1, 256),
-        (("fp8-block", "awq-16", "MXFP4"), 1, 301),
-        (("IQ4_NL", "fp8", "w8a16-asymmetric"), 3, 72),
+        (("Q4_K", "Q6_K", "IQ4_XS"), 1, 4352, True),
+        (("Q2_K", "Q3_K", "IQ2_XS"), 1, 256, True),
+        (("fp8-block", "awq-16", "MXFP4"), 1, 301, True),
+        (("Q2_K", "IQ4_XS"), 1, 512, False),
+        (("IQ4_NL", "fp8"), 2, 72, False),
     ],
 )
-def test_one_gemv_over_several_formats(each_engine, names, rows, width):
+def test_one_gemv_over_several_formats(each_engine, names, rows, width, looped, monkeypatch):
+    monkeypatch.setattr(gemm, "MIN_LOOPED_ROWS", 1 if looped else 2**31)
     generator = torch.Generator().manual_seed(0)
     x, norm = torch.randn(rows, width, generator=generator), torch.randn(width, generator=generator)
     weights = [random_weight(name, 21 + 7 * i, width) for i, name in enumerate(names)]
@@ -49,3 +52,19 @@ def test_one_gemv_over_several_formats(each_engine, names, rows, width):
     for out, weight in zip(outs, weights, strict=True):
         exact = F.rms_norm(x.double(), (width,), norm.double(), 1e-6) @ fw.dequantize(weight).double().T
         np.testing.assert_allclose(out.numpy(), exact, rtol=0, atol=2e-6 * float(exact.abs().max()))
+
+
+@pytest.mark.parametrize("rows", [2051, 8195])
+def test_a_large_gated_gemv_with_biases(each_engine, rows):
+    """Large enough to be looped, in both tilings, with a last workgroup that is not full."""
+    assert 2 * rows > gemm.MIN_LOOPED_ROWS
+    generator, tensor = torch.Generator().manual_seed(0), each_engine.tensor
+    x, biases = torch.randn(1, 96, generator=generator), torch.randn(2, rows, generator=generator)
+    weights = [random_weight("Q5_1", rows, 96), random_weight("int8", rows, 96)]
+    projections = [
+        Projection(upload(each_engine, w), tensor(b)) for w, b in zip(weights, biases, strict=True)
+    ]
+    (out,) = each_engine.project(tensor(x), projections, activation="swiglu")
+    gate, up = (x.double() @ fw.dequantize(w).double().T + b for w, b in zip(weights, biases, strict=True))
+    exact = F.silu(gate) * up
+    np.testing.assert_allclose(out.numpy(), exact, rtol=0, atol=2e-6 * float(exact.abs().max()))

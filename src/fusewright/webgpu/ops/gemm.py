@@ -16,6 +16,8 @@ from fusewright.webgpu.ops.rowwise import Norm, apply_norm
 from fusewright.webgpu.tensor import Tensor
 
 MAX_GEMV_ROWS = 16
+MIN_LOOPED_ROWS = 4096  # of quantised weights; fewer need more workgroups than `gemv_looped.wgsl` makes
+ROW_LANES = 2
 MAX_DEQUANTIZED_BYTES = 64 * 2**20
 MIN_LARGE_TILES = 96  # with fewer tiles of 128, tiles of 64 occupy more of the GPU
 GATE_ACTIVATIONS: dict[str | None, str] = {"swiglu": "silu", "geglu": "gelu_tanh"}  # by gated unit
@@ -173,6 +175,16 @@ def gemv_config(
     return threads, 1, 8 if out_features[0] >= 2**15 else 4  # reuses each load of x for more packed weights
 
 
+def looped_gemv_config(num_chunks: int, weight_rows: int, num_weights: int) -> tuple[int, int]:
+    """A workgroup's threads and `block_n` for `gemv_looped.wgsl`, as measured on an H100.
+
+    Each workgroup loads all of x, so it takes as many rows as still leaves enough workgroups.
+    """
+    steps = cdiv(num_chunks, 64 if weight_rows >= 2**14 else 128)
+    k_threads = cdiv(num_chunks, 16 * steps) * 16
+    return ROW_LANES * k_threads, (16 if weight_rows >= 6144 else 8) // num_weights
+
+
 def _dense_linear(
     core: Core, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, m: int, n_offset: int,
     epilogue: Epilogue,
@@ -200,9 +212,14 @@ def _gemv(
 ) -> None:
     """A grouped GEMV in one dispatch."""
     k, num_weights = x.shape[-1], len(problems[0].projections)
-    chunk = weight_chunk_size([weight for problem in problems for weight, _ in problem.projections])
+    weights = [weight for problem in problems for weight, _ in problem.projections]
+    chunk, weight_rows = weight_chunk_size(weights), sum(weight.shape[0] for weight in weights)
     out_features = [problem.projections[0].weight.shape[0] for problem in problems]
-    threads, block_m, block_n = gemv_config(m, cdiv(k, chunk), chunk, out_features, num_weights)
+    is_looped = m == 1 and weight_rows >= MIN_LOOPED_ROWS and not any(weight.is_plain for weight in weights)
+    if is_looped:
+        (threads, block_n), block_m = looped_gemv_config(cdiv(k, chunk), weight_rows, num_weights), 1
+    else:
+        threads, block_m, block_n = gemv_config(m, cdiv(k, chunk), chunk, out_features, num_weights)
     norm_weight, eps, norm_offset = norm or Norm(None, 0.0)
     (reads, uniforms, constants), num_blocks = epilogue.arguments(), 0
     reads |= {"x": x, "norm_weight": norm_weight}
@@ -226,6 +243,8 @@ def _gemv(
         BLOCK_N=block_n,
         NUM_PROBLEMS=len(problems),
         NUM_WEIGHTS=num_weights,
+        LOOPED=is_looped,
+        ROW_LANES=ROW_LANES,
         NORM_OFFSET=float(norm_offset),
         **constants,
     )

@@ -22,6 +22,9 @@ fn is_nan(x: vec4f) -> vec4<bool> { return (bitcast<vec4u>(x) & vec4u(0x7fffffff
 fn is_minus_infinity(x: vec4f) -> vec4<bool> { return bitcast<vec4u>(x) == vec4u(0xff800000u); }
 fn sum4(x: vec4f) -> f32 { return (x.x + x.y) + (x.z + x.w); }
 fn max4(x: vec4f) -> f32 { return max(max(x.x, x.y), max(x.z, x.w)); }
+fn dot_add(a: vec4f, b: vec4f, acc: f32) -> f32 {
+    return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, acc))));
+}
 fn ceil_div(a: i32, b: i32) -> i32 { return (a + b - 1) / b; }
 
 var<private> thread: i32;

@@ -70,7 +70,9 @@ fn {{ name }}_chunk(row: i32, index: i32) -> {{ name }}_Chunk {
     const SHIFTS = vec4u(0u, 8u, 0u, 8u) + {{ shift }}u;
     const MAGIC = vec4f(vec4u(1u) << (23u - SHIFTS));
     let codes = vec4u(word, word, vec2u(word >> 16u)) & (vec4u({{ 2 ** layout.bits - 1 }}u) << SHIFTS);
-    return bitcast<vec4f>(codes | ((150u - SHIFTS) << vec4u(23u))) - (MAGIC + {{ layout.zero }}.0);
+    // Adding a zero that the compiler can't see keeps the exponents in registers, so that it can fuse the AND and OR.
+    let exponents = ((150u - SHIFTS) << vec4u(23u)) + (p.nan >> 31u);
+    return bitcast<vec4f>(codes | exponents) - (MAGIC + {{ layout.zero }}.0);
 #elif layout.code_type == "e4m3"
     // With one more bit of exponent it is a float16, whose bias is 8 more.
     let pairs = vec2u(word << 8u, word);
@@ -118,4 +120,14 @@ fn {{ name }}_quad{{ i }}(chunk: {{ name }}_Chunk) -> vec4f {
     return {{ name }}_codes{{ i }}(chunk) * {{ scale_offset }}.x{{ " + %s.y" % scale_offset if layout.offsets or layout.zero_points }};
 }
 #endfor
+
+// The block's dot product with x, with one multiplication by each scale. `x_sums` has the sums of x's two halves.
+fn {{ name }}_dot(chunk: {{ name }}_Chunk, x: array<vec4f, 8>, x_sums: vec2f) -> f32 {
+    var halves = vec2f();
+#for i in range(8)
+    halves[{{ i // 4 }}] = dot_add({{ name }}_codes{{ i }}(chunk), x[{{ i }}], halves[{{ i // 4 }}]);
+#endfor
+#set second = "chunk.scale_offset1" if layout.group == 16 else "chunk.scale_offset0"
+    return dot(halves, vec2f(chunk.scale_offset0.x, {{ second }}.x)){{ " + dot(x_sums, vec2f(chunk.scale_offset0.y, %s.y))" % second if layout.offsets or layout.zero_points }};
+}
 #endmacro
