@@ -28,15 +28,20 @@ def measure(file: Path, case: Case, device: torch.device) -> Timing | None:
     program = os.environ.get(VARIABLE) or shutil.which(PROGRAM)
     if program is None or device.type != "cuda":
         return None
+    timings = []
     try:
-        return time_case(program, file, case, f"CUDA{device.index}")
+        for streams in (False, True) if case.rows == 1 else (False,):
+            timings.append(time_case(program, file, case, f"CUDA{device.index}", streams))
     except (OSError, ValueError) as error:
-        warnings.warn(f"llama.cpp is left out: {error}", stacklevel=1)
-        return None
+        warnings.warn(f"a run of llama.cpp is left out: {error}", stacklevel=1)
+    return max(timings, key=lambda timing: timing.rate, default=None)
 
 
-def time_case(program: str, file: Path, case: Case, device: str) -> Timing:
-    """A whole call. `device` is llama.cpp's name for it, so a build that lacks it fails and is not timed."""
+def time_case(program: str, file: Path, case: Case, device: str, streams: bool = False) -> Timing:
+    """A whole call. `device` is llama.cpp's name for it, so a build that lacks it fails and is not timed.
+
+    `streams` lets it overlap the projections of a single row, which it does not by default.
+    """
     options = {
         "--model": file,
         "--device": device,
@@ -48,7 +53,11 @@ def time_case(program: str, file: Path, case: Case, device: str) -> Timing:
         "-npl": ",".join([str(case.rows)] * CALLS),
         "--output-format": "jsonl",
     }
-    output = _run(program, *[str(word) for option in options.items() for word in option])
+    output = _run(
+        program,
+        *[str(word) for option in options.items() for word in option],
+        GGML_CUDA_GRAPH_OPT=str(int(streams)),
+    )
     seconds = [json.loads(line)["t"] for line in re.findall(r'\{"n_kv_max".*\}', output)]
     if len(seconds) != CALLS:
         raise ValueError(f"{program} timed {len(seconds)} calls of {CALLS}:\n{output[-2000:]}")
@@ -56,8 +65,14 @@ def time_case(program: str, file: Path, case: Case, device: str) -> Timing:
     return Timing(version[1] if version else "", case.rows * case.new / median(seconds))
 
 
-def _run(*command: str) -> str:
-    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace")
+def _run(*command: str, **variables: str) -> str:
+    done = subprocess.run(
+        command,
+        env=os.environ | variables,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        errors="replace",
+    )
     if done.returncode:
         raise ValueError(f"{command[0]} failed:\n{done.stdout[-2000:]}")
     return done.stdout
