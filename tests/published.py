@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 import transformers
 from safetensors.torch import save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from fusewright.llm.models import registry
 
@@ -58,6 +59,34 @@ def published_tensors(model, settings):
         prefix + name.removeprefix("model.") if name.startswith("model.") else head + name: tensor
         for name, tensor in tensors.items()
     } | {f"{WRAPPERS[kind].tower}weight": torch.ones(2, dtype=torch.int8)}
+
+
+def per_expert(tensors):
+    """With a module for each expert in the place of the stacks. LFM2's have names of their own."""
+    result = {name: tensor for name, tensor in tensors.items() if ".experts." not in name}
+    for name in tensors.keys() - result.keys():
+        prefix, _, stack = name.rpartition(".")
+        gate, up, down = (
+            ("w1", "w3", "w2") if "feed_forward" in name else ("gate_proj", "up_proj", "down_proj")
+        )
+        modules = (down,) if stack == "down_proj" else (gate, up)
+        for index, matrix in enumerate(tensors[name]):
+            for module, rows in zip(modules, matrix.chunk(len(modules)), strict=True):
+                result[f"{prefix}.{index}.{module}.weight"] = rows.clone()
+    return result
+
+
+def with_mxfp4_experts(model):
+    """gpt-oss's tensors with random blocks. The model gets the weights that transformers reads from them."""
+    tensors, generator = {k: t.cpu().clone() for k, t in model.state_dict().items()}, torch.Generator()
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        count, columns, rows = tensors.pop(name).shape
+        size = count, rows, columns // 32
+        blocks = torch.randint(256, (*size, 16), dtype=torch.uint8, generator=generator)
+        scales = torch.randint(120, 123, size, dtype=torch.uint8, generator=generator)
+        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        model.get_parameter(name).data.copy_(convert_moe_packed_tensors(blocks, scales))
+    return tensors
 
 
 def publish(folder, config, **shards):

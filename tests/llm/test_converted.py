@@ -12,11 +12,14 @@ import torch
 import transformers
 from gguf_models import find_tool, llama_ids, llama_logits, llama_quantize, run
 from models import build, byte_tokenizer, their_logits
-from published import publish, published_config, published_tensors
+from published import per_expert, publish, published_config, published_tensors, with_mxfp4_experts
 from support import DEVICE, kernels
 
 import fusewright as fw
 from fusewright.bench.shapes import shape
+from fusewright.llm.loader.sources import open_checkpoint
+from fusewright.llm.loader.weights import HostWeights
+from fusewright.llm.models import gpt_oss
 
 pytestmark = [pytest.mark.llama_cpp, pytest.mark.filterwarnings("error::UserWarning:fusewright")]
 
@@ -47,6 +50,7 @@ _GEMMA4 = {
 _NARROW = {"hidden_size": 32, "intermediate_size": 32}
 _YARN = {"rope_type": "yarn", "rope_theta": 5000.0, "factor": 16.0, "original_max_position_embeddings": 64}
 _YARN |= {"beta_fast": 8.0, "beta_slow": 2.0, "mscale": 1.0, "mscale_all_dim": 0.5}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 512}
 
 # Each with its tokenizer: the name of a byte-level pre-tokenizer, or another kind.
 MODELS = {
@@ -154,6 +158,46 @@ MODELS = {
     ),
 }
 
+
+def sparse(name, **changes):
+    return MODELS[name][0], MODELS[name][1] | changes
+
+
+MODELS |= {
+    "qwen3_moe": (
+        "qwen2",
+        wide("qwen3_moe", 2, **_EXPERTS, head_dim=64, norm_topk_prob=True, rope_theta=5e3),
+    ),
+    "qwen3_5_moe": sparse(
+        "qwen3_5", model_type="qwen3_5_moe_text", **_EXPERTS, shared_expert_intermediate_size=256
+    ),
+    "gemma4-26b": sparse(
+        "gemma4-31b", enable_moe_block=True, num_experts=4, top_k_experts=2, moe_intermediate_size=96
+    ),
+    "lfm2_moe": sparse("lfm2", model_type="lfm2_moe", **_EXPERTS, num_dense_layers=1),
+    "gpt_oss": (
+        "gpt-4o",
+        wide(
+            "gpt_oss",
+            2,
+            head_dim=64,
+            sliding_window=20,
+            num_local_experts=4,
+            num_experts_per_tok=2,
+            rope_theta=5000.0,
+            rope_scaling={
+                "rope_type": "yarn",
+                "factor": 4.0,
+                "beta_fast": 32.0,
+                "beta_slow": 1.0,
+                "truncate": False,
+                "original_max_position_embeddings": 256,
+            },
+            tie_word_embeddings=False,
+        ),
+    ),
+}
+
 # One process converts them all. The converter knows a pre-tokenizer by a hash of a real vocabulary's ids,
 # so it is told each one's name. It reads config.json as it stands, since newer transformers rename its keys.
 CONVERT = """
@@ -216,7 +260,11 @@ def converted(tmp_path_factory):
         tensors = published_tensors(model, settings)
         tensors |= mtp_head(tensors) if "mtp_num_hidden_layers" in settings else {}
         config = published_config(settings)
-        if name == "lfm2":  # the converter takes the text model's class from here
+        if name == "gpt_oss":
+            config["quantization_config"], tensors = {"quant_method": "mxfp4"}, with_mxfp4_experts(model)
+        elif name in ("qwen3_moe", "lfm2_moe"):
+            tensors = per_expert(tensors)
+        elif name == "lfm2":  # the converter takes the text model's class from here
             config["text_config"]["architectures"] = ["Lfm2ForCausalLM"]
         folder = publish(tmp_path_factory.mktemp(name), config, all=tensors)
         save_tokenizer(kind, folder)
@@ -245,15 +293,16 @@ def test_a_float32_file_is_the_original_model(name, converted):
         *[("qwen3_5", k) for k in ("Q5_K_M", "Q6_K", "Q8_0")],
     ],
 )
-def test_a_quantised_file_gives_llama_cpps_logits(name, kind, converted):
+def test_a_quantised_file_gives_llama_cpps_logits(name, kind, converted, monkeypatch):
     """llama.cpp would round the activations too, so it is given the same values in float32."""
+    monkeypatch.setitem(gpt_oss.GGUF_YARN, "truncate", True)  # in this it departs from the original model
     file = llama_quantize(converted[name][1], kind)
     assert kind[:4] in {tensor.tensor_type.name for tensor in gguf.GGUFReader(file).tensors}
     llm = fw.load(file, device="cpu")
     ids = llm.tokenizer(PROMPT)["input_ids"]
     theirs = llama_logits(llama_quantize(file, "F32"), PROMPT)
     # llama.cpp's GELU is a float16 table, and we round the K-quants' scales in one of Qwen3.5's matrices.
-    tolerance = 1e-2 if name.startswith("gemma") or (name == "qwen3_5" and "K" in kind) else 2e-4
+    tolerance = 1e-2 if name.startswith("gemma") or (name.startswith("qwen3_5") and "K" in kind) else 2e-4
     torch.testing.assert_close(llm.logits(ids, prefill=len(ids) - 2)[-1], theirs, rtol=0, atol=tolerance)
 
 
@@ -270,6 +319,17 @@ def test_the_kernels_read_reordered_blocks_and_quantised_tables(name, kind, path
         llm = fw.load(file, device=DEVICE if path == "triton" else path, dtype="float32")
         assert llm.backend == path
         torch.testing.assert_close(llm.logits(ids, prefill=2), expected, rtol=0, atol=2e-4)
+
+
+def test_an_mtp_head_with_experts_is_the_safetensors_one(converted):
+    file = converted["qwen3_5_moe"][1]
+    heads = []
+    for checkpoint in (open_checkpoint(source, None) for source in (file, file.parent)):
+        weights = HostWeights(checkpoint.spec, checkpoint.family, checkpoint.open_tensors())
+        weights.add_mtp_head(checkpoint.open_mtp())
+        heads.append({k: getattr(t, "parts", t) for k, t in weights.tensors.items() if k.startswith("mtp.")})
+    assert "mtp.layers.0.mlp.experts.up_proj.weight" in heads[0]
+    torch.testing.assert_close(*heads)
 
 
 def edited(file, folder, changes, stacks=()):
@@ -308,7 +368,10 @@ def test_projections_that_later_converters_stack(name, converted, tmp_path):
         ("qwen3_5", "qwen35.nextn_predict_layers", 3, None),
         ("qwen3_5", "qwen35.rope.dimension_count", 66, None),
         ("qwen3_5", "qwen35.ssm.conv_kernel", 3, r"ssm_conv1d.weight must have shape \[768, 3\]"),
-        ("gemma4-31b", "gemma4.expert_count", 128, None),
+        ("granite", "granite.expert_count", 8, None),
+        ("qwen3_moe", "qwen3moe.expert_count", 5, r"ffn_(gate_inp|.*_exps).weight must have shape \[5, "),
+        ("qwen3_moe", "qwen3moe.expert_used_count", 5, "num_experts_per_tok must"),
+        ("lfm2_moe", "lfm2moe.expert_gating_func", 1, None),
         ("gemma4-31b", "gemma4.attention.head_count_kv", [2, 1, 1, 1], None),
         ("gemma4-31b", "gemma4.attention.sliding_window_pattern", [True, False], None),
         ("gemma4-31b", "gemma4.attention.sliding_window_pattern", [False, True] * 2, None),

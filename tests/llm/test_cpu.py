@@ -103,8 +103,8 @@ def test_they_can_stay_packed(quantised, reason, monkeypatch, caplog, tmp_path):
     if reason == "asked":
         monkeypatch.setenv("FUSEWRIGHT_KEEP_PACKED", "1")
     elif reason == "container":
-        monkeypatch.setattr(prepack, "CGROUP_LIMIT", tmp_path / "memory.max")
-        prepack.CGROUP_LIMIT.write_text(f"{float32_bytes(model) // 2}\n")
+        monkeypatch.setattr(memory, "CGROUP_LIMIT", tmp_path / "memory.max")
+        memory.CGROUP_LIMIT.write_text(f"{float32_bytes(model) // 2}\n")
     else:
         monkeypatch.setattr(memory, "available", lambda _: float32_bytes(model) // 2)
     with caplog.at_level(logging.WARNING, "fusewright"):

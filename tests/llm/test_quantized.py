@@ -123,7 +123,7 @@ def test_progress_is_shown_on_a_terminal(monkeypatch):
     monkeypatch.setattr(loader_weights, "Console", lambda **_: Console(file=shown, force_terminal=True))
     shown = io.StringIO()
     fw.load(tiny(), device="cpu", quantize="int8")
-    assert "Packing quantised weights" in shown.getvalue() and "100%" in shown.getvalue()
+    assert "Loading weights" in shown.getvalue() and "100%" in shown.getvalue()
 
 
 @pytest.mark.gpu

@@ -142,6 +142,9 @@ def random_model(
             mean = 1.0
         elif name.endswith(("gate_up_proj_bias", "down_proj_bias")):
             std = 0.2
+        elif name.endswith("embed_tokens.weight") and _has_untied_experts(model.config):
+            # Random layers make all tokens alike, and then a few experts get them all.
+            std = max(std, model.config.num_hidden_layers / 4)
         parameter.data.normal_(mean, std, generator=generator)
         if name.endswith("q_norm.weight") and family == "gemma4_text":  # whose scores have no other scale
             parameter.data *= len(parameter) ** -0.5
@@ -153,6 +156,10 @@ def random_model(
         elif name.endswith("expert_bias"):
             buffer.normal_(0.0, 0.05, generator=generator)
     return model.eval()
+
+
+def _has_untied_experts(config: Any) -> bool:
+    return bool(getattr(config, "num_experts", 0)) and not config.tie_word_embeddings
 
 
 def parse_shape(text: str) -> tuple[str, dict[str, Any]]:

@@ -1,7 +1,6 @@
 """A model on a device, and the choice of the back end that runs it."""
 
 import hashlib
-import math
 import os
 from typing import Any, Protocol
 
@@ -13,7 +12,7 @@ from fusewright.llm.backends.reference.runner import ReferenceRunner
 from fusewright.llm.engine.runner import ModelRunner
 from fusewright.llm.loader import memory
 from fusewright.llm.loader.checkpoint import LazyQuantized, LazyStack
-from fusewright.llm.loader.weights import HostWeights
+from fusewright.llm.loader.weights import HostWeights, loaded_bytes
 from fusewright.llm.models.weights import Model
 from fusewright.runtime.backend import uses_kernels
 from fusewright.runtime.compat import tensor_version
@@ -55,11 +54,6 @@ class TorchDeviceModel:
             if share and (view := _shareable(t, device, wide.get(id(t), dtype))) is not None
         }
 
-        def new_bytes(t: Any) -> int:
-            if isinstance(t, LazyQuantized):
-                return t.nbytes
-            return 0 if id(t) in shared else math.prod(t.shape) * dtype.itemsize
-
         def move(t: Any) -> Any:
             if id(t) in shared:
                 return shared[id(t)]
@@ -70,7 +64,8 @@ class TorchDeviceModel:
             return t.detach().to(device, wide.get(id(t), dtype), copy=True).contiguous()
 
         def load_as_stored() -> Model:
-            memory.require(sum(map(new_bytes, weights.tensors.values())), device, "the weights")
+            size = sum(loaded_bytes(t, dtype) for t in weights.tensors.values() if id(t) not in shared)
+            memory.require(size, device, "the weights", weights.smaller_sizes(dtype))
             return weights.to_model(move)
 
         self._shared = [t if t.is_contiguous() else t[len(t) // 2] for t in shared.values()]

@@ -57,9 +57,13 @@ class LazyStack:
     def shape(self) -> tuple[int, ...]:
         return len(self.parts), *self.parts[0].shape
 
-    def __getitem__(self, index: int) -> Tensor:
+    @property
+    def is_mixed(self) -> bool:
+        return not isinstance(self.parts, Tensor) and any(isinstance(p, LazyQuantized) for p in self.parts)
+
+    def __getitem__(self, index: int) -> Tensor | QuantizedWeight:
         part = self.parts[index]
-        return part.widen(torch.device("cpu"), self.dtype) if isinstance(part, LazyQuantized) else part
+        return part.pack(torch.device("cpu")) if isinstance(part, LazyQuantized) else part
 
     def stack(self, device: torch.device, dtype: torch.dtype) -> Tensor:
         out = torch.empty(self.shape, dtype=dtype, device=device)

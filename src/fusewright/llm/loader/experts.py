@@ -6,7 +6,7 @@
 | stacked | `gate_up_proj`, which is `[experts, 2 × intermediate, hidden]`, and `down_proj` |
 | gpt-oss's | the same but transposed, with gate and up in alternate rows, and with `_bias` for each |
 
-Nothing is read or copied here but biases.
+Only biases are read here. Quantised stacks arrive as one `gate_up_proj` and `down_proj` for each expert.
 """
 
 import warnings
@@ -14,62 +14,64 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from fusewright.llm.loader.checkpoint import LazyQuantized, LazyStack
 from fusewright.llm.loader.checks import checked
-from fusewright.llm.models.build import Slot
+from fusewright.llm.models.build import EXPERT_ROLES, Slot
 from fusewright.ops.quantized_linear import QuantizedWeight
-
-_STACKED_NAMES = {"experts_gate": "gate_up_proj", "experts_up": "gate_up_proj", "experts_down": "down_proj"}
 
 
 def stack_experts(tensors: dict[str, Any], slots: Mapping[str, Slot], *, interleaved: bool) -> None:
     """Replace the experts' tensors by those that the slots name."""
-    used: set[str] = set()
+    finder = _Finder(tensors, interleaved)
+    found = {
+        name: finder.find(name, slot)
+        for name, slot in slots.items()
+        if slot.role in EXPERT_ROLES and name not in tensors
+    }
+    for name in finder.used:
+        del tensors[name]
+    tensors.update(found)
+    if mixed := [name for name, stack in found.items() if isinstance(stack, LazyStack) and stack.is_mixed]:
+        warnings.warn(
+            f"{len(mixed)} stacks of experts, such as {mixed[0]}, are widened to 16 bits, since their experts"
+            " differ in format; quantize= packs them again",
+            stacklevel=5,
+        )
 
-    def take(name: str, *shape: int) -> Any:
-        used.add(name)
-        return checked(tensors, name, shape)
 
-    mixed = []
-    for name, slot in slots.items():
-        if slot.role not in _STACKED_NAMES or slot.suffix != ".weight" or name in tensors:
-            continue
-        (count, rows, columns), (prefix, own, _) = slot.shape, name.rsplit(".", 2)
-        module, height, part = _STACKED_NAMES[slot.role], rows, slice(None)
-        if f"{prefix}.{module}" not in tensors and f"{prefix}.0.{module}.weight" not in tensors:
+class _Finder:
+    def __init__(self, tensors: dict[str, Any], interleaved: bool) -> None:
+        self._tensors, self._interleaved, self.used = tensors, interleaved, set[str]()
+
+    def find(self, name: str, slot: Slot) -> Any:
+        """The matrices of one projection, or its biases."""
+        (count, rows, *columns), (prefix, own, kind) = slot.shape, name.rsplit(".", 2)
+        module, height, part = (
+            "down_proj" if slot.role == "experts_down" else "gate_up_proj",
+            rows,
+            slice(None),
+        )
+        stacked = f"{prefix}.{module}" + "_bias" * (kind == "bias")
+        if stacked not in self._tensors and f"{prefix}.0.{module}.{kind}" not in self._tensors:
             module = own
         elif slot.role != "experts_down":
             half, height = int(slot.role == "experts_up"), 2 * rows
-            part = slice(half, None, 2) if interleaved else slice(half * rows, (half + 1) * rows)
+            part = slice(half, None, 2) if self._interleaved else slice(half * rows, (half + 1) * rows)
 
-        if (stacked := f"{prefix}.{module}") in tensors:
-            whole = (
-                take(stacked, count, columns, height).mT
-                if interleaved
-                else take(stacked, count, height, columns)
-            )
-            tensors[name] = LazyStack(whole[:, part], whole.dtype)
+        if stacked not in self._tensors:
+            parts = [self._take(f"{prefix}.{e}.{module}.{kind}", height, *columns) for e in range(count)]
+            parts = parts if height == rows else [tensor[part] for tensor in parts]
+            return _stack(parts) if columns else torch.stack(parts)
+        if self._interleaved and columns:
+            whole = self._take(stacked, count, *columns, height).mT
         else:
-            parts = [take(f"{prefix}.{e}.{module}.weight", height, columns) for e in range(count)]
-            tensors[name] = _stack(parts if height == rows else [matrix[part] for matrix in parts])
-            if isinstance(tensors[name], LazyStack) and not all(isinstance(p, Tensor) for p in parts):
-                mixed.append(name)
-        if (bias := f"{prefix}.{own}.bias") in slots:
-            if f"{stacked}_bias" in tensors:
-                biases = take(f"{stacked}_bias", count, height)
-            else:
-                biases = torch.stack([take(f"{prefix}.{e}.{module}.bias", height) for e in range(count)])
-            tensors[bias] = biases[:, part].flatten()
-    for name in used:
-        del tensors[name]
-    if mixed:
-        warnings.warn(
-            f"{len(mixed)} stacks of experts, such as {mixed[0]}, are widened to 16 bits, since their experts"
-            " differ in format",
-            stacklevel=4,
-        )
+            whole = self._take(stacked, count, height, *columns)
+        return LazyStack(whole[:, part], whole.dtype) if columns else whole[:, part]
+
+    def _take(self, name: str, *shape: int) -> Any:
+        self.used.add(name)
+        return checked(self._tensors, name, shape)
 
 
 def _stack(parts: Sequence[Any]) -> LazyQuantized | LazyStack:

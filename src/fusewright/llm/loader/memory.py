@@ -2,10 +2,12 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
+
+CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def available(device: torch.device) -> int | None:
@@ -19,14 +21,29 @@ def available(device: torch.device) -> int | None:
     return None
 
 
-def require(size: int, device: torch.device, what: str) -> None:
-    """Refuse at once what cannot fit. On a CPU the alternative is being killed without a message."""
+def limit(device: torch.device) -> int | None:
+    """`available`, but no more than a container may use. Inside one, the system reports its host's memory."""
     free = available(device)
-    if free is not None and size > free:
-        raise MemoryError(
-            f"too little memory on {device}: {what} need {size / 2**30:.2f} GiB and {free / 2**30:.2f} GiB"
-            " are free; try a 16-bit dtype, quantised weights or a smaller model"
-        )
+    cap = CGROUP_LIMIT.read_text().strip() if device.type == "cpu" and CGROUP_LIMIT.exists() else "max"
+    return free if free is None or cap == "max" else min(free, int(cap))
+
+
+def require(size: int, device: torch.device, what: str, smaller: Mapping[str, int] | None = None) -> None:
+    """Refuse at once what cannot fit. On a CPU the alternative is being killed without a message.
+
+    `smaller` has the size under each of some arguments, and those that would fit are suggested.
+    """
+    if (free := limit(device)) is None or size <= free:
+        return
+    fitting = [f"{argument} ({_gib(n)})" for argument, n in (smaller or {}).items() if n <= free]
+    advice = " or ".join(fitting) or "a smaller model, or a checkpoint with fewer bits a weight"
+    raise MemoryError(
+        f"too little memory on {device}: {what} need {_gib(size)} and {_gib(free)} are free; try {advice}"
+    )
+
+
+def _gib(size: int) -> str:
+    return f"{size / 2**30:.2f} GiB"
 
 
 @contextlib.contextmanager

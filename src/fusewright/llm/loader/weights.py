@@ -2,23 +2,25 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
 from rich.console import Console
 from rich.progress import Progress
+from torch import Tensor
 
 from fusewright.llm.loader.checkpoint import LazyQuantized, LazyStack, StateDict
 from fusewright.llm.loader.checks import checked
 from fusewright.llm.loader.experts import stack_experts
-from fusewright.llm.models.build import Slot, build_model, weight_slots, with_draft_lm_head
+from fusewright.llm.models.build import EXPERT_ROLES, Slot, build_model, weight_slots, with_draft_lm_head
 from fusewright.llm.models.family import Family
 from fusewright.llm.models.spec import ModelSpec
 from fusewright.llm.models.weights import Model
 from fusewright.ops.quantized_linear import QuantizedWeight
 from fusewright.ops.quantized_linear.format import BLOCK_SIZE
+from fusewright.ops.quantized_linear.reference import row_chunks
 from fusewright.ops.quantized_linear.weight import format_of, quantize_onto
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.layout import cdiv
@@ -58,7 +60,9 @@ class HostWeights:
         if unused := [name for name in tensors if name not in known and "rotary_emb" not in name]:
             message = f"the config has no use for {len(unused)} of the weights, such as {unused[0]}"
             warnings.warn(message, stacklevel=3)
-        if any(isinstance(tensor, LazyQuantized) for tensor in self.tensors.values()):
+        packed = [tensor for tensor in self.tensors.values() if isinstance(tensor, LazyQuantized)]
+        self._may_quantize = all(tensor.format.values == "e4m3" for tensor in packed)
+        if packed:
             norm = self.tensors[f"{names['final_norm']}.weight"]  # in a GGUF file it is always float32
             self.stored_dtype = torch.float16 if norm.dtype == torch.float16 else torch.bfloat16
         else:
@@ -70,6 +74,8 @@ class HostWeights:
         for name, slot in slots.items():
             if slot.role in _ROUTER_ROLES and isinstance(found[name], LazyQuantized):
                 found[name] = found[name].widen(torch.device("cpu"), torch.float32)
+            elif slot.role in EXPERT_ROLES and slot.suffix == ".bias":
+                found[name] = found[name].flatten()
         return found
 
     def needs_float32(self) -> list[Any]:
@@ -92,14 +98,29 @@ class HostWeights:
 
     def quantize(self, format: str) -> None:
         """Every matrix, some of them to int8 regardless. Of quantised ones, only FP8 is quantised again."""
-        if any(isinstance(t, LazyQuantized) and t.format.values != "e4m3" for t in self.tensors.values()):
+        if not self._may_quantize:
             Checks("load").fail("quantize", "be None for a file that is already quantised", repr(format))
-        for name, weight in self.tensors.items():
-            role = self._slots[name].role
+        self.tensors |= self._quantized_matrices(format)
+
+    def smaller_sizes(self, dtype: torch.dtype) -> dict[str, int]:
+        """The bytes that the weights would take with each further argument to `load`, the largest first."""
+        choices = {"dtype='bfloat16'": (self.tensors, torch.bfloat16)} if dtype.itemsize > 2 else {}
+        for format in ("int8", "int4") if self._may_quantize else ():
+            choices[f"quantize={format!r}"] = self.tensors | self._quantized_matrices(format), dtype
+        return {
+            argument: sum(loaded_bytes(t, dtype) for t in tensors.values())
+            for argument, (tensors, dtype) in choices.items()
+        }
+
+    def _quantized_matrices(self, format: str) -> dict[str, LazyQuantized]:
+        matrices = {}
+        for name, (role, *_) in self._slots.items():
+            weight = self.tensors[name]
             chosen = "int8" if role in _INT8_ROLES else format
             is_matrix = len(weight.shape) > 1 and role not in ("conv", *_ROUTER_ROLES)
             if is_matrix and not (chosen == "fp8" and isinstance(weight, LazyQuantized)):
-                self.tensors[name] = _quantized(name, weight, chosen)
+                matrices[name] = _quantized(name, weight, chosen)
+        return matrices
 
     def to_model(self, move: Callable[[Any], Any]) -> Model:
         """`move` puts one tensor on the device. It shows a progress bar, if there is a terminal."""
@@ -119,6 +140,10 @@ class HostWeights:
             return model
 
 
+def loaded_bytes(weight: Any, dtype: torch.dtype) -> int:
+    return weight.nbytes if isinstance(weight, LazyQuantized) else math.prod(weight.shape) * dtype.itemsize
+
+
 def _is_same(head: Any, embedding: Any) -> bool:
     if isinstance(head, LazyQuantized) or isinstance(embedding, LazyQuantized):
         return head is embedding
@@ -130,14 +155,19 @@ def _quantized(name: str, weight: Any, format: str) -> LazyQuantized:
     group_size = cdiv(weight.shape[-1], BLOCK_SIZE) * BLOCK_SIZE if format == "fp8" else GROUP_SIZE
 
     def pack(device: torch.device) -> QuantizedWeight:
-        values = weight
-        if isinstance(weight, LazyQuantized):
-            values = weight.widen(device, torch.bfloat16)
-        elif isinstance(weight, LazyStack):
-            values = weight.stack(device, weight.dtype).flatten(0, 1)
-        return quantize_onto(device, values, format, group_size, name)
+        packed = [quantize_onto(device, rows, format, group_size, name) for rows in _chunks(weight, device)]
+        return packed[0] if len(packed) == 1 else replace(packed[0], data=torch.cat([p.data for p in packed]))
 
     return LazyQuantized(tuple(weight.shape), format_of(format, group_size), pack)
+
+
+def _chunks(weight: Any, device: torch.device) -> Iterator[Tensor]:
+    """Its unquantised rows. Of a layer's experts, only a few are on the device at a time."""
+    if not isinstance(weight, LazyStack):
+        yield weight.widen(device, torch.bfloat16) if isinstance(weight, LazyQuantized) else weight
+        return
+    for experts in row_chunks(len(weight.parts), math.prod(weight.shape[1:]), device):
+        yield replace(weight, parts=weight.parts[experts]).stack(device, weight.dtype).flatten(0, 1)
 
 
 def _split(tensors: dict[str, Any], name: str, parts: dict[str, tuple[int, ...]]) -> None:

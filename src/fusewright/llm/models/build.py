@@ -34,9 +34,11 @@ from fusewright.llm.models.weights import (
     Weight,
 )
 
-# From a tensor's name in the checkpoint, and the shape that it must have, to the tensor. For the experts'
-# `[experts, out, in]`, a quantised one has the first two axes merged.
+# From a tensor's name in the checkpoint, and the shape that it must have, to the tensor. The experts' first
+# two axes are merged in a quantised matrix and in a bias.
 WeightSource = Callable[[str, tuple[int, ...]], Weight]
+
+EXPERT_ROLES = ("experts_gate", "experts_up", "experts_down")
 
 
 class Slot(NamedTuple):
@@ -161,7 +163,7 @@ class _Builder:
         if isinstance(weight, Tensor):
             stride = weight.stride(0) // in_features
             weight = weight.as_strided(((count - 1) * stride + out_features, in_features), (in_features, 1))
-        bias = self.tensor(role, i, count * out_features, suffix=".bias") if spec.bias else None
+        bias = self.tensor(role, i, count, out_features, suffix=".bias") if spec.bias else None
         return ExpertLinear(weight, bias, out_features=out_features, stride=stride)
 
     def mixer(self, i: int) -> Mixer:

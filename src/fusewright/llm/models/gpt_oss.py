@@ -20,6 +20,7 @@ GGUF_NAMES = {
     "sinks": "blk.{}.attn_sinks.weight",
     "mlp_norm": "blk.{}.post_attention_norm",
 }
+GGUF_YARN = {"truncate": False}  # no key says so, and llama.cpp rounds the ramp to whole channels
 _SWIGLU = {"swiglu_limit": 7.0, "swiglu_alpha": 1.702}  # older configs lack them
 
 
@@ -43,8 +44,7 @@ def read_spec(file: HParams) -> ModelSpec:
         intermediate_size=sizes.pop("moe_intermediate_size"),
         **sizes,
         sliding_window=file.integer("attention.sliding_window"),
-        # No key says that its YaRN ramp is not rounded to whole channels.
-        rope_parameters=rope | {"truncate": False} if rope["rope_type"] == "yarn" else rope,
+        rope_parameters=rope | GGUF_YARN if rope["rope_type"] == "yarn" else rope,
     )
     return build_spec(config)
 

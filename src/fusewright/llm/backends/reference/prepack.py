@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import is_dataclass, replace
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -25,7 +24,6 @@ from fusewright.runtime import compat
 CPU = torch.device("cpu")
 MIN_FLOAT16_WEIGHTS = 2**23  # a smaller model is read from the processor's cache, and would gain nothing
 ASSUMED_FREE_BYTES = 8 * 2**30  # where the system does not say
-CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 MAX_THREADS = 8  # each holds one matrix in float32
 
 AnyLinear = TypeVar("AnyLinear", bound=Linear)
@@ -53,7 +51,7 @@ class Prepacker:
             return False
         if os.environ.get("FUSEWRIGHT_KEEP_PACKED", "0") not in ("", "0"):
             return True
-        if is_tight := self._nbytes > _free_bytes() // 2:
+        if is_tight := self._nbytes > (memory.limit(CPU) or ASSUMED_FREE_BYTES) // 2:
             logging.getLogger("fusewright").warning(
                 "The weights stay packed, which is slow on a CPU: unpacked, they would take %.1f GiB,"
                 " over half of the free memory.",
@@ -63,7 +61,7 @@ class Prepacker:
 
     def load(self, move: Callable[[Any], Any]) -> Model:
         """`move` loads a tensor that is not a matrix, and packs a quantised one."""
-        memory.require(self._nbytes, CPU, "the weights")
+        memory.require(self._nbytes, CPU, "the weights", self._weights.smaller_sizes(self._dtype))
         model = self._weights.to_model(lambda t: t if _is_unquantised_matrix(t) else move(t))
         with ThreadPoolExecutor(min(torch.get_num_threads(), MAX_THREADS)) as pool:  # FBGEMM packs serially
             head, converted = pool.submit(self._linear, model.lm_head), pool.map(self._layer, model.layers)
@@ -141,13 +139,6 @@ class Prepacker:
 
 def _is_unquantised_matrix(weight: Any) -> bool:
     return isinstance(weight, LazyStack) or (isinstance(weight, Tensor) and weight.ndim == 2)
-
-
-def _free_bytes() -> int:
-    """Inside a container, the system reports its host's memory."""
-    free = memory.available(CPU) or ASSUMED_FREE_BYTES
-    limit = CGROUP_LIMIT.read_text().strip() if CGROUP_LIMIT.exists() else "max"
-    return free if limit == "max" else min(free, int(limit))
 
 
 def _with_progress(layers: Iterable[Layer], total: int) -> Iterable[Layer]:

@@ -19,8 +19,6 @@ def open_gguf(files: Files, filename: str) -> Checkpoint:
     architecture = metadata.get("general.architecture")
     if metadata.get("general.type", "model") != "model":
         raise ValueError(f"{name} is not a model: its general.type is {metadata['general.type']!r}")
-    if metadata.get(key := f"{architecture}.expert_count"):
-        raise ValueError(f"{name} is a mixture of experts ({key}), and those are not supported")
     if not isinstance(architecture, str) or architecture not in GGUF_FAMILIES:
         supported = ", ".join(sorted(GGUF_FAMILIES))
         raise ValueError(f"{name}: unsupported architecture {architecture!r}; supported are {supported}")

@@ -24,6 +24,8 @@ _NEUTRAL = {
 
 def build_spec(name: str, family: Family, file: HParams) -> ModelSpec:
     spec = family.gguf.read_spec(file) if family.gguf.read_spec else family.build_spec(file.config())
+    if file.unread.get("expert_count"):
+        file.fail("expert_count", "be 0: this architecture's mixtures of experts are not supported")
     if "rope_freqs.weight" in file.tensors:
         divisors = file.take("rope_freqs.weight")
         spec = spec.with_ropes({rope: with_freq_factors(rope, divisors) for rope in spec.ropes})

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusewright.llm.loader.checkpoint import LazyQuantized
+from fusewright.llm.loader.checkpoint import LazyQuantized, LazyStack
 from fusewright.llm.loader.gguf import blocks
-from fusewright.llm.models.build import Slot, shared_kv_modules, weight_slots
+from fusewright.llm.models.build import EXPERT_ROLES, Slot, shared_kv_modules, weight_slots
 from fusewright.llm.models.family import Family, Restore
 from fusewright.llm.models.spec import ModelSpec
 from fusewright.ops.quantized_linear.format import BLOCK_SIZE, Layout
@@ -31,7 +31,7 @@ class Stored(NamedTuple):
     @staticmethod
     def of(file: str, tensor: Any) -> "Stored":
         ggml_type, shape = tensor.tensor_type.name, tuple(map(int, tensor.shape[::-1]))
-        if ggml_type not in FLOAT_TYPES and (ggml_type not in blocks.QUANT_TYPES or len(shape) != 2):
+        if ggml_type not in FLOAT_TYPES and (ggml_type not in blocks.QUANT_TYPES or len(shape) < 2):
             known = ", ".join([*FLOAT_TYPES, *blocks.QUANT_TYPES])
             raise ValueError(
                 f"{file}: tensor {tensor.name} has the unsupported type {ggml_type}; supported are {known}"
@@ -53,12 +53,10 @@ def state_dict(
     for stored_name, stored in tensors.items():
         if slots := stacked.get(stored_name):
             label = f"{file}: tensor {stored_name}"
-            for (name, slot), part in zip(
-                slots.items(), _split(label, stored, list(slots.values())), strict=True
-            ):
-                state[name] = _restored(
-                    label, part, family.gguf.restore(slot.role, spec.all_layers[slot.layer].mixer)
-                )
+            parts = _split(label, stored, list(slots.values()))
+            for (name, slot), part in zip(slots.items(), parts, strict=True):
+                restore = family.gguf.restore(slot.role, spec.all_layers[slot.layer].mixer)
+                state[name] = _experts(part) if slot.role in EXPERT_ROLES else _restored(label, part, restore)
         elif not stored_name.startswith(ignored):
             state[stored_name] = stored.data
     _warn_of_widening(file, [tensors[name] for name in stacked if name in tensors])
@@ -79,8 +77,8 @@ def _warn_of_widening(file: str, tensors: list[Stored]) -> None:
         types = ", ".join(sorted({tensor.ggml_type for tensor in widened}))
         before = sum(tensor.data.nbytes for tensor in widened)
         after = sum(
-            4 * rows * Layout.of(blocks.format_of(ggml_type, None), columns).words
-            for ggml_type, (rows, columns), _ in widened
+            4 * math.prod(rows) * Layout.of(blocks.format_of(ggml_type, None), columns).words
+            for ggml_type, (*rows, columns), _ in widened
         )
         warnings.warn(
             f"{file}: its {types} tensors are converted to a wider format. No value changes, but they grow"
@@ -90,17 +88,35 @@ def _warn_of_widening(file: str, tensors: list[Stored]) -> None:
 
 
 def _split(label: str, stored: Stored, slots: list[Slot]) -> list[Stored]:
-    """Into the slots' rows and shapes. The file leaves out a convolution's axis of size 1."""
-    rows, (_, *rest) = [slot.shape[0] for slot in slots], slots[0].shape
-    expected = (sum(rows), math.prod(rest)) if rest else (sum(rows),)
-    if stored.shape != expected:
-        raise ValueError(f"{label} must have shape {list(expected)}, got {list(stored.shape)}")
-    if stored.ggml_type not in FLOAT_TYPES and len(rest) > 1:
-        raise ValueError(f"{label} is a convolution, so it must not be quantised, but is {stored.ggml_type}")
+    """Into the slots' rows and shapes. The file may leave out axes of size 1."""
+    axis, role = int(slots[0].role in EXPERT_ROLES), slots[0].role
+    rows, expected = [slot.shape[axis] for slot in slots], list(slots[0].shape)
+    expected[axis] = sum(rows)
+    if _squeezed(stored.shape) != _squeezed(expected):
+        raise ValueError(f"{label} must have shape {_squeezed(expected) or [1]}, got {list(stored.shape)}")
+    if stored.ggml_type not in FLOAT_TYPES and (role == "conv" or slots[0].suffix != ".weight"):
+        raise ValueError(f"{label} is not a matrix, so it must not be quantised, but is {stored.ggml_type}")
+    whole = stored.data.view(*expected[:-1], -1)
     return [
         Stored(stored.ggml_type, slot.shape, data)
-        for slot, data in zip(slots, stored.data.split(rows), strict=True)
+        for slot, data in zip(slots, whole.split(rows, axis), strict=True)
     ]
+
+
+def _squeezed(shape: Sequence[int]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+def _experts(stored: Stored) -> Any:
+    """Their matrices or their biases."""
+    ggml_type, shape, data = stored
+    if ggml_type in FLOAT_TYPES:
+        return LazyStack(data, data.dtype) if len(shape) == 3 else data
+    return LazyQuantized(
+        shape,
+        blocks.format_of(ggml_type, None),
+        lambda device: blocks.repack(ggml_type, data.flatten(0, 1), shape[2], device),
+    )
 
 
 def _restored(label: str, stored: Stored, restore: Restore) -> Any:

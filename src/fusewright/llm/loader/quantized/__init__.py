@@ -1,7 +1,11 @@
-"""Quantised safetensors checkpoints: FP8, AWQ, GPTQ and compressed-tensors. Activations stay unquantised."""
+"""Quantised safetensors checkpoints: FP8, AWQ, GPTQ, compressed-tensors and MXFP4.
 
+Activations stay unquantised.
+"""
+
+import re
 import warnings
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,6 +21,15 @@ _ACTIVATION_PARAMS = (
     *(f"{part}_{kind}" for part in ("input", "output", "q", "k", "v") for kind in ("scale", "zero_point")),
     *("activation_scale", "input_global_scale", "kv_scale"),
 )
+_STACKED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)_?(\w*)")
+# What gpt-oss and transformers' FP8 call the parts of stacked experts, and what one module would.
+_STACKED_PARTS = {
+    "": "weight",
+    "blocks": "weight_packed",
+    "scales": "weight_scale",
+    "scale_inv": "weight_scale_inv",
+    "activation_scale": "activation_scale",
+}
 
 
 def state_dict(tensors: Mapping[str, Tensor], config: QuantConfig, expected: Container[str]) -> StateDict:
@@ -25,7 +38,9 @@ def state_dict(tensors: Mapping[str, Tensor], config: QuantConfig, expected: Con
     The tensors say which modules are quantised and how, so the config's patterns need no matching.
     """
     state: dict[str, Any] = {
-        name: tensor for name, tensor in tensors.items() if name.rpartition(".")[2] not in _ACTIVATION_PARAMS
+        name: tensor
+        for name, tensor in _unstacked(tensors)
+        if name.rpartition(".")[2] not in _ACTIVATION_PARAMS
     }
     matrices = {}
     for prefix in dict.fromkeys(name.rpartition(".")[0] for name in state):
@@ -42,3 +57,14 @@ def state_dict(tensors: Mapping[str, Tensor], config: QuantConfig, expected: Con
             stacklevel=2,
         )
     return state | {name: matrix.to_weight() for name, matrix in matrices.items()}
+
+
+def _unstacked(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """With a quantised stack of experts as views, one module for each."""
+    for name, tensor in tensors.items():
+        match = _STACKED.fullmatch(name)
+        if match and tensor.ndim and match[3] in _STACKED_PARTS and (match[3] or tensor.itemsize == 1):
+            for index, part in enumerate(tensor.flatten(2) if tensor.ndim > 3 else tensor):
+                yield f"{match[1]}.{index}.{match[2]}.{_STACKED_PARTS[match[3]]}", part
+        else:
+            yield name, tensor

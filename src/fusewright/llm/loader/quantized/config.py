@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from fusewright.runtime.checks import Checks
 
 _KEYS = ("quantization_config", "compression_config")  # the second is compressed-tensors' earlier one
-_METHODS = ("fp8", "awq", "gptq", "compressed-tensors")
+_METHODS = ("fp8", "awq", "gptq", "compressed-tensors", "mxfp4")
 _COMPRESSED_FORMATS = (
     *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision"),
     *("mxfp4-pack-quantized", "nvfp4-pack-quantized", "mxfp8-quantized"),
@@ -66,7 +66,7 @@ def _parse(settings: Any) -> QuantConfig:
     return QuantConfig(
         str(method),
         bits,
-        _blocks(weights),
+        ((1, 32),) if method == "mxfp4" else _blocks(weights),
         zeros_minus_one=method == "gptq" and "gptq_v2" not in layouts,
         by_gptqmodel="gptqmodel" in str(settings.get("meta")).lower(),
     )

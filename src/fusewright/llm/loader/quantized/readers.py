@@ -99,7 +99,7 @@ def _packed_integers(module: Module, config: QuantConfig) -> StoredMatrix:
 
 
 def _packed_fp4(module: Module, config: QuantConfig) -> StoredMatrix:
-    """compressed-tensors' MXFP4 and NVFP4: a byte has two inputs."""
+    """MXFP4 and NVFP4: a byte has two inputs."""
     pairs = module.take("weight_packed", torch.uint8, shape=(None, None))
     shape = len(pairs), 2 * pairs.shape[1]
     return _with_scales(module, config, shape, 4, "e2m1", lambda device: unpack_bits(pairs.to(device), 4))
