@@ -50,7 +50,7 @@ class ReferenceRunner(TorchRunner):
         """Relative to one token. The lines are fitted to SmolLM2-135M on an AMD EPYC."""
         if (num_tokens := rows + drafts) == 1:
             return 1.0
-        if self.model.spec.moe_layers:  # a few tokens seldom choose the same experts
+        if self.model.spec.moe_layers:  # tokens seldom share experts; measured with 8 of 128
             return 0.4 + 0.6 * num_tokens
         if isinstance(weight := self.model.layers[0].mixer.out.weight, QuantizedWeight):
             return 1.2 + 0.02 * num_tokens  # dequantising dominates
