@@ -1,57 +1,106 @@
-"""`quantized_linear` and its kernels."""
+"""The kernels that multiply by quantised weights, and the op's interface."""
 
 import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from quantized_formats import FORMATS, random_weight
-from support import DEVICE, DTYPES, GPU, assert_right, kernels
+from support import DEVICE, GPU, assert_right, kernels, round_bfloat16_as_a_gpu_does
 
 import fusewright as fw
 from fusewright.runtime.spec import Random
+from fusewright.testing import Difference
+
+BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+
+
+@pytest.fixture
+def exact_bfloat16(monkeypatch):
+    if not GPU:
+        round_bfloat16_as_a_gpu_does(monkeypatch)
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("kind", FORMATS)
-@pytest.mark.parametrize("rows", [2, 3, *[16] * GPU])
-def test_matmul_with_every_format(kind, rows):
-    weight, random = random_weight(kind, 21, 1280, DEVICE), Random(DTYPES[-1], DEVICE)
-    with kernels("quantized_linear_kernel"):
-        assert_right(fw.quantized_linear, random(rows, 1280), weight)
+@pytest.mark.parametrize("name", FORMATS)
+def test_matmul_with_every_format(name, exact_bfloat16):
+    weight = random_weight(name, 21, 256 if FORMATS[name].nested else 168, DEVICE)
+    for rows, dtype in ((1, F32), (1, BF16), (3, BF16), (9, F16)):
+        assert_right(fw.quantized_linear, Random(dtype, DEVICE)(rows, weight.width), weight)
 
 
 @pytest.mark.kernels
 @pytest.mark.parametrize(
-    ("rows", "dtype", "module"),
+    ("rows", "width", "dtype", "method"),
     [
-        *[
-            (rows, DTYPES[-1], module)
-            for rows, module in ((2, "gemv"), (3, "skinny_gemm"), (16, "skinny_gemm"), (17, None))
-        ],
-        *[(rows, torch.float32, module) for rows, module in ((8, "gemv"), (9, None))],
+        (1, 72, F16, "gemv"),
+        (2, 72, F16, "skinny_gemm"),
+        (16, 72, F16, "skinny_gemm"),
+        (17, 72, F16, None),
+        (3, 77, F16, "gemv"),
+        (8, 72, F32, "gemv"),
+        (9, 72, F32, None),
+        (1, 72, BF16, "mma_gemv"),
     ],
     ids=str,
 )
-def test_dispatch_by_row_count_and_nan_stays_in_its_row(rows, dtype, module):
+def test_dispatch_by_row_count_and_nan_stays_in_its_row(rows, width, dtype, method, exact_bfloat16):
     from fusewright.ops.quantized_linear.kernels import launcher
 
     random = Random(dtype, DEVICE)
-    x, weight = random(rows, 77), fw.quantize(random(30, 77), "int4", group_size=16)
+    x, weight = random(rows, width), fw.quantize(random(30, width), "int4", group_size=16)
     assert_right(fw.quantized_linear, x, weight, random(30))
-    x[1, 0] = math.nan
-    with kernels("quantized_linear_kernel" if module else "dequantize_kernel"):
-        assert fw.quantized_linear(x, weight).isnan().any(1).tolist() == [i == 1 for i in range(rows)]
-    assert module is None or type(launcher(x, [30], [weight.format]).fixed["TILE"]).__module__.endswith(
-        module
-    )
+    x[rows // 2, 0] = math.nan
+    with kernels("quantized_linear_kernel" if method else "dequantize_kernel"):
+        is_nan = fw.quantized_linear(x, weight).isnan().any(1)
+    assert is_nan.tolist() == [i == rows // 2 for i in range(rows)]
+    assert method is None or launcher(x, [30], [weight.format]).fixed["METHOD"] == method
 
 
 @pytest.mark.kernels
+@pytest.mark.parametrize("rows", [1, 5, 13])
+@pytest.mark.parametrize(
+    ("names", "sizes", "width", "offset"),
+    [
+        pytest.param(("int4", "int4"), (70,), 1000, 0.0, id="glu"),
+        pytest.param(("int8", "int8", "int8"), (130, 8, 8), 72, 1.0, id="qkv"),
+        pytest.param(("Q4_K", "Q6_K"), (20, 8), 256, 0.0, id="mixed"),
+        pytest.param(("Q4_K", "Q4_K"), (14_336,), 4096, 0.0, id="large glu", marks=pytest.mark.gpu),
+        pytest.param(("Q6_K",), (4096,), 14_336, 1.0, id="long rows", marks=pytest.mark.gpu),
+    ],
+)
+def test_the_fused_norm_in_bfloat16(rows, names, sizes, width, offset, exact_bfloat16):
+    from fusewright.ops.common.projection import Fusion
+    from fusewright.ops.quantized_linear.kernels import launcher
+
+    random, is_glu = Random(BF16, DEVICE), len(names) > len(sizes)
+    x, scale, outs = random(rows, width, scale=30.0), random(width), tuple(random(rows, N) for N in sizes)
+    weights = [
+        random_weight(name, sizes[0 if is_glu else i], width, DEVICE, i) for i, name in enumerate(names)
+    ]
+    biases = tuple(random(weight.shape[0]) for weight in weights)
+    with kernels("quantized_linear_kernel"):
+        launch = launcher(x, sizes, [weight.format for weight in weights], fusion=Fusion(100.0, offset))
+        launch(x, scale, None, tuple(weight.data for weight in weights), biases, outs, None)
+
+    def expected(dtype):
+        wide = torch.promote_types(dtype, F32)
+        normed = F.rms_norm(x.to(wide), (width,), scale.to(wide) + offset, 100.0).to(dtype)
+        with fw.backend("reference"):
+            ys = [fw.quantized_linear(normed, w, b.to(dtype)) for w, b in zip(weights, biases, strict=True)]
+        return F.silu(ys[0]) * ys[1] if is_glu else torch.cat(ys, 1)
+
+    difference = Difference.between("out", torch.cat(outs, 1), expected(BF16), expected(torch.float64))
+    assert difference.ok, difference
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
 @pytest.mark.parametrize("scale", [1e-12, 1e12])
-def test_tiny_and_huge_inputs_keep_float32_accuracy(scale):
-    random = Random(torch.float32, DEVICE)
+def test_tiny_and_huge_inputs_keep_their_accuracy(scale, dtype, exact_bfloat16):
+    random = Random(dtype, DEVICE)
     assert_right(
-        fw.quantized_linear, random(77, scale=scale), fw.quantize(random(30, 77), "int4", group_size=16)
+        fw.quantized_linear, random(72, scale=scale), fw.quantize(random(30, 72), "int4", group_size=16)
     )
 
 

@@ -86,7 +86,10 @@ def _entry_number(words: tl.tuple, INDEX: tl.constexpr, LAYOUT: Constants) -> Bl
 
 @triton.jit
 def qparams(words: tl.tuple, HALF: tl.constexpr, LAYOUT: Constants) -> tl.tuple:
-    """Of one half of a block, in float32: `weight = scale · (value − zero) + offset`."""
+    """Of one half of a block, in float32: `weight = scale · (code − zero) + offset`.
+
+    With a codebook, the code is what `quad_codes` makes of it.
+    """
     GROUP: tl.constexpr = HALF if LAYOUT.group == 16 else 0
     scale = _entry_number(words, GROUP * (2 if LAYOUT.offsets or LAYOUT.zero_points else 1), LAYOUT)
     zero = _entry_number(words, 2 * GROUP + 1, LAYOUT) if LAYOUT.zero_points else LAYOUT.zero * 1.0
@@ -95,6 +98,8 @@ def qparams(words: tl.tuple, HALF: tl.constexpr, LAYOUT: Constants) -> tl.tuple:
         scale *= low_half(words[len(words) - 1])
         if LAYOUT.offsets:
             offset *= low_half(words[len(words) - 1] >> 16)
+    if LAYOUT.code_type != "int" and LAYOUT.code_type != "e4m3":
+        scale, zero = scale * _step(LAYOUT.code_type), _LEVEL_BIAS * 1.0
     return scale, zero, offset
 
 
@@ -116,8 +121,8 @@ def _levels(codebook: str, first: int) -> int:
 
 
 @triton.constexpr_function
-def _step(values: str) -> float:
-    return CODEBOOKS[values].step if values in CODEBOOKS else 1.0
+def _step(codebook: str) -> float:
+    return CODEBOOKS[codebook].step
 
 
 @triton.jit
@@ -149,8 +154,26 @@ def quad_codes(words: tl.tuple, QUAD: tl.constexpr, LAYOUT: Constants) -> Block:
         )
 
 
+@triton.constexpr_function
+def stays_in_nibbles(bits: int, code_type: str) -> bool:
+    """Whether codes are masked in place, which leaves a block's second half 16 times too large."""
+    return bits <= 4 and code_type == "int"
+
+
 @triton.jit
-def value_less_zero(quad: Block, BYTE: tl.constexpr, zero: Block, LAYOUT: Constants) -> Block:
+def half_codes(words: tl.tuple, HALF: tl.constexpr, LAYOUT: Constants) -> Block:
+    """The four words `[threads, 4]` whose bytes, or else nibbles, are the codes of half a block."""
+    quads: tl.tuple = ()
+    for i in tl.static_range(4):
+        if stays_in_nibbles(LAYOUT.bits, LAYOUT.code_type):
+            quads += (nibbles(words, i, LAYOUT),)
+        else:
+            quads += (quad_codes(words, 4 * HALF + i, LAYOUT),)
+    return stack(quads)
+
+
+@triton.jit
+def code_less_zero(quad: Block, BYTE: tl.constexpr, zero: Block, LAYOUT: Constants) -> Block:
     """Exactly, in float32. The bits are moved into place, which is several times faster than a conversion."""
     if LAYOUT.code_type == "e4m3":
         signed = (quad << (24 - 8 * BYTE)).to(tl.int32, bitcast=True)
@@ -158,8 +181,7 @@ def value_less_zero(quad: Block, BYTE: tl.constexpr, zero: Block, LAYOUT: Consta
     else:
         SHIFT: tl.constexpr = BYTE % 2 * 8
         bits = (quad >> (BYTE // 2 * 16)) & (255 << SHIFT) | ((150 - SHIFT) << 23)
-        magic = 2.0 ** (23 - SHIFT) + (zero if LAYOUT.code_type == "int" else _LEVEL_BIAS)
-        return (bits.to(tl.float32, bitcast=True) - magic) * _step(LAYOUT.code_type)
+        return bits.to(tl.float32, bitcast=True) - (2.0 ** (23 - SHIFT) + zero)
 
 
 @triton.jit
@@ -170,7 +192,7 @@ def dequantize8(words: tl.tuple, QUARTER: tl.constexpr, LAYOUT: Constants) -> Bl
     for i in tl.static_range(2):
         quad = quad_codes(words, 2 * QUARTER + i, LAYOUT)
         for byte in tl.static_range(4):
-            weight = scale * value_less_zero(quad, byte, zero, LAYOUT)
+            weight = scale * code_less_zero(quad, byte, zero, LAYOUT)
             weights += (weight + offset if LAYOUT.offsets else weight,)
     return stack(weights)
 
@@ -184,43 +206,30 @@ def dequantize_pairs(words: tl.tuple, HALF: tl.constexpr, LAYOUT: Constants, DTY
     scale and offset, which are rounded to DTYPE. Centring keeps both of those roundings small.
     """
     IS_BF16: tl.constexpr = DTYPE == tl.bfloat16
-    IN_PLACE: tl.constexpr = (
-        LAYOUT.bits <= 4 and LAYOUT.code_type == "int"
-    )  # high nibbles stay 16 times too large
-    quads: tl.tuple = ()
-    for i in tl.static_range(4):
-        quads += (nibbles(words, i, LAYOUT) if IN_PLACE else quad_codes(words, 4 * HALF + i, LAYOUT),)
-    codes = stack(quads)
+    codes = half_codes(words, HALF, LAYOUT)
     scale, centre, offset = qparams(words, HALF, LAYOUT)
-    if LAYOUT.code_type == "e4m3":  # the sign keeps its place, and the exponent loses its bias
-        pairs = tl.join(permute_bytes(codes, 0, 0x1404), permute_bytes(codes, 0, 0x3424)).reshape(
-            scale.shape[0], 8
-        )
-        pairs = pairs >> (4 if IS_BF16 else 1) & (0x07F007F0 if IS_BF16 else 0x3F803F80) | pairs & 0x80008000
+    if LAYOUT.code_type == "e4m3":  # the sign stays on top, and the exponent is too small by a constant
+        pairs = tl.join(permute_bytes(codes, 0, 0x1404), permute_bytes(codes, 0, 0x3424))
+        pairs = (pairs >> 4 & 0x07F007F0 if IS_BF16 else pairs >> 1 & 0x3F803F80) | pairs & 0x80008000
         if IS_BF16:
             pairs = fma2(pairs, splat(2.0**120, DTYPE), splat(0.0, DTYPE), DTYPE)
         else:
             scale *= 2.0**8
     else:
         FILL: tl.constexpr = 0 if IS_BF16 else 0x64
-        pairs = tl.join(permute_bytes(codes, FILL, 0x4140), permute_bytes(codes, FILL, 0x4342)).reshape(
-            scale.shape[0], 8
-        )
-        UNIT: tl.constexpr = 1 / 16 if IN_PLACE and HALF else 1.0
-        if IN_PLACE:
-            pairs &= 0xFFF0FFF0 if HALF else 0xFF0FFF0F
-        if LAYOUT.code_type != "int":
-            centre, scale = _LEVEL_BIAS * 1.0, scale * _step(LAYOUT.code_type)
+        IN_NIBBLES: tl.constexpr = stays_in_nibbles(LAYOUT.bits, LAYOUT.code_type)
+        UNIT: tl.constexpr = 1 / 16 if IN_NIBBLES and HALF == 1 else 1.0
+        pairs = tl.join(permute_bytes(codes, FILL, 0x4140), permute_bytes(codes, FILL, 0x4342))
+        if IN_NIBBLES:
+            pairs &= 0xFFF0FFF0 if HALF == 1 else 0xFF0FFF0F
         if LAYOUT.offsets:
             centre = 2.0 ** (LAYOUT.bits - 1)
-            offset += scale * centre
+            offset = (offset + scale * centre)[:, None]
         if LAYOUT.zero_points:
-            centre = centre[:, None]
-        if IS_BF16:
-            pairs = fma2(pairs, splat(UNIT * 2.0**127, DTYPE), splat(centre * -(2.0**-6), DTYPE), DTYPE)
-            scale *= 2.0**6
+            centre = centre[:, None, None]
+        if IS_BF16:  # whose largest power of two leaves a factor of 64 to the scale
+            pairs = fma2(pairs, splat(UNIT * 2.0**127, DTYPE), splat(centre * (-1 / 64), DTYPE), DTYPE)
+            scale *= 64
         else:
             pairs = fma2(pairs, splat(UNIT, DTYPE), splat(-1024 * UNIT - centre, DTYPE), DTYPE)
-    return fma2(
-        pairs, splat(scale, DTYPE)[:, None], splat(offset[:, None] if LAYOUT.offsets else 0.0, DTYPE), DTYPE
-    )
+    return fma2(pairs.reshape(codes.shape[0], 8), splat(scale, DTYPE)[:, None], splat(offset, DTYPE), DTYPE)

@@ -1,4 +1,4 @@
-"""The quantised GEMV: one row of x times packed weights.
+"""The quantised GEMV without tensor cores: one row of x, of any dtype, times packed or dense weights.
 
 A program loads its packed weights into registers before `pdl_wait`. After that it is instruction-bound, at
 two instructions per weight: the code is masked in place and reinterpreted as a subnormal float32,
@@ -12,13 +12,15 @@ import triton
 import triton.language as tl
 
 from fusewright.ops.common.activations import glu
+from fusewright.ops.common.prefetch import prefetch_weight
 from fusewright.ops.quantized_linear.blocks import (
+    code_less_zero,
     load_block,
     low_half,
     nibbles,
     qparams,
     quad_codes,
-    value_less_zero,
+    stays_in_nibbles,
 )
 from fusewright.ops.quantized_linear.format import BLOCK_SIZE
 from fusewright.ops.quantized_linear.packed import unbind4
@@ -46,13 +48,18 @@ class Tile(NamedTuple):
     lanes: int  # threads per group
     num_groups: int
     use_pdl: bool = False
+    max_registers: int = 0
+
+    @property
+    def block_n(self) -> int:
+        return self.num_groups * self.rows_per_group
 
     @property
     def num_warps(self) -> int:
         return clamp(self.num_groups * self.lanes // 32, 1, 16)
 
 
-def config(N: int, K: int, num_weights: int, max_bits: int, target: Target) -> Tile:
+def config(M: int, N: int, K: int, num_weights: int, max_bits: int, target: Target) -> Tile:
     """Measured on an H100. `num_weights` is the number of weights per output."""
     num_blocks = cdiv(K, BLOCK_SIZE)
     if target.name == INTERPRETER.name:  # its cost is per operation
@@ -138,8 +145,9 @@ def _dot_block(acc: Block, w: tl.tuple, x: tl.tuple, LAYOUT: Constants) -> Block
             acc += w[e] * x[e]
     else:
         QUADS: tl.constexpr = 4 if LAYOUT.group == 16 else 8  # that share a scale
-        IN_PLACE: tl.constexpr = LAYOUT.bits <= 4 and LAYOUT.code_type == "int"
+        IN_PLACE: tl.constexpr = stays_in_nibbles(LAYOUT.bits, LAYOUT.code_type)
         for group in tl.static_range(8 // QUADS):
+            scale, zero, offset = qparams(w, group, LAYOUT)
             code_dot, x_sum = tl.zeros_like(acc), tl.zeros_like(x[0])
             for quad in tl.static_range(group * QUADS, (group + 1) * QUADS):
                 word = nibbles(w, quad % 4, LAYOUT) if IN_PLACE else quad_codes(w, quad, LAYOUT)
@@ -148,8 +156,7 @@ def _dot_block(acc: Block, w: tl.tuple, x: tl.tuple, LAYOUT: Constants) -> Block
                         code_dot = _fma_code(code_dot, word, x[4 * quad + byte], quad, byte, LAYOUT)
                         x_sum += x[4 * quad + byte]
                     else:
-                        code_dot += value_less_zero(word, byte, 0.0, LAYOUT) * x[4 * quad + byte]
-            scale, zero, offset = qparams(w, group, LAYOUT)
+                        code_dot += code_less_zero(word, byte, zero, LAYOUT) * x[4 * quad + byte]
             if LAYOUT.code_type == "int":
                 acc += (offset if LAYOUT.offsets else -scale * zero) * x_sum
                 code_dot *= _SUM_SCALE
@@ -168,11 +175,11 @@ def _fma_code(
 
 @triton.jit
 def project(
-    x: Pointer, norm_weight: Pointer, w: Pointer, bias: Pointer, w_up: Pointer, up_bias: Pointer,
-    residual: Pointer, out: Pointer, m: Scalar, pid_n: Scalar, N: Scalar, FUSION: Constants,
-    K: tl.constexpr, LAYOUT: Constants, UP_LAYOUT: Constants, TILE: Constants,
+    x: Pointer, norm_weight: Pointer, weights: tl.tuple, biases: tl.tuple, residual: Pointer, out: Pointer,
+    next_weight: Pointer, m: Scalar, pid_n: Scalar, N: Scalar, FUSION: Constants, K: tl.constexpr,
+    LAYOUTS: tl.tuple, TILE: Constants, PREFETCH: Constants,
 ) -> None:  # fmt: skip
-    """Compute and store one tile of row `m` of `out`. With `w_up` it is a GLU, and `w` is the gate."""
+    """Compute and store one tile of row `m` of `out`. Two weights make a GLU."""
     pdl_launch_dependents(TILE.use_pdl)
     THREADS: tl.constexpr = TILE.num_groups * TILE.lanes
     ROWS: tl.constexpr = TILE.rows_per_group
@@ -180,12 +187,13 @@ def project(
     first_row = start_n + tl.arange(0, THREADS) // TILE.lanes * ROWS
     n = start_n + tl.arange(0, TILE.num_groups)[None, :] * ROWS + tl.arange(0, ROWS)[:, None]
     n_clamped = tl.minimum(n, N - 1)
-    w_blocks = _load_weight(w, first_row, N, K, LAYOUT, TILE)
-    y = 0.0 if bias is None else tl.load(bias + n_clamped).to(tl.float32)
-    if w_up is not None:
-        up_blocks = _load_weight(w_up, first_row, N, K, UP_LAYOUT, TILE)
-        y_up = 0.0 if up_bias is None else tl.load(up_bias + n_clamped).to(tl.float32)
+    w_blocks = _load_weight(weights[0], first_row, N, K, LAYOUTS[0], TILE)
+    y = 0.0 if biases[0] is None else tl.load(biases[0] + n_clamped).to(tl.float32)
+    if len(weights) == 2:
+        up_blocks = _load_weight(weights[1], first_row, N, K, LAYOUTS[1], TILE)
+        y_up = 0.0 if biases[1] is None else tl.load(biases[1] + n_clamped).to(tl.float32)
     pdl_wait(TILE.use_pdl)
+    prefetch_weight(next_weight, tl.program_id(0), tl.num_programs(0), PREFETCH)
     if residual is not None:
         y += tl.load(residual + m * N + n_clamped).to(tl.float32)
 
@@ -202,11 +210,11 @@ def project(
             if norm_weight is not None:
                 value *= norm_scale(norm_block[e], FUSION.norm_offset)[None, :]
             values += (value,)
-        acc = _dot_block(acc, w_blocks[step], values, LAYOUT)
-        if w_up is not None:
-            acc_up = _dot_block(acc_up, up_blocks[step], values, UP_LAYOUT)
+        acc = _dot_block(acc, w_blocks[step], values, LAYOUTS[0])
+        if len(weights) == 2:
+            acc_up = _dot_block(acc_up, up_blocks[step], values, LAYOUTS[1])
     rstd = 1.0 if norm_weight is None else tl.rsqrt(_reduce_lanes(squares, TILE) / K + FUSION.eps)
     y += _reduce_lanes(acc, TILE) * rstd
-    if w_up is not None:
+    if len(weights) == 2:
         y = glu(y, y_up + _reduce_lanes(acc_up, TILE) * rstd, FUSION.activation)
     tl.store(out + m * N + n, y, mask=n < N)

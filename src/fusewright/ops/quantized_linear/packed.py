@@ -18,7 +18,8 @@ def permute_bytes(a: Block, b: Block, selector: Block) -> Block:
             "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [a, b, selector], tl.uint32, True, 1
         )
     else:
-        both, result = a.to(tl.uint64) | b.to(tl.uint64) << 32, 0
+        both = a.to(tl.uint64) | b.to(tl.uint64) << 32
+        result = both & 0
         for i in tl.static_range(4):
             result |= (both >> (selector >> 4 * i & 7) * 8 & 255) << 8 * i
         return result.to(tl.uint32)
@@ -63,6 +64,14 @@ def fma2(a: Block, b: Block, c: Block, DTYPE: tl.constexpr) -> Block:
         )
         low, high = tl.split(result.to(DTYPE).to(tl.uint16, bitcast=True).to(tl.uint32))
         return low | high << 16
+
+
+@triton.jit
+def pin(x: Block) -> Block:
+    """16-bit `x`, computed by now. The compiler may else put that off until its first use."""
+    if not _INTERPRETED and tl.target_info.is_cuda():
+        x = tl.inline_asm_elementwise("", "=r,0", [x], x.dtype, False, 2)
+    return x
 
 
 @triton.jit

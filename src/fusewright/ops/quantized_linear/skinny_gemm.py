@@ -1,136 +1,172 @@
-"""The quantised skinny GEMM: up to 16 rows of x times packed weights, on tensor cores.
+"""The quantised skinny GEMM: 2 to 16 rows of x in 16 bits, times packed weights, on tensor cores.
 
-A program takes 16 rows of each weight, and splits K across its warps. A matmul is invariant under a
-permutation of K, so K is ordered to match the MMA fragment layout: weights go from memory to registers, are
-dequantised there, and feed the MMA without moving between threads. They are rounded to the dtype of x, as in
-prefill. Accumulation is in float32.
+Weights are dequantised in registers, two per instruction, and so are rounded to the dtype of x. K is covered
+in rounds of a few steps, and the first round's weights are loaded before the PDL wait. Accumulation is in
+float32. In bfloat16 the RMS norm is fused: its weight scales x, and `rstd` the finished sums. In float16 that
+product could overflow.
 """
-
-from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from fusewright.ops.common.activations import glu
-from fusewright.ops.quantized_linear.blocks import dequantize8, load_block
-from fusewright.ops.quantized_linear.format import BLOCK_SIZE
+from fusewright.ops.common.mma import schedule_barrier
+from fusewright.ops.common.prefetch import prefetch_weight
+from fusewright.ops.quantized_linear import fragments
+from fusewright.ops.quantized_linear.blocks import dequantize_pairs
+from fusewright.ops.quantized_linear.fragments import (
+    LONG_K,
+    SHORT_K,
+    WARP_K,
+    Tile,
+    interleave,
+    load_pairs,
+    load_step,
+    operand,
+)
+from fusewright.ops.quantized_linear.packed import pin
 from fusewright.runtime.language import (
     Block,
     Constants,
     Pointer,
     Scalar,
-    block_indices,
     dot,
     pdl_launch_dependents,
     pdl_wait,
+    prefetch_l2,
 )
-from fusewright.runtime.layout import cdiv, clamp, next_power_of_2
-from fusewright.runtime.target import Target
+from fusewright.runtime.layout import cdiv, next_power_of_2
+from fusewright.runtime.target import INTERPRETER, Target
 
 MAX_M = 16
-BLOCK_N = tl.constexpr(16)
 
 
-class Tile(NamedTuple):
-    block_m: int  # 8 or 16
-    num_warps: int  # each takes four blocks of weights per step along K
-    use_pdl: bool = False
+def is_small(N: int, K: int, target: Target) -> bool:
+    """Whether a weight fits the GPU's registers when dequantised, which it then is before the PDL wait."""
+    return K <= SHORT_K and cdiv(N, 16) <= target.num_sms
 
 
-def config(M: int, N: int, K: int, target: Target) -> Tile:
-    """Measured on an H100: enough warps to fill the GPU, as long as each still gets about three steps."""
-    warps_to_fill = cdiv(12 * target.num_sms, max(cdiv(N, BLOCK_N.value), 1))
-    num_warps = clamp(next_power_of_2(min(warps_to_fill, cdiv(K, 12 * BLOCK_SIZE))), 4, 16)
-    return Tile(8 if M <= 8 else 16, num_warps)
+def config(M: int, N: int, K: int, num_weights: int, max_bits: int, target: Target) -> Tile:
+    """From sweeps of whole layers on an H100."""
+    block_m, num_tiles = 8 if M <= 8 else 16, cdiv(N, 16)
+    step_registers = 2 * (max_bits + 1) + 2 * block_m  # of one weight and x
+    is_light = max_bits <= 5 and block_m == 8  # or else two CTAs of eight warps would not fit an SM
+
+    def tile(warps_k: int, registers: int) -> Tile:
+        num_steps = cdiv(K, warps_k * WARP_K)
+        num_rounds = cdiv(num_steps, max(registers // step_registers, 1))
+        return Tile.of(block_m, 2, warps_k, cdiv(num_steps, num_rounds))
+
+    if target.name == INTERPRETER.name:  # its cost is per operation
+        return Tile.of(block_m, 2, 2, min(cdiv(K, 2 * WARP_K), 2), is_early=K <= WARP_K, warps_n=8)
+    if num_weights == 2:  # with 96 registers, all the CTAs of a small model are resident at once
+        return Tile.of(
+            block_m, 2, 8 if is_light and K > SHORT_K else 4, 1, 96 if is_light and K <= SHORT_K else 0
+        )
+    if is_small(N, K, target):
+        return Tile.of(block_m, 2, next_power_of_2(cdiv(K, WARP_K)), 1, is_early=True)
+    if K <= SHORT_K:
+        return tile(4, 104)
+    if K > LONG_K:  # twice the rows halve what is read of x
+        return tile(16, 80) if num_tiles <= target.num_sms else Tile.of(block_m, 4, 16, 1)
+    return tile(8, 60) if num_tiles <= 2 * target.num_sms else Tile.of(block_m, 4, 8 if is_light else 4, 1)
 
 
 @triton.jit
 def project(
-    x: Pointer, norm_weight: Pointer, w: Pointer, bias: Pointer, w_up: Pointer, up_bias: Pointer,
-    residual: Pointer, out: Pointer, M: Scalar, pid_n: Scalar, N: Scalar, FUSION: Constants,
-    K: tl.constexpr, LAYOUT: Constants, UP_LAYOUT: Constants, TILE: Constants,
+    x: Pointer, norm_weight: Pointer, weights: tl.tuple, biases: tl.tuple, residual: Pointer, out: Pointer,
+    next_weight: Pointer, M: Scalar, pid_n: Scalar, N: Scalar, FUSION: Constants, K: tl.constexpr,
+    LAYOUTS: tl.tuple, TILE: Constants, PREFETCH: Constants,
 ) -> None:  # fmt: skip
-    """Compute and store one tile of `out[M, N]`. With `w_up` it is a GLU, and `w` is the gate."""
-    tl.static_assert(norm_weight is None, "only the GEMV fuses the RMS norm")
-    # Four threads share rows `row` and `row + 8` of x and of the weight tile, a block each per step.
-    BLOCKS_PER_STEP: tl.constexpr = 4 * TILE.num_warps
-    thread = tl.arange(0, 32 * TILE.num_warps)
-    row, block = thread % 32 // 4, thread // 32 * 4 + thread % 4
-    w_row = pid_n.to(tl.int64) * BLOCK_N + row
-    w_blocks = _load_weight(w, w_row, N, block, K, LAYOUT)
-    up_blocks = w_blocks if w_up is None else _load_weight(w_up, w_row, N, block, K, UP_LAYOUT)
+    """Compute and store one tile of `out[M, N]`. Two weights make a GLU."""
+    pdl_launch_dependents(TILE.use_pdl)
+    STEP: tl.constexpr = 4 * TILE.warps_k  # in blocks, like the next two
+    ROUND: tl.constexpr = STEP * TILE.depth
+    END: tl.constexpr = (K + 32 * ROUND - 1) // (32 * ROUND) * ROUND
+    IS_MASKED: tl.constexpr = 32 * END != K
+    DTYPE: tl.constexpr = x.dtype.element_ty
+    quad, first_row, first_block = fragments.thread_position(pid_n, TILE)
+    w_steps: tl.tuple = ()
+    for d in tl.static_range(TILE.depth):
+        block = first_block + d * STEP
+        w_steps += (load_step(weights, first_row, N, block, block, K, LAYOUTS, TILE),)
+    if norm_weight is not None and TILE.use_pdl:
+        if pid_n < 8:
+            prefetch_l2(norm_weight.to(tl.int64), 2 * K)
+    m, n = fragments.output_position(pid_n, TILE)
+    bias_values = fragments.load_biases(biases, len(weights), n, N)
+    if TILE.is_early:
+        tl.static_assert(END == ROUND)
+        operands: tl.tuple = ()
+        for d in tl.static_range(TILE.depth):
+            operands += (_dequantize(w_steps[d], DTYPE, LAYOUTS, TILE),)
+        schedule_barrier(M)
     pdl_wait(TILE.use_pdl)
-    pdl_launch_dependents(TILE.use_pdl)  # only after the wait, as in `projection.pdl_prologue`
+    before = 0.0 if residual is None else tl.load(residual + m * N + n, mask=(m < M) & (n < N))
+    x_steps: tl.tuple = ()
+    for d in tl.static_range(TILE.depth):
+        x_steps += (_load_x(x, quad, M, first_block + d * STEP, K, IS_MASKED, TILE),)
+    prefetch_weight(next_weight, tl.program_id(0), tl.num_programs(0), PREFETCH)
 
-    acc = tl.zeros((TILE.num_warps, BLOCK_N, TILE.block_m), tl.float32)
-    acc_up = acc
-    for start in range(0, (K + 31) // 32, BLOCKS_PER_STEP):
-        x_fragments = _load_x(x, row, M, block + start, K, TILE)
-        next_block = block + start + BLOCKS_PER_STEP
-        next_w_blocks = _load_weight(w, w_row, N, next_block, K, LAYOUT)
-        next_up_blocks = (
-            next_w_blocks if w_up is None else _load_weight(w_up, w_row, N, next_block, K, UP_LAYOUT)
-        )
-        if M > 0:  # always true, but without a branch the assembler would sink each load to its first use
-            acc = _mma_step(acc, w_blocks, x_fragments, LAYOUT)
-            if w_up is not None:
-                acc_up = _mma_step(acc_up, up_blocks, x_fragments, UP_LAYOUT)
-        w_blocks, up_blocks = next_w_blocks, next_up_blocks
+    squares = tl.zeros((TILE.num_warps, 8 * TILE.rows, TILE.block_m), tl.float32)
+    accs = (squares, squares) if len(weights) == 2 else (squares,)
+    for start in range(0, END, ROUND):
+        next_w_steps: tl.tuple = ()
+        next_x_steps: tl.tuple = ()
+        for d in tl.static_range(TILE.depth):
+            block, w_words, x_words = first_block + start + d * STEP, w_steps[d], x_steps[d]
+            scales = () if norm_weight is None else load_pairs(norm_weight, block, K, IS_MASKED)
+            if norm_weight is not None and TILE.block_m == 16:
+                scales = interleave((scales, scales))
+            if d == 0 or not TILE.is_early:
+                schedule_barrier(M)
+            x_halves, squares = fragments.split_and_scale(x_words, scales, squares, FUSION, TILE)
+            w_halves = operands[d] if TILE.is_early else _dequantize(w_words, DTYPE, LAYOUTS, TILE)
+            accs = _mma_step(accs, w_halves, x_halves, TILE)
+            if END > ROUND and start + ROUND < END:  # this step's registers take the next round's
+                w_words = load_step(weights, first_row, N, block + ROUND, block + ROUND, K, LAYOUTS, TILE)
+                x_words = _load_x(x, quad, M, block + ROUND, K, IS_MASKED, TILE)
+            next_w_steps += (w_words,)
+            next_x_steps += (x_words,)
+        w_steps, x_steps = next_w_steps, next_x_steps
 
-    m, n = tl.arange(0, TILE.block_m)[None, :], block_indices(pid_n, BLOCK_N)[:, None]
-    mask = (m < M) & (n < N)
-    y = _reduce_and_add_bias(acc, bias, n, N)
-    if w_up is not None:
-        y = glu(y, _reduce_and_add_bias(acc_up, up_bias, n, N), FUSION.activation)
-    if residual is not None:
-        y += tl.load(residual + m * N + n, mask=mask)
-    tl.store(out + m * N + n, y, mask=mask)
+    y = fragments.finish(accs if norm_weight is None else accs + (squares,), bias_values, FUSION, K, TILE)
+    tl.store(out + m * N + n, y + before, mask=(m < M) & (n < N))
 
 
 @triton.jit
-def _load_weight(
-    w: Pointer, row: Block, N: Scalar, block: Block, K: tl.constexpr, LAYOUT: Constants
+def _load_x(
+    x: Pointer,
+    quad: Block,
+    M: Scalar,
+    block: Block,
+    K: tl.constexpr,
+    IS_MASKED: tl.constexpr,
+    TILE: Constants,
 ) -> tl.tuple:
-    """One block of `row` and of `row + 8`. Indices are clamped, which is cheaper than masking."""
-    block, last_row = tl.minimum(block, (K - 1) // 32), N - 1
-    upper = load_block(w, tl.minimum(row, last_row), block, LAYOUT)
-    lower = load_block(w, tl.minimum(row + 8, last_row), block, LAYOUT)
-    return upper, lower
+    rows: tl.tuple = ()
+    for r in tl.static_range(TILE.block_m // 8):
+        rows += (load_pairs(x + tl.minimum(quad + 8 * r, M - 1) * K, block, K, IS_MASKED),)
+    return interleave(rows)
 
 
 @triton.jit
-def _load_x(x: Pointer, row: Block, M: Scalar, block: Block, K: tl.constexpr, TILE: Constants) -> tl.tuple:
-    """One step of x, as four MMA operands `[num_warps, 32, block_m]`."""
-    fragments: tl.tuple = ()
-    for i in tl.static_range(4):
-        m, k = row[:, None], (32 * block + 8 * i)[:, None] + tl.arange(0, 8)[None, :]
-        values = tl.load(x + m * K + k, mask=(m < M) & (k < K), other=0.0)
-        if TILE.block_m == 16:
-            values = tl.join(values, tl.load(x + (m + 8) * K + k, mask=(m + 8 < M) & (k < K), other=0.0))
-        fragments += (_to_mma_layout(values, TILE.block_m).permute(0, 2, 1),)
-    return fragments
+def _dequantize(words: tl.tuple, DTYPE: tl.constexpr, LAYOUTS: tl.tuple, TILE: Constants) -> tl.tuple:
+    """Two MMA operands for each weight."""
+    operands: tl.tuple = ()
+    for j in tl.static_range(len(words)):
+        for half in tl.static_range(2):
+            w = operand(dequantize_pairs(words[j], half, LAYOUTS[j], DTYPE), DTYPE, TILE)
+            operands += (pin(w) if TILE.is_early else w,)
+    return operands
 
 
 @triton.jit
-def _mma_step(acc: Block, w_blocks: tl.tuple, x_fragments: tl.tuple, LAYOUT: Constants) -> Block:
-    upper, lower = w_blocks
-    for i in tl.static_range(4):
-        weights = tl.join(dequantize8(upper, i, LAYOUT), dequantize8(lower, i, LAYOUT))
-        acc = dot(_to_mma_layout(weights.to(x_fragments[i].dtype), BLOCK_N), x_fragments[i], acc)
-    return acc
-
-
-@triton.jit
-def _to_mma_layout(values: Block, ROWS: tl.constexpr) -> Block:
-    """From each thread's eight values, of one row or two, to `[num_warps, ROWS, 32]`. No data moves."""
-    NUM_WARPS: tl.constexpr = values.shape[0] // 32
-    return (
-        values.reshape(NUM_WARPS, 8, 4, 2, 4, ROWS // 8)
-        .permute(0, 5, 1, 3, 2, 4)
-        .reshape(NUM_WARPS, ROWS, 32)
-    )
-
-
-@triton.jit
-def _reduce_and_add_bias(acc: Block, bias: Pointer, n: Block, N: Scalar) -> Block:
-    return tl.sum(acc, 0) + (0.0 if bias is None else tl.load(bias + n, mask=n < N))
+def _mma_step(accs: tl.tuple, w_halves: tl.tuple, x_halves: tl.tuple, TILE: Constants) -> tl.tuple:
+    updated: tl.tuple = ()
+    for j in tl.static_range(len(accs)):
+        acc = accs[j]
+        for half in tl.static_range(2):
+            w = w_halves[2 * j + half]
+            acc = dot(w, operand(x_halves[half], w.dtype, TILE).permute(0, 2, 1), acc)
+        updated += (acc,)
+    return updated

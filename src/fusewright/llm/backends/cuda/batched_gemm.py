@@ -1,9 +1,11 @@
 """The projections of a decode step of 17 to 256 rows, for dense and quantised weights.
 
 A program computes `w @ x.T`, so that the weight is the operand that fills the tensor core's 64 rows, and a
-batch of 32 wastes nothing. A quantised tile is dequantised on the chip, once for all its rows. A narrow
-output has too few tiles for the GPU, so K is split across programs. Their float32 partial sums are added, in
-a fixed order, by the RMS norm that follows anyway.
+batch of 32 wastes nothing. A quantised tile is dequantised on the chip, once for all its rows. It is the
+second operand, since a first one would stay in registers, and Hopper's MMAs then run one at a time.
+
+A narrow output has too few tiles for the GPU, so K is split across programs. Their float32 partial sums are
+added, in a fixed order, by the RMS norm that follows anyway.
 """
 
 from collections.abc import Sequence
@@ -47,15 +49,22 @@ class Tile(NamedTuple):
 def config(
     x: Tensor, linears: Sequence[Linear], target: Target, *, gated: bool = False, can_split: bool = False
 ) -> Tile:
-    """By a search on an H100, over the dense projections of Qwen2.5-1.5B. Other GPUs get a tile that fits."""
+    """By a search on an H100, over the projections of Qwen2.5-1.5B. Other GPUs get a tile that fits."""
     (M, K), N = x.shape, sum(linear.weight.shape[0] for linear in linears)
 
     def num_tiles(block_m: int) -> int:
         return cdiv(M, block_m) * cdiv(N, 64)
 
-    block_m = min(M, 128)
+    block_m, ctas_per_sm = min(M, 128), 1
     if x.itemsize == 4 or not target.has_large_smem:
         tile = Tile(min(M, 64), 32 if gated else 64, 128 // x.itemsize, num_warps=4, num_stages=2)
+    elif any(isinstance(linear.weight, QuantizedWeight) for linear in linears):
+        # A thread takes one block of each weight. One CTA multiplies while another dequantises.
+        block_m, ctas_per_sm = max(block_m, 64), 2
+        if can_split or num_tiles(block_m) > (3 if M <= 64 else 1) * target.num_sms:
+            tile = Tile(block_m, 64, 64, num_warps=4, num_stages=4)
+        else:
+            tile = Tile(64, 32, 128, num_warps=4, num_stages=3 if gated else 4)
     elif gated:  # two CTAs share an SM
         tile = Tile(block_m, 64, 64, num_warps=8 if M >= 128 else 4, num_stages={32: 5, 64: 4}.get(M, 3))
     elif M > 128 and num_tiles(block_m) > 16 * target.num_sms:
@@ -67,9 +76,8 @@ def config(
             block_m = next(size for size in (32, 64, 128) if num_tiles(size) <= target.num_sms)
         tile = Tile(block_m, 64, 128, num_warps=4, num_stages=4 if block_m == 128 else 6)
     if can_split:
-        tile = tile._replace(
-            split_k=clamp(target.num_sms // num_tiles(tile.block_m), 1, clamp(K // 256, 1, 8))
-        )
+        to_fill = ctas_per_sm * target.num_sms // num_tiles(tile.block_m)
+        tile = tile._replace(split_k=clamp(to_fill, 1, clamp(K // 256, 1, 8 * ctas_per_sm)))
     return tile._replace(use_pdl=target.supports_pdl)
 
 
@@ -138,15 +146,20 @@ def batched_gemm_kernel(
 
     m, n = block_indices(tl.program_id(0), TILE.block_m), block_indices(pid_n, TILE.block_n)
     NUM_STEPS: tl.constexpr = (K + TILE.block_k - 1) // TILE.block_k
-    acc = tl.zeros((TILE.block_n, TILE.block_m), tl.float32)
+    X_FIRST: tl.constexpr = LAYOUT.bits + UP_LAYOUT.bits > 0
+    acc = tl.zeros((TILE.block_m, TILE.block_n) if X_FIRST else (TILE.block_n, TILE.block_m), tl.float32)
     acc_up = acc
     first, last = split * NUM_STEPS // split_k, (split + 1) * NUM_STEPS // split_k
     for step in tl.range(first, last, num_stages=TILE.num_stages):
-        x_tile = tl.trans(_load_dense(x, tl.program_id(0), M, step, K, TILE.block_m, TILE.block_k))
-        acc = dot(_load_weight(w, pid_n, N, step, K, LAYOUT, x_tile.dtype, TILE), x_tile, acc)
+        x_tile = _load_dense(x, tl.program_id(0), M, step, K, TILE.block_m, TILE.block_k)
+        w_tile = _load_weight(w, pid_n, N, step, K, LAYOUT, x_tile.dtype, TILE)
         if GATED:
             up_tile = _load_weight(weights[1], pid_n, N, step, K, UP_LAYOUT, x_tile.dtype, TILE)
-            acc_up = dot(up_tile, x_tile, acc_up)
+        acc = dot(x_tile, w_tile.T, acc) if X_FIRST else dot(w_tile, x_tile.T, acc)
+        if GATED:
+            acc_up = dot(x_tile, up_tile.T, acc_up) if X_FIRST else dot(up_tile, x_tile.T, acc_up)
+    if X_FIRST:
+        acc, acc_up = acc.T, acc_up.T
 
     if biases[0] is not None:
         acc += tl.load(bias + n, mask=n < N)[:, None]

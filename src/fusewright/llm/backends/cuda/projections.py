@@ -3,8 +3,9 @@
 | phase   | rows      | dense weights                 | quantised weights                       |
 |---------|-----------|-------------------------------|-----------------------------------------|
 | decode  | 1         | GEMV, with the RMS norm fused | GEMV, with the RMS norm fused           |
-| decode  | 2 to 16   | `skinny_gemm`, also fused     | skinny GEMM from 3 rows, in 16 bits     |
+| decode  | 2 to 16   | `skinny_gemm`, also fused     | skinny GEMM, fused in bfloat16          |
 | decode  | 17 to 256 | `batched_gemm`                | `batched_gemm`, which dequantises tiles |
+| prefill | graph     | `batched_gemm`                | `batched_gemm`                          |
 | prefill | few       | tiled GEMM, in 16 bits        | `quantized_linear`                      |
 | prefill | many      | cuBLAS                        | `quantized_linear`: dequantise, cuBLAS  |
 
@@ -19,7 +20,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusewright.llm.backends.cuda import batched_gemm, elementwise, skinny_gemm
+from fusewright.llm.backends.cuda import batched_gemm, elementwise, quantized_prefetch, skinny_gemm
 from fusewright.llm.backends.cuda.buffers import Buffers
 from fusewright.llm.backends.cuda.residual import PendingAdd
 from fusewright.llm.backends.reference.projections import TorchProjections
@@ -229,6 +230,8 @@ class DecodeProjections:
 
     def gate_up_prefetch(self, mlp: MLP) -> tuple[L2Prefetch, Sequence[Tensor | None]]:
         """What the attention kernel before this MLP should prefetch, and from which weights."""
+        if _any_quantized((mlp.gate, mlp.up)) and self.use_pdl and self._rows <= 16:
+            return quantized_prefetch.in_attention(mlp)
         return self._prefetch(GATE_UP_PREFETCH, mlp.gate, mlp.up)
 
     def _quantized(
@@ -236,16 +239,19 @@ class DecodeProjections:
         residual: Tensor | None, fusion: Fusion,
     ) -> None:  # fmt: skip
         sizes, formats = [out.shape[1] for out in outs], list(map(_format, linears))
-        launch = quantized.launcher(x, sizes, formats, fusion=fusion, use_pdl=self.use_pdl)
+        prefetch, next_weight = (
+            quantized_prefetch.in_projection(self.model, linears[0]) if self.use_pdl else (NO_PREFETCH, None)
+        )
+        launch = quantized.launcher(x, sizes, formats, fusion=fusion, use_pdl=self.use_pdl, prefetch=prefetch)
         weights, biases = zip(*((linear.weight.data, linear.bias) for linear in linears), strict=True)
-        launch(x, norm and norm.weight, residual, weights, biases, tuple(outs))
+        launch(x, norm and norm.weight, residual, weights, biases, tuple(outs), next_weight)
 
     def _input(
         self, x: Tensor, norm: RMSNorm | None, linears: Sequence[Linear]
     ) -> tuple[Tensor, RMSNorm | None]:
         """What to project, and the norm if that is left to the projection."""
         if _any_quantized(linears):
-            fuses_norm = not quantized.uses_skinny_gemm(self._rows, x.dtype, list(map(_format, linears)))
+            fuses_norm = quantized.fuses_norm(x, list(map(_format, linears)))
         else:
             fuses_norm = self._is_skinny or projection.uses_gemv(self._rows, x.shape[1], x.dtype)
         return (x, norm) if fuses_norm and self._pending is None else (self._add_norm(x, norm), None)
@@ -263,7 +269,7 @@ class DecodeProjections:
     def _prefetch(
         self, sizes: tuple[int, int], *linears: Linear
     ) -> tuple[L2Prefetch, Sequence[Tensor | None]]:
-        """Quantised weights and large batches gain too little by it."""
+        """Of dense weights. Large batches gain too little by it."""
         weights = [linear.weight for linear in linears]
         pays = (self._rows == 1 or self._is_skinny) and self.use_pdl and not _any_quantized(linears)
         if pays and all(weight.nbytes >= MIN_PREFETCH_BYTES for weight in weights):
