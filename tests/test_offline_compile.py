@@ -16,7 +16,8 @@ def test_compiles_for(card, pytestconfig):
     done = python(str(ROOT / "tests" / "offline_compiler.py"), card, *["--exhaustive"] * exhaustive)
     assert done.returncode == 0, done.stderr[-4000:]
     report = json.loads(done.stdout.splitlines()[-1])
-    assert {kernel["name"] for kernel in report["kernels"]} == KERNELS
+    unused = {"skinny_gemm_kernel"} if card.startswith("gfx") else set()  # it has NVIDIA's MMA layout
+    assert {kernel["name"] for kernel in report["kernels"]} == KERNELS - unused
     assert report["compiled_late"] == [], "a new prompt length or batch size compiled again"
     for feature in ("pdl", "early", "before_its_wait"):
         assert any(kernel[feature] for kernel in report["kernels"]) == (card in ("sm_90", "sm_120"))

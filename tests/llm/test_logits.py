@@ -197,7 +197,7 @@ def test_rope_holds_at_position_100_000():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["qwen2.5-1.5b", "qwen3.5-4b", "gemma-4-e2b"])
+@pytest.mark.parametrize("name", ["qwen2.5-1.5b", "qwen3-0.6b", "qwen3.5-4b", "gemma-4-e2b"])
 def test_dependent_launch_changes_no_bit(name, monkeypatch):
     from fusewright.llm.backends.cuda import decode
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fusewright.ops.common import projection
 from fusewright.ops.common.activations import glu
+from fusewright.ops.common.pacing import NO_PACING, Pacing, wait_for_turn
 from fusewright.ops.common.prefetch import NO_PREFETCH, L2Prefetch, prefetch_weight
 from fusewright.ops.common.projection import (
     load_norm_weight,
@@ -31,9 +32,11 @@ def gate_up_swiglu_kernel(
     x: Pointer, norm_weight: Pointer, w_gate: Pointer, w_up: Pointer, b_gate: Pointer, b_up: Pointer,
     out: Pointer, w_down: Pointer, M: Scalar, N: Scalar, x_strides: Strides, gate_strides: Strides,
     up_strides: Strides, FUSION: Constants, K: tl.constexpr, TILE: Constants, PREFETCH: Constants,
+    PACING: Constants,
 ) -> None:  # fmt: skip
     """`w_down` is only prefetched into L2, for the next kernel of a decode step."""
     pdl_prologue(TILE)
+    wait_for_turn(PACING)
     prefetch_weight(w_down, tl.program_id(0), tl.num_programs(0), PREFETCH)
     pid_m, pid_n = tile_position(M, tl.cdiv(N, TILE.block_n), TILE)
     m, n = block_indices(pid_m, TILE.block_m), block_indices(pid_n, TILE.block_n)
@@ -56,6 +59,7 @@ def launcher(
     fusion: projection.Fusion = projection.NO_FUSION,
     use_pdl: bool = False,
     prefetch: L2Prefetch = NO_PREFETCH,
+    pacing: Pacing = NO_PACING,
     tile: projection.Tile | None = None,
 ) -> Launch:
     (M, K), N, target = matrix_shape(x), len(w_gate), target_of(x.device)
@@ -72,6 +76,7 @@ def launcher(
         FUSION=fusion,
         K=K,
         PREFETCH=prefetch,
+        PACING=pacing,
         **tile.options(),
     )
 

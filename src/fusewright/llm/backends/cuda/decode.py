@@ -118,7 +118,7 @@ class DecodeSteps:
     def attend(self, q: Tensor, k: Tensor, v: Tensor, attention: Attention) -> Tensor:
         spec, runner, num_rows = attention.spec, self.runner, self.buffers.rows
         kernel, num_tiles, positions, options = self._choose_attention(spec)
-        config = decode_attention.config(spec, num_tiles, runner.allocator, self.target)
+        config = decode_attention.config(spec, num_tiles, runner.allocator, self.target, self.has_long_row)
         num_splits = decode_attention.split_count(
             num_tiles, spec.num_kv_heads, self.target, self.has_long_row
         )

@@ -65,13 +65,14 @@ class Config(NamedTuple):
     use_pdl: bool
 
 
-def config(spec: AttentionSpec, rows: int, kv: PagedKV, target: Target) -> Config:
+def config(spec: AttentionSpec, rows: int, kv: PagedKV, target: Target, has_long_row: bool = False) -> Config:
     block_d, group = mma_size(spec.head_dim), spec.num_heads // spec.num_kv_heads
-    # A single row does best when a split is one large tile, all of it loaded before the wait. In a batch
-    # such CTAs crowd out the projections around them, as do those of wide heads.
+    # A small batch does best when a split is one large tile, all of it loaded before the wait. An SM has room
+    # for only one such CTA, and those of wide heads would crowd out the projections around them.
     is_small, has_large_tiles = rows <= MAX_SMALL_BATCH, target.shared_memory > 2**17
     if is_small:
-        num_warps = 8 if rows == 1 and has_large_tiles and block_d <= 128 else 4
+        num_programs = rows * spec.num_kv_heads * split_count(rows, spec.num_kv_heads, target, has_long_row)
+        num_warps = 8 if num_programs <= target.num_sms and has_large_tiles and block_d <= 128 else 4
     else:  # with several waves of CTAs, small ones hide each other's latency
         num_warps = (
             8 if rows * spec.num_kv_heads <= target.num_sms and has_large_tiles else max(block_d // 128, 2)
@@ -146,7 +147,9 @@ def decode_attention_kernel(
     start = first // C.block_n * C.block_n + split * C.block_n
     new_slot = key_pointer(k, pages, head_offset, position, C) + position % C.page_size * C.head_dim
     first_k, first_v = load_kv(k, pages, head_offset, start, position, C)
-    g, d = tl.arange(0, C.block_g)[:, None], tl.arange(0, C.block_d)[None, :]
+    # The new key and value are loaded for every query, in its layout, so that no thread needs another's.
+    g = tl.arange(0, C.block_g)[:, None]
+    d = tl.arange(0, C.block_d)[None, :].broadcast_to(C.block_g, C.block_d)
     q_weight, k_weight = load_norm_weight(q_norm, d, C, HEADS), load_norm_weight(k_norm, d, C, HEADS)
     scale *= query_growth(position, HEADS)
 
@@ -163,8 +166,9 @@ def decode_attention_kernel(
 
     # The first split caches the new token, and starts its softmax from it. The others start empty.
     is_first = split == 0
-    tl.store(new_slot + d, new_k, mask=mask_d & is_first)
-    tl.store(new_slot + C.num_kv_heads * C.page_size * C.head_dim + d, new_v, mask=mask_d & is_first)
+    is_cached = mask_d & is_first & (g == 0)
+    tl.store(new_slot + d, new_k, mask=is_cached)
+    tl.store(new_slot + C.num_kv_heads * C.page_size * C.head_dim + d, new_v, mask=is_cached)
     score = tl.sum(queries.to(tl.float32) * new_k.to(tl.float32), 1) * scale
     row_sum = tl.zeros_like(score) + is_first.to(tl.float32)
     state = (tl.where(is_first, score, EMPTY_MAX), row_sum, row_sum[:, None] * new_v.to(tl.float32))

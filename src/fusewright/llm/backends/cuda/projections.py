@@ -26,6 +26,7 @@ from fusewright.llm.backends.cuda.residual import PendingAdd
 from fusewright.llm.backends.reference.projections import TorchProjections
 from fusewright.llm.models.weights import MLP, Linear, Mixer, Model, OutputLinear, PerLayerMLP, RMSNorm
 from fusewright.ops.common import projection
+from fusewright.ops.common.pacing import NO_PACING, Pacing, wait_for_turn
 from fusewright.ops.common.prefetch import CHUNK_BYTES, NO_PREFETCH, L2Prefetch
 from fusewright.ops.common.projection import (
     NO_FUSION,
@@ -58,14 +59,20 @@ WIDE_TILE, NARROW_TILE = (
 GATE_UP_PREFETCH, DOWN_PREFETCH = (2240 * CHUNK_BYTES, 1792 * CHUNK_BYTES), (0, 896 * CHUNK_BYTES)
 MIN_PREFETCH_BYTES = 2**24  # of a weight; the CTAs that PDL starts early load most of a smaller one
 
+# Of a small model's GEMVs, whose programs load about 8 KB each. By a search on an H100.
+INPUT_PACING, OUTPUT_PACING, GATE_UP_PACING = Pacing(1024, 4), Pacing(512, 3), Pacing(1100, 7)
+MAX_PACED_BYTES = 2**25  # of a layer's weights
+
 
 @triton.jit(do_not_specialize=["M"])
 def linear_kernel(
     x: Pointer, norm_weight: Pointer, weights: tl.tuple, biases: tl.tuple, residual: Pointer, outs: tl.tuple,
     M: Scalar, out_features: tl.tuple, FUSION: Constants, K: tl.constexpr, TILE: Constants,
+    PACING: Constants,
 ) -> None:  # fmt: skip
     """out = rms_norm(x) @ w.T + bias + residual, for contiguous tensors. All have a bias, or none has."""
     pdl_prologue(TILE)
+    wait_for_turn(PACING)
     pid_m, pid_n, strides = 0, tl.program_id(0), (K, 1)
     if TILE.block_m > 16:
         pid_m, pid_n = tile_position(M, tl.num_programs(0) // tl.cdiv(M, TILE.block_m), TILE)
@@ -77,12 +84,14 @@ def linear_kernel(
     )  # fmt: skip
 
 
-def _linear_launcher(x: Tensor, weights: Sequence[Tensor], tile: Tile, fusion: Fusion = NO_FUSION) -> Launch:
+def _linear_launcher(
+    x: Tensor, weights: Sequence[Tensor], tile: Tile, fusion: Fusion = NO_FUSION, pacing: Pacing = NO_PACING
+) -> Launch:
     """A tile of up to 16 rows must hold them all."""
     (M, K), out_features = x.shape, tuple(map(len, weights))
     grid = (tile.num_programs(M, *out_features),)
     sizes = {"M": M, "out_features": out_features, "K": K}
-    return Launch(linear_kernel, grid, x.device, FUSION=fusion, **sizes, **tile.options())
+    return Launch(linear_kernel, grid, x.device, FUSION=fusion, PACING=pacing, **sizes, **tile.options())
 
 
 def for_decode(model: Model, buffers: Buffers, target: Target) -> "DecodeProjections":
@@ -167,6 +176,7 @@ class DecodeProjections:
         self.model, self.target, self.use_pdl = model, target, target.supports_pdl
         self._buffers, self._rows = buffers, buffers.rows
         self._is_skinny = skinny_gemm.supports(buffers.rows, buffers.dtype, target)
+        self._is_paced = self._rows == 1 and self.use_pdl and target.name == "sm_90" and _is_small(model)
         self._pending: PendingAdd | None = None
 
     def linears(
@@ -185,7 +195,9 @@ class DecodeProjections:
             tile = projection.config(
                 self._rows, N, K, x.dtype, self.target, has_residual=has_residual, use_pdl=self.use_pdl
             )
-            launch = _linear_launcher(x, weights, tile, _fusion(norm))
+            is_paced = self._is_paced and linears[0] is not self.model.lm_head
+            pacing = (OUTPUT_PACING if norm is None else INPUT_PACING) if is_paced else NO_PACING
+            launch = _linear_launcher(x, weights, tile, _fusion(norm), pacing)
             launch(x, norm and norm.weight, weights, biases, residual, tuple(outs))
 
     def norm_inputs(self, x: Tensor, mixer: Mixer) -> tuple[Tensor, ...]:
@@ -202,8 +214,15 @@ class DecodeProjections:
             skinny_gemm.project(x, norm, (gate, up), (out,), None, fusion, self.target)
         else:
             prefetch, (down,) = self._prefetch(DOWN_PREFETCH, mlp.down)
+            pacing = GATE_UP_PACING if self._is_paced else NO_PACING
             launch = gate_up.launcher(
-                x, gate.weight, up.weight, fusion=fusion, use_pdl=self.use_pdl, prefetch=prefetch
+                x,
+                gate.weight,
+                up.weight,
+                fusion=fusion,
+                use_pdl=self.use_pdl,
+                prefetch=prefetch,
+                pacing=pacing,
             )
             launch(x, norm and norm.weight, gate.weight, up.weight, gate.bias, up.bias, out, down)
         return out
@@ -310,6 +329,14 @@ class BatchedProjections(DecodeProjections):
 
 def _fusion(norm: RMSNorm | None, activation: str = NO_FUSION.activation) -> Fusion:
     return Fusion(activation=activation) if norm is None else Fusion(norm.eps, norm.offset, activation)
+
+
+def _is_small(model: Model) -> bool:
+    return all(
+        not _any_quantized(layer.linears)
+        and sum(own.weight.nbytes for own in layer.linears) <= MAX_PACED_BYTES
+        for layer in model.layers
+    )
 
 
 def _format(linear: Linear) -> Format | None:

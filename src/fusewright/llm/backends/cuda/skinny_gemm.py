@@ -60,7 +60,7 @@ def config(M: int, N: int, K: int, is_glu: bool, has_norm: bool, target: Target)
     if is_glu or N > 32 * target.num_sms:
         rows, num_warps = 8 if is_glu else 16, 8
     else:  # one CTA for each SM, which then reads x once
-        rows, num_warps = max(cdiv(N, target.num_sms), 8), 8 if K <= 4096 else 16
+        rows, num_warps = max(cdiv(N, target.num_sms), 8), 8 if K < 4096 or has_norm else 16
     registers_per_tile = 4 * (cdiv(rows, 8) * (1 + is_glu) + block_m // 8 + has_norm)
     num_tiles = cdiv(K, block_k := num_warps * WARP_K.value)
     max_registers = 96 if has_norm else 128 if num_warps == 8 else 72  # of a thread, for one stage's operands
