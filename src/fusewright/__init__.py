@@ -34,6 +34,7 @@ if TYPE_CHECKING:
         sinkhorn,
         stream_mix,
         swiglu,
+        swiglu_mlp,
         top_k,
     )
     from fusewright.runtime.backend import backend
@@ -76,6 +77,7 @@ __all__ = [
     "sinkhorn",
     "stream_mix",
     "swiglu",
+    "swiglu_mlp",
     "testing",
     "top_k",
     "unpatch",

@@ -249,3 +249,41 @@ def test_bad_arguments_are_named(loss, change, message):
     *args, target = inputs()
     with pytest.raises((TypeError, ValueError), match=f"cross_entropy: {message}"):
         loss(*args, **{"target": target, **change(target)})
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("labelled", [0, 60, TOKENS])
+def test_skipping_ignored_labels_changes_only_the_work(reduction, labelled, path):
+    *leaves, target = inputs(ignored=5)
+    target.view(-1)[labelled:] = 5
+    options, found = {"ignore_index": 5, "reduction": reduction, "return_predictions": True}, []
+    for skip_ignored in (True, False):
+        with torch.profiler.profile(
+            record_shapes=True, activities=[torch.profiler.ProfilerActivity.CPU]
+        ) as run:
+            loss, predictions = fused(*leaves, target, skip_ignored=skip_ignored, **options)
+        rows = sum(
+            event.input_shapes[1][0]
+            for event in run.events()
+            if event.name == "aten::addmm" and event.input_shapes[0] == [VOCAB_SIZE]
+        )
+        found.append((rows, predictions, (loss, *torch.autograd.grad(loss.square().sum(), leaves))))
+    (rows, predictions, got), (all_rows, all_predictions, want) = found
+    for a, b in zip(got, want, strict=True):
+        assert a.shape == b.shape and (a - b).norm() <= 1e-5 * b.norm()
+    assert torch.equal(predictions, all_predictions.masked_fill(target == 5, 5))
+    assert (rows, all_rows) == ((target != 5).sum(), TOKENS)
+
+
+def test_skip_ignored_checks_its_arguments_and_compiles():
+    x, weight, bias, target = inputs()
+    with pytest.raises(ValueError, match="target must have shape"):
+        fused(x, weight, bias, target[:1], skip_ignored=True)
+    torch.compiler.reset()
+    compiled, options = (
+        torch.compile(fused, fullgraph=True, backend="aot_eager"),
+        {"skip_ignored": True, "return_predictions": True},
+    )
+    torch.testing.assert_close(
+        compiled(x, weight, bias, target, **options), fused(x, weight, bias, target, **options)
+    )

@@ -23,6 +23,7 @@ from fusewright.ops.short_conv import short_conv
 from fusewright.ops.sinkhorn import sinkhorn
 from fusewright.ops.stream_mix import stream_mix
 from fusewright.ops.swiglu import swiglu
+from fusewright.ops.swiglu_mlp import swiglu_mlp
 from fusewright.ops.top_k import top_k
 from fusewright.runtime.spec import Spec
 
@@ -51,6 +52,7 @@ __all__ = [
     "specs",
     "stream_mix",
     "swiglu",
+    "swiglu_mlp",
     "top_k",
 ]
 

@@ -83,3 +83,10 @@ def triton_unavailable_reason(device: torch.device) -> str | None:
         return unavailable_reason(device)
     except Exception as error:  # a broken install fails in many ways, and the reference path still works
         return f"Triton failed to start (it needs a C compiler and Python's headers): {error}"
+
+
+def can_synchronize(device: torch.device) -> bool:
+    """Whether the host may read a tensor's values: not while compiling, or capturing a CUDA graph."""
+    return not (
+        torch.compiler.is_compiling() or (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
+    )

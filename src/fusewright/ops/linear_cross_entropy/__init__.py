@@ -7,12 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from fusewright.ops.common.linear import as_matrix
 from fusewright.ops.cross_entropy import OPTIONS_SCHEMA, cross_entropy
 from fusewright.ops.cross_entropy.checks import check_labels, check_loss
 from fusewright.ops.linear_cross_entropy import reference
 from fusewright.runtime import compat, gradients
 from fusewright.runtime.autocast import autocast_like_linear
-from fusewright.runtime.backend import requested_backend
+from fusewright.runtime.backend import can_synchronize, requested_backend
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.layout import matrix_shape
 from fusewright.runtime.op import Op
@@ -41,17 +42,50 @@ def linear_cross_entropy(  # type: ignore[misc]
     label_smoothing: float = 0.0,
     softcap: float | None = None,
     return_predictions: bool = False,
+    skip_ignored: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Return `cross_entropy(x @ weight.T + linear_bias, target, ...)` without materialising all logits.
 
     With `return_predictions` it returns the loss and each token's argmax, the lowest index on ties.
     A mean or sum computes its gradients in the forward pass, so call it under `no_grad` if none is needed.
+    `skip_ignored` does no work for ignored labels, whose predictions are then `ignore_index`. To find them
+    it waits for the device, so compiled code and CUDA graphs get the same results without the saving.
     """
     x, weight, bias = autocast_like_linear(x, weight, linear_bias)
-    args = (x, weight, bias, target, None, ignore_index, reduction, label_smoothing, softcap)
-    if getattr(target, "is_cpu", False):
-        _check(*args)
-        check_labels(_checks, target, len(weight), ignore_index)
+    options = (ignore_index, reduction, label_smoothing, softcap)
+    if skip_ignored or getattr(target, "is_cpu", False):
+        _check(x, weight, bias, target, None, *options)
+        if target.is_cpu:
+            check_labels(_checks, target, len(weight), ignore_index)
+    loss_of = _loss_of_labelled if skip_ignored else _loss
+    loss, predictions = loss_of(x, weight, bias, target, options, bool(return_predictions))
+    return (loss, predictions) if return_predictions else loss
+
+
+def _loss_of_labelled(
+    x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, options: tuple[Any, ...], predict: bool
+) -> tuple[Tensor, Any]:
+    ignore_index, reduction = options[:2]
+    labelled = target.long() != ignore_index
+    if not can_synchronize(x.device) or compat.is_transformed():
+        loss, predictions = _loss(x, weight, bias, target, options, predict)
+        return loss, predictions.where(labelled, ignore_index) if predict else None
+    rows = labelled.flatten().nonzero()[:, 0]
+    x, labels = as_matrix(x).index_select(0, rows), target.flatten()[rows]
+    loss, predictions = _loss(x, weight, bias, labels, options, predict)
+
+    def scatter(values: Tensor, fill: int) -> Tensor:
+        return values.new_full((target.numel(),), fill).index_copy(0, rows, values).view(target.shape)
+
+    loss = scatter(loss, 0) if reduction == "none" else loss
+    return loss, scatter(predictions, ignore_index) if predict else None
+
+
+def _loss(
+    x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, options: tuple[Any, ...], predict: bool
+) -> tuple[Tensor, Any]:
+    ignore_index, reduction, label_smoothing, softcap = options
+    args = (x, weight, bias, target, None, *options)
     if _should_materialize_logits(x, weight):
         _check(*args)
         logits = F.linear(x, weight, bias)
@@ -63,10 +97,10 @@ def linear_cross_entropy(  # type: ignore[misc]
             label_smoothing=label_smoothing,
             softcap=softcap,
         )
-        return (loss, logits.argmax(-1)) if return_predictions else loss
+        return loss, logits.argmax(-1) if predict else None
     needs_grad = [reduction != "none" and gradients.requires_grad(arg) for arg in (x, weight, bias)]
-    loss, predictions, *_ = _op(*args, bool(return_predictions), *needs_grad)
-    return (loss, predictions) if return_predictions else loss
+    loss, predictions, *_ = _op(*args, predict, *needs_grad)
+    return loss, predictions
 
 
 def _should_materialize_logits(x: Any, weight: Any) -> bool:
