@@ -46,6 +46,18 @@ def test_padding_windows_and_packing(settings, name):
         assert len(names) == count
 
 
+@pytest.mark.parametrize("name", ["padded", "packed"])
+def test_an_unpatched_model_that_is_given_our_name_stays_right(name):
+    model = build(WINDOWED)
+    want = logits_and_grad(model, **INPUTS[name])
+    fw.patch(build())  # which registers the name
+    model.config._attn_implementation = "fusewright"  # as in a pickle of version 0.1.0
+    with fw.backend("triton"):
+        torch.testing.assert_close(logits_and_grad(model, **INPUTS[name]), want)
+    fw.patch(model)
+    assert model.config._attn_implementation == "sdpa"
+
+
 def test_packed_sequences_do_not_attend_to_each_other():
     fw.patch(model := build())
     with kernels("seq_bounds_kernel"), torch.no_grad():
@@ -74,13 +86,17 @@ def test_a_custom_4d_mask_is_kept():
     torch.testing.assert_close(got, logits_and_grad(plain, attention_mask=mask), rtol=1e-4, atol=1e-5)
 
 
-def test_only_sdpa_is_replaced_and_unpatch_restores_it(tmp_path):
+def test_only_sdpa_is_replaced_and_the_config_keeps_its_name(tmp_path):
     fw.patch(model := build())
     model.save_pretrained(tmp_path)
     assert "fusewright" not in (tmp_path / "config.json").read_text()
     (tmp_path / "model").write_bytes(pickle.dumps(copy.deepcopy(model).cpu()))
+    with kernels("attention_kernel"):
+        model(IDS)
+    with pytest.raises(ValueError, match="exactly one of input_ids"):
+        model()
+    assert model.config._attn_implementation == "sdpa"  # which trainers copy to other models
     fw.unpatch(model)
-    assert model.config._attn_implementation == "sdpa"
     script = "import pickle, sys, torch; pickle.load(open(sys.argv[1], 'rb'))(torch.ones(1, 3).long())"
     assert (done := python("-c", script, tmp_path / "model")).returncode == 0, done.stderr
 

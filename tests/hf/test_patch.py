@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 from models import FAMILIES, SMALLEST, VOCABULARY, build
-from support import DEVICE, DTYPES, kernels
+from support import DEVICE, DTYPES, GPU, kernels
 
 import fusewright as fw
 
@@ -277,7 +277,7 @@ def test_unsupported_modules_are_skipped_and_reported(monkeypatch):
         "LlamaForCausalLM": "it has a loss function of its own",
         "model.layers.0": "its forward has an unknown signature, (hidden_states, novelty)",
         "model.layers.0.self_attn": f"its class has another forward, from {__name__}",
-        "model.layers.0.mlp": "its activation is GELUActivation, and not SiLU",
+        "model.layers.0.mlp": "its activation is GELUActivation, and not SiLU or tanh GELU",
         "model.norm": "something else has replaced its forward",
     }
     assert_matches(model, plain, *NORMS)
@@ -293,3 +293,17 @@ def test_another_head_and_an_unknown_model():
         fw.patch(gpt)
     with pytest.raises(TypeError, match="patch: model must be a transformers model, got Linear"):
         fw.patch(torch.nn.Linear(1, 1))
+
+
+@pytest.mark.parametrize(
+    ("ignored", "threshold", "rows"), [(0, 0, 40), (15, 0, 10), (15, 2**36, 40 if GPU else 10)]
+)
+def test_ignored_labels_are_skipped_when_it_pays(ignored, threshold, rows, monkeypatch):
+    monkeypatch.setattr("fusewright.hf.loss.MIN_SKIPPED_ON_GPU", threshold)
+    inputs = batch(20, padded=False)
+    inputs["labels"][:, :ignored] = -100
+    patched, plain = pair()
+    assert_matches(patched, plain, HEAD, **inputs)
+    with torch.profiler.profile(record_shapes=True, activities=[torch.profiler.ProfilerActivity.CPU]) as run:
+        patched(**inputs)
+    assert [[rows, 32], [32, VOCABULARY]] in [event.input_shapes[:2] for event in run.events()]

@@ -3,6 +3,9 @@
 transformers builds one mask per forward pass and passes it to every layer. For causal attention ours
 encodes only the padding or the `cu_seqlens`, as a tensor whose dtype no real mask has; a non-tensor would
 not survive the code in between. Any other mask is built as for `sdpa`, and that call goes to `sdpa`.
+
+The config names this attention only while the backbone runs. Trainers read the name to choose their padding,
+and copy it to the reference models that they load, which are not patched.
 """
 
 from typing import Any
@@ -13,13 +16,38 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from fusewright.hf.binding import settings_of
+from fusewright.hf.binding import named_arguments, settings_of
 from fusewright.ops import attention
-from fusewright.runtime.backend import uses_kernels
+from fusewright.ops.attention.checks import MAX_HEAD_DIM
+from fusewright.runtime.backend import can_synchronize, uses_kernels
 
 NAME = "fusewright"
 PADDING_DTYPE = torch.int8  # [batch, 1, 1, kv_len], or empty if nothing is padded
 CU_SEQLENS_DTYPE = torch.int32  # [1, 1, 1, tokens + 1], of the sequences of the flattened batch
+
+
+def backbone(module: Any, *args: Any, **kwargs: Any) -> Any:
+    """The `forward` of a model that builds the masks."""
+    config = getattr(module.config, "text_config", module.config)
+    inputs = named_arguments(settings_of(module), args, kwargs)
+    if config._attn_implementation != "sdpa" or _may_attend_within_images(config, inputs):
+        return NotImplemented
+    config._attn_implementation = NAME
+    try:
+        return type(module).forward(module, *args, **kwargs)
+    finally:
+        config._attn_implementation = "sdpa"
+
+
+def _may_attend_within_images(config: Any, inputs: dict[str, Any]) -> bool:
+    """In Gemma 3 and the larger Gemma 4s, an image's tokens see each other in both directions."""
+    if getattr(config, "use_bidirectional_attention", None) == "vision":
+        return inputs.get("mm_token_type_ids") is not None
+    return inputs.get("token_type_ids") is not None and config.model_type == "gemma3_text"
+
+
+def is_encoded(mask: Any) -> bool:
+    return isinstance(mask, Tensor) and mask.dtype in (PADDING_DTYPE, CU_SEQLENS_DTYPE)
 
 
 def make_mask(**mask_args: Any) -> Tensor | None:
@@ -30,7 +58,7 @@ def make_mask(**mask_args: Any) -> Tensor | None:
         padding is not None and padding.shape[1:] != (kv_offset + kv_len,)
     ):
         return sdpa_mask(**mask_args)
-    if padding is not None and (_cannot_sync(device) or not padding.all()):
+    if padding is not None and (not can_synchronize(device) or not padding.all()):
         return padding[:, None, None, kv_offset:].to(PADDING_DTYPE)
     if padding is not None or mask_args.get("allow_is_causal_skip", True) or q_len != kv_len or kv_offset:
         return torch.empty(0, 0, 0, 0, dtype=PADDING_DTYPE, device=device)
@@ -58,18 +86,13 @@ def _is_supported(mask_args: dict[str, Any], device: torch.device) -> bool:
     )
 
 
-def _cannot_sync(device: torch.device) -> bool:
-    return torch.compiler.is_compiling() or (
-        device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-    )
-
-
-# Pickles of patched models refer to this function by name.
+# Older pickles of patched models refer to this function by name.
 def attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **options: Any) -> Any:
     mask, window = attention_mask, options.get("sliding_window")
-    if mask is None or mask.dtype not in (PADDING_DTYPE, CU_SEQLENS_DTYPE):
+    if not is_encoded(mask):
         return sdpa_attention_forward(module, q, k, v, mask, **options)
-    if settings_of(module) is None:  # another model, built from the same config object
+    drops_packed_queries = mask.dtype == CU_SEQLENS_DTYPE and q.shape[2] != k.shape[2]  # as Gemma 4 may
+    if settings_of(module) is None or q.shape[3] > MAX_HEAD_DIM or drops_packed_queries:
         return sdpa_attention_forward(module, q, k, v, _to_dense_mask(mask, window, q, k), **options)
     common = {
         "causal": True,
@@ -96,7 +119,7 @@ def _to_dense_mask(mask: Tensor, window: int | None, q: Tensor, k: Tensor) -> Te
         return visible & (mask != 0) if mask.numel() else visible
     tokens = torch.arange(batch * kv_len, device=q.device).view(batch, 1, 1, kv_len)
     seq_ids = torch.searchsorted(mask.flatten(), tokens, right=True)
-    return visible & (seq_ids == seq_ids.mT)
+    return visible & (seq_ids == seq_ids.mT[:, :, -q_len:])
 
 
 AttentionInterface.register(NAME, attend)

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from fusewright.runtime.compat import REPLICATE_METHOD
+from fusewright.runtime.compat import REPLICATE_METHOD, may_be_hooked
 
 # Takes the module and its arguments. It returns NotImplemented to fall back to the class's forward.
 Forward = Callable[..., Any]
@@ -25,7 +25,7 @@ def bind(module: nn.Module, module_class: Any, fused: Forward, settings: dict[st
     if not _is_wrapped(module):
         attributes["forward"] = MethodType(_make_forward(module_class, fused), module)
     attributes[REPLICATE_METHOD] = MethodType(_replicate_for_data_parallel, module)
-    attributes[_SETTINGS] = settings
+    attributes[_SETTINGS] = {**settings, "arguments": forward_arg_names(module_class)}
 
 
 def unbind(module: nn.Module) -> None:
@@ -41,9 +41,22 @@ def settings_of(module: nn.Module) -> Any:
     return module.__dict__.get(_SETTINGS)
 
 
-def is_bound(module: nn.Module) -> bool:
-    """Whether calling the module's `forward` runs ours directly, with no wrapper."""
-    return _SETTINGS in module.__dict__ and _has_our_forward(module)
+def can_bypass(module: nn.Module) -> bool:
+    """Whether calling the module runs our `forward` and nothing else: no wrapper, and no hook."""
+    return _SETTINGS in module.__dict__ and _has_our_forward(module) and not may_be_hooked(module)
+
+
+def named_arguments(
+    settings: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    """All the arguments of a call of `forward`, by name."""
+    return {**dict(zip(settings["arguments"], args, strict=False)), **kwargs}
+
+
+def forward_arg_names(module_class: type[nn.Module]) -> tuple[str, ...]:
+    """The parameter names of its `forward`, without `self` and `**kwargs`."""
+    parameters = list(inspect.signature(module_class.forward).parameters.values())[1:]
+    return tuple(parameter.name for parameter in parameters if parameter.kind != parameter.VAR_KEYWORD)
 
 
 def has_foreign_forward(module: nn.Module) -> bool:

@@ -1,162 +1,139 @@
-"""For each model family, the fused `forward` of each of its module classes."""
+"""The model families, as their differences from Llama."""
 
-import importlib
-import inspect
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
-
-from torch import nn
-from transformers.loss.loss_utils import ForCausalLMLoss
-
-from fusewright.hf import attention, layers, loss
-from fusewright.hf.binding import Forward
-from fusewright.nn.plain import is_dense_linear
-from fusewright.ops.common.stream_checks import MAX_STREAMS
-from fusewright.runtime.compat import may_be_hooked
+from typing import Literal, NamedTuple
 
 
 class Family(NamedTuple):
+    """Strings that are not `class_prefix` or a signature name a module's children or attributes."""
+
     class_prefix: str
+    text_infix: str = ""  # in the names of the attention, MLP and layer classes
+    norm_offset: float = 0.0  # added to a norm's weight
+    norm_promotes: bool = True  # whether a norm's output takes the dtype of a wider weight
+
+    attention_signature: str = "hidden_states position_embeddings attention_mask {cache}"
+    qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
+    o_proj: str = "o_proj"
+    qk_norms: tuple[str, str] | None = None
     window_source: Literal["config", "module"] | None = None  # which has the `sliding_window` attribute
+    output_gate: bool = False  # `q_proj` holds each head's query and then its gate
+    scales_queries: bool = False  # by their position
+    shares_kv: bool = False  # late layers reuse the keys and values of earlier ones
+    sinks: bool = False
+    half_width_rope: bool = False  # `cos` and `sin` have one column for each pair of channels
+
+    mlp_signature: str = "x"
+    mlp_projections: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")  # none if all MLPs are experts
+    act_fn: str | None = "act_fn"  # None if SiLU is built in
+
+    layer_signature: str = "hidden_states attention_mask position_ids {cache} use_cache position_embeddings"
+    pre_norms: tuple[str, str] = ("input_layernorm", "post_attention_layernorm")  # of attention, and the MLP
+    post_modules: tuple[str, str] | None = None  # applied to their outputs
+    mlp: str = "mlp"
+    scales_branches: bool = False  # by the layer's `residual_multiplier`
+    scales_output: bool = False  # by its `layer_scalar`
+
+    experts: str | None = None  # these three are the ends of class names
+    gated_delta: str | None = None
+    short_conv: str | None = None
 
 
+_QK_NORMS = ("q_norm", "k_norm")
+_LAYER = "position_embeddings attention_mask position_ids {cache}"
+_GEMMA3 = Family(
+    "Gemma3",
+    norm_offset=1.0,
+    norm_promotes=False,
+    qk_norms=_QK_NORMS,
+    window_source="module",
+    layer_signature=f"hidden_states {_LAYER}",
+    pre_norms=("input_layernorm", "pre_feedforward_layernorm"),
+    post_modules=("post_attention_layernorm", "post_feedforward_layernorm"),
+)
+_GEMMA4 = _GEMMA3._replace(
+    text_infix="Text",
+    norm_offset=0.0,
+    attention_signature="hidden_states position_embeddings attention_mask shared_kv_states {cache}",
+    shares_kv=True,
+    scales_output=True,
+)
+_QWEN3_5 = Family(
+    "Qwen3_5",
+    norm_offset=1.0,
+    norm_promotes=False,
+    qk_norms=_QK_NORMS,
+    output_gate=True,
+    layer_signature=f"hidden_states {_LAYER}",
+    gated_delta="GatedDeltaNet",
+)
+_LFM2 = Family(
+    "Lfm2",
+    o_proj="out_proj",
+    qk_norms=("q_layernorm", "k_layernorm"),
+    mlp_projections=("w1", "w3", "w2"),
+    act_fn=None,
+    layer_signature=f"hidden_states {_LAYER}",
+    pre_norms=("operator_norm", "ffn_norm"),
+    mlp="feed_forward",
+    short_conv="ShortConv",
+)
+
+# By the text model's `model_type`.
 FAMILIES = {
     "llama": Family("Llama"),
-    "mistral": Family("Mistral", "config"),
-    "qwen2": Family("Qwen2", "module"),
-    "qwen3": Family("Qwen3", "module"),
-    "deepseek_v4": Family("DeepseekV4"),
+    "mistral": Family("Mistral", window_source="config"),
+    "ministral3": Family(
+        "Ministral3",
+        attention_signature="hidden_states position_embeddings attention_mask position_ids {cache}",
+        window_source="config",
+        scales_queries=True,
+    ),
+    "qwen2": Family("Qwen2", window_source="module"),
+    "qwen3": Family("Qwen3", qk_norms=_QK_NORMS, window_source="module"),
+    "qwen3_moe": Family("Qwen3Moe", qk_norms=_QK_NORMS, window_source="module", experts="Experts"),
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_moe_text": _QWEN3_5._replace(class_prefix="Qwen3_5Moe", experts="Experts"),
+    "gemma3_text": _GEMMA3,
+    "gemma4_text": _GEMMA4._replace(
+        class_prefix="Gemma4",
+        layer_signature=f"hidden_states per_layer_input shared_kv_states {_LAYER}",
+        experts="TextExperts",
+    ),
+    "gemma4_unified_text": _GEMMA4._replace(
+        class_prefix="Gemma4Unified", layer_signature=f"hidden_states shared_kv_states {_LAYER}"
+    ),
+    "lfm2": _LFM2,
+    "lfm2_moe": _LFM2._replace(class_prefix="Lfm2Moe", experts="Experts"),
+    "phi3": Family(
+        "Phi3",
+        qkv=("qkv_proj",),
+        window_source="config",
+        mlp_signature="hidden_states",
+        mlp_projections=("gate_up_proj", "down_proj"),
+        act_fn="activation_fn",
+        post_modules=("resid_attn_dropout", "resid_mlp_dropout"),
+    ),
+    "smollm3": Family("SmolLM3", window_source="module"),
+    "granite": Family("Granite", scales_branches=True),
+    "gpt_oss": Family(
+        "GptOss",
+        norm_promotes=False,
+        window_source="module",
+        sinks=True,
+        half_width_rope=True,
+        mlp_projections=(),
+        experts="Experts",
+    ),
+    "deepseek_v4": Family("DeepseekV4", norm_promotes=False),
 }
-_CACHE_ARG_NAMES = ("past_key_values", "cache")  # transformers has renamed the argument
-
-
-@dataclass(frozen=True)
-class PatchRule:
-    """How to patch one module class. Without a `forward` the class is only reported as skipped."""
-
-    module_class: type[nn.Module]
-    forward: Forward | None
-    description: str  # of the fusion, or why there is none
-    signatures: tuple[str, ...] = ()  # of the class's forward: each that `forward` supports
-    settings: dict[str, Any] = field(default_factory=dict)  # stored on the module, and pickled with it
-    skip_reason: Callable[[Any], str | None] = lambda module: None  # why this instance cannot be fused
-    partial_reason: Callable[[Any], str | None] = lambda module: None  # why part of it runs unfused
-
-
-def patch_rules(family: str, skip_logits: bool) -> list[PatchRule]:
-    modeling = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
-    prefix, window = FAMILIES[family].class_prefix, FAMILIES[family].window_source
-
-    def lookup(suffix: str) -> Any:
-        return getattr(modeling, prefix + suffix)
-
-    if family == "deepseek_v4":
-        layer_signatures = (
-            "hidden_states input_ids",
-            "hidden_states input_ids attention_mask position_ids cache position_embeddings",
-        )
-        return [
-            PatchRule(lookup("RMSNorm"), layers.norm_in_input_dtype, "RMS norm", ("hidden_states",)),
-            PatchRule(
-                lookup("HyperConnection"),
-                layers.hyper_connection,
-                "mhc_pre",
-                ("hidden_streams",),
-                skip_reason=_check_streams,
-            ),
-            PatchRule(
-                lookup("DecoderLayer"),
-                layers.hyper_connected_layer,
-                "mhc_pre with mhc_post",
-                layer_signatures,
-            ),
-            PatchRule(lookup("Attention"), None, "compressed attention has no fused form"),
-            PatchRule(lookup("SparseMoeBlock"), None, "a mixture of experts has no fused form"),
-            PatchRule(
-                lookup("ForCausalLM"), None, "its loss takes in the router's, and is left to transformers"
-            ),
-        ]
-
-    def with_cache_names(template: str) -> tuple[str, ...]:
-        return tuple(template.format(cache) for cache in _CACHE_ARG_NAMES)
-
-    cache_arg = next(
-        (name for name in _CACHE_ARG_NAMES if name in forward_arg_names(lookup("Attention"))), None
-    )
-    lm_signature = "input_ids attention_mask position_ids {} inputs_embeds labels use_cache logits_to_keep"
-    return [
-        PatchRule(lookup("RMSNorm"), layers.norm, "RMS norm", ("hidden_states",)),
-        PatchRule(
-            lookup("MLP"),
-            layers.mlp,
-            "SwiGLU",
-            ("x",),
-            skip_reason=_check_activation,
-            partial_reason=_check_projections,
-        ),
-        PatchRule(
-            lookup("Attention"),
-            layers.attention,
-            "QK norm + RoPE" if family == "qwen3" else "RoPE",
-            with_cache_names("hidden_states position_embeddings attention_mask {}"),
-            # Unpickling `interface` imports and so registers it, even if `patch` is never called.
-            {
-                "cache": cache_arg,
-                "window": window,
-                "source": modeling.__name__,
-                "interface": attention.attend,
-            },
-        ),
-        PatchRule(
-            lookup("DecoderLayer"),
-            layers.decoder_layer,
-            "residual + RMS norm",
-            with_cache_names("hidden_states attention_mask position_ids {} use_cache position_embeddings"),
-            partial_reason=_check_norms,
-        ),
-        PatchRule(
-            lookup("ForCausalLM"),
-            loss.causal_lm,
-            "head + cross-entropy" if skip_logits else "cross-entropy",
-            with_cache_names(lm_signature),
-            {"arguments": forward_arg_names(lookup("ForCausalLM")), "skip_logits": skip_logits},
-            skip_reason=_check_loss,
-            partial_reason=_check_lm_head if skip_logits else lambda model: None,
-        ),
-    ]
-
-
-def forward_arg_names(module_class: type[nn.Module]) -> tuple[str, ...]:
-    """The parameter names of its `forward`, without `self` and `**kwargs`."""
-    parameters = list(inspect.signature(module_class.forward).parameters.values())[1:]
-    return tuple(parameter.name for parameter in parameters if parameter.kind != parameter.VAR_KEYWORD)
-
-
-def _check_activation(mlp: Any) -> str | None:
-    name = type(mlp.act_fn).__name__
-    return None if name in ("SiLU", "SiLUActivation") else f"its activation is {name}, and not SiLU"
-
-
-def _check_streams(connection: Any) -> str | None:
-    return None if connection.hc_mult <= MAX_STREAMS else f"it has more than {MAX_STREAMS} streams"
-
-
-def _check_loss(model: Any) -> str | None:
-    return None if model.loss_function is ForCausalLMLoss else "it has a loss function of its own"
-
-
-def _check_projections(mlp: Any) -> str | None:
-    if layers.recomputes_activation(mlp):
-        return None
-    return "a projection has a bias, an adapter or a hook, so the activation is saved and not recomputed"
-
-
-def _check_norms(layer: Any) -> str | None:
-    hooked = may_be_hooked(layer.input_layernorm) or may_be_hooked(layer.post_attention_layernorm)
-    return "a norm is hooked, so it is called apart from the residual" if hooked else None
-
-
-def _check_lm_head(model: Any) -> str | None:
-    dense = is_dense_linear(model.lm_head)
-    return None if dense else "the head has an adapter or a hook, or is sharded, so its logits are computed"
+# The multimodal models around them, with their class prefixes.
+WRAPPERS = {
+    "gemma3": "Gemma3",
+    "gemma4": "Gemma4",
+    "gemma4_unified": "Gemma4Unified",
+    "lfm2_vl": "Lfm2Vl",
+    "mistral3": "Mistral3",
+    "qwen3_5": "Qwen3_5",
+    "qwen3_5_moe": "Qwen3_5Moe",
+}
+WRAPPERS_THAT_BUILD_MASKS = ("gemma3", "gemma4", "gemma4_unified")

@@ -8,8 +8,10 @@ from typing import Any
 import transformers
 from torch import nn
 
-from fusewright.hf import attention, binding, layers
-from fusewright.hf.families import FAMILIES, PatchRule, forward_arg_names, patch_rules
+from fusewright.hf import attention, binding
+from fusewright.hf.families import FAMILIES, WRAPPERS, WRAPPERS_THAT_BUILD_MASKS
+from fusewright.hf.rules import PatchRule, patch_rules
+from fusewright.hf.self_attention import self_attention
 from fusewright.ops.attention.checks import MAX_HEAD_DIM
 from fusewright.runtime.checks import Checks
 
@@ -40,11 +42,12 @@ def patch(model: nn.Module, *, skip_logits: bool = True) -> PatchReport:
     """
     checks = Checks("patch")
     hf_model = _transformers_model(checks, model)
-    if (family := hf_model.config.model_type) not in FAMILIES:
-        checks.fail(
-            "model", f"be of one of the types {', '.join(FAMILIES)}", f"{type(hf_model).__name__} ({family})"
-        )
-    rules, report = patch_rules(family, bool(skip_logits)), PatchReport({}, {})
+    model_type = hf_model.config.model_type
+    family = hf_model.config.text_config.model_type if model_type in WRAPPERS else model_type
+    if family not in FAMILIES:
+        types = ", ".join((*FAMILIES, *WRAPPERS))
+        checks.fail("model", f"be of one of the types {types}", f"{type(hf_model).__name__} ({family})")
+    rules, report = patch_rules(model_type, family, bool(skip_logits)), PatchReport({}, {})
     for name, module in model.named_modules():
         if (rule := next((rule for rule in rules if isinstance(module, rule.module_class)), None)) is None:
             continue
@@ -55,18 +58,15 @@ def patch(model: nn.Module, *, skip_logits: bool = True) -> PatchReport:
             report.skipped[name] = reason
         else:
             binding.bind(module, rule.module_class, rule.forward, rule.settings)
-            report.fused[name] = rule.description
-            if reason := rule.partial_reason(module):
+            suffix, reason = rule.details(module)
+            report.fused[name] = rule.description + suffix
+            if reason:
                 report.skipped[name] = reason
     if not report.fused and not report.skipped:
         checks.fail("model", f"be built of transformers' own {family} layers", type(hf_model).__qualname__)
-    if attention_class := next(
-        (rule.module_class for rule in rules if rule.forward is layers.attention), None
-    ):
-        modules = {
-            name: module for name, module in model.named_modules() if isinstance(module, attention_class)
-        }
-        _switch_attention(modules, report)
+    for rule in rules:
+        if rule.forward is self_attention:
+            _switch_attention(model, rule.module_class, report)
     return report
 
 
@@ -75,24 +75,47 @@ def unpatch(model: nn.Module) -> None:
     _transformers_model(Checks("unpatch"), model)
     for module in model.modules():
         binding.unbind(module)
-        if getattr(config := vars(module).get("config"), "_attn_implementation", None) == attention.NAME:
-            config._attn_implementation = "sdpa"  # type: ignore[union-attr]
+        _restore_sdpa(module)
 
 
-def _switch_attention(modules: dict[str, Any], report: PatchReport) -> None:
+def _restore_sdpa(module: nn.Module) -> None:
+    """The config of a model pickled by version 0.1.0 names our attention."""
+    if getattr(config := vars(module).get("config"), "_attn_implementation", None) == attention.NAME:
+        config._attn_implementation = "sdpa"  # type: ignore[union-attr]
+
+
+def _switch_attention(model: nn.Module, attention_class: type[nn.Module], report: PatchReport) -> None:
     """Switch all layers or none, since they share one mask. Only the default, `sdpa`, is replaced."""
+    modules: dict[str, Any] = {name: m for name, m in model.named_modules() if isinstance(m, attention_class)}
+    backbones = [module for module in model.modules() if _builds_masks(module, attention_class)]
     for name, module in modules.items():
-        if (implementation := module.config._attn_implementation) not in ("sdpa", attention.NAME):
+        _restore_sdpa(module)
+        if (implementation := module.config._attn_implementation) != "sdpa":
             reason = f"its attention stays {implementation}, as the model was loaded"
-        elif module.head_dim > MAX_HEAD_DIM:
-            reason = f"its heads have more than {MAX_HEAD_DIM} channels, so its attention stays sdpa"
+        elif not module.is_causal:
+            reason = "its attention is not causal, so it stays sdpa"
         elif not all(other in report.fused for other in modules):
             reason = "not every layer's attention could be fused, so it stays sdpa"
+        elif not backbones or any(map(binding.has_foreign_forward, backbones)):
+            reason = "something else has replaced the backbone's forward, so its attention stays sdpa"
+        elif module.head_dim > MAX_HEAD_DIM:
+            reason = f"its heads have more than {MAX_HEAD_DIM} channels, so its attention stays sdpa"
         else:
-            module.config._attn_implementation = attention.NAME
             report.fused[name] += " + flash attention"
             continue
         report.skipped.setdefault(name, reason)
+    if any(report.fused.get(name, "").endswith("flash attention") for name in modules):
+        for backbone in backbones:
+            binding.bind(backbone, type(backbone), attention.backbone, {})
+
+
+def _builds_masks(module: nn.Module, attention_class: type[nn.Module]) -> bool:
+    if not isinstance(module, transformers.PreTrainedModel):
+        return False
+    if hasattr(module, "language_model"):
+        return module.config.model_type in WRAPPERS_THAT_BUILD_MASKS
+    stacks = (child for child in module.children() if isinstance(child, nn.ModuleList))
+    return any(isinstance(part, attention_class) for stack in stacks for part in stack.modules())
 
 
 def _transformers_model(checks: Checks, model: Any) -> Any:
@@ -105,7 +128,7 @@ def _transformers_model(checks: Checks, model: Any) -> Any:
 def _skip_reason(module: nn.Module, rule: PatchRule) -> str | None:
     if origin := _overriding_module(type(module).forward, rule.module_class.forward):
         return f"its class has another forward, from {origin}"
-    if " ".join(arguments := forward_arg_names(rule.module_class)) not in rule.signatures:
+    if " ".join(arguments := binding.forward_arg_names(rule.module_class)) not in rule.signatures:
         return f"its forward has an unknown signature, ({', '.join(arguments)})"
     if binding.has_foreign_forward(module):
         return "something else has replaced its forward"

@@ -1,0 +1,47 @@
+"""The linear layers of a patched model: those that share an input, and the gated MLP.
+
+A fusion bypasses the layers that it covers, so each call first checks that none is hooked or wrapped.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusewright.nn.plain import is_dense_linear
+from fusewright.ops import swiglu, swiglu_mlp
+
+
+def project(layers: Sequence[Any], x: Tensor) -> tuple[Tensor, ...]:
+    """Each layer's output. With at least 2 × hidden_size tokens, it pays to run them as one GEMM."""
+    if len(layers) == 1 or x.numel() < 2 * x.shape[-1] ** 2 or not _can_concatenate(layers):
+        return tuple(layer(x) for layer in layers)
+    weight = torch.cat([layer.weight for layer in layers])
+    bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+    *others, v = F.linear(x, weight, bias).split([layer.weight.shape[0] for layer in layers], -1)
+    return *others, v.contiguous()  # attention saves v, and a view would keep q and k alive too
+
+
+def gated_mlp(gate: Any, up: Any, down: Any, x: Tensor, activation: str) -> Tensor:
+    if _recomputes_activation((gate, up, down)):
+        return swiglu_mlp(x, gate.weight, up.weight, down.weight)
+    return down(swiglu(gate(x), up(x)))
+
+
+def describe(layers: Sequence[Any], is_mlp: bool) -> tuple[str, str | None]:
+    """For the report: what to add to the description of their module, and why part of it runs unfused."""
+    if not is_mlp or _recomputes_activation(layers):
+        return "", None
+    return "", "a projection has a bias, an adapter or a hook, so the activation is saved and not recomputed"
+
+
+def _can_concatenate(layers: Sequence[Any]) -> bool:
+    trained = all(is_dense_linear(layer) and layer.weight.requires_grad for layer in layers)
+    return trained and len({layer.bias is None for layer in layers}) == 1
+
+
+def _recomputes_activation(layers: Sequence[Any]) -> bool:
+    """Whether the MLP's projections are plain, bias-free linears, so that it can run as one op."""
+    return all(is_dense_linear(layer) and layer.bias is None for layer in layers)
