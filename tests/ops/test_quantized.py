@@ -1,6 +1,7 @@
 """The kernels that multiply by quantised weights, and the op's interface."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -102,6 +103,22 @@ def test_tiny_and_huge_inputs_keep_their_accuracy(scale, dtype, exact_bfloat16):
     assert_right(
         fw.quantized_linear, random(72, scale=scale), fw.quantize(random(30, 72), "int4", group_size=16)
     )
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(("rows", "count"), [(4096, 0), (5462, 3), (14_336, 4)])
+def test_prefetches_stay_within_a_large_mlp(rows, count):
+    from fusewright.llm.backends.cuda.quantized_prefetch import in_attention, in_projection
+    from fusewright.llm.models.weights import MLP, Linear
+
+    query, *linears = (Linear(fw.quantize(torch.empty(rows, 4096, device="meta"), "int4")) for _ in range(4))
+    mlp = MLP(None, *linears, "silu")
+    model = SimpleNamespace(layers=[SimpleNamespace(mixer=SimpleNamespace(inputs=[query]), mlp=mlp)])
+    head, weights = in_attention(mlp)
+    plans = [(head, w) for w in weights] + [in_projection(model, linear) for linear in (query, *linears)]
+    assert sum(weight is not None for _, weight in plans) == count
+    for plan, weight in plans:
+        assert plan.offset + plan.num_chunks * plan.stride <= (0 if weight is None else weight.nbytes)
 
 
 @pytest.mark.parametrize("shape", [(0, 40), (3, 0)], ids=str)
