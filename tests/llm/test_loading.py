@@ -109,19 +109,6 @@ def test_auto_keeps_16_bits_on_a_gpu_only():
     assert (llm.device, llm.dtype) == (DEVICE, torch.float16 if DEVICE.type == "cuda" else torch.float32)
 
 
-def test_an_adapter_is_never_ignored(model, tmp_path):
-    peft = pytest.importorskip("peft")
-    adapted = peft.get_peft_model(
-        model, peft.LoraConfig(target_modules=["gate_proj"], init_lora_weights=False)
-    )
-    adapted.save_pretrained(tmp_path)
-    for source in (adapted, model, tmp_path):
-        with pytest.raises(ValueError, match="merge_and_unload"):
-            fw.load(source)
-    merged = adapted.merge_and_unload()
-    assert_loads_as(merged, merged)
-
-
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

@@ -126,7 +126,7 @@ def _add_selection_arguments(parser: argparse.ArgumentParser) -> None:
 
 def loading_options(args: argparse.Namespace) -> dict[str, Any]:
     """The arguments of `load` that the flags below give."""
-    names = ("revision", "device", "dtype", "quantize", "max_context", "cache_gib", "tokenizer")
+    names = ("revision", "adapter", "device", "dtype", "quantize", "max_context", "cache_gib", "tokenizer")
     speculation = {"speculate": None if args.speculate == "none" else args.speculate, "draft": args.draft}
     return {name: getattr(args, name) for name in names} | speculation
 
@@ -135,6 +135,7 @@ def _add_loading_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a Hub name, owner/repository:Q4_K_M, a folder or a GGUF file")
     add("--revision", help="a branch, tag or commit of the Hub repository")
+    add("--adapter", metavar="SOURCE", help="a Hub name or folder of a PEFT LoRA adapter, to merge")
     _add_device_argument(parser)
     add("--dtype", action=_StoreDtype, default="auto", help="auto, bf16, fp16 or fp32, or their full names")
     add("--quantize", choices=QUANTIZATIONS, help="quantise the weights while loading")

@@ -30,6 +30,7 @@ class Arguments(BaseModel):
     # The rest go to `load`, if they are given.
     device: Literal["cuda", "cpu"] = "cuda"
     revision: str | None = None
+    adapter: str | None = None
     dtype: str | None = None
     quantize: str | None = None
     tokenizer: str | None = None

@@ -1,5 +1,6 @@
 """A conversation with a loaded model."""
 
+import weakref
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, Protocol, Unpack
 
@@ -31,7 +32,8 @@ class Chat:
             [] if system is None else [{"role": "system", "content": system}]
         )
         self._frontend = llm._frontend
-        self._pages: dict[Engine, PageTable] = {}  # of the last turn
+        # Of the last turn. An engine that `sync_weights` has replaced must not be kept alive.
+        self._pages = weakref.WeakKeyDictionary[Engine, PageTable]()
 
     def send(self, message: Turn, **options: Unpack[GenerateKwargs]) -> Completion:
         request, progress = self._start(message, options, streaming=False)
@@ -59,7 +61,7 @@ class Chat:
         try:
             yield from engine.run([request], streaming=streaming)
         finally:
-            self._pages = {engine: pages}
+            self._pages = weakref.WeakKeyDictionary({engine: pages})
         self.messages += [*new, _answer(request)]
 
 

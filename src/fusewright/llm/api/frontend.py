@@ -1,9 +1,11 @@
 """What `LLM` and `Chat` share: turning a prompt into a request, and choosing the engine that runs it."""
 
 import bisect
+import contextlib
 import copy
 import math
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -59,24 +61,42 @@ class Frontend:
         self.prompts = PromptProcessor(tokenizer, model.weights.spec.vocab_size, max_context)
         self._end_of_turn = end_of_turn  # a further end token, for answers to chat prompts
         self._engines: dict[str, Engine] = {}
+        self._lock = threading.RLock()  # no engine is made while the weights change
 
     def engine(self) -> Engine:
         """The one for the code path that the calling thread has chosen."""
-        name, config = self.model.backend_name(), self.config
+        name = self.model.backend_name()
         if (engine := self._engines.get(name)) is not None and engine.is_forked:
             if engine.loop.runnable:  # its state may be half changed, and its locks held
                 raise forked_error()
             del self._engines[name]
             engine = None
-        if engine is None:
-            cache_bytes = None if config.cache_gib is None else int(config.cache_gib * 2**30)
-            runner = self.model.new_runner(name, self.prompts.max_context, cache_bytes)
-            speculator = config.speculation.speculator(self.model, runner)
-            loop = EngineLoop(
-                runner, config.max_batch, config.continuous_batching, config.prefix_caching, speculator
-            )
-            engine = self._engines.setdefault(name, Engine(loop))
-        return engine
+        return engine or self._new_engine(name)
+
+    def _new_engine(self, name: str) -> Engine:
+        config = self.config
+        with self._lock:
+            if name not in self._engines:
+                cache_bytes = None if config.cache_gib is None else int(config.cache_gib * 2**30)
+                runner = self.model.new_runner(name, self.prompts.max_context, cache_bytes)
+                speculator = config.speculation.speculator(self.model, runner)
+                loop = EngineLoop(
+                    runner, config.max_batch, config.continuous_batching, config.prefix_caching, speculator
+                )
+                self._engines[name] = Engine(loop)
+            return self._engines[name]
+
+    @contextlib.contextmanager
+    def all_engines(self) -> Iterator[list[Engine]]:
+        """There is at least one, and no other is made meanwhile."""
+        with self._lock:
+            self.engine()
+            yield [engine for engine in self._engines.values() if not engine.is_forked]
+
+    def replace_model(self, model: DeviceModel) -> None:
+        """Calls that are under way keep their engine, and so the old model, until they end."""
+        with self._lock:
+            self.model, self._engines = model, {}
 
     def options(self, kwargs: Mapping[str, Any]) -> Options:
         return resolve(kwargs, self.generation_config, self.prompts.vocab_size)

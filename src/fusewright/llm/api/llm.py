@@ -14,6 +14,7 @@ from fusewright.llm.api.frontend import MAX_BATCH, Frontend
 from fusewright.llm.api.options import GenerateKwargs
 from fusewright.llm.api.outputs import Completion, Stream, TextRequest
 from fusewright.llm.api.scores import ScoreRecorder, Scores
+from fusewright.llm.api.sync import WeightSync
 from fusewright.llm.engine.core import Engine
 from fusewright.llm.engine.request import MAX_TOP_LOGPROBS, Probe, Request, SamplingParams, non_finite_logits
 from fusewright.llm.text.prompts import Prompt, is_chat
@@ -29,7 +30,7 @@ class LLM:
     messages. Options that are not given follow the checkpoint's generation config.
     """
 
-    def __init__(self, frontend: Frontend, config: ModelConfig) -> None:
+    def __init__(self, frontend: Frontend, config: ModelConfig, sync: WeightSync) -> None:
         self.config = config
         self.tokenizer: Any = frontend.prompts.tokenizer  # transformers', or None
         self.max_context = frontend.prompts.max_context
@@ -37,7 +38,7 @@ class LLM:
         self.dtype: torch.dtype = frontend.model.dtype
         self.weight_bytes = frontend.model.weights.nbytes  # on the device
         self.generation_config: Mapping[str, Any] = dict(frontend.generation_config)  # the checkpoint's
-        self._frontend = frontend
+        self._frontend, self._sync = frontend, sync
 
     @property
     def backend(self) -> str:
@@ -157,6 +158,14 @@ class LLM:
         engine = self._frontend.engine()
         engine.execute(engine.loop.runner.begin_call())
         engine.execute(lambda: engine.loop.warmup(max_batch))
+
+    def sync_weights(self, model: Any = None) -> None:
+        """Take the present weights of a transformers or PEFT model, and drop all cached KV.
+
+        `model` defaults to the last one that `load` or this method was given. It is left unchanged.
+        """
+        self._sync.run(model)
+        self.weight_bytes = self._frontend.model.weights.nbytes
 
     def __repr__(self) -> str:
         return f"LLM({self.config.layers} layers of width {self.config.width}, {self.dtype}, {self.device})"

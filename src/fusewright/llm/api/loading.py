@@ -16,7 +16,8 @@ from fusewright.llm.api.config import summarize
 from fusewright.llm.api.frontend import MAX_BATCH, EngineConfig, Frontend
 from fusewright.llm.api.generation_config import check_generation_config
 from fusewright.llm.api.llm import LLM
-from fusewright.llm.backends.device import DeviceModel, TorchDeviceModel
+from fusewright.llm.api.sync import WeightSync
+from fusewright.llm.backends.device import Placer, TorchDeviceModel
 from fusewright.llm.backends.webgpu import backend as webgpu
 from fusewright.llm.loader.checkpoint import Checkpoint
 from fusewright.llm.loader.files import Files
@@ -44,6 +45,7 @@ def load(
     max_context: int | None = None,
     tokenizer: Any = None,
     revision: str | None = None,
+    adapter: str | os.PathLike[str] | None = None,
     continuous_batching: bool = False,
     prefix_caching: bool = False,
     max_batch: int = MAX_BATCH,
@@ -56,7 +58,8 @@ def load(
     Args:
         source: a Hub name, a folder, a GGUF file (on the Hub, `owner/repository:Q4_K_M` or
             `owner/repository/file.gguf`), or a transformers model. A model is left unchanged, and shares
-            those of its weights that already have the wanted device and dtype.
+            those of its weights that already have the wanted device and dtype. A PEFT model, or the
+            folder or Hub name of a LoRA adapter, is merged into a copy.
         device: `cpu`, `cuda`, `cuda:N`, `webgpu`, or `auto`: CUDA if Triton works there, else a hardware
             WebGPU adapter, else PyTorch.
         dtype: `auto` is the checkpoint's own on a GPU. On a CPU it is float32, beside which 16-bit and
@@ -65,6 +68,7 @@ def load(
         max_context: the most tokens of a prompt and its completion. None is the model's own limit.
         tokenizer: a transformers tokenizer, or the name or folder of one, in place of the checkpoint's.
         revision: a branch, tag or commit of the Hub repository that `source` names.
+        adapter: the folder or Hub name of a PEFT LoRA adapter, which is merged while loading.
         continuous_batching: calls from all threads share one running batch. In 16 bits a call's rounding,
             and so its text, may then depend on the others.
         prefix_caching: calls reuse the KV cache of earlier calls' prefixes. The same holds for rounding.
@@ -85,7 +89,7 @@ def load(
         raise ValueError(f"load: {name} needs a paged KV cache, which webgpu does not have")
     target = find_device(_check, "cpu" if engine else device)
     speculation.check_request(speculate, draft, on_webgpu=engine is not None)
-    checkpoint = open_checkpoint(source, revision)
+    checkpoint = open_checkpoint(source, revision, adapter)
     if max_context is not None:
         _check.integer("max_context", max_context, 1, checkpoint.spec.max_positions)
     check_generation_config(checkpoint.generation_config, checkpoint.generation_config_source)
@@ -106,10 +110,11 @@ def load(
         _add_mtp_head(weights, checkpoint, is_required=speculate == "mtp")
     if quantize is not None:
         weights.quantize(quantize)
-    model: DeviceModel
+    place: Placer
     if engine is not None:
         stored = torch.float32 if weights.stored_dtype == torch.float64 else weights.stored_dtype
-        model = webgpu.WebGPUDeviceModel(weights, engine, requested_dtype or stored)
+        place = functools.partial(webgpu.WebGPUDeviceModel, engine=engine, dtype=requested_dtype or stored)
+        model = place(weights, share=False)
         if max_context is not None and max_context > model.max_context:
             _check.fail("max_context", f"be at most {model.max_context} on {engine.adapter}", max_context)
     else:
@@ -125,17 +130,20 @@ def load(
         elif device == "auto" and requested_backend() == "auto":
             _warn_of_reference_path(target)
         place = functools.partial(TorchDeviceModel, device=target, dtype=chosen, may_narrow=dtype == "auto")
-        model = place(weights, share=checkpoint.in_memory)
+        model = place(weights, share=checkpoint.may_be_shared)
         if draft is not None:
             draft_weights = HostWeights(draft.spec, draft.family, draft.open_tensors())
-            draft = place(draft_weights, share=draft.in_memory)
+            draft = place(draft_weights, share=draft.may_be_shared)
         settings = replace(
             settings, speculation=speculation.Speculation(speculate in ("lookup", "auto"), draft)
         )
     frontend = Frontend(
         model, tokenizer, generation_config, max_context or model.max_context, settings, end_of_turn
     )
-    return LLM(frontend, summarize(checkpoint.spec))
+    sync = WeightSync(frontend, place, checkpoint, weights, quantize)
+    if checkpoint.in_memory and adapter is None:
+        sync.remember(source)
+    return LLM(frontend, summarize(checkpoint.spec), sync)
 
 
 def _add_mtp_head(weights: HostWeights, checkpoint: Checkpoint, *, is_required: bool) -> None:

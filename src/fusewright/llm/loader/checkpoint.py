@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusewright.llm.loader.lora import LazyMerged
 from fusewright.llm.models.family import Family
 from fusewright.llm.models.spec import ModelSpec
 from fusewright.ops.quantized_linear import QuantizedWeight, dequantize
@@ -50,7 +51,7 @@ class LazyQuantized:
 class LazyStack:
     """One projection of a layer's experts, unquantised. They are copied together only on their device."""
 
-    parts: Tensor | Sequence[Tensor | LazyQuantized]  # a matrix for each; quantised ones are widened
+    parts: Tensor | Sequence[Tensor | LazyQuantized | LazyMerged]  # quantised ones are widened
     dtype: torch.dtype
 
     @property
@@ -61,18 +62,28 @@ class LazyStack:
     def is_mixed(self) -> bool:
         return not isinstance(self.parts, Tensor) and any(isinstance(p, LazyQuantized) for p in self.parts)
 
-    def __getitem__(self, index: int) -> Tensor | QuantizedWeight:
+    def __getitem__(self, index: int) -> Tensor | QuantizedWeight | LazyMerged:
         part = self.parts[index]
         return part.pack(torch.device("cpu")) if isinstance(part, LazyQuantized) else part
 
     def stack(self, device: torch.device, dtype: torch.dtype) -> Tensor:
-        out = torch.empty(self.shape, dtype=dtype, device=device)
-        for matrix, part in zip(out, self.parts, strict=True):
-            matrix.copy_(part.widen(device, dtype) if isinstance(part, LazyQuantized) else part.detach())
-        return out
+        return write_to(torch.empty(self.shape, dtype=dtype, device=device), self)
 
 
-StateDict = Mapping[str, Any]  # by transformers' names: tensors, `LazyQuantized` or `LazyStack`
+def write_to(out: Tensor, weight: Tensor | LazyQuantized | LazyMerged | LazyStack) -> Tensor:
+    """Fill `out` with the weight's values."""
+    if isinstance(weight, LazyMerged):
+        return weight.write_to(out)
+    if isinstance(weight, LazyQuantized):
+        return out.copy_(weight.widen(out.device, out.dtype))
+    if isinstance(weight, Tensor):
+        return out.copy_(weight.detach())
+    for matrix, part in zip(out, weight.parts, strict=True):
+        write_to(matrix, part)
+    return out
+
+
+StateDict = Mapping[str, Any]  # by transformers' names: tensors, or the lazy kinds above
 
 
 @dataclass(frozen=True)
@@ -85,3 +96,9 @@ class Checkpoint:
     open_tokenizer: Callable[[], Any]
     open_mtp: Callable[[], StateDict]  # the MTP head's tensors, if it has any
     in_memory: bool = False
+    has_adapter: bool = False
+
+    @property
+    def may_be_shared(self) -> bool:
+        """An adapted model is copied whole, so that it never mixes the weights of two training steps."""
+        return self.in_memory and not self.has_adapter

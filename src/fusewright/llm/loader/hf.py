@@ -3,6 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from typing import Any
 import transformers
 
 from fusewright.llm.loader import quantized, shards
+from fusewright.llm.loader.adapter import in_memory, saved
+from fusewright.llm.loader.adapter.merge import merge
 from fusewright.llm.loader.checkpoint import Checkpoint, StateDict
 from fusewright.llm.loader.files import Files, read_json
 from fusewright.llm.loader.generation import with_eos_token, with_top_k_off
@@ -22,15 +25,13 @@ from fusewright.llm.models.registry import MULTIMODAL_TYPES, family_of
 from fusewright.llm.models.spec import MAX_LAYERS, ModelSpec
 from fusewright.runtime.checks import Checks
 
-_MERGE_FIRST = (
-    "PEFT adapters are not applied; merge first, with model.merge_and_unload(), and load the result"
-)
 _check = Checks("config")
 
 
 def from_model(model: Any) -> Checkpoint:
-    if hasattr(model, "active_peft_config") or any(hasattr(part, "base_layer") for part in model.modules()):
-        raise ValueError(_MERGE_FIRST)
+    """With any PEFT adapters in it merged, as its forward pass would now apply them."""
+    has_adapter = in_memory.has_adapter(model)
+    model = in_memory.unwrap(model)
     config = _text_config(model.config)
     family = family_of(config.model_type)
     if model.get_output_embeddings() is None:
@@ -38,6 +39,8 @@ def from_model(model: Any) -> Checkpoint:
     spec = _build_spec(family, config)
 
     def open_tensors(select: shards.Selection) -> StateDict:
+        if has_adapter:
+            return merge(*in_memory.read(model, select), spec, family)
         state = model.state_dict()
         return {new: state[old] for old, new in select(state).items()}
 
@@ -50,12 +53,11 @@ def from_model(model: Any) -> Checkpoint:
         lambda: None,
         partial(open_tensors, shards.mtp_names),
         in_memory=True,
+        has_adapter=has_adapter,
     )
 
 
 def from_files(files: Files) -> Checkpoint:
-    if files.find("adapter_config.json"):
-        raise ValueError(f"{files.name}: {_MERGE_FIRST}")
     if (path := files.find("config.json")) is None:
         if others := gguf_models(files):
             example = Path(files.name, others[0])
@@ -88,6 +90,23 @@ def from_files(files: Files) -> Checkpoint:
         partial(open_tensors, _text_names(family, spec)),
         open_tokenizer,
         partial(open_tensors, shards.mtp_names),
+    )
+
+
+def with_adapter(base: Checkpoint, files: Files, config: dict[str, Any]) -> Checkpoint:
+    """A tokenizer that was saved with the adapter replaces the model's: it may have more tokens."""
+    family = base.family
+    adapter = saved.read(files, config, _text_names(family, base.spec), base.spec, family)
+    embedding = adapter.weights.get(f"{family.names['embedding']}.weight")
+    spec = base.spec if embedding is None else replace(base.spec, vocab_size=len(embedding))
+    own_tokenizer = cache(partial(load_tokenizer, files, None))
+    return replace(
+        base,
+        spec=spec,
+        generation_config=with_eos_token(dict(base.generation_config), _eos_token_id(own_tokenizer)),
+        open_tensors=lambda: merge(base.open_tensors(), adapter, spec, family),
+        open_tokenizer=lambda: own_tokenizer() or base.open_tokenizer(),
+        has_adapter=True,
     )
 
 

@@ -36,12 +36,12 @@ def mtp_names(names: Iterable[str]) -> dict[str, str]:
 def map_tensors(files: Files, select: Selection) -> dict[str, Tensor]:
     """Memory-mapped, so nothing is read until it is used. A shard with none of them is not fetched."""
     with contextlib.ExitStack() as stack:
-        shards = [stack.enter_context(_open(path)) for path in _shards(files, select)]
+        shards = [stack.enter_context(open_safetensors(path)) for path in _shards(files, select)]
         shard_of = {name: shard for shard in shards for name in shard.keys()}
         return {new: shard_of[old].get_tensor(old) for old, new in select(shard_of).items()}
 
 
-def _open(path: Path) -> Any:
+def open_safetensors(path: Path) -> Any:
     try:
         return safe_open(path, framework="pt")
     except SafetensorError as error:

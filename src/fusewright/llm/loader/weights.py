@@ -14,6 +14,7 @@ from torch import Tensor
 from fusewright.llm.loader.checkpoint import LazyQuantized, LazyStack, StateDict
 from fusewright.llm.loader.checks import checked
 from fusewright.llm.loader.experts import stack_experts
+from fusewright.llm.loader.lora import LazyMerged
 from fusewright.llm.models.build import EXPERT_ROLES, Slot, build_model, weight_slots, with_draft_lm_head
 from fusewright.llm.models.family import Family
 from fusewright.llm.models.spec import ModelSpec
@@ -61,6 +62,7 @@ class HostWeights:
             message = f"the config has no use for {len(unused)} of the weights, such as {unused[0]}"
             warnings.warn(message, stacklevel=3)
         packed = [tensor for tensor in self.tensors.values() if isinstance(tensor, LazyQuantized)]
+        self.is_stored_quantized = bool(packed)
         self._may_quantize = all(tensor.format.values == "e4m3" for tensor in packed)
         if packed:
             norm = self.tensors[f"{names['final_norm']}.weight"]  # in a GGUF file it is always float32
@@ -77,6 +79,10 @@ class HostWeights:
             elif slot.role in EXPERT_ROLES and slot.suffix == ".bias":
                 found[name] = found[name].flatten()
         return found
+
+    @property
+    def has_draft_lm_head(self) -> bool:
+        return _DRAFT_LM_HEAD in self.tensors
 
     def needs_float32(self) -> list[Any]:
         """The tensors that 16 bits would spoil."""
@@ -122,8 +128,11 @@ class HostWeights:
                 matrices[name] = _quantized(name, weight, chosen)
         return matrices
 
-    def to_model(self, move: Callable[[Any], Any]) -> Model:
-        """`move` puts one tensor on the device. It shows a progress bar, if there is a terminal."""
+    def to_model(self, move: Callable[[Any], Any], placed: dict[str, Any] | None = None) -> Model:
+        """`move` puts one tensor on the device, and `placed` gains its result by name.
+
+        It shows a progress bar, if there is a terminal.
+        """
         sizes = {name: math.prod(t.shape) for name, t in self.tensors.items()}
         console = Console(stderr=True)
         with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
@@ -131,11 +140,13 @@ class HostWeights:
 
             def source(name: str, shape: tuple[int, ...]) -> Any:
                 moved = move(self.tensors[name])
+                if placed is not None:
+                    placed[name] = moved
                 progress.advance(bar, sizes[name])
                 return moved
 
             model = build_model(self.spec, self._family.names, source)
-            if _DRAFT_LM_HEAD in self.tensors:
+            if self.has_draft_lm_head:
                 return with_draft_lm_head(model, source(_DRAFT_LM_HEAD, model.lm_head.weight.shape))
             return model
 
@@ -145,7 +156,7 @@ def loaded_bytes(weight: Any, dtype: torch.dtype) -> int:
 
 
 def _is_same(head: Any, embedding: Any) -> bool:
-    if isinstance(head, LazyQuantized) or isinstance(embedding, LazyQuantized):
+    if not isinstance(head, Tensor) or not isinstance(embedding, Tensor):
         return head is embedding
     return head.data_ptr() == embedding.data_ptr() or torch.equal(head, embedding.to(head))
 
@@ -163,11 +174,14 @@ def _quantized(name: str, weight: Any, format: str) -> LazyQuantized:
 
 def _chunks(weight: Any, device: torch.device) -> Iterator[Tensor]:
     """Its unquantised rows. Of a layer's experts, only a few are on the device at a time."""
-    if not isinstance(weight, LazyStack):
+    chunks = row_chunks(weight.shape[0], math.prod(weight.shape[1:]), device)
+    if isinstance(weight, LazyStack):
+        for experts in chunks:
+            yield replace(weight, parts=weight.parts[experts]).stack(device, weight.dtype).flatten(0, 1)
+    elif isinstance(weight, LazyMerged):
+        yield from (weight[rows].merge(device, torch.float32) for rows in chunks)
+    else:
         yield weight.widen(device, torch.bfloat16) if isinstance(weight, LazyQuantized) else weight
-        return
-    for experts in row_chunks(len(weight.parts), math.prod(weight.shape[1:]), device):
-        yield replace(weight, parts=weight.parts[experts]).stack(device, weight.dtype).flatten(0, 1)
 
 
 def _split(tensors: dict[str, Any], name: str, parts: dict[str, tuple[int, ...]]) -> None:

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from fusewright.llm.backends.reference import cpu_gemm
 from fusewright.llm.loader import memory
-from fusewright.llm.loader.checkpoint import LazyQuantized, LazyStack
+from fusewright.llm.loader.checkpoint import LazyQuantized, LazyStack, write_to
+from fusewright.llm.loader.lora import LazyMerged
 from fusewright.llm.loader.weights import HostWeights
 from fusewright.llm.models.weights import MLP, ExpertLinear, Layer, Linear, Model, MoE, MTPHead, Weight
 from fusewright.ops.quantized_linear import QuantizedWeight, reference
@@ -114,7 +115,9 @@ class Prepacker:
 
     def _stack(self, *linears: AnyLinear) -> tuple[AnyLinear, ...]:
         weights = [linear.weight for linear in linears]
-        narrows = self._narrows and not any(isinstance(w, Tensor) and w.itemsize > 2 for w in weights)
+        narrows = self._narrows and all(
+            isinstance(w, QuantizedWeight) or w.dtype.itemsize == 2 for w in weights
+        )
         sizes = [weight.shape[0] for weight in weights]
         stacked = cpu_gemm.stack(self._concatenate(weights), sizes, as_float16=narrows)
         return tuple(replace(linear, weight=stacked) for linear in linears)
@@ -127,18 +130,20 @@ class Prepacker:
                 for rows in reference.row_chunks(len(out), in_features, CPU):
                     out[rows] = reference.to_float32(weight.data[rows], in_features, weight.format)
             else:
-                out.copy_(weight.detach())
+                write_to(out, weight)
         return joined
 
     def _table(self, table: Weight) -> Weight:
         """A step reads only a few of its rows, so it keeps its smallest form."""
         if isinstance(table, QuantizedWeight):
             return table
+        if isinstance(table, LazyMerged):
+            return table.merge(CPU, self._dtype)
         return table.detach().to(CPU, table.dtype if self._narrows else self._dtype, copy=True)
 
 
 def _is_unquantised_matrix(weight: Any) -> bool:
-    return isinstance(weight, LazyStack) or (isinstance(weight, Tensor) and weight.ndim == 2)
+    return isinstance(weight, LazyStack | LazyMerged) or (isinstance(weight, Tensor) and weight.ndim == 2)
 
 
 def _with_progress(layers: Iterable[Layer], total: int) -> Iterable[Layer]:

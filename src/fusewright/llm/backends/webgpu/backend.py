@@ -17,8 +17,12 @@ class WebGPUDeviceModel:
     """See `DeviceModel`."""
 
     device: Any = WEBGPU
+    is_shared = False
 
-    def __init__(self, weights: HostWeights, engine: ComputeEngine, dtype: torch.dtype) -> None:
+    def __init__(
+        self, weights: HostWeights, engine: ComputeEngine, dtype: torch.dtype, *, share: bool
+    ) -> None:
+        """Nothing of PyTorch's can be shared."""
         self.model = WebGPUModel(weights, engine, dtype)
         self.weights, self.dtype, self.max_context = self.model.weights, dtype, self.model.max_context
 
@@ -31,6 +35,9 @@ class WebGPUDeviceModel:
 
     def weights_version(self) -> bytes:
         return b""  # the weights are a copy
+
+    def plan_update(self, weights: HostWeights) -> None:
+        """A new model is as cheap: the shaders stay compiled, and every batch records its own plan."""
 
 
 def require_auto(user: str) -> None:

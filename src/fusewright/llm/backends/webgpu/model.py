@@ -7,6 +7,7 @@ import torch
 
 from fusewright.llm.backends.webgpu.kv_cache import ContiguousKV
 from fusewright.llm.loader.checkpoint import LazyQuantized
+from fusewright.llm.loader.lora import LazyMerged
 from fusewright.llm.loader.weights import HostWeights
 from fusewright.llm.models.spec import AttentionSpec, RopeSpec
 from fusewright.llm.models.weights import Attention, GatedDelta, Mixer, ShortConv
@@ -46,6 +47,8 @@ class WebGPUModel:
         return self._cos_sin[key]
 
     def _upload(self, weight: Any) -> Tensor:
+        if isinstance(weight, LazyMerged):
+            weight = weight.merge(weight.base.device, self.dtype)
         if not isinstance(weight, LazyQuantized):
             return self.engine.tensor(weight.detach().to(self.dtype))
         raw = weight.pack(torch.device("cpu")).data.numpy().view("uint8").reshape(-1)
