@@ -1,5 +1,7 @@
 """Teach SmolLM2 to answer in capitals by GRPO, with rollouts from Fusewright's generator. It needs peft.
 
+The reward is the share of capitals, and there is no KL penalty, so nothing keeps the answers sensible.
+
 python examples/grpo.py
 python examples/grpo.py --model my-checkpoint --steps 50 --save adapter
 """

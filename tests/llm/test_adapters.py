@@ -208,7 +208,7 @@ def test_a_folder_or_a_hub_name_finds_its_base_model(saved, tmp_path):
         assert_runs_as(load(REPO, revision="main"), model)
         assert_runs_as(load(base, adapter=REPO), model)
     edit(adapter, base_model_name_or_path=str(tmp_path / "moved"))
-    with pytest.raises(FileNotFoundError, match="base model is missing .* give the model, with adapter="):
+    with pytest.raises(FileNotFoundError, match=r"base model is missing .* give the model, with adapter="):
         load(adapter)
 
 

@@ -17,7 +17,7 @@ from fusewright.llm.api.frontend import MAX_BATCH, EngineConfig, Frontend
 from fusewright.llm.api.generation_config import check_generation_config
 from fusewright.llm.api.llm import LLM
 from fusewright.llm.api.sync import WeightSync
-from fusewright.llm.backends.device import Placer, TorchDeviceModel
+from fusewright.llm.backends.device import DeviceModel, Placer, TorchDeviceModel
 from fusewright.llm.backends.webgpu import backend as webgpu
 from fusewright.llm.loader.checkpoint import Checkpoint
 from fusewright.llm.loader.files import Files
@@ -111,6 +111,7 @@ def load(
     if quantize is not None:
         weights.quantize(quantize)
     place: Placer
+    model: DeviceModel
     if engine is not None:
         stored = torch.float32 if weights.stored_dtype == torch.float64 else weights.stored_dtype
         place = functools.partial(webgpu.WebGPUDeviceModel, engine=engine, dtype=requested_dtype or stored)

@@ -18,9 +18,8 @@ _DORA = ("DoraLinearVariant", "DoraEmbeddingVariant")
 
 def has_adapter(model: nn.Module) -> bool:
     """Raises if one is no LoRA. `peft_config` alone says nothing, since unloading may leave it behind."""
-    if not hasattr(model, "active_peft_config") and not any(
-        "base_layer" in dict(part.named_children()) for part in model.modules()
-    ):
+    has_layers = any("base_layer" in _children(part) for part in model.modules())
+    if not has_layers and not hasattr(model, "active_peft_config"):
         return False
     for config in getattr(model, "peft_config", {}).values():
         require_lora(config.peft_type.value)
@@ -43,33 +42,33 @@ def unwrap(model: nn.Module) -> Any:
 
 def read(model: nn.Module, select: Selection) -> tuple[dict[str, Tensor], Adapter]:
     """The base model's tensors, and what its active adapters change."""
-    from peft.tuners.lora import LoraLayer
-    from peft.tuners.trainable_tokens import TrainableTokensLayer
-    from peft.tuners.tuners_utils import BaseTunerLayer
-    from peft.utils import ModulesToSaveWrapper
-
     state = {WRAPPERS.sub("", k): v for k, v in model.state_dict().items() if not _PEFTS_OWN.search(k)}
     names, adapter = select(state), Adapter()
     module: Any
     for path, module in model.named_modules():
-        if isinstance(module, ModulesToSaveWrapper):
+        if "modules_to_save" in (children := _children(module)):
             for active in () if module.disable_adapters else module.active_adapters:
                 if active in module.modules_to_save:
                     trained = module.modules_to_save[active].state_dict(prefix=f"{path}.")
                     adapter.weights |= {names[k]: v for k, v in trained.items() if k in names}
-        elif isinstance(module, BaseTunerLayer):
+        elif "base_layer" in children:
             weight = f"{WRAPPERS.sub('', path)}.{getattr(module, 'parameter_name', 'weight')}"
             if weight in state and weight not in names:
                 continue  # of a part that is not loaded, such as a vision tower
+            if children.isdisjoint(("lora_A", "trainable_tokens_delta")):
+                raise ValueError(f"only LoRA adapters are merged, and {path} is a {type(module).__name__}")
             name, unmerged = names.get(weight, weight), _unmerged(module, path)
-            if isinstance(module, TrainableTokensLayer):
+            if "trainable_tokens_delta" in children:
                 rows = module.trainable_tokens_delta
                 adapter.rows[name] += [(module.token_indices[k], rows[k]) for k in unmerged if k in rows]
-            elif not isinstance(module, LoraLayer):
-                require_lora(type(module).__module__)
             elif loras := [_lora(module, active) for active in unmerged if active in module.scaling]:
                 adapter.updates[name] += loras
     return {new: state[old] for old, new in names.items()}, adapter
+
+
+def _children(module: nn.Module) -> set[str]:
+    """PEFT's layers are known by these. `hasattr` would see through its wrappers."""
+    return {name for name, _ in module.named_children()}
 
 
 def _unmerged(layer: Any, path: str) -> list[str]:

@@ -50,7 +50,8 @@ def read(
     tensors, adapter = _read_tensors(files), Adapter()
     # By the module's path as it was trained, which the config's patterns match, and then by ours.
     modules: dict[tuple[str, str], dict[str, Tensor]] = defaultdict(dict)
-    originals, copies = {}, {}  # the base model's own weights, and those of `modules_to_save`
+    originals: dict[str, Tensor] = {}  # the base model's own weights
+    copies: dict[str, Tensor] = {}  # those of `modules_to_save`
     for key, name in select(tensors).items():
         if part := _LORA_PART.fullmatch(name):
             modules[key.rpartition(".lora_")[0], part[1]][part[2]] = tensors[key]
