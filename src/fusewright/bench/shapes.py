@@ -143,8 +143,7 @@ def random_model(
         elif name.endswith(("gate_up_proj_bias", "down_proj_bias")):
             std = 0.2
         elif name.endswith("embed_tokens.weight") and _has_untied_experts(model.config):
-            # Random layers make all tokens alike, and then a few experts get them all.
-            std = max(std, model.config.num_hidden_layers / 4)
+            std = spreading_embedding_std(model.config)
         parameter.data.normal_(mean, std, generator=generator)
         if name.endswith("q_norm.weight") and family == "gemma4_text":  # whose scores have no other scale
             parameter.data *= len(parameter) ** -0.5
@@ -156,6 +155,11 @@ def random_model(
         elif name.endswith("expert_bias"):
             buffer.normal_(0.0, 0.05, generator=generator)
     return model.eval()
+
+
+def spreading_embedding_std(config: Any) -> float:
+    """Beside a smaller embedding, random layers make all tokens alike, and a few experts get them all."""
+    return max(config.hidden_size**-0.5, config.num_hidden_layers / 4)
 
 
 def _has_untied_experts(config: Any) -> bool:

@@ -16,11 +16,13 @@ import transformers
 
 from fusewright.bench.calls import Call, median
 from fusewright.bench.decode import Bench
+from fusewright.bench.vllm_worker import Recipe
 from fusewright.llm.backends.torch_runner import MAX_BATCH
 from fusewright.llm.loader.files import Files
 
 VARIABLE = "FUSEWRIGHT_VLLM_PYTHON"
 CACHE_BYTES = 24 * 2**30  # more than any case needs
+MOE_CACHE_BYTES = 2 * 2**30  # beside weights that nearly fill the GPU
 
 Cases = Mapping[str, Sequence[Call]]
 T = TypeVar("T")
@@ -29,6 +31,7 @@ T = TypeVar("T")
 class Timings(NamedTuple):
     version: str
     seconds: dict[str, float]  # by case
+    answers: dict[str, list[list[int]]]  # to each case's last call
 
     def rivals(self, case: str) -> dict[str, float]:
         return {"vLLM": self.seconds[case]} if self.seconds else {}
@@ -38,7 +41,7 @@ class Timings(NamedTuple):
         return f"vLLM {self.version}" if self.seconds else ""
 
 
-NO_TIMINGS = Timings("", {})
+NO_TIMINGS = Timings("", {}, {})
 
 
 class Rates(NamedTuple):
@@ -50,6 +53,10 @@ def measure(bench: Bench, cases: Cases) -> Timings:
     if not bench.baselines or bench.device.type != "cuda":
         return NO_TIMINGS
     return _if_installed(time_cases, bench.name, bench.model, cases) or NO_TIMINGS
+
+
+def measure_drawn(name: str, model: Any, cases: Cases, weights: Recipe) -> Timings:
+    return _if_installed(time_cases, name, model, cases, weights) or NO_TIMINGS
 
 
 def measure_answers(source: str, dtype: torch.dtype, cases: Cases, speculation: Any) -> Rates | None:
@@ -66,18 +73,18 @@ def _if_installed(run: Callable[..., T], *arguments: Any) -> T | None:
         return None
 
 
-def time_cases(python: str, name: str, model: Any, cases: Cases) -> Timings:
-    """On vLLM's own random weights of the model's shape."""
+def time_cases(python: str, name: str, model: Any, cases: Cases, weights: Recipe | None = None) -> Timings:
+    """On random weights of the model's shape: vLLM's own, or those of a recipe."""
     config, engine = _config(model)
+    engine["load_format"] = "dummy"
+    if getattr(model.config, "num_experts", 0):
+        engine["kv_cache_memory_bytes"] = MOE_CACHE_BYTES
     with tempfile.TemporaryDirectory() as path:
         (Path(path) / name).mkdir()
         (Path(path) / name / "config.json").write_text(json.dumps(config))
-        version, timed = _run(
-            python, Path(path) / name, model.dtype, engine | {"load_format": "dummy"}, cases
-        )
-    return Timings(
-        version, {label: median([seconds for seconds, _ in each]) for label, each in timed.items()}
-    )
+        version, timed = _run(python, Path(path) / name, model.dtype, engine, cases, weights)
+    seconds = {label: median([elapsed for elapsed, _ in each]) for label, each in timed.items()}
+    return Timings(version, seconds, {label: each[-1][1] for label, each in timed.items()})
 
 
 def time_answers(python: str, source: str, dtype: torch.dtype, cases: Cases, speculation: Any) -> Rates:
@@ -86,25 +93,36 @@ def time_answers(python: str, source: str, dtype: torch.dtype, cases: Cases, spe
     engine = {"speculative_config": speculation, "enable_prefix_caching": False}
     cases = {label: [calls[0], *calls] for label, calls in cases.items()}
     version, timed = _run(python, folder, dtype, engine, cases)
-    totals = {label: map(sum, zip(*each[1:], strict=True)) for label, each in timed.items()}
-    return Rates(version, {label: tokens / seconds for label, (seconds, tokens) in totals.items()})
+
+    def rate(calls: list[Any]) -> float:
+        tokens = sum(len(answer) for _, answers in calls for answer in answers)
+        return tokens / sum(seconds for seconds, _ in calls)
+
+    return Rates(version, {label: rate(each[1:]) for label, each in timed.items()})
 
 
 def _run(
-    python: str, model: Path, dtype: torch.dtype, engine: dict[str, Any], cases: Cases
+    python: str,
+    model: Path,
+    dtype: torch.dtype,
+    engine: dict[str, Any],
+    cases: Cases,
+    weights: Recipe | None = None,
 ) -> tuple[str, dict[str, list[Any]]]:
-    """vLLM's version, and the seconds and tokens of each call."""
+    """vLLM's version, and the seconds and answers of each call."""
     calls = [call for case in cases.values() for call in case]
     longest = max(len(p) + n for call in calls for p, n in zip(call.prompts, call.new_tokens, strict=True))
-    engine = engine | {
+    engine = {
+        "kv_cache_memory_bytes": CACHE_BYTES,
+        **engine,
         "model": "model",  # a relative path, because it is part of the key of vLLM's compilation cache
         "dtype": str(dtype).removeprefix("torch."),
         "max_num_seqs": min(max(len(call.prompts) for call in calls), MAX_BATCH),
         "max_model_len": longest,
-        "kv_cache_memory_bytes": CACHE_BYTES,
     }
     job = {
         "engine": engine,
+        "weights": weights,
         "cases": {label: [call._asdict() for call in case] for label, case in cases.items()},
     }
     torch.cuda.empty_cache()

@@ -1,12 +1,13 @@
 """Times vLLM's offline engine: `python vllm_worker.py`. Its interpreter needs no Fusewright.
 
-calls.json, in the working directory, has the engine's arguments and each case's calls. The seconds that each
-call takes, and the tokens that it gives, are written to seconds.json.
+calls.json, in the working directory, has the engine's arguments, each case's calls, and perhaps a recipe for
+the weights. The seconds that each call takes, and the tokens that it gives, are written to seconds.json.
 """
 
 import json
 import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,27 @@ STAY_LOCAL = {
     "NCCL_IB_DISABLE": "1",
 }
 
+Recipe = dict[str, tuple[list[int], float, float]]  # each weight's shape, mean and standard deviation
+
+
+def draw_weights(recipe: Recipe, dtype: Any, device: Any) -> Iterator[tuple[str, Any]]:
+    """The same in each process that draws them on the same GPU, so no file has to carry them across."""
+    import torch
+
+    generator = torch.Generator(device).manual_seed(0)
+    for name, (shape, mean, std) in recipe.items():
+        yield name, torch.empty(shape, dtype=dtype, device=device).normal_(mean, std, generator=generator)
+
+
+def _replace_dummy_weights(recipe: Recipe) -> None:
+    """vLLM's own are all within ±0.001, and are the same in every layer."""
+    from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+
+    def load_weights(_: Any, model: Any, config: Any) -> None:
+        model.load_weights(draw_weights(recipe, config.dtype, next(model.parameters()).device))
+
+    DummyModelLoader.load_weights = load_weights
+
 
 def _rendezvous_through_a_file(folder: Path) -> None:
     from vllm.v1.executor import uniproc_executor
@@ -30,14 +52,13 @@ def _rendezvous_through_a_file(folder: Path) -> None:
     uniproc_executor.get_distributed_init_method = lambda *_: (folder / "rendezvous").as_uri()
 
 
-def main(folder: Path) -> None:
+def main(folder: Path, job: dict[str, Any]) -> None:
     import vllm
 
-    job = json.loads((folder / "calls.json").read_bytes())
     # With a fixed KV cache, the utilisation only says how much of the GPU must be free at the start.
     llm = vllm.LLM(skip_tokenizer_init=True, gpu_memory_utilization=0.05, **job["engine"])
 
-    def time_call(call: dict[str, Any]) -> tuple[float, int]:
+    def time_call(call: dict[str, Any]) -> tuple[float, list[list[int]]]:
         prompts = [{"prompt_token_ids": prompt} for prompt in call["prompts"]]
         common = {"temperature": 0, "ignore_eos": True, "detokenize": False, "logprobs": call["logprobs"]}
         common["stop_token_ids"] = call["end_tokens"]
@@ -45,10 +66,10 @@ def main(folder: Path) -> None:
         start = time.perf_counter()
         outputs = llm.generate(prompts, params, use_tqdm=False)
         elapsed = time.perf_counter() - start
-        lengths = [len(output.outputs[0].token_ids) for output in outputs]
-        if lengths != call["new_tokens"] and not call["end_tokens"]:
+        answers = [list(output.outputs[0].token_ids) for output in outputs]
+        if list(map(len, answers)) != call["new_tokens"] and not call["end_tokens"]:
             raise RuntimeError("vLLM generated another number of tokens")
-        return elapsed, sum(lengths)
+        return elapsed, answers
 
     timed = {label: list(map(time_call, calls)) for label, calls in job["cases"].items()}
     (folder / "seconds.json").write_text(json.dumps({"version": vllm.__version__, "cases": timed}))
@@ -58,5 +79,8 @@ def main(folder: Path) -> None:
 if __name__ in ("__main__", "__mp_main__"):  # the second is the engine's own process
     os.environ.update(STAY_LOCAL, VLLM_WORKER_MULTIPROC_METHOD="spawn")
     _rendezvous_through_a_file(Path.cwd())
+    job = json.loads(Path("calls.json").read_bytes())
+    if job["weights"]:
+        _replace_dummy_weights(job["weights"])
 if __name__ == "__main__":
-    main(Path.cwd())
+    main(Path.cwd(), job)
