@@ -16,7 +16,7 @@ from models import shallow
 from triton.backends.compiler import GPUTarget
 
 import fusewright as fw
-from fusewright.bench.shapes import SHAPES
+from fusewright.bench.shapes import MOE_SHAPES, SHAPES
 from fusewright.ops import specs
 from fusewright.runtime import backend, launch, target
 from fusewright.runtime.spec import Random
@@ -62,6 +62,7 @@ def meta_model(settings, dtype, quantize=None, has_mtp=False):
     import transformers
 
     from fusewright.llm.backends.device import TorchDeviceModel
+    from fusewright.llm.loader.checkpoint import LazyStack
     from fusewright.llm.loader.weights import HostWeights
     from fusewright.llm.models.build import weight_slots
     from fusewright.llm.models.registry import family_of
@@ -75,7 +76,13 @@ def meta_model(settings, dtype, quantize=None, has_mtp=False):
     weights = HostWeights(
         spec, family, {name: torch.zeros(()).expand(slot.shape) for name, slot in slots.items()}
     )
-    weights.tensors = {name: tensor.to("meta") for name, tensor in weights.tensors.items()}
+    for name, weight in weights.tensors.items():
+        tensor = torch.empty(weight.shape, device="meta")
+        weights.tensors[name] = (
+            LazyStack(tensor, dtype)
+            if slots[name].role.startswith("experts") and tensor.ndim == 3
+            else tensor
+        )
     if quantize:
         weights.quantize(quantize)
     return TorchDeviceModel(weights, torch.device("meta"), dtype, share=False).new_runner(
@@ -114,6 +121,18 @@ def run_decode(runner, rows, has_long_row=False, kind="decode"):
     runner._graph(rows, has_long_row, kind).run()
 
 
+def run_experts(runner, *row_counts):
+    """Those of one layer, without the rest of a step."""
+    from fusewright.llm.backends.cuda.experts import ExpertsPlanner
+
+    moe = runner.model.layers[0].mlp
+    for rows in row_counts:
+        x = torch.empty(rows, runner.model.spec.hidden_size, dtype=runner.dtype, device="meta")
+        experts = ExpertsPlanner(with_shared=True).plan(x, moe)
+        experts.route(x, norm := moe.norm if experts.fuses_norms else None)
+        experts.mix(x, norm, x, x)
+
+
 def run_every_kernel(qwen):
     """Once, in bfloat16, on a real size."""
     from fusewright.ops.linear_gelu.kernels import plan_after_cublas
@@ -141,6 +160,10 @@ def run_every_kernel(qwen):
             run_decode(model, 8, kind="verify_one")
     for kind in ("decode", "draft"):
         run_decode(meta_model(SHAPES["qwen3.5-0.8b"], torch.bfloat16, has_mtp=True), 1, kind=kind)
+    for rows in (1, 8):
+        run_op(specs()["moe"], (rows, *specs()["moe"].workloads[0].shape[1:]), torch.bfloat16)
+    for name in ("qwen3.6-35b-a3b", "gpt-oss-20b"):
+        run_experts(meta_model(MOE_SHAPES[name], torch.bfloat16, "int4" if "qwen" in name else None), 1, 512)
     run_attention(128, torch.bfloat16)  # whose keys sum over whole groups
     run_attention(128, torch.bfloat16, cu_seqlens=torch.empty(9, dtype=torch.int32, device="meta"))
 
@@ -187,6 +210,12 @@ def run_every_variant(limits):
             run_decode(model, rows)
         run_decode(model, 16, kind="verify_one")
         run_decode(model, 64, kind="verify_many")
+    for name, dtype, format in itertools.product(MOE_SHAPES, (torch.bfloat16, torch.float32), (None, "int4")):
+        run_experts(model := meta_model(MOE_SHAPES[name], dtype, format), 1, 8, 256, 8192)
+        if name == "gpt-oss-20b" and format is None:  # for its sinks
+            run_prefill(model, 100)
+            run_decode(model, 1)
+            run_decode(model, 8, kind="verify_one")
     widest = meta_model({**SHAPES["qwen3-0.6b"], "head_dim": 256}, torch.float16)
     for model in (widest, meta_model(SHAPES["smollm2-135m"], torch.float32)):
         run_prefill(model, 100)

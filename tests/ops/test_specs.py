@@ -80,6 +80,7 @@ def random_shape(spec, draw):
     most |= {"frequencies": 70, "width": 128, "outputs": 5} if "depth" in spec.dims else {}
     most |= {"tokens": 20} if {"streams", "heads"} & set(spec.dims) else {}
     most |= {"tokens": 70} if "k_dim" in spec.dims else {}
+    most |= {"rows": 40, "experts": 9} if "experts" in spec.dims else {}
     most |= {"k_heads": 2, "v_heads": 2, "k_dim": 128, "v_dim": 128, "taps": 8}
     sizes = {dim: round(most.get(dim, 300) ** draw.random()) for dim in spec.dims}
     for dim in {"keys", "classes", "width", "streams"} & set(sizes):
@@ -91,6 +92,7 @@ def random_shape(spec, draw):
         "rotated": lambda: 2 * draw.randint(1, sizes["channels"]),
         "k": lambda: draw.randint(1, sizes["width"]),
         "bits": lambda: draw.choice([4, 8]),
+        "chosen": lambda: draw.randint(1, sizes["experts"]),
     }
     return tuple(derived[dim]() if dim in derived else sizes[dim] for dim in spec.dims)
 

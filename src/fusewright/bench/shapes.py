@@ -114,6 +114,14 @@ TINY = {
     "tiny-gemma4": shape("gemma4_text", 40, 72, 2, 2, 1, 101, **_TINY_GEMMA4),
     "tiny-lfm2": shape("lfm2", 48, 72, 2, 2, 1, 101, **_LFM2_1B | {"full_attn_idxs": [1]}),
 }
+# Every token takes every expert, so that no near tie in a router can fail a check.
+_TINY_GPT_OSS = {
+    "head_dim": 16,
+    "num_local_experts": 2,
+    "num_experts_per_tok": 2,
+    "experts_implementation": "eager",
+}
+TINY_MOE = {"tiny-gpt-oss": shape("gpt_oss", 40, 24, 1, 2, 1, 101, **_GPT_OSS_20B | _TINY_GPT_OSS)}
 
 
 def initial_model(settings: dict[str, Any], dtype: torch.dtype, device: torch.device | str) -> Any:

@@ -100,9 +100,9 @@ def _check_webgpu(args: argparse.Namespace, engine: ComputeEngine) -> list[Any]:
 
 
 def _decode_jobs(shape: str | None, dtype: torch.dtype, device: torch.device | str) -> list[Job]:
-    from fusewright.bench.shapes import TINY, parse_shape  # imports transformers
+    from fusewright.bench.shapes import TINY, TINY_MOE, parse_shape  # imports transformers
 
-    models = [parse_shape(shape)] if shape else TINY.items()
+    models = [parse_shape(shape)] if shape else (TINY if device == WEBGPU else TINY | TINY_MOE).items()
     return [
         Job(f"decode {name}", partial(check_decode, name, settings, dtype, device))
         for name, settings in models

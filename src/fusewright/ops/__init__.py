@@ -14,6 +14,7 @@ from fusewright.ops.linear_cross_entropy import linear_cross_entropy
 from fusewright.ops.linear_gelu import linear_gelu
 from fusewright.ops.mhc_post import mhc_post
 from fusewright.ops.mhc_pre import mhc_pre
+from fusewright.ops.moe import moe
 from fusewright.ops.qkv_projection import qkv_projection
 from fusewright.ops.quantized_linear import QuantizedWeight, dequantize, quantize, quantized_linear
 from fusewright.ops.rms_norm import rms_norm
@@ -41,6 +42,7 @@ __all__ = [
     "linear_gelu",
     "mhc_post",
     "mhc_pre",
+    "moe",
     "qkv_projection",
     "quantize",
     "quantized_linear",

@@ -121,11 +121,6 @@ def load(
     else:
         chosen = requested_dtype or _auto_dtype(weights.stored_dtype, target, checkpoint.family)
         if uses_kernels("load", target, chosen):
-            if checkpoint.spec.moe_layers:
-                raise ValueError(
-                    "load: the Triton kernels do not run mixtures of experts; load and generate under"
-                    " fusewright.backend('reference')"
-                )
             if chosen.itemsize == 2:
                 weights.add_draft_lm_head()
         elif device == "auto" and requested_backend() == "auto":

@@ -35,7 +35,7 @@ class MTPDrafter:
         assert model.mtp is not None
         head = model.mtp.model
         shared = model.lm_head.weight.nbytes if head.lm_head is model.lm_head else 0
-        self.cost = (head.nbytes + shared) / (model.nbytes - head.nbytes)
+        self.cost = (head.active_bytes(1) + shared) / model.active_bytes(1)
 
     def new_state(self) -> TrackRecord:
         return TrackRecord()

@@ -4,7 +4,8 @@ from typing import Any
 
 from fusewright.llm.models.dense import size
 from fusewright.llm.models.hparams import HParams
-from fusewright.llm.models.spec import MAX_EXPERTS, MAX_TOP_K, MoESpec
+from fusewright.llm.models.spec import MoESpec
+from fusewright.ops.moe import MAX_EXPERTS, MAX_TOP_K
 
 # No checkpoint has the experts under these names: `loader/experts.py` derives the real ones from them.
 HF_NAMES = {

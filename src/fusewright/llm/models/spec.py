@@ -11,8 +11,6 @@ MAX_LAYERS = 4096
 MAX_HEAD_DIM = 512
 MAX_DELTA_HEAD_DIM = 128  # one program holds a head's whole state
 MAX_CONV_WIDTH = 8
-MAX_EXPERTS = 1024  # one program ranks them all
-MAX_TOP_K = 32
 MAX_POSITIONS = 2**24  # float32 holds every position up to here
 
 Activation = Literal["silu", "gelu_tanh"]
@@ -144,7 +142,7 @@ class MoESpec:
 
     @property
     def routing(self) -> Routing:
-        return Routing(self.top_k, self.scoring, self.renormalize, self.routed_scale)
+        return Routing(self.top_k, self.scoring, self.renormalize, self.routed_scale, self.router_scale)
 
 
 @dataclass(frozen=True)

@@ -147,6 +147,16 @@ class MoE:
     def linears(self) -> tuple[Linear, ...]:
         return self.gate, self.up, self.down, *(self.shared.linears if self.shared else ())
 
+    @property
+    def expert_bytes(self) -> int:
+        """Of all the routed experts. On a CPU a weight may be a list of matrices, which gate and up share."""
+        return sum(
+            sum(matrix.nbytes for matrix in linear.weight)
+            if isinstance(linear.weight, list)
+            else self.spec.num_experts * linear.out_features * linear.weight.data[0].nbytes
+            for linear in {id(linear.weight): linear for linear in (self.gate, self.up, self.down)}.values()
+        )
+
 
 @dataclass(frozen=True)
 class PerLayerMLP:
@@ -189,6 +199,12 @@ class Model:
     lm_head: Linear
     nbytes: int  # with any MTP head
     mtp: "MTPHead | None" = None
+
+    def active_bytes(self, num_tokens: int) -> float:
+        """What a step of so many tokens reads, if they choose their experts independently."""
+        mixtures = (layer.mlp for layer in self.layers if isinstance(layer.mlp, MoE))
+        unread = sum(m.expert_bytes * (1 - m.spec.top_k / m.spec.num_experts) ** num_tokens for m in mixtures)
+        return self.nbytes - unread - (0 if self.mtp is None else self.mtp.model.nbytes)
 
 
 @dataclass(frozen=True)

@@ -34,10 +34,15 @@ def activate(x: Block, ACTIVATION: Constants) -> Block:
 
 
 @triton.jit
-def glu(gate: Block, up: Block, NAME: tl.constexpr) -> Block:
-    """SwiGLU or GeGLU, to float32 accuracy."""
+def glu(
+    gate: Block, up: Block, NAME: tl.constexpr, LIMIT: tl.constexpr = 0, ALPHA: tl.constexpr = 1
+) -> Block:
+    """SwiGLU or GeGLU, to float32 accuracy. With a LIMIT it is gpt-oss's clamped SwiGLU."""
+    if LIMIT != 0:  # by comparisons, which keep a NaN
+        gate = tl.where(gate > LIMIT, LIMIT, gate)
+        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1
     u, _ = _tanh_argument(gate, NAME)
-    return gate * tl.sigmoid(gate if NAME == "silu" else 2 * u) * up
+    return gate * tl.sigmoid(gate * ALPHA if NAME == "silu" else 2 * u) * up
 
 
 @triton.jit

@@ -63,6 +63,8 @@ class Fusion(NamedTuple):
     eps: float = 0.0
     norm_offset: float = 0.0  # added to the norm's weight
     activation: str = "silu"
+    limit: float = 0.0  # see `glu`
+    alpha: float = 1.0
 
 
 NO_FUSION = Fusion()

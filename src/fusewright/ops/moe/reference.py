@@ -14,7 +14,8 @@ class Routing(NamedTuple):
     top_k: int
     scoring: str = "softmax"  # or "sigmoid"
     normalize: bool = True  # the chosen experts' scores are divided by their sum
-    scale: float = 1.0
+    scale: float = 1.0  # of the weights
+    logit_scale: float = 1.0
 
 
 def route(
@@ -27,7 +28,7 @@ def route(
 
     `selection_bias` is added to the scores only to choose. `expert_scales` multiply the final weights.
     """
-    logits = upcast(logits)
+    logits = upcast(logits) * routing.logit_scale
     scores = logits.softmax(-1) if routing.scoring == "softmax" else logits.sigmoid()
     merits = logits if selection_bias is None else scores + selection_bias
     ids = merits.argsort(dim=-1, descending=True, stable=True)[:, : routing.top_k]
@@ -53,6 +54,8 @@ def moe(
     def expert(index: int, rows: Tensor) -> Tensor:
         return F.linear(F.silu(F.linear(rows, w_gate[index])) * F.linear(rows, w_up[index]), w_down[index])
 
+    if x.is_meta:  # which has no values to route by
+        return torch.empty_like(x)
     rows = x.reshape(-1, x.shape[-1])
     ids, weights = route(F.linear(upcast(rows), upcast(w_router)), Routing(top_k, normalize=normalize))
     return mix(rows, ids, weights, expert).to(x.dtype).view(x.shape)

@@ -154,4 +154,6 @@ def finish(sums: tl.tuple, biases: tl.tuple, FUSION: Constants, K: tl.constexpr,
         ys = unbind4(totals) if len(flat) == 4 else tl.split(totals)
         rstd = tl.rsqrt(ys[len(biases)] / K + FUSION.eps) if len(sums) > len(biases) else 1.0
         y = ys[0] * rstd + biases[0]
-        return glu(y, ys[1] * rstd + biases[1], FUSION.activation) if len(biases) == 2 else y
+        if len(biases) == 2:
+            y = glu(y, ys[1] * rstd + biases[1], FUSION.activation, FUSION.limit, FUSION.alpha)
+        return y

@@ -216,5 +216,5 @@ def project(
     rstd = 1.0 if norm_weight is None else tl.rsqrt(_reduce_lanes(squares, TILE) / K + FUSION.eps)
     y += _reduce_lanes(acc, TILE) * rstd
     if len(weights) == 2:
-        y = glu(y, y_up + _reduce_lanes(acc_up, TILE) * rstd, FUSION.activation)
+        y = glu(y, y_up + _reduce_lanes(acc_up, TILE) * rstd, FUSION.activation, FUSION.limit, FUSION.alpha)
     tl.store(out + m * N + n, y, mask=n < N)

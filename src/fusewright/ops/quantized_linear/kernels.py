@@ -88,6 +88,11 @@ def fuses_norm(x: Tensor, formats: Sequence[Format | None]) -> bool:
     return x.dtype == torch.bfloat16 or method(x, formats) == "gemv"
 
 
+def block_registers(layouts: Sequence[Layout]) -> int:
+    """The most that a block takes beside its entry: one for each bit of a code, and one for a super-block."""
+    return max((layout.bits or 32) + (layout.nested > 0) for layout in layouts)
+
+
 def launcher(
     x: Tensor,
     out_features: Sequence[int],
@@ -109,8 +114,7 @@ def launcher(
     ):
         name = "skinny_gemm"  # which has less left to do after its wait
     module: Any = {"gemv": gemv, "mma_gemv": mma_gemv, "skinny_gemm": skinny_gemm}[name]
-    # A block takes a register for each bit of a code, one for its entry, and one more for a super-block.
-    max_bits = max((layout.bits or 32) + (layout.nested > 0) for layout in layouts)
+    max_bits = block_registers(layouts)
     tile = module.config(M, sum(out_features), K, num_weights, max_bits, target)
     num_tiles = sum(cdiv(N, tile.block_n) for N in out_features)
     return Launch(

@@ -18,11 +18,9 @@ from torch import Tensor
 from fusewright.llm.models.weights import MLP, Linear
 from fusewright.ops.common.activations import glu
 from fusewright.ops.quantized_linear import QuantizedWeight
-from fusewright.ops.quantized_linear.blocks import dequantize8, dequantize_pairs, load_codes, load_entries
 from fusewright.ops.quantized_linear.format import DENSE, Layout
-from fusewright.ops.quantized_linear.packed import halves
+from fusewright.ops.quantized_linear.tiles import load_rows, load_weight, select_pointer
 from fusewright.runtime.language import (
-    Block,
     Constants,
     Pointer,
     Scalar,
@@ -140,8 +138,8 @@ def batched_gemm_kernel(
         start += tl.cdiv(out_features[i - 1], TILE.block_n)
         is_past = tl.program_id(1) >= start
         if biases[0] is not None:
-            bias = _select_pointer(is_past, biases[i], bias)
-        w, out = _select_pointer(is_past, weights[i], w), _select_pointer(is_past, outs[i], out)
+            bias = select_pointer(is_past, biases[i], bias)
+        w, out = select_pointer(is_past, weights[i], w), select_pointer(is_past, outs[i], out)
         N, pid_n = tl.where(is_past, out_features[i], N), tl.where(is_past, tl.program_id(1) - start, pid_n)
 
     m, n = block_indices(tl.program_id(0), TILE.block_m), block_indices(pid_n, TILE.block_n)
@@ -151,10 +149,10 @@ def batched_gemm_kernel(
     acc_up = acc
     first, last = split * NUM_STEPS // split_k, (split + 1) * NUM_STEPS // split_k
     for step in tl.range(first, last, num_stages=TILE.num_stages):
-        x_tile = _load_dense(x, tl.program_id(0), M, step, K, TILE.block_m, TILE.block_k)
-        w_tile = _load_weight(w, pid_n, N, step, K, LAYOUT, x_tile.dtype, TILE)
+        x_tile = load_rows(x, tl.minimum(m, M - 1), step, K, TILE.block_k)
+        w_tile = load_weight(w, pid_n, N, step, K, LAYOUT, x_tile.dtype, TILE)
         if GATED:
-            up_tile = _load_weight(weights[1], pid_n, N, step, K, UP_LAYOUT, x_tile.dtype, TILE)
+            up_tile = load_weight(weights[1], pid_n, N, step, K, UP_LAYOUT, x_tile.dtype, TILE)
         acc = dot(x_tile, w_tile.T, acc) if X_FIRST else dot(w_tile, x_tile.T, acc)
         if GATED:
             acc_up = dot(x_tile, up_tile.T, acc_up) if X_FIRST else dot(up_tile, x_tile.T, acc_up)
@@ -169,50 +167,3 @@ def batched_gemm_kernel(
         acc = glu(acc, acc_up, ACTIVATION)
     offsets = (m[None, :] * split_k + split) * N + n[:, None]
     tl.store(out + offsets, acc, mask=(m < M)[None, :] & (n < N)[:, None])
-
-
-@triton.jit
-def _select_pointer(condition: Scalar, a: Pointer, b: Pointer) -> Pointer:
-    """As integers, because AMD's back end cannot merge pointers. Both must be 16-byte aligned."""
-    return tl.multiple_of(tl.where(condition, a.to(tl.int64), b.to(tl.int64)).to(a.dtype), 16)
-
-
-@triton.jit
-def _load_dense(
-    matrix: Pointer, block: Scalar, rows: Scalar, step: Scalar, K: tl.constexpr, BLOCK: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-) -> Block:  # fmt: skip
-    """Rereading the last row is cheaper than masking every load."""
-    k = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
-    pointers = matrix + tl.minimum(block_indices(block, BLOCK), rows - 1)[:, None] * K + k
-    return tl.load(pointers) if K // BLOCK_K * BLOCK_K == K else tl.load(pointers, mask=k < K, other=0.0)
-
-
-@triton.jit
-def _load_weight(
-    w: Pointer,
-    block: Scalar,
-    N: Scalar,
-    step: Scalar,
-    K: tl.constexpr,
-    LAYOUT: Constants,
-    DTYPE: tl.constexpr,
-    TILE: Constants,
-) -> Block:
-    """`[block_n, block_k]`. Past K a quantised tile repeats finite values, which meet the zeros of x."""
-    if LAYOUT.bits == 0:
-        return _load_dense(w, block, N, step, K, TILE.block_n, TILE.block_k)
-    else:
-        PER_ROW: tl.constexpr = TILE.block_k // 32
-        thread = tl.arange(0, TILE.block_n * PER_ROW)
-        rows = tl.minimum(block.to(tl.int64) * TILE.block_n + thread // PER_ROW, N - 1)
-        blocks = tl.minimum(thread % PER_ROW + step * PER_ROW, (K - 1) // 32)
-        words = load_codes(w, rows, blocks, LAYOUT) + load_entries(w, rows, blocks, LAYOUT, True)
-        if DTYPE == tl.float32:
-            even = tl.join(dequantize8(words, 0, LAYOUT), dequantize8(words, 2, LAYOUT))
-            odd = tl.join(dequantize8(words, 1, LAYOUT), dequantize8(words, 3, LAYOUT))
-            tile = tl.join(even, odd).permute(0, 2, 3, 1)
-        else:
-            low, high = dequantize_pairs(words, 0, LAYOUT, DTYPE), dequantize_pairs(words, 1, LAYOUT, DTYPE)
-            tile = halves(tl.join(low, high).permute(0, 2, 1), DTYPE)
-        return tile.reshape(TILE.block_n, TILE.block_k)

@@ -12,6 +12,7 @@ from fusewright.llm.backends.cuda import (
     embedding,
     mtp,
     projections,
+    row_table,
     sampler,
 )
 from fusewright.llm.backends.cuda.buffers import Buffers
@@ -42,7 +43,9 @@ class DecodeSteps:
         self.rows, self.runner, self.buffers, self.has_long_row = rows, rows.runner, buffers, has_long_row
         self.target = target_of(self.runner.device)
         self.use_pdl = self.target.supports_pdl
-        self.projections = projections.for_decode(self.model, buffers, self.target)
+        self.projections = projections.for_decode(
+            self.model, buffers, self.target, rows.table[:, row_table.POSITION.value]
+        )
 
     def plan(self, ring: Tensor) -> tuple[list[DeferredLaunch], list[DeferredLaunch]]:
         """The launches up to the logits, and the rest. None of them has run."""
@@ -158,7 +161,7 @@ class DecodeSteps:
             **common,
             **options,
         )
-        inputs = (q, k, v, attention.q_norm, attention.k_norm, self._cos_sin(spec.rope))
+        inputs = (q, k, v, attention.q_norm, attention.k_norm, attention.sinks, self._cos_sin(spec.rope))
         attend(*inputs, self.rows.table, partial_out, partial_lse, *mlp_weights)
         if partial_lse is not None:
             block_d = 16 if is_small else config.block_d

@@ -16,6 +16,7 @@ after RoPE, and the softmax weights to the cache's dtype for their matmul. Score
 partial results stay float32.
 """
 
+import math
 from typing import NamedTuple
 
 import triton
@@ -41,6 +42,7 @@ from fusewright.runtime.layout import clamp, mma_size, next_power_of_2
 from fusewright.runtime.target import Target
 
 EMPTY_MAX = tl.constexpr(-1e30)  # the running maximum before any key; -inf would give inf - inf
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 MAX_SMALL_BATCH = 16  # rows that are bound by latency, and take every split that fills the GPU
 LONG_SPLITS = 16  # of a batch that has a long row
@@ -111,8 +113,8 @@ def long_row_length(rows: int, num_kv_heads: int, target: Target) -> int | None:
 
 @triton.jit(do_not_specialize=["row_stride", "page_group", "layer_offset", "window"])
 def decode_attention_kernel(
-    q: Pointer, k: Pointer, v: Pointer, q_norm: Pointer, k_norm: Pointer, cos_sin: Pointer, table: Pointer,
-    out: Pointer, partial_lse: Pointer, w_gate: Pointer, w_up: Pointer, row_stride: Scalar,
+    q: Pointer, k: Pointer, v: Pointer, q_norm: Pointer, k_norm: Pointer, sinks: Pointer, cos_sin: Pointer,
+    table: Pointer, out: Pointer, partial_lse: Pointer, w_gate: Pointer, w_up: Pointer, row_stride: Scalar,
     page_group: Scalar, layer_offset: Scalar, window: Scalar, scale: Scalar, C: Constants,
     HEADS: Constants, PREFETCH: Constants,
 ) -> None:  # fmt: skip
@@ -151,6 +153,7 @@ def decode_attention_kernel(
     g = tl.arange(0, C.block_g)[:, None]
     d = tl.arange(0, C.block_d)[None, :].broadcast_to(C.block_g, C.block_d)
     q_weight, k_weight = load_norm_weight(q_norm, d, C, HEADS), load_norm_weight(k_norm, d, C, HEADS)
+    sink = load_sinks(sinks, kv_head, split == 0, C)
     scale *= query_growth(position, HEADS)
 
     pdl_wait(C.use_pdl)
@@ -179,7 +182,7 @@ def decode_attention_kernel(
         visible = tile + tl.arange(0, C.block_n)[None, :] < position
         state = online_softmax_update(state, queries, k_tile, v_tile, visible, scale)
 
-    row_max, row_sum, acc = state
+    row_max, row_sum, acc = add_sink(state, sink)
     slot, mask = heads * num_splits + split, mask_d & (g < C.group)
     acc /= row_sum[:, None]
     if partial_lse is None:
@@ -223,6 +226,28 @@ def online_softmax_update(
     new_max = tl.maximum(row_max, tl.max(scores, 1))
     alpha, p = tl.exp2(row_max - new_max), tl.exp2(scores - new_max[:, None])
     return new_max, row_sum * alpha + tl.sum(p, 1), dot(p.to(v.dtype), v, acc * alpha[:, None])
+
+
+@triton.jit
+def load_sinks(sinks: Pointer, kv_head: Scalar, is_due: Scalar, C: Constants) -> tl.tuple:
+    """For `add_sink`, those of a tile's query heads. Only one split may count them."""
+    if sinks is None:
+        return ()
+    else:
+        heads = kv_head * C.group + tl.arange(0, C.block_g) % C.group
+        return (tl.load(sinks + heads, mask=is_due, other=float("-inf")),)
+
+
+@triton.jit
+def add_sink(state: tl.tuple, sink: tl.tuple) -> tl.tuple:
+    """A sink, if there is one, is a score that joins the softmax and has no value."""
+    if len(sink) > 0:
+        row_max, row_sum, acc = state
+        score = sink[0].to(tl.float32) * _LOG2_E
+        new_max = tl.maximum(row_max, score)
+        alpha = tl.exp2(row_max - new_max)
+        state = new_max, row_sum * alpha + tl.exp2(score - new_max), acc * alpha[:, None]
+    return state
 
 
 @triton.jit

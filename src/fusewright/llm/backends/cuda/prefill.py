@@ -106,7 +106,8 @@ class PrefillAttention:
             q, k, v, attention.q_norm, attention.k_norm, *cos_sin, plan.table, slot, q_out, k_out
         )
         if plan.paged_attention is not None:
-            plan.paged_attention(q_out, plan.table, slot, out := buffers.get("attended", spec.q_size))
+            out = buffers.get("attended", spec.q_size)
+            plan.paged_attention(q_out, attention.sinks, plan.table, slot, out)
         else:
             heads = (split_heads(x, spec.head_dim) for x in (q_out, k_out, v))
             out = flash_attention(
@@ -124,7 +125,7 @@ class PrefillAttention:
         grid, heads = (spec.num_heads + spec.num_kv_heads, num_tiles), Heads.of(attention)
         options = {"C": config, "HEADS": heads, "num_warps": 4 if config.block_d <= 128 else 16}
         rope_append = Launch(prefill_attention.rope_append_kernel, grid, device, **options)
-        if self._is_unpaged and spec.head_dim <= MAX_HEAD_DIM and not spec.v_norm:
+        if self._is_unpaged and spec.head_dim <= MAX_HEAD_DIM and not (spec.v_norm or spec.sinks):
             return _AttentionPlan(table, rope_append, None)
         paged_attention = Launch(
             prefill_attention.paged_attention_kernel,

@@ -12,7 +12,7 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from fusewright.llm.backends.cuda.decode_attention import EMPTY_MAX, online_softmax_update
+from fusewright.llm.backends.cuda.decode_attention import EMPTY_MAX, add_sink, online_softmax_update
 from fusewright.llm.backends.cuda.heads import norm_values, query_growth
 from fusewright.llm.backends.cuda.row_table import as_pointer
 from fusewright.llm.backends.paged_kv import PagedKV
@@ -113,8 +113,8 @@ def rope_append_kernel(
 
 @triton.jit(do_not_specialize=["window"])
 def paged_attention_kernel(
-    q: Pointer, table: Pointer, layer_slot: Pointer, out: Pointer, window: Scalar, scale: Scalar,
-    C: Constants,
+    q: Pointer, sinks: Pointer, table: Pointer, layer_slot: Pointer, out: Pointer, window: Scalar,
+    scale: Scalar, C: Constants,
 ) -> None:  # fmt: skip
     head, kv_head = tl.program_id(0), tl.program_id(0) // (C.num_heads // C.num_kv_heads)
     page_group, layer_offset = _load_slot(layer_slot, C)
@@ -146,7 +146,8 @@ def paged_attention_kernel(
     keys, mask = _key_rows(q, pages, layer_offset, kv_head, first, C) + d, (positions < end) & mask_d
     k_tile, v_tile = tl.load(keys, mask=mask, other=0.0), tl.load(keys + VALUES, mask=mask, other=0.0)
     visible = (first + n <= positions) & (first + n > positions - window)
-    _, row_sum, acc = online_softmax_update(state, queries, k_tile, v_tile, visible, scale)
+    state = online_softmax_update(state, queries, k_tile, v_tile, visible, scale)
+    _, row_sum, acc = add_sink(state, () if sinks is None else (tl.load(sinks + head),))
     tl.store(out + offsets, acc / row_sum[:, None], mask=is_own & mask_d)
 
 

@@ -53,6 +53,7 @@ class PrefillGraph:
             Buffers(rows, runner.dtype, runner.device, zeroed=True),
         )
         self._hidden = buffers.get("hidden", model.spec.hidden_size)
+        self._positions = buffers.get("positions", dtype=torch.int64)  # only their signs matter
         self._cos_sin = {
             rope: [buffers.get((name, rope), rope.rotary_dim, dtype=torch.float32) for name in ("cos", "sin")]
             for rope in model.spec.ropes
@@ -71,7 +72,7 @@ class PrefillGraph:
         def attend(q: Tensor, k: Tensor, v: Tensor, attention: Attention) -> Tensor:
             return paged.attend(q, k, v, self._cos_sin[attention.spec.rope], attention)
 
-        projections = BatchedProjections(model, buffers, target_of(runner.device))
+        projections = BatchedProjections(model, buffers, target_of(runner.device), self._positions)
         steps: Any = SimpleNamespace(projections=projections, embed=lambda: self._hidden, attend=attend)
         with deferred_launches() as launches:
             forward(model, steps, cache_only=True)
@@ -81,6 +82,8 @@ class PrefillGraph:
         inputs = TorchSteps(runner, items, TorchProjections(runner.model))
         num_tokens = len(inputs.tokens)
         self._hidden[:num_tokens] = inputs.embed()
+        if runner.model.spec.moe_layers:  # spare rows would read more experts
+            self._positions.fill_(-1)[:num_tokens].zero_()
         for rope, (cos, sin) in self._cos_sin.items():
             cos[:num_tokens], sin[:num_tokens] = inputs.cos_sin[rope]
         for block, (table, num_tiles) in self._tables.items():

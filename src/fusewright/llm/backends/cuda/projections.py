@@ -10,6 +10,7 @@
 | prefill | many      | cuBLAS                        | `quantized_linear`: dequantise, cuBLAS  |
 
 In float32 and on AMD, 2 to 16 dense rows take the split-K GEMM of `ops/common/projection.py`, after a norm.
+A mixture of experts has kernels of its own, for every phase: see `ops/moe`.
 """
 
 from collections import defaultdict
@@ -22,9 +23,11 @@ from torch import Tensor
 
 from fusewright.llm.backends.cuda import batched_gemm, elementwise, quantized_prefetch, skinny_gemm
 from fusewright.llm.backends.cuda.buffers import Buffers
+from fusewright.llm.backends.cuda.experts import ExpertsPlanner
 from fusewright.llm.backends.cuda.residual import PendingAdd
 from fusewright.llm.backends.reference.projections import TorchProjections
-from fusewright.llm.models.weights import MLP, Linear, Mixer, Model, OutputLinear, PerLayerMLP, RMSNorm
+from fusewright.llm.models.spec import LayerSpec, MoESpec
+from fusewright.llm.models.weights import MLP, Linear, Mixer, Model, MoE, OutputLinear, PerLayerMLP, RMSNorm
 from fusewright.ops.common import projection
 from fusewright.ops.common.pacing import NO_PACING, Pacing, wait_for_turn
 from fusewright.ops.common.prefetch import CHUNK_BYTES, NO_PREFETCH, L2Prefetch
@@ -94,23 +97,40 @@ def _linear_launcher(
     return Launch(linear_kernel, grid, x.device, FUSION=fusion, PACING=pacing, **sizes, **tile.options())
 
 
-def for_decode(model: Model, buffers: Buffers, target: Target) -> "DecodeProjections":
-    return (DecodeProjections if buffers.rows <= 16 else BatchedProjections)(model, buffers, target)
+def for_decode(model: Model, buffers: Buffers, target: Target, positions: Tensor) -> "DecodeProjections":
+    """A row whose position is negative is vacant."""
+    return (DecodeProjections if buffers.rows <= 16 else BatchedProjections)(
+        model, buffers, target, positions
+    )
 
 
 def for_prefill(model: Model, num_tokens: int, max_short: int) -> TorchProjections:
-    return ShortPrefillProjections(model, num_tokens) if num_tokens <= max_short else TorchProjections(model)
+    return (
+        ShortPrefillProjections(model, num_tokens) if num_tokens <= max_short else PrefillProjections(model)
+    )
 
 
 def max_short_prefill(model: Model) -> int:
     """In tokens."""
     if model.norm.weight.itemsize != 2 or any(_any_quantized(layer.linears) for layer in model.layers):
         return 0
-    intermediate_size = max(layer.mlp.intermediate_size for layer in model.spec.layers)
+    intermediate_size = max(map(_active_size, model.spec.layers))
     return MAX_SHORT_PREFILL_WORK // (2 * model.spec.hidden_size * intermediate_size)
 
 
-class ShortPrefillProjections(TorchProjections):
+class PrefillProjections(TorchProjections):
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        self._experts = ExpertsPlanner(with_shared=False)
+
+    def routed_experts(self, x: Tensor, router_x: Tensor, moe: MoE) -> Tensor:
+        experts = self._experts.plan(x, moe)
+        experts.route(router_x, None)
+        experts.mix(x, None, None, out := torch.empty_like(x))
+        return out
+
+
+class ShortPrefillProjections(PrefillProjections):
     """For a prefill that is bound by the host, where one cuBLAS call costs as much as three of our launches.
 
     A layer's seven GEMMs take four launches, and layers of one shape share their `Launch` objects.
@@ -172,12 +192,13 @@ class DecodeProjections:
     A branch that its GEMM cannot finish stays pending, and the next norm's launch adds it to the residual.
     """
 
-    def __init__(self, model: Model, buffers: Buffers, target: Target) -> None:
+    def __init__(self, model: Model, buffers: Buffers, target: Target, positions: Tensor) -> None:
         self.model, self.target, self.use_pdl = model, target, target.supports_pdl
         self._buffers, self._rows = buffers, buffers.rows
         self._is_skinny = skinny_gemm.supports(buffers.rows, buffers.dtype, target)
         self._is_paced = self._rows == 1 and self.use_pdl and target.name == "sm_90" and _is_small(model)
         self._pending: PendingAdd | None = None
+        self._experts = ExpertsPlanner(with_shared=True, positions=positions)
 
     def linears(
         self, x: Tensor, norm: RMSNorm | None, linears: Sequence[Linear], outs: Sequence[Tensor],
@@ -241,14 +262,39 @@ class DecodeProjections:
             self._pending = PendingAdd(sums, linear)
         return residual
 
+    def add_moe(self, residual: Tensor, moe: MoE) -> Tensor:
+        experts, size, get = self._experts.plan(residual, moe), residual.shape[1], self._buffers.get
+        if (mlp := moe.shared) is not None and not experts.has_shared:
+            shared = get("shared", size) if moe.shared_gate is None else experts.shared_product
+            self.linears(self.norm_gate_up(residual, mlp), None, [mlp.down], [shared])
+
+        def normed(norm: RMSNorm) -> tuple[Tensor, RMSNorm | None]:
+            unfused, fused = (None, norm) if experts.fuses_norms else (norm, None)
+            return self._add_norm(residual, unfused), fused
+
+        experts.route(*(inputs := normed(moe.router_norm)))
+        if mlp is None or not moe.spec.separate_norms:
+            experts.mix(*inputs, residual, residual)
+            return residual
+
+        # The experts' sum and the dense branch are each normalised, and then so is their sum.
+        experts.mix(*normed(moe.norm), None, routed := get("routed", 1, size, dtype=torch.float32))
+        both = self._add_norm(shared, mlp.down.post_norm, get("both", 1, size))
+        self._pending = PendingAdd(routed, OutputLinear(None, post_norm=moe.routed_norm))
+        self._add_norm(both, None)
+        self._pending = PendingAdd(both, OutputLinear(None, None, moe.post_norm, 1.0, moe.layer_scalar))
+        return residual
+
     def norm_logits(self, x: Tensor) -> Tensor:
         model = self.model
         self.linears(x, model.norm, [model.lm_head], [logits := self._buffers.logits(model.spec)])
         elementwise.scale_and_cap(logits, model.spec, self.use_pdl)
         return logits
 
-    def gate_up_prefetch(self, mlp: MLP) -> tuple[L2Prefetch, Sequence[Tensor | None]]:
+    def gate_up_prefetch(self, mlp: MLP | MoE) -> tuple[L2Prefetch, Sequence[Tensor | None]]:
         """What the attention kernel before this MLP should prefetch, and from which weights."""
+        if isinstance(mlp, MoE):  # whose experts are not yet known
+            return NO_PREFETCH, (None, None)
         if _any_quantized((mlp.gate, mlp.up)) and self.use_pdl and self._rows <= 16:
             return quantized_prefetch.in_attention(mlp)
         return self._prefetch(GATE_UP_PREFETCH, mlp.gate, mlp.up)
@@ -275,9 +321,10 @@ class DecodeProjections:
             fuses_norm = self._is_skinny or projection.uses_gemv(self._rows, x.shape[1], x.dtype)
         return (x, norm) if fuses_norm and self._pending is None else (self._add_norm(x, norm), None)
 
-    def _add_norm(self, x: Tensor, norm: RMSNorm | None) -> Tensor:
+    def _add_norm(self, x: Tensor, norm: RMSNorm | None, out: Tensor | None = None) -> Tensor:
         pending, self._pending = self._pending, None
-        out = x if norm is None else self._buffers.get("normed", x.shape[1])
+        if out is None:
+            out = x if norm is None else self._buffers.get("normed", x.shape[1])
         if pending is not None:
             pending.launcher(norm, self.use_pdl)(*pending.arguments(x, norm, out))
         elif norm is not None:
@@ -337,6 +384,13 @@ def _is_small(model: Model) -> bool:
         and sum(own.weight.nbytes for own in layer.linears) <= MAX_PACED_BYTES
         for layer in model.layers
     )
+
+
+def _active_size(layer: LayerSpec) -> int:
+    """The intermediate size of all the MLPs that a token takes."""
+    if not isinstance(mlp := layer.mlp, MoESpec):
+        return mlp.intermediate_size
+    return mlp.top_k * mlp.intermediate_size + (mlp.shared.intermediate_size if mlp.shared else 0)
 
 
 def _format(linear: Linear) -> Format | None:

@@ -8,13 +8,14 @@ token. The new keys and values join from registers, so no program reads what ano
 import triton
 import triton.language as tl
 
-from fusewright.llm.backends.cuda import row_table
 from fusewright.llm.backends.cuda.decode_attention import (
     EMPTY_MAX,
+    add_sink,
     key_pointer,
     load_kv,
     load_norm_weight,
     load_pair,
+    load_sinks,
     norm_rope,
     online_softmax_update,
     output_gate,
@@ -22,6 +23,7 @@ from fusewright.llm.backends.cuda.decode_attention import (
     split_range,
 )
 from fusewright.llm.backends.cuda.heads import norm_values, query_growth
+from fusewright.llm.backends.cuda.row_table import COUNT, OFFSET, PAGES, START
 from fusewright.llm.backends.cuda.token_table import MAX_ROWS, MAX_TOKENS, find_tile
 from fusewright.llm.models.spec import AttentionSpec
 from fusewright.runtime.language import Block, Constants, Pointer, Scalar, pdl_launch_dependents, pdl_wait
@@ -35,8 +37,8 @@ def tokens_per_tile(spec: AttentionSpec) -> int:
 
 @triton.jit(do_not_specialize=["row_stride", "page_group", "layer_offset", "window", "num_rows"])
 def verify_attention_kernel(
-    q: Pointer, k: Pointer, v: Pointer, q_norm: Pointer, k_norm: Pointer, cos_sin: Pointer, table: Pointer,
-    out: Pointer, partial_lse: Pointer, w_gate: Pointer, w_up: Pointer, row_stride: Scalar,
+    q: Pointer, k: Pointer, v: Pointer, q_norm: Pointer, k_norm: Pointer, sinks: Pointer, cos_sin: Pointer,
+    table: Pointer, out: Pointer, partial_lse: Pointer, w_gate: Pointer, w_up: Pointer, row_stride: Scalar,
     page_group: Scalar, layer_offset: Scalar, window: Scalar, scale: Scalar, num_rows: Scalar, C: Constants,
     HEADS: Constants, PREFETCH: Constants,
 ) -> None:  # fmt: skip
@@ -53,16 +55,16 @@ def verify_attention_kernel(
         return
     table += row.to(tl.int64) * row_stride
     start, offset = (
-        tl.load(table + row_table.START).to(tl.int32),
-        tl.load(table + row_table.OFFSET).to(tl.int32),
+        tl.load(table + START).to(tl.int32),
+        tl.load(table + OFFSET).to(tl.int32),
     )
-    count = tl.load(table + row_table.COUNT).to(tl.int32)
+    count = tl.load(table + COUNT).to(tl.int32)
     first, active_splits = split_range(start, window, num_splits, C)
     if split >= active_splits:
         prefetch_mlp(w_gate, w_up, active_splits, PREFETCH)
         return
 
-    pages = table + row_table.PAGES + page_group
+    pages = table + PAGES + page_group
     head_offset = (layer_offset + kv_head * C.head_dim) * C.page_size
     first_tile = first // C.block_n * C.block_n + split * C.block_n
     g, d = tl.arange(0, C.block_g)[:, None], tl.arange(0, C.block_d)[None, :]
@@ -72,6 +74,7 @@ def verify_attention_kernel(
     q_weight, k_weight = load_norm_weight(q_norm, d, C, HEADS), load_norm_weight(k_norm, d, C, HEADS)
     token, mask_d = g // C.group, d < C.head_dim
     position, is_query = start + offset + token, (token < TOKENS) & (offset + token < count)
+    sink = load_sinks(sinks, kv_head, split == 0, C)
     scale *= query_growth(position, HEADS)
 
     pdl_wait(C.use_pdl)
@@ -104,7 +107,7 @@ def verify_attention_kernel(
         visible = _sees(position, window, tile, start, C.block_n)
         state = online_softmax_update(state, queries, k_tile, v_tile, visible, scale)
 
-    row_max, row_sum, acc = state
+    row_max, row_sum, acc = add_sink(state, sink)
     row_sum = tl.maximum(row_sum, 1.0)  # a later token's window may have passed all of a split
     slot, mask = heads * num_splits + split, mask_d & is_query
     acc /= row_sum[:, None]

@@ -34,7 +34,18 @@ def prefill_launches(
 def example_prefills(runner: TorchRunner, plan: PrefillPlan, max_batch: int) -> Iterator[list[WorkItem]]:
     """A batch for each choice of kernels. Every position is in one scratch page."""
     kv, unpaged = runner.allocator, prefill.MIN_UNPAGED_TOKENS
-    lengths = (1, 8, 16, 17, plan.max_short + 1, unpaged, unpaged + 1, runner.max_prefill_tokens)
+    lengths: tuple[int, ...] = (
+        1,
+        8,
+        16,
+        17,
+        plan.max_short + 1,
+        unpaged,
+        unpaged + 1,
+        runner.max_prefill_tokens,
+    )
+    if runner.model.spec.moe_layers:  # whose tiles grow with the number of tokens
+        lengths += tuple(2**n for n in range(5, 13))
     packed = [[unpaged, 1], [unpaged, 16]] if max_batch > 1 else []
     page, states = Page(kv.allocate()), [Page(kv.allocate_state())] if kv.state_pages else []
     for counts in [[length] for length in lengths] + packed:

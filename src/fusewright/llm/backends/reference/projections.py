@@ -55,7 +55,7 @@ class TorchProjections:
         """The weighted sum of the chosen experts. In 16 bits, the router's logits would often tie."""
         spec, router = moe.spec, moe.router
         bias = None if router.bias is None else upcast(router.bias)
-        logits = F.linear(upcast(router_x), upcast(router.weight), bias) * spec.router_scale
+        logits = F.linear(upcast(router_x), upcast(router.weight), bias)
         ids, weights = route(logits, spec.routing, moe.selection_bias, moe.expert_scales)
         return mix(x, ids, weights, partial(_expert, moe)).to(x.dtype)
 
