@@ -135,12 +135,15 @@ def run_experts(runner, *row_counts):
 
 def run_every_kernel(qwen):
     """Once, in bfloat16, on a real size."""
+    from fusewright.ops.linear_cross_entropy.statistics import token_statistics
     from fusewright.ops.linear_gelu.kernels import plan_after_cublas
 
     for spec in specs().values():
         run_op(spec, spec.workloads[0].shape, torch.bfloat16)
     run_op(specs()["rms_norm"], (4, 2**18), torch.bfloat16)
     run_op(specs()["linear_cross_entropy"], (512, 64, 32_000), torch.float16)
+    head = specs()["linear_cross_entropy"].inputs(Random(torch.bfloat16, "meta"), 512, 64, 151_936)
+    token_statistics(*head, 30.0, True)
     x, weight, bias = specs()["linear_gelu"].inputs(Random(torch.bfloat16, "meta"), 8192, 768, 3072)
     plan_after_cublas(x, weight, "gelu")(x, weight, bias)
     run_op(specs()["linear_gelu"], (4096, 640, 2560), torch.bfloat16)

@@ -254,6 +254,17 @@ def test_copies_of_every_kind_use_their_own_weights(tmp_path):
         assert_matches(model, plain, *FUSED)
 
 
+def test_changing_modes_keeps_a_loaded_model_patched(tmp_path):
+    """With the `kernels` package, transformers then chooses each norm's `forward` anew."""
+    (plain := build().train()).save_pretrained(tmp_path)
+    fw.patch(loaded := transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE))
+    assert not fw.patch(pickle.loads(pickle.dumps(loaded))).skipped
+    copied = copy.deepcopy(loaded).train()
+    loaded.train().eval().use_kernels = False
+    for model in (loaded.train(), copied):
+        assert assert_matches(model, plain).count("rms_norm_kernel") == 3
+
+
 def test_a_wrapper_added_later_survives_unpatching():
     (patched, plain), calls = pair(), []
     inner = patched.forward

@@ -287,3 +287,37 @@ def test_skip_ignored_checks_its_arguments_and_compiles():
     torch.testing.assert_close(
         compiled(x, weight, bias, target, **options), fused(x, weight, bias, target, **options)
     )
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("tokens", "classes", "softcap"),
+    [
+        (TOKENS, VOCAB_SIZE, None),
+        (3, 9001, 2.0),
+        (0, 5, None),
+        pytest.param(300, 151_936, None, marks=pytest.mark.gpu),
+    ],
+)
+def test_token_statistics_of_a_frozen_head(tokens, classes, softcap, dtype):
+    from fusewright.ops.linear_cross_entropy.statistics import token_statistics
+
+    random = Random(dtype, DEVICE)
+    x, weight = random(tokens, HIDDEN_SIZE, scale=2.0), random.weight(classes, HIDDEN_SIZE)
+    target = torch.randint(classes, (tokens,), device=DEVICE)
+    with kernels("token_statistics_kernel") if tokens else fw.backend("triton"):
+        got, without_grad = (token_statistics(x, weight, target, softcap, grad) for grad in (True, False))
+    torch.testing.assert_close(without_grad, (*got[:4], None))
+    logits = F.linear(x := x.double().requires_grad_(), weight.double())
+    logits = logits if softcap is None else softcap * torch.tanh(logits / softcap)
+    log_probs = -F.cross_entropy(logits, target, reduction="none")
+    entropy = -(logits.softmax(-1) * logits.log_softmax(-1)).sum(-1)
+    tolerance = max(2 * torch.finfo(dtype).eps, 1e-4)
+    for ours, exact in (
+        (got.log_probs, log_probs),
+        (got.entropy, entropy),
+        (got.mean_logits + 1, logits.mean(-1) + 1),
+        (logits.gather(1, got.predictions[:, None])[:, 0], logits.amax(-1)),
+        (got.grad_x, *torch.autograd.grad(log_probs.sum(), x)),
+    ):
+        assert ours.shape == exact.shape and (ours - exact).norm() <= tolerance * exact.norm()

@@ -17,6 +17,8 @@ from fusewright.runtime.compat import REPLICATE_METHOD, may_be_hooked
 Forward = Callable[..., Any]
 
 _SETTINGS = "_fusewright"
+# The methods of a transformers model that reset the `forward` of each layer for which the Hub has a kernel.
+_KERNELIZERS = ("set_use_kernels", "reset_kernels")
 
 
 def bind(module: nn.Module, module_class: Any, fused: Forward, settings: dict[str, Any]) -> None:
@@ -32,8 +34,17 @@ def unbind(module: nn.Module) -> None:
     """A wrapper added around our `forward` stays in place, and then reaches the class's `forward`."""
     if _has_our_forward(module):
         del module.__dict__["forward"]
+    for name in _KERNELIZERS:
+        module.__dict__.pop(name, None)
     if module.__dict__.pop(_SETTINGS, None) is not None:
         module.__dict__.pop(REPLICATE_METHOD, None)
+
+
+def keep_bindings(model: nn.Module) -> None:
+    """With the `kernels` package, every `train()` and `eval()` would else unpatch the norms."""
+    for name in _KERNELIZERS:
+        if hasattr(type(model), name):
+            model.__dict__[name] = MethodType(_make_kernelizer(name), model)
 
 
 def settings_of(module: nn.Module) -> Any:
@@ -68,7 +79,8 @@ def _is_wrapped(module: nn.Module) -> bool:
     # Pickle stores a method by name, so an unpickled module has its class's `forward` bound to it.
     forward = module.__dict__.get("forward")
     is_default = forward is None or getattr(forward, "__func__", None) is type(module).forward
-    return not is_default and not _has_our_forward(module)
+    is_hub_kernel = isinstance(forward, MethodType) and "_kernel_repo" in module.__dict__  # on by default
+    return not is_default and not is_hub_kernel and not _has_our_forward(module)
 
 
 def _has_our_forward(module: nn.Module) -> bool:
@@ -87,6 +99,19 @@ def _make_forward(module_class: Any, fused: Forward) -> Callable[..., Any]:
     forward.__signature__ = inspect.signature(module_class.forward)  # type: ignore[attr-defined]  # Trainer reads it
     forward.fused_as = forward  # type: ignore[attr-defined]  # a plain flag would be copied by `wraps`
     return forward
+
+
+def _make_kernelizer(name: str) -> Callable[..., Any]:
+    def kernelize(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        forwards = {module: module.forward for module in self.modules() if _has_our_forward(module)}
+        try:
+            return getattr(type(self), name)(self, *args, **kwargs)
+        finally:
+            for module, forward in forwards.items():
+                module.__dict__["forward"] = forward
+
+    kernelize.__name__ = name  # by which pickle finds the class's method
+    return kernelize
 
 
 def _replicate_for_data_parallel(self: nn.Module) -> nn.Module:

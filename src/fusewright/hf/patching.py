@@ -8,7 +8,7 @@ from typing import Any
 import transformers
 from torch import nn
 
-from fusewright.hf import attention, binding
+from fusewright.hf import attention, binding, trl_head
 from fusewright.hf.families import FAMILIES, WRAPPERS, WRAPPERS_THAT_BUILD_MASKS
 from fusewright.hf.rules import PatchRule, patch_rules
 from fusewright.hf.self_attention import self_attention
@@ -48,6 +48,7 @@ def patch(model: nn.Module, *, skip_logits: bool = True) -> PatchReport:
         types = ", ".join((*FAMILIES, *WRAPPERS))
         checks.fail("model", f"be of one of the types {types}", f"{type(hf_model).__name__} ({family})")
     rules, report = patch_rules(model_type, family, bool(skip_logits)), PatchReport({}, {})
+    (trl_head.adopt if skip_logits else trl_head.release)(hf_model)
     for name, module in model.named_modules():
         if (rule := next((rule for rule in rules if isinstance(module, rule.module_class)), None)) is None:
             continue
@@ -64,6 +65,7 @@ def patch(model: nn.Module, *, skip_logits: bool = True) -> PatchReport:
                 report.skipped[name] = reason
     if not report.fused and not report.skipped:
         checks.fail("model", f"be built of transformers' own {family} layers", type(hf_model).__qualname__)
+    binding.keep_bindings(hf_model)
     for rule in rules:
         if rule.forward is self_attention:
             _switch_attention(model, rule.module_class, report)
@@ -72,7 +74,7 @@ def patch(model: nn.Module, *, skip_logits: bool = True) -> PatchReport:
 
 def unpatch(model: nn.Module) -> None:
     """Undo `patch`. It does nothing to a model that is not patched."""
-    _transformers_model(Checks("unpatch"), model)
+    trl_head.release(_transformers_model(Checks("unpatch"), model))
     for module in model.modules():
         binding.unbind(module)
         _restore_sdpa(module)

@@ -13,7 +13,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import is_flash_linear_attention_available
 
-from fusewright.hf import layers, loss, norms, projections
+from fusewright.hf import layers, loss, norms, projections, trl_head
 from fusewright.hf.binding import Forward, forward_arg_names
 from fusewright.hf.families import FAMILIES, WRAPPERS, Family
 from fusewright.hf.self_attention import qkv_layers, self_attention
@@ -144,14 +144,13 @@ def _head_rule(head_class: Any, modeling: ModuleType, model_type: str, skip_logi
         return None if model.loss_function is ForCausalLMLoss else "it has a loss function of its own"
 
     def details(model: Any) -> tuple[str, str | None]:
-        if not skip_logits or is_dense_linear(model.lm_head):
-            return "", None
-        return "", "the head has an adapter or a hook, or is sharded, so its logits are computed"
+        if skip_logits and is_dense_linear(model.lm_head):
+            return "head + cross-entropy" + trl_head.caveat(True), None
+        reason = "the head has an adapter or a hook, or is sharded, so its logits are computed"
+        return "cross-entropy" + trl_head.caveat(False), reason if skip_logits else None
 
-    arguments, description = forward_arg_names(head_class), "head + " * skip_logits + "cross-entropy"
-    return PatchRule(
-        head_class, loss.causal_lm, description, (" ".join(arguments),), settings, check, details
-    )
+    arguments = forward_arg_names(head_class)
+    return PatchRule(head_class, loss.causal_lm, "", (" ".join(arguments),), settings, check, details)
 
 
 def _deepseek_v4_rules(lookup: Callable[[str], Any]) -> list[PatchRule]:

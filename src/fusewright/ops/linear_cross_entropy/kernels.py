@@ -37,6 +37,11 @@ def choose_chunk_size(num_tokens: int, vocab_size: int, itemsize: int) -> int:
     return cdiv(cdiv(max(num_tokens, 1), num_chunks), 128) * 128  # so that the chunks are about equal
 
 
+def grad_scale_of(dtype: torch.dtype) -> int:
+    """The factor that keeps small probabilities in float16's range."""
+    return 2**14 if dtype == torch.float16 else 1
+
+
 @triton.jit
 def scale_gradient_kernel(
     acc: Pointer, scale: Pointer, out: Pointer, numel: Scalar, BLOCK: tl.constexpr
@@ -76,7 +81,7 @@ def plan(
     device, num_tokens, vocab_size = x.device, target.numel(), len(weight)
     needs = (needs_grad_x, needs_grad_weight, needs_grad_bias)
     config = LossConfig.of(vocab_size, cdiv(vocab_size, 16) * 16, ignore_index, smoothing, softcap)
-    grad_scale = 2**14 if x.dtype == torch.float16 else 1  # keeps small probabilities in float16's range
+    grad_scale = grad_scale_of(x.dtype)
     chunk_size = choose_chunk_size(num_tokens, vocab_size, x.itemsize)
     chunk_sizes = (chunk_size, num_tokens % chunk_size)
     chunk_losses = plan_chunk_losses(device, config, chunk_sizes, grad_scale * any(needs), predict)
@@ -94,15 +99,15 @@ def plan(
         dw: Tensor, dbias: Tensor,
     ) -> None:  # fmt: skip
         if needs_grad_x:
-            _matmul_fp32(dz, weight, dx_chunk := as_matrix(dx)[chunk], accumulate=False)
+            matmul_fp32(dz, weight, dx_chunk := as_matrix(dx)[chunk], accumulate=False)
             if row_scales is not None:
                 dx_chunk *= row_scales
         if needs_grad_weight:
             scaled_x = x if row_scales is None else torch.mul(x, row_scales, out=torch.empty_like(x))
-            _matmul_fp32(dz.T, scaled_x, dw, accumulate=chunk.start > 0)
+            matmul_fp32(dz.T, scaled_x, dw, accumulate=chunk.start > 0)
         if needs_grad_bias:
             coefficients = x.new_ones(1, len(x)) if row_scales is None else row_scales.T.to(x.dtype)
-            _matmul_fp32(coefficients, dz, dbias[None], accumulate=chunk.start > 0)
+            matmul_fp32(coefficients, dz, dbias[None], accumulate=chunk.start > 0)
 
     @without_autocast
     def run(
@@ -134,7 +139,7 @@ def plan(
     return run
 
 
-def _matmul_fp32(a: Tensor, b: Tensor, out: Tensor, *, accumulate: bool) -> None:
+def matmul_fp32(a: Tensor, b: Tensor, out: Tensor, *, accumulate: bool) -> None:
     """Write or add `a @ b` to the float32 `out`, without rounding it to the input dtype first."""
     options: dict[str, Any] = {"out": out}
     if a.dtype != torch.float32 and a.is_cuda and not torch.version.hip:
