@@ -1,5 +1,7 @@
 """The norms, RoPE and SwiGLU, beyond what their specs test."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -121,6 +123,20 @@ def test_the_mlp_saves_two_tensors_of_the_intermediate_size():
     ):
         spec.op(*args)
     assert saved.count((5, 24)) == 2
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", ["swiglu", "swiglu_mlp"])
+def test_geglu(name, dtype):
+    spec = specs()[name]
+    args, _ = inputs(spec, dtype, spec.cases[1])
+    geglu = functools.partial(spec.op, activation="gelu_tanh")
+    with kernels("swiglu_kernel"):
+        assert_right(geglu, *args)
+    if name == "swiglu" and dtype == torch.float32:
+        torch.testing.assert_close(geglu(*args), F.gelu(args[0], approximate="tanh") * args[1])
+    with pytest.raises(ValueError, match="activation must be one of silu, gelu_tanh"):
+        spec.op(*args, activation="relu")
 
 
 @pytest.mark.parametrize("layout", ["plain", "frozen w_down", "transposed", "misaligned"])

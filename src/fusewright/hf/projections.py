@@ -26,8 +26,8 @@ def project(layers: Sequence[Any], x: Tensor) -> tuple[Tensor, ...]:
 
 def gated_mlp(gate: Any, up: Any, down: Any, x: Tensor, activation: str) -> Tensor:
     if _recomputes_activation((gate, up, down)):
-        return swiglu_mlp(x, gate.weight, up.weight, down.weight)
-    return down(swiglu(gate(x), up(x)))
+        return swiglu_mlp(x, gate.weight, up.weight, down.weight, activation=activation)
+    return down(swiglu(gate(x), up(x), activation=activation))
 
 
 def describe(layers: Sequence[Any], is_mlp: bool) -> tuple[str, str | None]:

@@ -5,6 +5,7 @@ per signature (shapes, strides, dtypes, devices, options, backend) and caches th
 with the same signature as the last one takes `fast_path`, and does not even build the cache key.
 """
 
+import ast
 import importlib
 from dataclasses import dataclass
 from functools import partial
@@ -125,8 +126,12 @@ class Op(OpDefinition):
     def _register(self) -> Function:
         """Define `torch.ops.fusewright.<name>`. It costs 30 µs a call, so only traced code uses it."""
         qualified = f"fusewright::{self.name}"
+        # The dispatcher drops trailing arguments that equal their defaults.
+        parameters = self.schema.partition(") ->")[0].split(",")
+        defaults = tuple(ast.literal_eval(p.partition("=")[2]) if "=" in p else None for p in parameters)
 
         def real(*args: Any) -> Any:
+            args += defaults[len(args) :]
             result = self._lookup(args).run(*args)
             if self.meta_impl is None:
                 return _contiguous(result)
@@ -136,6 +141,7 @@ class Op(OpDefinition):
             return tuple(map(_with_strides_of, result, metas))
 
         def fake(*args: Any) -> Any:
+            args += defaults[len(args) :]
             self.check(*args)
             return self.meta_impl(*args) if self.meta_impl else _contiguous(self.reference(*args))
 

@@ -46,6 +46,16 @@ def glu(
 
 
 @triton.jit
+def sigmoid_argument(x: Block, NAME: tl.constexpr) -> tl.tuple:
+    """z and dz/dx, where the activation is x · sigmoid(z)."""
+    if NAME == "silu":
+        return x, 1.0
+    else:
+        u, du = _tanh_argument(x, NAME)
+        return 2 * u, 2 * du
+
+
+@triton.jit
 def activate_with_grad(x: Block, ACTIVATION: Constants) -> tl.tuple:
     """The activation and its derivative. `ACTIVATION` is an `Activation`."""
     if ACTIVATION.name == "relu":

@@ -1,15 +1,16 @@
-import torch.nn.functional as F
 from torch import Tensor
 
+from fusewright.ops.linear_gelu.reference import ACTIVATIONS, activation_grad
 from fusewright.runtime.layout import upcast_all
 
-
-def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return F.silu(gate) * up
+GATE_ACTIVATIONS = ("silu", "gelu_tanh")
 
 
-def gradients(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+def swiglu(gate: Tensor, up: Tensor, activation: str = "silu") -> Tensor:
+    return ACTIVATIONS[activation](gate) * up
+
+
+def gradients(grad: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
     dtype = gate.dtype
     grad, gate, up = upcast_all(grad, gate, up)
-    sig = gate.sigmoid()
-    return (grad * up * sig * (1 + gate * (1 - sig))).to(dtype), (grad * gate * sig).to(dtype)
+    return activation_grad(grad * up, gate, activation).to(dtype), swiglu(gate, grad, activation).to(dtype)

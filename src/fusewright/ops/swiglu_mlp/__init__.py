@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fusewright.ops.swiglu.reference import GATE_ACTIVATIONS
 from fusewright.ops.swiglu_mlp import reference
 from fusewright.runtime.autocast import autocast_like_linear
 from fusewright.runtime.checks import Checks
@@ -14,12 +15,15 @@ from fusewright.runtime.op import Op
 _checks = Checks("swiglu_mlp")
 
 
-def swiglu_mlp(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor) -> Tensor:
-    """Return `(silu(x @ w_gate.T) * (x @ w_up.T)) @ w_down.T`."""
-    return _op(*autocast_like_linear(x, w_gate, w_up, w_down))[0]
+def swiglu_mlp(
+    x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, *, activation: str = "silu"
+) -> Tensor:
+    """Return `(silu(x @ w_gate.T) * (x @ w_up.T)) @ w_down.T`, or GeGLU with `activation="gelu_tanh"`."""
+    return _op(*autocast_like_linear(x, w_gate, w_up, w_down), activation)[0]
 
 
-def _check(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor) -> None:
+def _check(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, activation: str) -> None:
+    _checks.choice("activation", activation, GATE_ACTIVATIONS)
     _checks.float_tensor("x", x)
     _checks.matching("w_gate", w_gate, x, ("hidden", x.shape[-1]))
     _checks.matching("w_up", w_up, x, tuple(w_gate.shape))
@@ -27,13 +31,15 @@ def _check(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor) -> None:
 
 
 def _backward(needs: Sequence[bool], grads: Sequence[Tensor], *saved: Any) -> tuple[Tensor | None, ...]:
-    return mask_grads(_gradients(grads[0], *saved, *needs), needs)
+    *inputs, activation, gate, up = saved
+    return mask_grads(_gradients(grads[0], *inputs, gate, up, *needs[:4], activation), needs)
 
 
+_ACTIVATION = 'str activation="silu"'
 _TENSORS = "Tensor x, Tensor w_gate, Tensor w_up, Tensor w_down"
 # The last two outputs are the gate and up projections.
 _op = Op(
-    f"swiglu_mlp({_TENSORS}) -> (Tensor, Tensor, Tensor)",
+    f"swiglu_mlp({_TENSORS}, {_ACTIVATION}) -> (Tensor, Tensor, Tensor)",
     check=_check,
     reference=reference.swiglu_mlp,
     backward=_backward,
@@ -41,7 +47,7 @@ _op = Op(
 )
 _gradients = Op(
     f"swiglu_mlp_gradients(Tensor grad, {_TENSORS}, Tensor gate, Tensor up, bool needs_grad_x,"
-    " bool needs_grad_w_gate, bool needs_grad_w_up, bool needs_grad_w_down)"
+    f" bool needs_grad_w_gate, bool needs_grad_w_up, bool needs_grad_w_down, {_ACTIVATION})"
     " -> (Tensor, Tensor, Tensor, Tensor)",
     reference=reference.gradients,
     plan="swiglu_mlp.kernels:plan_backward",

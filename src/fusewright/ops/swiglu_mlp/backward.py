@@ -58,7 +58,8 @@ def config(M: int, N: int, K: int, itemsize: int, target: Target) -> Tile | None
 @triton.jit(do_not_specialize=["M"])
 def swiglu_mlp_backward_kernel(
     grad: Pointer, w_down: Pointer, gate: Pointer, up: Pointer, grad_gate: Pointer, grad_up: Pointer,
-    activation: Pointer, M: Scalar, K: tl.constexpr, N: tl.constexpr, EVEN_N: tl.constexpr, TILE: Constants,
+    activation: Pointer, M: Scalar, K: tl.constexpr, N: tl.constexpr, EVEN_N: tl.constexpr,
+    ACTIVATION: tl.constexpr, TILE: Constants,
 ) -> None:  # fmt: skip
     """All tensors are contiguous. `activation` may be None."""
     if TILE.stagger:  # in lockstep, all programs would run the mainloop, and then all stall in the epilogue
@@ -72,13 +73,13 @@ def swiglu_mlp_backward_kernel(
         valid_n = TILE.block_n if EVEN_N else N - start_n  # a constant saves registers
         subtiles = _split_columns(acc.to(gate.dtype.element_ty), TILE.epilogue_subtiles)
         base = start_m * N + start_n
-        _epilogue(subtiles, gate, up, grad_gate, grad_up, activation, base, valid_m, valid_n, N)
+        _epilogue(subtiles, gate, up, grad_gate, grad_up, activation, base, valid_m, valid_n, N, ACTIVATION)
 
 
 @triton.jit
 def _epilogue(
     subtiles: tl.tuple, gate: Pointer, up: Pointer, grad_gate: Pointer, grad_up: Pointer, activation: Pointer,
-    base: Scalar, valid_m: Scalar, valid_n: Scalar, N: tl.constexpr,
+    base: Scalar, valid_m: Scalar, valid_n: Scalar, N: tl.constexpr, ACTIVATION: tl.constexpr,
 ) -> None:  # fmt: skip
     """Apply SwiGLU's backward to a tile of the activation's gradient, and store the results."""
     SUBTILE_N: tl.constexpr = subtiles[0].shape[1]
@@ -92,7 +93,9 @@ def _epilogue(
             prefetched = _load_gate_up(
                 gate, up, offsets + SUBTILE_N, row_mask & (n < valid_n - (i + 1) * SUBTILE_N)
             )
-        dg, du, recomputed = swiglu_backward(subtiles[i].to(tl.float32), g.to(tl.float32), u.to(tl.float32))
+        dg, du, recomputed = swiglu_backward(
+            subtiles[i].to(tl.float32), g.to(tl.float32), u.to(tl.float32), ACTIVATION
+        )
         tl.store(grad_gate + offsets, dg, mask=mask)
         tl.store(grad_up + offsets, du, mask=mask)
         if activation is not None:
@@ -135,9 +138,9 @@ def _load_gate_up(gate: Pointer, up: Pointer, offsets: Block, mask: Block) -> tl
 
 
 def plan(
-    gate: Tensor, w_down: Tensor, needs_activation: bool, tile: Tile, fallback: ActivationBackward
+    gate: Tensor, w_down: Tensor, needs_activation: bool, name: str, tile: Tile, fallback: ActivationBackward
 ) -> ActivationBackward:
-    """`fallback` runs when an operand is not 16-byte aligned, as TMA requires."""
+    """`name` is the activation's. `fallback` runs when an operand is not 16-byte aligned, as TMA requires."""
     M, (K, N) = len(gate), w_down.shape
     descriptors, num_programs = {}, tile.num_tiles(M, N)
     if tile.use_tma:
@@ -153,6 +156,7 @@ def plan(
         K=K,
         N=N,
         EVEN_N=N % tile.block_n == 0,
+        ACTIVATION=name,
         TILE=tile,
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,

@@ -20,12 +20,12 @@ from fusewright.runtime.op import Function
 from fusewright.runtime.target import target_of
 
 
-def plan(x: Tensor, w_gate: Tensor, *_: Tensor) -> Function:
+def plan(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, activation: str) -> Function:
     example = x.new_empty(*x.shape[:-1], len(w_gate))
-    activate = swiglu.plan(example, example)
+    activate = swiglu.plan(example, example, activation)
 
     @without_autocast
-    def run(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor) -> tuple[Tensor, ...]:
+    def run(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, *_: str) -> tuple[Tensor, ...]:
         gate, up = F.linear(x, w_gate).contiguous(), F.linear(x, w_up).contiguous()
         return F.linear(activate(gate, up), w_down), gate, up
 
@@ -35,9 +35,10 @@ def plan(x: Tensor, w_gate: Tensor, *_: Tensor) -> Function:
 def plan_backward(
     grad: Tensor, x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, gate: Tensor, up: Tensor,
     needs_grad_x: bool, needs_grad_w_gate: bool, needs_grad_w_up: bool, needs_grad_w_down: bool,
+    activation: str,
 ) -> Function:  # fmt: skip
     gate, up = as_matrix(gate), as_matrix(up)
-    launch = swiglu.launcher(swiglu.swiglu_backward_kernel, gate, up)
+    launch = swiglu.launcher(swiglu.swiglu_backward_kernel, gate, up, activation)
 
     def unfused(grad: Tensor, w_down: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, ...]:
         buffer = grad @ w_down  # the activation's gradient, which the kernel overwrites with the activation
@@ -47,5 +48,7 @@ def plan_backward(
 
     (M, N), K = gate.shape, len(w_down)
     if tile := backward.config(M, N, K, gate.itemsize, target_of(gate.device)):
-        return partial(gradients_with, backward.plan(gate, w_down, needs_grad_w_down, tile, unfused))
+        return partial(
+            gradients_with, backward.plan(gate, w_down, needs_grad_w_down, activation, tile, unfused)
+        )
     return partial(gradients_with, unfused)

@@ -13,28 +13,33 @@ ActivationBackward = Callable[[Tensor, Tensor, Tensor, Tensor], Sequence[Tensor]
 
 
 @without_autocast
-def swiglu_mlp(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor) -> tuple[Tensor, ...]:
+def swiglu_mlp(
+    x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, activation: str = "silu"
+) -> tuple[Tensor, ...]:
     gate, up = F.linear(x, w_gate), F.linear(x, w_up)
-    return F.linear(swiglu.swiglu(gate, up), w_down), gate.detach(), up.detach()
+    return F.linear(swiglu.swiglu(gate, up, activation), w_down), gate.detach(), up.detach()
 
 
 def gradients(*args: Any) -> tuple[Tensor, ...]:
-    return gradients_with(_activation_backward, *args)
+    return gradients_with(activation_backward(args[-1]), *args)
 
 
 @without_autocast
 def gradients_with(
     activation_backward: ActivationBackward, grad: Tensor, x: Tensor, w_gate: Tensor, w_up: Tensor,
-    w_down: Tensor, gate: Tensor, up: Tensor, *needs: bool,
+    w_down: Tensor, gate: Tensor, up: Tensor, *needs: Any,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    """`needs` says which of x, w_gate, w_up and w_down need a gradient."""
+    """`needs` says which of x, w_gate, w_up and w_down need a gradient. The activation's name follows."""
     grad, needs_grad_w_down = as_matrix(grad), needs[3]
     grad_gate, grad_up, activation = activation_backward(grad, w_down, as_matrix(gate), as_matrix(up))
     grad_w_down = grad.T @ activation if needs_grad_w_down else None
     del activation
-    grads = (*linear_gradients(needs, (grad_gate, grad_up), x, (w_gate, w_up)), grad_w_down)
+    grads = (*linear_gradients(needs[:3], (grad_gate, grad_up), x, (w_gate, w_up)), grad_w_down)
     return grads_or_empty(grads, (x, w_gate, w_up, w_down))
 
 
-def _activation_backward(grad: Tensor, w_down: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, ...]:
-    return *swiglu.gradients(grad @ w_down, gate, up), swiglu.swiglu(gate, up)
+def activation_backward(activation: str) -> ActivationBackward:
+    def run(grad: Tensor, w_down: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, ...]:
+        return *swiglu.gradients(grad @ w_down, gate, up, activation), swiglu.swiglu(gate, up, activation)
+
+    return run
