@@ -187,7 +187,7 @@ def test_info_says_which_path_and_why(run, monkeypatch):
 def test_check_runs_the_kernels_on_any_machine():
     done = python("-m", "fusewright", "check", "swiglu", "decode", "--dtype", "float16")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert f"8 of 8 checks match float64 {'on the triton path' if GPU else 'in Triton'}" in done.stdout
+    assert f"9 of 9 checks match float64 {'on the triton path' if GPU else 'in Triton'}" in done.stdout
 
 
 @pytest.mark.kernels

@@ -37,11 +37,6 @@ class Workspace(NamedTuple):
     counters: Tensor  # of the programs that have finished a tile
 
 
-def _is_one_token(x: Tensor, down: Stack) -> bool:
-    """Whether the GEMVs run, which can fuse an RMS norm."""
-    return uses_gemv(len(x), max(x.shape[1], down.weight.shape[1]), x.dtype)
-
-
 class MoELaunches:
     """For contiguous tensors, and any layer whose weights have the shapes and formats of these.
 
@@ -54,11 +49,8 @@ class MoELaunches:
         fusion: Fusion = NO_FUSION, position_stride: int = 0,
     ) -> None:  # fmt: skip
         (M, K), E, (gate, up, down) = x.shape, len(router.weight), stacks
-        self._like, self._target, self.is_one_token = (
-            x.new_empty(0),
-            target_of(x.device),
-            _is_one_token(x, down),
-        )
+        self._like, self._target = x.new_empty(0), target_of(x.device)
+        self.is_one_token = uses_gemv(M, max(K, gate.out_features), x.dtype)  # only then are norms fused
         self._num_tokens, self._num_experts, self._block_e = M, E, next_power_of_2(E + 1)
         self._sizes, has_shared = (gate.out_features, K), router.shared_gate is not None
         self._num_slots, self._own_slots = rule.top_k + has_shared, rule.top_k + (down.shared is not None)
@@ -105,13 +97,9 @@ class MoELaunches:
         )
 
     def route(
-        self,
-        x: Tensor,
-        norm_weight: Tensor | None,
-        router: Router,
-        positions: Tensor | None,
+        self, x: Tensor, norm_weight: Tensor | None, router: Router, positions: Tensor | None,
         space: Workspace,
-    ) -> None:
+    ) -> None:  # fmt: skip
         """Of a batch, rows with negative `positions` are vacant."""
         positions, counts = (None, None) if self.is_one_token else (positions, space.counts)
         outputs = (space.logits, space.counters, space.weights, space.members, counts)
@@ -144,12 +132,10 @@ class MoELaunches:
     def _plan_grouped_gemm(self, stacks: Sequence[Stack], fusion: Fusion) -> Launch:
         num_pairs, E = self._num_tokens * self._own_slots, self._num_experts
         tile = grouped_gemm.config(num_pairs / E, stacks, self._like.dtype, self._target)
+        num_tiles = grouped_gemm.max_tiles(num_pairs, E + 1, tile.block_m)
         return Launch(
             grouped_gemm.grouped_gemm_kernel,
-            (
-                grouped_gemm.max_tiles(num_pairs, E + 1, tile.block_m)
-                * cdiv(stacks[0].out_features, tile.block_n),
-            ),
+            (num_tiles * cdiv(stacks[0].out_features, tile.block_n),),
             self._like.device,
             M=self._num_tokens,
             BLOCK_E=self._block_e,
@@ -159,13 +145,13 @@ class MoELaunches:
 
     def _options(self, stacks: Sequence[Stack], fusion: Fusion, tile: Any) -> dict[str, Any]:
         return {
-            "num_stages": 1,  # the one loop that is pipelined has its own
             "FUSION": fusion,
             "SHAPE": Shape.of(stacks, self._num_experts),
             "LAYOUTS": tuple(stack.layout for stack in stacks),
             "TILE": tile._replace(use_pdl=self._target.supports_pdl),
             "PREFETCH": NO_PREFETCH,
             "num_warps": tile.num_warps,
+            "num_stages": 1,  # the one loop that is pipelined has its own
             "launch_pdl": self._target.supports_pdl,
             **({"maxnreg": tile.max_registers} if getattr(tile, "max_registers", 0) else {}),
         }
@@ -177,17 +163,13 @@ def plan(
     def as_stacks(*weights: Tensor) -> list[Stack]:
         return [Stack(w.contiguous().flatten(0, 1), w.shape[1], w.shape[1]) for w in weights]
 
-    rule, new_out = Routing(top_k, normalize=normalize), allocator(x.shape, x.dtype, x.device)
-    launches = MoELaunches(
-        x.reshape(-1, x.shape[-1]), Router(w_router), as_stacks(w_gate, w_up, w_down), rule
-    )
+    rule, stacks = Routing(top_k, normalize=normalize), as_stacks(w_gate, w_up, w_down)
+    launches = MoELaunches(x.reshape(-1, x.shape[-1]), Router(w_router), stacks, rule)
+    new_out = allocator(x.shape, x.dtype, x.device)
 
-    def run(
-        x: Tensor, w_router: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, *options: Any
-    ) -> Tensor:
-        # Any kernel may have written the weights, and the GEMVs would read them before their PDL wait. The
-        # launch that zeroes the workspace comes between.
+    def run(x: Tensor, w_router: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, *_: Any) -> Tensor:
         x, router, stacks = x.contiguous(), Router(w_router.contiguous()), as_stacks(w_gate, w_up, w_down)
+        # The GEMVs read weights before their PDL wait. That is safe, since zeroing this comes before them.
         space = launches.new_workspace()
         launches.route(x, None, router, None, space)
         launches.mix(x, None, stacks, None, out := new_out(), space)

@@ -99,9 +99,8 @@ def _linear_launcher(
 
 def for_decode(model: Model, buffers: Buffers, target: Target, positions: Tensor) -> "DecodeProjections":
     """A row whose position is negative is vacant."""
-    return (DecodeProjections if buffers.rows <= 16 else BatchedProjections)(
-        model, buffers, target, positions
-    )
+    kind = DecodeProjections if buffers.rows <= 16 else BatchedProjections
+    return kind(model, buffers, target, positions)
 
 
 def for_prefill(model: Model, num_tokens: int, max_short: int) -> TorchProjections:
