@@ -19,7 +19,7 @@ from fusewright.ops import add_rms_norm, mhc_post, mhc_pre, swiglu
 from fusewright.ops.rms_norm import rms_norm_and_input, upcast_if_mixed
 from fusewright.runtime.compat import may_be_hooked
 
-ACTIVATIONS = {"SiLU": "silu", "SiLUActivation": "silu"}  # by class name
+ACTIVATIONS = {"SiLU": "silu", "SiLUActivation": "silu", "GELUTanh": "gelu_tanh"}  # by class name
 
 # Older versions of transformers checkpoint around the whole call of a layer.
 _FORWARD_CHECKPOINTS = "__call__" not in vars(GradientCheckpointingLayer)
@@ -33,7 +33,7 @@ def mlp(module: Any, x: Tensor) -> Any:
     if len(inputs) == 2:
         return gated_mlp(inputs[0], inputs[1], down, x, activation)
     gate, up = project(inputs, x)[0].chunk(2, -1)
-    return project((down,), swiglu(gate, up))[0]
+    return project((down,), swiglu(gate, up, activation=activation))[0]
 
 
 def _fusable_activation(module: Any, name: str | None) -> str | None:
@@ -74,7 +74,12 @@ def _decoder_layer(module: Any, x: Tensor, per_layer_input: Tensor | None = None
 
 def _per_layer_branch(module: Any, x: Tensor, embedding: Any) -> Tensor:
     (gate,) = project((module.per_layer_input_gate,), x)
-    (out,) = project((module.per_layer_projection,), module.act_fn(gate) * embedding)
+    activation = _fusable_activation(module, "act_fn")
+    if activation is None:
+        gated = module.act_fn(gate) * embedding
+    else:
+        gated = swiglu(gate, embedding, activation=activation)
+    (out,) = project((module.per_layer_projection,), gated)
     return module.post_per_layer_input_norm(out)
 
 
