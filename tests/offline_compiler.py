@@ -13,6 +13,7 @@ import sys
 import torch
 import triton
 from models import shallow
+from quantized_formats import FORMATS, random_weight
 from triton.backends.compiler import GPUTarget
 
 import fusewright as fw
@@ -99,6 +100,11 @@ def run_op(spec, shape, dtype):
         torch.autograd.backward(outputs, [torch.empty_like(output) for output in outputs])
 
 
+def run_format(name, rows):
+    weight = random_weight(name, 16, 256, "meta")
+    fw.quantized_linear(torch.empty(rows, 256, dtype=torch.bfloat16, device="meta"), weight)
+
+
 def run_optimizer(dtype):
     param = torch.empty(10**5, dtype=dtype, device="meta")
     param.grad = torch.empty_like(param)
@@ -153,6 +159,7 @@ def run_every_kernel(qwen):
     run_optimizer(torch.bfloat16)
     for rows in (16, 512):
         run_op(specs()["quantized_linear"], (rows, 1536, 1536, 4), torch.bfloat16)
+    run_format("Q6_K", 8)  # a step has as many words of the weight as of x
     run_prefill(qwen, 100)
     run_prefill(qwen, 1000)
     run_prefill(qwen, 2049)
@@ -204,6 +211,8 @@ def run_every_variant(limits):
     for spec, width in itertools.product((mlp, frozen_w_down), (128, 136, 4096)):
         run_op(spec, (6300, width, 8192), torch.float16)
     run_op(specs()["fourier_derivatives"], (10**5, 4, 64, 128, 8, 1), torch.float32)
+    for name, rows in itertools.product(FORMATS, (1, 8, 16)):
+        run_format(name, rows)
     for format in ("int4", "int8"):
         for rows in (1, 8, 16, 32, 256):
             run_decode(meta_model(SHAPES["qwen2.5-1.5b"], torch.bfloat16, format), rows)

@@ -63,7 +63,7 @@ def load_step(
             n = tl.minimum(first_row + 8 * r, N - 1).to(tl.int64)
             codes = load_codes(weights[j], n, block, LAYOUTS[j])
             rows += (codes + load_entries(weights[j], n, entry_block, LAYOUTS[j], False),)
-        step += (interleave(rows),)
+        step += (interleave(rows, TILE.rows),)
     return step
 
 
@@ -79,14 +79,18 @@ def load_pairs(row: Pointer, block: Block, K: tl.constexpr, IS_MASKED: tl.conste
 
 
 @triton.jit
-def interleave(rows: tl.tuple) -> tl.tuple:
-    """From the words `[threads]` of each row, to words `[threads × rows]`."""
+def interleave(rows: tl.tuple, ROWS: tl.constexpr) -> tl.tuple:
+    """From the words `[threads]` of each row, to words `[threads × ROWS]`.
+
+    Triton 3.6 specialises a function on its flattened arguments. Without ROWS, it would reuse the code for
+    two rows of 8 words for one row of 16.
+    """
     words: tl.tuple = ()
     for i in tl.static_range(len(rows[0])):
         column: tl.tuple = ()
-        for r in tl.static_range(len(rows)):
+        for r in tl.static_range(ROWS):
             column += (rows[r][i],)
-        words += (stack(column).reshape(len(rows) * rows[0][0].shape[0]),)
+        words += (stack(column).reshape(ROWS * rows[0][0].shape[0]),)
     return words
 
 

@@ -116,7 +116,7 @@ def project(
             block, w_words, x_words = first_block + start + d * STEP, w_steps[d], x_steps[d]
             scales = () if norm_weight is None else load_pairs(norm_weight, block, K, IS_MASKED)
             if norm_weight is not None and TILE.block_m == 16:
-                scales = interleave((scales, scales))
+                scales = interleave((scales, scales), 2)
             if d == 0 or not TILE.is_early:
                 schedule_barrier(M)
             x_halves, squares = fragments.split_and_scale(x_words, scales, squares, FUSION, TILE)
@@ -146,7 +146,7 @@ def _load_x(
     rows: tl.tuple = ()
     for r in tl.static_range(TILE.block_m // 8):
         rows += (load_pairs(x + tl.minimum(quad + 8 * r, M - 1) * K, block, K, IS_MASKED),)
-    return interleave(rows)
+    return interleave(rows, len(rows))
 
 
 @triton.jit
