@@ -204,7 +204,7 @@ def test_lora_before_or_after(patch_first, targets):
     patched, plain = adapted(pair()[0] if patch_first else build().train()), adapted(build().train())
     report = fw.patch(copy.deepcopy(patched) if patch_first else patched)
     assert (HEAD in assert_matches(patched, plain, *NORMS)) == ("lm_head" not in targets)
-    assert len(report.skipped) == (2 if "lm_head" in targets else 0)
+    assert len(report.skipped) == ("lm_head" in targets)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -42,6 +42,11 @@ def fastest_chunking(call: Callable[[int], Any], device: torch.device) -> int:
     return min(CHUNKINGS, key=best_time)
 
 
+def can_patch(model_type: str, device: torch.device) -> bool:
+    function = f"apply_liger_kernel_to_{model_type}"
+    return is_installed(device) and hasattr(importlib.import_module("liger_kernel.transformers"), function)
+
+
 @contextlib.contextmanager
 def patched(model: Any) -> Iterator[None]:
     """Apply Liger's default patch. It also modifies the modeling module, which is restored on exit."""

@@ -70,6 +70,14 @@ def _time_optimizer(device: torch.device, baselines: bool) -> list[Result]:
     return benchmark.run({name: [step] * 4 for name, step in steps.items() if baselines or name == "ours"})
 
 
+def compile_layers(model: Any) -> None:
+    """Each decoder layer, and the loss."""
+    torch.compiler.reset()
+    for layer in model.model.layers:
+        layer.compile()
+    model.loss_function = torch.compile(model.loss_function)
+
+
 @contextlib.contextmanager
 def _training_step(name: str, settings: dict[str, Any], dtype: torch.dtype, ids: Tensor) -> Iterator[Step]:
     from fusewright.bench.shapes import random_model
@@ -79,10 +87,7 @@ def _training_step(name: str, settings: dict[str, Any], dtype: torch.dtype, ids:
     if name == "ours":
         patch(model)
     elif name == "compiled":
-        torch.compiler.reset()
-        for layer in model.model.layers:
-            layer.compile()
-        model.loss_function = torch.compile(model.loss_function)
+        compile_layers(model)
     update = (_our_update if name == "ours" else _pytorch_update)(list(model.parameters()), 1e-5)
 
     def step(**options: Any) -> Tensor:
@@ -95,7 +100,7 @@ def _training_step(name: str, settings: dict[str, Any], dtype: torch.dtype, ids:
         yield step
 
 
-def _measure(step: Step, device: torch.device) -> dict[str, float]:
+def measure_step(step: Step, device: torch.device) -> dict[str, float]:
     """The steps are timed in pairs, so that the host can run ahead as it does in training."""
     step()
     if device.type == "cuda":
@@ -125,10 +130,10 @@ def _time_training_step(dtype: torch.dtype, device: torch.device, baselines: boo
             if not torch.allclose(first_step["ours"], first_step[name], rtol=0.02):
                 ours, baseline = first_step["ours"].tolist(), first_step[name].tolist()
                 raise Mismatch(f"our first loss and gradient norm are {ours}, but {name} gives {baseline}")
-            measurements[name] = _measure(step, device)
+            measurements[name] = measure_step(step, device)
             if name == "liger":
                 best = liger.fastest_chunking(lambda size, step=step: step(chunk_mem_const=size), device)  # type: ignore[misc]
-                measurements["liger tuned"] = _measure(partial(step, chunk_mem_const=best), device)
+                measurements["liger tuned"] = measure_step(partial(step, chunk_mem_const=best), device)
                 note = f"chunk_mem_const={best}"
         del step
     our_values, has_targets = measurements.pop("ours"), on_gpu and fused and dtype == torch.bfloat16

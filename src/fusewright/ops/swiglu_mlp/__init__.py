@@ -52,3 +52,11 @@ _gradients = Op(
     reference=reference.gradients,
     plan="swiglu_mlp.kernels:plan_backward",
 )
+# The gradients of the contiguous matrices `gate` and `up`, and the activation if it is needed. Without
+# `w_down`, `grad` is the activation's own gradient.
+activation_gradients = Op(
+    "swiglu_mlp_activation_gradients(Tensor grad, Tensor? w_down, Tensor gate, Tensor up,"
+    " bool needs_activation, str activation) -> (Tensor, Tensor, Tensor)",
+    reference=reference.activation_gradients,
+    plan="swiglu_mlp.kernels:plan_activation_backward",
+)

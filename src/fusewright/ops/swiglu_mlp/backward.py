@@ -163,7 +163,7 @@ def plan(
     )
     new_out = allocator(gate.shape, gate.dtype, gate.device)
 
-    def run(grad: Tensor, w_down: Tensor, gate: Tensor, up: Tensor) -> Sequence[Any]:
+    def run(grad: Tensor, w_down: Tensor, gate: Tensor, up: Tensor, *_: Any) -> Sequence[Any]:
         grad, w_down = grad.contiguous(), w_down.contiguous()
         if descriptors and (grad.data_ptr() | w_down.data_ptr()) % 16:
             return fallback(grad, w_down, gate, up)

@@ -6,6 +6,7 @@ first GEMM. Fusing the forward GEMMs gained nothing over a whole step on an H100
 """
 
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -37,18 +38,28 @@ def plan_backward(
     needs_grad_x: bool, needs_grad_w_gate: bool, needs_grad_w_up: bool, needs_grad_w_down: bool,
     activation: str,
 ) -> Function:  # fmt: skip
-    gate, up = as_matrix(gate), as_matrix(up)
+    run = plan_activation_backward(
+        grad, w_down, as_matrix(gate), as_matrix(up), needs_grad_w_down, activation
+    )
+    return partial(gradients_with, run)
+
+
+def plan_activation_backward(
+    grad: Tensor, w_down: Tensor | None, gate: Tensor, up: Tensor, needs_activation: bool, activation: str
+) -> Function:
     launch = swiglu.launcher(swiglu.swiglu_backward_kernel, gate, up, activation)
 
-    def unfused(grad: Tensor, w_down: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, ...]:
-        buffer = grad @ w_down  # the activation's gradient, which the kernel overwrites with the activation
-        grad_gate, grad_up = torch.empty_like(buffer), torch.empty_like(buffer)
-        launch(buffer, gate, up, grad_gate, grad_up, buffer if needs_grad_w_down else None)
-        return grad_gate, grad_up, buffer
+    def unfused(grad: Tensor, w_down: Tensor | None, gate: Tensor, up: Tensor, *_: Any) -> tuple[Tensor, ...]:
+        if w_down is None:
+            grad, out = grad.contiguous(), torch.empty_like(gate)
+        else:
+            grad = out = grad @ w_down  # the kernel overwrites the activation's gradient with the activation
+        grad_gate, grad_up = torch.empty_like(out), torch.empty_like(out)
+        launch(grad, gate, up, grad_gate, grad_up, out if needs_activation else None)
+        return grad_gate, grad_up, out
 
+    if w_down is None:
+        return unfused
     (M, N), K = gate.shape, len(w_down)
-    if tile := backward.config(M, N, K, gate.itemsize, target_of(gate.device)):
-        return partial(
-            gradients_with, backward.plan(gate, w_down, needs_grad_w_down, activation, tile, unfused)
-        )
-    return partial(gradients_with, unfused)
+    tile = backward.config(M, N, K, gate.itemsize, target_of(gate.device))
+    return backward.plan(gate, w_down, needs_activation, activation, tile, unfused) if tile else unfused

@@ -1,4 +1,5 @@
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch.nn.functional as F
@@ -21,7 +22,7 @@ def swiglu_mlp(
 
 
 def gradients(*args: Any) -> tuple[Tensor, ...]:
-    return gradients_with(activation_backward(args[-1]), *args)
+    return gradients_with(partial(activation_gradients, needs_activation=True, activation=args[-1]), *args)
 
 
 @without_autocast
@@ -38,8 +39,8 @@ def gradients_with(
     return grads_or_empty(grads, (x, w_gate, w_up, w_down))
 
 
-def activation_backward(activation: str) -> ActivationBackward:
-    def run(grad: Tensor, w_down: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, ...]:
-        return *swiglu.gradients(grad @ w_down, gate, up, activation), swiglu.swiglu(gate, up, activation)
-
-    return run
+def activation_gradients(
+    grad: Tensor, w_down: Tensor | None, gate: Tensor, up: Tensor, needs_activation: bool, activation: str
+) -> tuple[Tensor, ...]:
+    grad = grad if w_down is None else grad @ w_down
+    return *swiglu.gradients(grad, gate, up, activation), swiglu.swiglu(gate, up, activation)
