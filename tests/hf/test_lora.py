@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from models import SMALLEST, VOCABULARY, build
+from models import FAMILIES, SMALLEST, VOCABULARY, build
 from support import DEVICE, DTYPES, kernels
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -110,9 +110,9 @@ def test_patching_first_and_the_report():
     assert not report.skipped and sum("+ LoRA" in text for text in report.fused.values()) == 2
 
 
-def test_geglu():
-    patched, plain = pair({**SMALLEST, "hidden_act": "gelu_pytorch_tanh"})
-    assert_matches(patched, plain)
+def test_gemma_with_its_geglu():
+    patched, plain = pair(FAMILIES["gemma3"])
+    assert_matches(patched, plain, {"LoraLinearsBackward": 4, "LoraMLPBackward": 2})
 
 
 def test_frozen_parts_of_adapters_and_layers_with_other_dropout():
