@@ -21,6 +21,8 @@ gpu = pytest.mark.gpu
 ONE_TOKEN = ["route_kernel", "expert_gate_up_kernel", "expert_down_kernel"]
 BATCH = ["route_kernel", "grouped_gemm_kernel", "grouped_gemm_kernel", "combine_kernel"]
 
+COMMON_FORMATS = ("Q3_K", "Q4_K", "Q6_K", "Q8_0", "IQ4_XS", "MXFP4", "awq", "fp8-block")
+
 
 def inputs(*shape, dtype=torch.float32):
     return list(specs()["moe"].inputs(Random(dtype, DEVICE), *shape))
@@ -90,7 +92,9 @@ def layer(rows, formats, dtype, sizes=(256, 256, 3), shared=False):
 @pytest.mark.parametrize(
     "name", [name if name == "Q4_K" else pytest.param(name, marks=gpu) for name in FORMATS]
 )
-def test_every_format(name, rows):
+def test_every_format(name, rows, pytestconfig):
+    if name not in COMMON_FORMATS and not pytestconfig.getoption("exhaustive"):
+        pytest.skip("compiles for long; needs --exhaustive")
     assert_as_expected(*layer(rows, [name] * 3, DTYPES[-1]), Routing(2))
 
 
