@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from fusewright.ops.quantized_linear.format import CODEBOOKS
-from fusewright.ops.quantized_linear.packed import fma2, permute_bytes, splat, stack, unbind4
+from fusewright.ops.quantized_linear.packed import fma2, permute_bytes, signed_byte, splat, stack, unbind4
 from fusewright.runtime.language import Block, Constants, Pointer
 
 _LEVEL_BIAS = tl.constexpr(128)  # added to a codebook's levels, so that they are unsigned like codes
@@ -31,9 +31,12 @@ def load_codes(data: Pointer, rows: Block, block: Block, LAYOUT: Constants) -> t
         words += (first, second)
     for i in tl.static_range(LAYOUT.low_bits // 4):
         words += unbind4(tl.load(codes + (4 * i + tl.arange(0, 4))[None, :], eviction_policy="evict_first"))
-    HIGH_BITS: tl.constexpr = LAYOUT.bits - LAYOUT.low_bits
-    for i in tl.static_range(HIGH_BITS):
-        words += (tl.load(row + (LAYOUT.high + i + block * HIGH_BITS)),)
+    if LAYOUT.bits - LAYOUT.low_bits == 2:
+        high = (row + (LAYOUT.high + 2 * block))[:, None]
+        first, second = tl.split(tl.load(high + tl.arange(0, 2)[None, :]))
+        words += (first, second)
+    elif LAYOUT.bits > LAYOUT.low_bits:
+        words += (tl.load(row + (LAYOUT.high + block)),)
     return words
 
 
@@ -75,7 +78,7 @@ def _entry_number(words: tl.tuple, INDEX: tl.constexpr, LAYOUT: Constants) -> Bl
     if LAYOUT.nested == 4:
         return (field & 15).to(tl.float32)
     elif LAYOUT.nested == 8:
-        return field.to(tl.uint8).to(tl.int8, bitcast=True).to(tl.float32)
+        return signed_byte(words[LAYOUT.bits], INDEX)
     elif LAYOUT.scale_type == "float16":
         return low_half(field)
     elif LAYOUT.scale_type == "e8m0":
@@ -185,6 +188,13 @@ def code_less_zero(quad: Block, BYTE: tl.constexpr, zero: Block, LAYOUT: Constan
 
 
 @triton.jit
+def e4m3_pair(codes: Block, LOW: tl.constexpr, HIGH: tl.constexpr, DTYPE: tl.constexpr) -> Block:
+    """Two bytes of each word as 16-bit floats, whose exponent is too small by a constant."""
+    sign_extended = permute_bytes(codes, 0, 0x8080 + 0x11 * LOW + 0x1100 * HIGH)
+    return sign_extended << 4 & 0x87F087F0 if DTYPE == tl.bfloat16 else sign_extended << 7 & 0xBF80BF80
+
+
+@triton.jit
 def dequantize8(words: tl.tuple, QUARTER: tl.constexpr, LAYOUT: Constants) -> Block:
     """A quarter of a block, as float32 `[threads, 8]`."""
     scale, zero, offset = qparams(words, QUARTER // 2, LAYOUT)
@@ -208,9 +218,8 @@ def dequantize_pairs(words: tl.tuple, HALF: tl.constexpr, LAYOUT: Constants, DTY
     IS_BF16: tl.constexpr = DTYPE == tl.bfloat16
     codes = half_codes(words, HALF, LAYOUT)
     scale, centre, offset = qparams(words, HALF, LAYOUT)
-    if LAYOUT.code_type == "e4m3":  # the sign stays on top, and the exponent is too small by a constant
-        pairs = tl.join(permute_bytes(codes, 0, 0x1404), permute_bytes(codes, 0, 0x3424))
-        pairs = (pairs >> 4 & 0x07F007F0 if IS_BF16 else pairs >> 1 & 0x3F803F80) | pairs & 0x80008000
+    if LAYOUT.code_type == "e4m3":
+        pairs = tl.join(e4m3_pair(codes, 0, 1, DTYPE), e4m3_pair(codes, 2, 3, DTYPE))
         if IS_BF16:
             pairs = fma2(pairs, splat(2.0**120, DTYPE), splat(0.0, DTYPE), DTYPE)
         else:

@@ -17,7 +17,7 @@ import triton.language as tl
 from fusewright.ops.common.mma import schedule_barrier
 from fusewright.ops.common.prefetch import prefetch_weight
 from fusewright.ops.quantized_linear import fragments
-from fusewright.ops.quantized_linear.blocks import half_codes, qparams, stays_in_nibbles
+from fusewright.ops.quantized_linear.blocks import e4m3_pair, half_codes, qparams, stays_in_nibbles
 from fusewright.ops.quantized_linear.fragments import (
     LONG_K,
     SHORT_K,
@@ -168,6 +168,8 @@ def _mma_step(
             scale, zero, offset = qparams(w_words[j], group, LAYOUTS[j])
             if LAYOUTS[j].offsets:
                 acc = acc + scale * dots[group] + offset * sums[group]
+            elif LAYOUTS[j].code_type == "e4m3":  # it has no zero, so x's sums are never computed
+                acc += scale * dots[group]
             else:
                 acc += scale * (dots[group] - zero * sums[group])
         updated += (no_remat(acc),)  # or its terms would stay in registers until the end
@@ -183,9 +185,8 @@ def _dot_half(
     IN_NIBBLES: tl.constexpr = stays_in_nibbles(LAYOUT.bits, LAYOUT.code_type)
     UNIT: tl.constexpr = 2.0 ** (120 if LAYOUT.code_type == "e4m3" else 133 - 4 * HALF if IN_NIBBLES else 133)
     codes = half_codes(words, HALF, LAYOUT)
-    if LAYOUT.code_type == "e4m3":  # the sign stays on top, and the exponent is 120 too small
-        pairs = tl.join(codes << 8, codes)
-        pairs = pairs >> 4 & 0x07F007F0 | pairs & 0x80008000
+    if LAYOUT.code_type == "e4m3":
+        pairs = tl.join(e4m3_pair(codes, 0, 2, tl.bfloat16), e4m3_pair(codes, 1, 3, tl.bfloat16))
     elif IN_NIBBLES:
         pairs = tl.join(codes, codes >> 8) & (0x000F000F << 4 * HALF)
     else:

@@ -11,7 +11,10 @@ _INTERPRETED = tl.constexpr(launch.INTERPRETED)
 
 @triton.jit
 def permute_bytes(a: Block, b: Block, selector: Block) -> Block:
-    """Byte i is that byte of `a` (0 to 3) or `b` (4 to 7) which nibble i of `selector` names."""
+    """Byte i is that byte of `a` (0 to 3) or `b` (4 to 7) which nibble i of `selector` names.
+
+    If the nibble's top bit is set, it is eight copies of that byte's sign.
+    """
     a, b, selector = tl.cast(a, tl.uint32), tl.cast(b, tl.uint32), tl.cast(selector, tl.uint32)
     if not _INTERPRETED and tl.target_info.is_cuda():
         return tl.inline_asm_elementwise(
@@ -21,8 +24,24 @@ def permute_bytes(a: Block, b: Block, selector: Block) -> Block:
         both = a.to(tl.uint64) | b.to(tl.uint64) << 32
         result = both & 0
         for i in tl.static_range(4):
-            result |= (both >> (selector >> 4 * i & 7) * 8 & 255) << 8 * i
+            byte = both >> (selector >> 4 * i & 7) * 8 & 255
+            result |= tl.where(selector >> 4 * i & 8 == 0, byte, (byte >> 7) * 255) << 8 * i
         return result.to(tl.uint32)
+
+
+@triton.jit
+def signed_byte(word: Block, BYTE: tl.constexpr) -> Block:
+    """As float32, in one instruction."""
+    if not _INTERPRETED and tl.target_info.is_cuda():
+        ASM: tl.constexpr = _signed_byte_ptx(BYTE)
+        return tl.inline_asm_elementwise(ASM, "=f,r", [word], tl.float32, True, 1)
+    else:
+        return (word >> 8 * BYTE).to(tl.uint8).to(tl.int8, bitcast=True).to(tl.float32)
+
+
+@triton.constexpr_function
+def _signed_byte_ptx(byte: int) -> str:
+    return "{ .reg .b8 b<4>; mov.b32 {b0, b1, b2, b3}, $1; cvt.rn.f32.s8 $0, b" + str(byte) + "; }"
 
 
 @triton.jit
