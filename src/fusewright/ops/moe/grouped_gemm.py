@@ -41,12 +41,11 @@ class Tile(NamedTuple):
     num_warps: int
     num_stages: int
     x_first: bool = False  # which operand of the MMA holds the tokens
-    tail_m: int = 0  # a smaller tile for an expert's last few tokens
     use_pdl: bool = False
 
 
 def config(load: float, stacks: Sequence[Stack], dtype: torch.dtype, target: Target) -> Tile | fragments.Tile:
-    """`load` is the mean number of tokens for an expert."""
+    """`load` is the mean number of tokens for an expert. The tiles follow the dense GEMMs', untuned."""
     K = stacks[0].weight.shape[1]
     if (
         load <= MAX_SKINNY_LOAD
@@ -104,10 +103,8 @@ def grouped_gemm_kernel(
         biases = expert_biases(biases, expert, SHAPE)
     if IS_SKINNY:
         _multiply_skinny(x, weights, biases, group, out, pid_n, FUSION, SHAPE, LAYOUTS, TILE, PREFETCH)
-    elif TILE.tail_m > 0 and count <= TILE.tail_m:
-        _multiply(x, weights, biases, group, out, pid_n, FUSION, SHAPE, LAYOUTS, TILE, TILE.tail_m)
     else:
-        _multiply(x, weights, biases, group, out, pid_n, FUSION, SHAPE, LAYOUTS, TILE, TILE.block_m)
+        _multiply(x, weights, biases, group, out, pid_n, FUSION, SHAPE, LAYOUTS, TILE)
 
 
 @triton.jit
@@ -142,15 +139,15 @@ def _multiply_skinny(
 @triton.jit
 def _multiply(
     x: Pointer, weights: tl.tuple, biases: tl.tuple, group: tl.tuple, out: Pointer, pid_n: Scalar,
-    FUSION: Constants, SHAPE: Constants, LAYOUTS: tl.tuple, TILE: Constants, BLOCK_M: tl.constexpr,
+    FUSION: Constants, SHAPE: Constants, LAYOUTS: tl.tuple, TILE: Constants,
 ) -> None:  # fmt: skip
     N: tl.constexpr = SHAPE.out_features
     K: tl.constexpr = SHAPE.in_features
     GATED: tl.constexpr = len(weights) == 2
-    m, n = tl.arange(0, BLOCK_M), block_indices(pid_n, TILE.block_n)[None, :]
+    m, n = tl.arange(0, TILE.block_m), block_indices(pid_n, TILE.block_n)[None, :]
     rows, pairs = _rows(group, m, GATED), _rows(group, m, False)
     pdl_wait(TILE.use_pdl)
-    acc = tl.zeros((BLOCK_M, TILE.block_n) if TILE.x_first else (TILE.block_n, BLOCK_M), tl.float32)
+    acc = tl.zeros((TILE.block_m, TILE.block_n) if TILE.x_first else (TILE.block_n, TILE.block_m), tl.float32)
     acc_up = acc
     for step in tl.range(0, (K + TILE.block_k - 1) // TILE.block_k, num_stages=TILE.num_stages):
         x_tile = load_rows(x, rows, step, K, TILE.block_k)
