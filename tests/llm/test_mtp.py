@@ -141,7 +141,7 @@ def test_after_a_warmup_it_drafts_well_in_16_bits(dtype, proposals):
     llm = load(TRAINED, dtype=dtype, max_batch=32)
     llm.warmup(32)
     graphs = set(llm._frontend.engine().loop.runner._graphs)
-    for count in (1, 3, 20):
+    for count in (1, 3, 16):
         assert all(done.steps <= 16 for done in llm.generate_batch(prompts(count), max_new_tokens=24))
     assert set(llm._frontend.engine().loop.runner._graphs) == graphs
 

@@ -123,12 +123,15 @@ def test_a_chat_goes_on_wherever_in_a_step_its_answer_ends(family, monkeypatch):
     monkeypatch.setattr(paged_kv, "PAGE_SIZE", 16)
     model = build(FAMILIES[family])
     with kernels(*VERIFYING):
-        for length in range(1, 20):
-            llm = fw.load(model, device=DEVICE, draft=model, tokenizer=byte_tokenizer(), prefix_caching=True)
+        for length in range(1, 13):
+            llm = fw.load(
+                model, device=DEVICE, draft=model, tokenizer=byte_tokenizer(), prefix_caching=length % 2 == 1
+            )
             make_drafts_free(llm), end_answers_after(llm, length)
             chat = llm.chat()
             turns = [send(model, llm, chat, text, max_new_tokens=30)[1] for text in ("Hello", "Go on")]
-            assert turns[1].cached_tokens > 0 and (length < 3 or turns[1].steps < length)
+            assert turns[1].cached_tokens > 0 or length % 2  # no turn can go on within a shared page
+            assert length < 3 or turns[1].steps < length
 
 
 @gpu

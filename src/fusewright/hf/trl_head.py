@@ -5,6 +5,7 @@ to an autograd function of theirs. `HeadDispatcher` stands in for that function,
 frozen head of a patched model, and passes on all others.
 """
 
+import contextlib
 import importlib
 import importlib.util
 import inspect
@@ -32,7 +33,9 @@ _models: weakref.WeakSet[Any] = weakref.WeakSet()
 def adopt(model: nn.Module) -> None:
     """Send TRL's calls for this model's head to our kernel, if TRL is imported and its function is known."""
     _models.add(model)
-    if "trl" in sys.modules:
+    if "trl" not in sys.modules:
+        return
+    with contextlib.suppress(ImportError):  # then its trainers can't run either
         utils = importlib.import_module(_MODULE)
         forward = getattr(function := getattr(utils, _FUNCTION, None), "forward", None)
         if forward is not None and " ".join(inspect.signature(forward).parameters) == _SIGNATURE:
