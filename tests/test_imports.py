@@ -84,3 +84,14 @@ def test_every_package_that_is_imported_is_declared():
     declared = {re.match(r"[\w-]+", line)[0].replace("-", "_") for line in required}
     used = {name[0] for _, part, name in imports() if not (part == "bench" and name[0] in ONLY_FOR_BENCH)}
     assert used - sys.stdlib_module_names - {"fusewright"} == declared - ONLY_INDIRECT
+
+
+def test_kernels_import_their_constants_by_name():
+    """Triton leaves `module.CONSTANT` out of a kernel's cache key, so a change would meet the old kernel."""
+    for file in PACKAGE.rglob("*.py"):
+        tree = ast.parse(file.read_bytes())
+        imported = {a.name for node in tree.body if isinstance(node, ast.ImportFrom) for a in node.names}
+        for function in (node for node in tree.body if isinstance(node, ast.FunctionDef)):
+            if any("triton.jit" in ast.unparse(decorator) for decorator in function.decorator_list):
+                read = re.findall(r"\b([a-z_]+)\.[A-Z_]+\b", ast.unparse(function))
+                assert not imported & set(read), f"{file}: {function.name}"

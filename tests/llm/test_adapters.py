@@ -120,7 +120,7 @@ def test_a_tied_head_runs_as_it_was_trained(options, tmp_path):
 )
 def test_added_tokens_come_with_the_adapter(settings, options, tmp_path):
     (base := build(settings)).save_pretrained(tmp_path / "base")
-    (tokenizer := byte_tokenizer()).save_pretrained(tmp_path / "base")
+    (tokenizer := copy.deepcopy(byte_tokenizer())).save_pretrained(tmp_path / "base")
     tokenizer.add_special_tokens({"eos_token": "<done>"})
     base.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     (model := adapt(base, **options)).save_pretrained(tmp_path / "adapter", save_embedding_layers=True)

@@ -66,6 +66,23 @@ def check_after_cublas(dtype: torch.dtype, device: torch.device) -> Iterator[Che
     yield CheckResult("linear_gelu, after cuBLAS", dtype, Comparison((difference,)))
 
 
+def check_token_statistics(dtype: torch.dtype, device: torch.device) -> Iterator[CheckResult]:
+    """The kernel of a frozen head under TRL, which no public op reaches."""
+    if requested_backend() != "triton":
+        return
+    from fusewright.ops.linear_cross_entropy.statistics import token_statistics
+
+    random, target = Random(dtype, device), torch.arange(17, device=device)
+    x, weight = random(17, 40), random.weight(150, 40)
+    with poisoned_outputs():
+        ours = token_statistics(x, weight, target, None, False).log_probs.to(dtype)
+    plain, exact = (
+        (x.to(each) @ weight.to(each).T).log_softmax(1).diagonal() for each in (dtype, torch.float64)
+    )
+    difference = Difference.between("log-probabilities", ours, plain, exact)
+    yield CheckResult("linear_cross_entropy, statistics", dtype, Comparison((difference,)))
+
+
 def check_adamw(dtype: torch.dtype, device: torch.device) -> Iterator[CheckResult]:
     """Two steps, of which the first is clipped. The large `lr` makes an error visible in 16 bits."""
 
@@ -153,6 +170,7 @@ def _transformers_logits(model: Any) -> Callable[[list[int]], tuple[Tensor, Tens
 EXTRA_CHECKS = {
     "attention": check_varlen,
     "linear_gelu": check_after_cublas,
+    "linear_cross_entropy": check_token_statistics,
     "adamw": check_adamw,
     "speculation": check_speculation,
 }

@@ -48,7 +48,7 @@ SCENARIOS = (
     "training",
     "verification",
 )
-NAMED_ONLY = ("lora", "moe", "serve", "speculation")  # they need PEFT, a whole 80 GB GPU, or a download
+NAMED_ONLY = ("lora", "experts", "serve", "speculation")  # they need PEFT, a whole 80 GB GPU, or a download
 
 
 def _known_names() -> list[str]:
@@ -140,7 +140,7 @@ def _jobs(
             )
     if args.shape is not None and names[0] in NAMED_ONLY:
         raise ValueError(f"{names[0]} has no --shape")
-    for name in ("lora", "moe"):
+    for name in ("lora", "experts"):
         if name in args.names:
             jobs += _scenario_jobs(name, dtype, device, baselines)
     if "serve" in args.names:

@@ -85,7 +85,7 @@ def _loss(
     x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, options: tuple[Any, ...], predict: bool
 ) -> tuple[Tensor, Any]:
     ignore_index, reduction, label_smoothing, softcap = options
-    args = (x, weight, bias, target, None, *options)
+    args: tuple[Any, ...] = (x, weight, bias, target, None, *options)
     if _should_materialize_logits(x, weight):
         _check(*args)
         logits = F.linear(x, weight, bias)

@@ -22,8 +22,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fusewright.llm.backends.cuda import row_table
 from fusewright.llm.backends.cuda.heads import norm_values, query_growth
+from fusewright.llm.backends.cuda.row_table import PAGES, POSITION, as_pointer
 from fusewright.llm.backends.paged_kv import PagedKV
 from fusewright.llm.models.spec import AttentionSpec
 from fusewright.ops.common.prefetch import prefetch_weight
@@ -135,7 +135,7 @@ def decode_attention_kernel(
             tl.program_id(1),
         )
     table += row.to(tl.int64) * row_stride
-    position = tl.load(table + row_table.POSITION).to(tl.int32)
+    position = tl.load(table + POSITION).to(tl.int32)
     first, active_splits = split_range(position, window, num_splits, C)
     if split >= active_splits:
         prefetch_mlp(w_gate, w_up, active_splits, PREFETCH)
@@ -144,7 +144,7 @@ def decode_attention_kernel(
         pdl_wait(C.use_pdl)
         return
 
-    pages = table + row_table.PAGES + page_group
+    pages = table + PAGES + page_group
     head_offset = (layer_offset + kv_head * C.head_dim) * C.page_size
     start = first // C.block_n * C.block_n + split * C.block_n
     new_slot = key_pointer(k, pages, head_offset, position, C) + position % C.page_size * C.head_dim
@@ -202,7 +202,7 @@ def merge_splits_kernel(
     row = tl.program_id(2)
     head = row * C.num_heads + tl.program_id(1)
     d = tl.program_id(0) * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
-    position = tl.load(table + row.to(tl.int64) * row_stride + row_table.POSITION).to(tl.int32)
+    position = tl.load(table + row.to(tl.int64) * row_stride + POSITION).to(tl.int32)
     _, active_splits = split_range(position, window, num_splits, C)
     split = tl.arange(0, C.max_splits)[:, None]
     slot, active = head * num_splits + split, split < active_splits
@@ -275,7 +275,7 @@ def key_pointer(
 ) -> Pointer:
     """To one head's keys in the page that holds `position`."""
     address = tl.load(pages + position // C.page_size * C.num_groups)
-    return row_table.as_pointer(address, like.dtype.element_ty) + head_offset
+    return as_pointer(address, like.dtype.element_ty) + head_offset
 
 
 @triton.jit

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from fusewright.bench import gguf_experts, llama_cpp_baseline, moe_check, vllm_baseline
+from fusewright.bench import experts_check, gguf_experts, llama_cpp_baseline, vllm_baseline
 from fusewright.bench.calls import Call, time_batches
 from fusewright.bench.decode import Case
 from fusewright.bench.models import FIRST_TOKEN, ONE
@@ -24,7 +24,7 @@ from fusewright.bench.shapes import MOE_SHAPES, initial_model, shape, spreading_
 from fusewright.bench.vllm_worker import Recipe, draw_weights
 from fusewright.llm import LLM, load
 
-NAME, UNQUANTIZED = "moe", "unquantised"
+NAME, UNQUANTIZED = "experts", "unquantised"
 BATCH = Case("batch of 8", rows=8)
 CHECK = Case("check", prompt=32, new=192, rows=8)  # with one more row, it is replayed in a single prefill
 CALLS = 4  # the first is a warm-up
@@ -118,12 +118,12 @@ class MoEBench:
     def run(self) -> Iterator[Result]:
         llm, rival = self._load_drawn() if self.format == UNQUANTIZED else self._load_gguf()
         checked, config = self.calls[CHECK.label][-1], self.model.config
-        ours = moe_check.check(self.label, llm, checked)
-        uniform = moe_check.uniform_spread(config.num_experts, config.num_experts_per_tok, CHECK.rows)
+        ours = experts_check.check(self.label, llm, checked)
+        uniform = experts_check.uniform_spread(config.num_experts, config.num_experts_per_tok, CHECK.rows)
         spread = f"of {config.num_experts} a layer; a uniform router gives {uniform:.1f}"
         if rival.answers is not None:
-            theirs = moe_check.replay(llm, checked.prompts, rival.answers)
-            if moe_check.has_our_weights(theirs, ours):
+            theirs = experts_check.replay(llm, checked.prompts, rival.answers)
+            if experts_check.has_our_weights(theirs, ours):
                 spread += f", and {rival.name}'s tokens {theirs.spread:.1f}"
             else:
                 warnings.warn(f"{rival.name} is left out: its tokens are not this model's", stacklevel=1)

@@ -1,4 +1,4 @@
-"""`fusewright bench moe`, on tiny models. No test here asserts on a timing."""
+"""`fusewright bench experts`, on tiny models. No test here asserts on a timing."""
 
 import json
 import sys
@@ -10,14 +10,14 @@ import pytest
 import torch
 from gguf_models import find_tool, llama_quantize
 
-from fusewright.bench import gguf_experts, llama_cpp_baseline, moe, moe_check, vllm_baseline
+from fusewright.bench import experts, experts_check, gguf_experts, llama_cpp_baseline, vllm_baseline
 from fusewright.bench.decode import Case
 from fusewright.bench.results import Mismatch
 from fusewright.bench.shapes import initial_model
 from fusewright.llm.backends.reference.projections import TorchProjections
 
 CPU = torch.device("cpu")
-FILES = [(model, format) for model, format in moe.PLAN if format != moe.UNQUANTIZED]
+FILES = [(model, format) for model, format in experts.PLAN if format != experts.UNQUANTIZED]
 
 FAKE_VLLM = """
 import os, torch
@@ -41,12 +41,12 @@ class LLM:
 
 @pytest.fixture
 def bench():
-    return moe.MoEBench("qwen3-30b-a3b", moe.UNQUANTIZED, torch.float32, CPU, False)
+    return experts.MoEBench("qwen3-30b-a3b", experts.UNQUANTIZED, torch.float32, CPU, False)
 
 
 def test_it_times_every_case_and_reports_the_spread(run, monkeypatch):
-    monkeypatch.setattr(moe, "CALLS", 2)
-    code, out, err = run("bench", "moe", "--device", "cpu", "--json")
+    monkeypatch.setattr(experts, "CALLS", 2)
+    code, out, err = run("bench", "experts", "--device", "cpu", "--json")
     assert code == 0, err
     results = json.loads(out)["results"]
     spreads = [r["ours"] for r in results if r["unit"] == "experts"]
@@ -56,8 +56,8 @@ def test_it_times_every_case_and_reports_the_spread(run, monkeypatch):
 
 def test_the_spread_tells_a_uniform_router_from_a_collapsed_one():
     experts = torch.rand(3, 8, 500, 128, generator=torch.Generator().manual_seed(0)).topk(8).indices
-    uniform, collapsed = (moe_check.Replay(None, e) for e in (experts, experts[:, :1].expand_as(experts)))
-    assert uniform.spread == pytest.approx(moe_check.uniform_spread(128, 8, 8), abs=0.3)
+    uniform, collapsed = (experts_check.Replay(None, e) for e in (experts, experts[:, :1].expand_as(experts)))
+    assert uniform.spread == pytest.approx(experts_check.uniform_spread(128, 8, 8), abs=0.3)
     assert collapsed.spread == 8
 
 
@@ -74,7 +74,7 @@ def test_wrong_experts_are_not_timed(bench, monkeypatch, rows, part):
 
 
 def test_a_target_is_the_stricter_of_its_two():
-    target = moe.Target(520, 1.8)
+    target = experts.Target(520, 1.8)
     assert [target.value(rivals) for rivals in ({}, {"a": 100}, {"a": 400})] == [520, 520, 720]
     assert replace(target, absolute=None).value({}) is None
 
@@ -91,13 +91,13 @@ def test_vllm_gets_our_weights_and_counts_only_with_our_tokens(bench, tmp_path, 
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setenv("SAVED_WEIGHTS", str(tmp_path / "weights.pt"))
     monkeypatch.setenv(vllm_baseline.VARIABLE, sys.executable)
-    rival, (llm, _) = bench._vllm(moe.recipe(bench.model)), bench._load_drawn()
+    rival, (llm, _) = bench._vllm(experts.recipe(bench.model)), bench._load_drawn()
     torch.testing.assert_close(torch.load(tmp_path / "weights.pt"), bench.model.state_dict(), rtol=0, atol=0)
 
     monkeypatch.setattr(bench, "_load_drawn", lambda: (llm, rival))
     with pytest.warns(UserWarning, match="vLLM is left out"):
         assert not any(result.rivals for result in bench.run())
-    call = bench.calls[moe.CHECK.label][-1]
+    call = bench.calls[experts.CHECK.label][-1]
     rival.answers = [c.token_ids for c in llm.generate_batch(call.prompts, max_new_tokens=call.new_tokens[0])]
     *timed, spread = bench.run()
     assert all(result.rivals["vLLM"] > 0 for result in timed)
@@ -105,7 +105,7 @@ def test_vllm_gets_our_weights_and_counts_only_with_our_tokens(bench, tmp_path, 
 
 
 def tiny_file(folder, model, format):
-    config = initial_model(moe.TINY_SHAPES[model], torch.float32, "meta").config
+    config = initial_model(experts.TINY_SHAPES[model], torch.float32, "meta").config
     gguf_experts.write_random(file := folder / "model.gguf", config, format)
     return file
 
