@@ -168,6 +168,15 @@ def test_auto_looks_up_where_it_can():
     assert load(model).generate([1], **options).steps == 30
 
 
+@pytest.mark.webgpu
+def test_webgpu_declines():
+    llm = fw.load(build(), device="webgpu", speculate="auto")
+    assert llm.generate([7] * 8, max_new_tokens=6, logit_bias={7: 100}).steps == 6
+    for options in ({"speculate": "lookup"}, {"speculate": "mtp"}, {"draft": build()}):
+        with pytest.raises(ValueError, match="does not work on WebGPU"):
+            fw.load(build(), device="webgpu", **options)
+
+
 def test_bad_settings_are_named(tmp_path):
     with pytest.raises(ValueError, match="load: speculate must"):
         load(build(), speculate="medusa")

@@ -14,11 +14,9 @@ from fusewright.llm.backends.cuda.buffers import Buffers
 from fusewright.llm.backends.cuda.decode import DecodeSteps
 from fusewright.llm.backends.cuda.graph import LaunchGraph
 from fusewright.llm.backends.cuda.row_table import RowTable
-from fusewright.llm.backends.cuda.token_table import MAX_ROWS
 from fusewright.llm.engine.request import INVALID_TOKEN
 from fusewright.llm.engine.runner import WorkItem
-
-MAX_REQUESTS = MAX_ROWS.value // 2
+from fusewright.llm.engine.speculation import MAX_REQUESTS
 
 
 class DraftTable:

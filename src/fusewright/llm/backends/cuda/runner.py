@@ -12,7 +12,7 @@ import torch
 from fusewright.llm.backends.cuda import cost, decode_attention, prefill, prefill_graph, sampler, warmup
 from fusewright.llm.backends.cuda.buffers import Buffers
 from fusewright.llm.backends.cuda.decode import DecodeSteps
-from fusewright.llm.backends.cuda.draft import MAX_REQUESTS, DraftSteps, DraftTable
+from fusewright.llm.backends.cuda.draft import DraftSteps, DraftTable
 from fusewright.llm.backends.cuda.graph import LaunchGraph
 from fusewright.llm.backends.cuda.prefill import PrefillPlan, PrefillSteps
 from fusewright.llm.backends.cuda.prefill_graph import PrefillGraph
@@ -21,6 +21,7 @@ from fusewright.llm.backends.cuda.token_table import MAX_ROWS, MAX_TOKENS, Token
 from fusewright.llm.backends.cuda.verify import VerifySteps
 from fusewright.llm.backends.torch_runner import TorchRunner
 from fusewright.llm.engine.runner import Masks, PendingOutput, StepOutput, WorkItem
+from fusewright.llm.engine.speculation import MAX_REQUESTS
 from fusewright.llm.models.weights import Model
 from fusewright.runtime.launch import compile_in_parallel
 from fusewright.runtime.layout import next_power_of_2
