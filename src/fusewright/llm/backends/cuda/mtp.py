@@ -21,7 +21,7 @@ from fusewright.llm.backends.cuda.decode_attention import (
     norm_rope,
 )
 from fusewright.llm.backends.cuda.heads import Heads
-from fusewright.llm.backends.cuda.projections import DecodeProjections
+from fusewright.llm.backends.cuda.projections.decode import DecodeProjections
 from fusewright.llm.backends.cuda.row_table import PAGES, POSITION, STEP, Rows, as_pointer
 from fusewright.llm.models.spec import RopeSpec
 from fusewright.llm.models.weights import Attention

@@ -15,7 +15,7 @@ from fusewright.llm.backends.cuda import prefill_attention
 from fusewright.llm.backends.cuda.buffers import Buffers
 from fusewright.llm.backends.cuda.graph import LaunchGraph
 from fusewright.llm.backends.cuda.prefill import PrefillAttention, PrefillPlan, Table
-from fusewright.llm.backends.cuda.projections import BatchedProjections
+from fusewright.llm.backends.cuda.projections.decode import BatchedProjections
 from fusewright.llm.backends.reference.projections import TorchProjections
 from fusewright.llm.backends.reference.steps import TorchSteps
 from fusewright.llm.backends.torch_runner import TorchRunner
