@@ -18,7 +18,6 @@ SIZES = [
     pytest.param((576, 1536, (576, 192, 192)), id="smollm2-135m", marks=pytest.mark.gpu),
     pytest.param((1536, 8960, (1536, 256, 256)), id="qwen2.5-1.5b", marks=pytest.mark.gpu),
     pytest.param((2560, 9216, (8192, 4096, 32, 32)), id="qwen3.5-4b", marks=pytest.mark.gpu),
-    pytest.param((8192, 28_672, (8192, 1024, 1024)), id="llama-3.1-70b", marks=pytest.mark.gpu),
 ]
 
 
@@ -71,6 +70,12 @@ def test_a_layers_projections(sizes, rows, has_bias, offset, randn):
     assert_right(x, norm, [linear(N, hidden) for N in inputs])
     assert_right(x, norm, [linear(intermediate, hidden) for _ in range(2)], is_glu=True)
     assert_right(randn(rows, intermediate), None, [linear(hidden, intermediate)], residual=x)
+
+
+@pytest.mark.gpu
+def test_the_sizes_of_a_70b_model(randn):
+    """Once only: their unrolled kernels take longest to compile."""
+    test_a_layers_projections((8192, 28_672, (8192, 1024, 1024)), 8, False, 0.0, randn)
 
 
 def test_massive_activations_do_not_overflow(randn):

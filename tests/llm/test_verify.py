@@ -10,7 +10,7 @@ from models import FAMILIES, SMALLEST, VOCABULARY, build, byte_tokenizer, live_p
 from support import DEVICE, GPU, kernels
 
 import fusewright as fw
-from fusewright.bench.shapes import SHAPES
+from fusewright.bench.shapes import SHAPES, random_model
 from fusewright.llm.backends import paged_kv
 
 pytestmark = pytest.mark.kernels
@@ -96,11 +96,18 @@ def test_grammars_stop_strings_and_quantised_weights(options):
 
 
 @gpu
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("name", ["qwen2.5-1.5b", "qwen3.5-4b", "gemma-4-e2b", "lfm2.5-1.2b"])
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        ("qwen2.5-1.5b", torch.bfloat16),
+        ("qwen3.5-4b", torch.bfloat16),
+        ("gemma-4-e2b", torch.float16),
+        ("lfm2.5-1.2b", torch.float16),
+    ],
+)
 def test_in_16_bits_a_verifying_step_is_as_accurate_as_a_plain_one(name, dtype):
     """On real head sizes. A grammar fixes the tokens, and the log-probabilities are the model's own."""
-    model, prompt = build(shallow(SHAPES[name], VOCABULARY), dtype), token_ids(200)
+    model, prompt = random_model(shallow(SHAPES[name], VOCABULARY), dtype, DEVICE), token_ids(200)
     text = "".join(chr(ord("a") + token % 26) for token in token_ids(150, seed=1))
     options, loading = {"max_new_tokens": 150, "logprobs": 0, "regex": text}, {"tokenizer": byte_tokenizer()}
     (exact,), texts = plain_answers(

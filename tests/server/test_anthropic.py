@@ -90,8 +90,11 @@ def test_a_call_that_is_cut_off_is_still_an_object(served, ask):
 
 
 def test_random_weights_obey_tool_choice_and_a_schema(served):
+    """Both requests have tools, as only then does the template close the reasoning."""
     [call] = whole(served, tools=TOOLS, tool_choice={"type": "tool", "name": "time"}).content
-    [text] = whole(served, output_config={"format": {"type": "json_schema", "schema": SCHEMA}}).content
+    output = {"format": {"type": "json_schema", "schema": SCHEMA}}
+    [text] = whole(served, tools=TOOLS, tool_choice={"type": "none"}, output_config=output).content
+    assert served.prompt.endswith("</think>")
     assert call.name == "time" and {call.input["city"], json.loads(text.text)["city"]} <= {"Oslo", "Rome"}
 
 
