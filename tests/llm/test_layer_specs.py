@@ -69,5 +69,5 @@ def test_layers_of_different_shapes(backend, device, dtype, tolerance, monkeypat
     monkeypatch.setattr(model, "state_dict", lambda: tensors)
     with fw.backend(backend):
         ours = fw.load(model, device=device, dtype=dtype).logits(ids, prefill=10)
-    expected = by_the_formula(build_model(spec, llama.names, lambda name, _: tensors[name]), ids)
+    expected = by_the_formula(build_model(spec, llama.names, lambda name, _: tensors[name], {}), ids)
     torch.testing.assert_close(ours, expected, rtol=0, atol=tolerance)

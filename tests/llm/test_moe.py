@@ -273,6 +273,13 @@ def test_experts_in_each_makers_format_stay_packed(case, tmp_path, kept_packed):
     assert all(isinstance(weight, LazyQuantized) for weight in expert_weights(folder))
 
 
+def test_act_order_experts_are_widened(tmp_path):
+    model, config, tensors = from_a_makers_mlp("autogptq-act-order")
+    model.model.layers[0].mlp.experts.half().float()
+    with pytest.warns(match="6 act-order matrices, .* are widened .* since they are experts"):
+        assert_loads_as(publish(tmp_path, config, text=tensors), model)
+
+
 def test_an_expert_that_was_left_unquantised_and_a_router_that_was_not(tmp_path):
     model, config, tensors = from_a_makers_mlp("compressed-fp8-per-channel")
     block, router = model.model.layers[0].mlp, "model.layers.0.mlp.gate.weight"

@@ -1,6 +1,5 @@
 """FP8, AWQ, GPTQ and compressed-tensors checkpoints, as their makers' packages write them."""
 
-import contextlib
 import json
 
 import pytest
@@ -30,10 +29,6 @@ def expected(case):
     return json.loads((DATA / case / "expected.json").read_text())
 
 
-def note_of(case):
-    return pytest.warns(match="widened.*act-order") if "act-order" in case else contextlib.nullcontext()
-
-
 def logits(source, device=DEVICE, **options):
     return fw.load(source, device=device, dtype="float32", **options).logits(IDS, prefill=4)[-1]
 
@@ -52,15 +47,13 @@ def reference():
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_weights_are_the_makers_own_and_stay_packed(case, reference):
-    with note_of(case):
-        state = open_checkpoint(DATA / case, None).open_tensors()
-    packed = {name: t.pack(DEVICE) for name, t in state.items() if isinstance(t, LazyQuantized)}
-    values = state | {name: fw.dequantize(weight).cpu() for name, weight in packed.items()}
+    state = open_checkpoint(DATA / case, None).open_tensors()
+    packed = {name: t for name, t in state.items() if isinstance(t, LazyQuantized)}
+    values = state | {name: t.widen(DEVICE, torch.float32).cpu() for name, t in packed.items()}
     dtype = getattr(torch, expected(case)["dtype"])
     assert {name: digest(t.to(dtype)) for name, t in values.items()} == expected(case)["digests"]
-    assert (f"{LAYER}.mlp.down_proj.weight" in packed) == ("act-order" not in case)
-    with note_of(case):
-        assert_gives_their_logits(logits(DATA / case), case)
+    assert f"{LAYER}.mlp.down_proj.weight" in packed
+    assert_gives_their_logits(logits(DATA / case), case)
 
 
 @pytest.mark.parametrize(
@@ -73,6 +66,19 @@ def test_the_weights_are_the_makers_own_and_stay_packed(case, reference):
 def test_the_kernels_run_them(case, backend):
     with kernels("quantized_linear_kernel") if backend == "triton" else fw.backend("auto"):
         assert_gives_their_logits(logits(DATA / case, DEVICE if backend == "triton" else backend), case)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("case", ["autogptq-act-order", "compressed-act-order"])
+def test_the_kernels_run_act_order(case):
+    with kernels("gather_kernel", "quantized_linear_kernel"):
+        assert_gives_their_logits(logits(DATA / case), case)
+
+
+@pytest.mark.webgpu
+def test_webgpu_widens_act_order_and_says_so():
+    with pytest.warns(match="7 act-order matrices, .* are widened .* since webgpu"):
+        assert_gives_their_logits(logits(DATA / (case := "autogptq-act-order"), "webgpu"), case)
 
 
 @pytest.mark.parametrize("level", ["outer", "text"])
@@ -125,11 +131,14 @@ def test_8_bit_awq_from_other_writers_has_vllms_order(tmp_path, reference):
     assert_gives_their_logits(logits(publish(tmp_path, config, text=tensors)), case)
 
 
-def test_quantize_applies_to_fp8_and_to_widened_weights(reference):
-    fp8, act_order = DATA / "transformers-fp8-blocks", DATA / "autogptq-act-order"
+def test_quantize_applies_to_fp8_and_to_widened_weights(tmp_path, reference):
+    fp8, (config, tensors) = DATA / "transformers-fp8-blocks", read("autogptq-act-order")
+    for name in [name for name in tensors if name.endswith("g_idx")]:
+        tensors[name][0] ^= 1
+    unequal_groups = publish(tmp_path, config, text=tensors)
     assert fw.load(fp8, quantize="int4").weight_bytes < 0.6 * fw.load(fp8).weight_bytes
-    with note_of(act_order.name):
-        for source in (fp8, act_order):
+    with pytest.warns(match="widened.*unequal sizes"):
+        for source in (fp8, unequal_groups):
             torch.testing.assert_close(logits(source, quantize="int8"), logits(source), rtol=0, atol=0.1)
     with pytest.raises(ValueError, match="quantize must be None for a file that is already quantised"):
         fw.load(DATA / "autoawq-4bit", quantize="int8")

@@ -105,7 +105,9 @@ def load(
             raise ValueError("load: webgpu does not run mixtures of experts; use device='cuda' or 'cpu'")
         engine = None
 
-    weights = HostWeights(checkpoint.spec, checkpoint.family, checkpoint.open_tensors())
+    weights = HostWeights(
+        checkpoint.spec, checkpoint.family, checkpoint.open_tensors(), can_gather=engine is None
+    )
     if speculate in ("mtp", "auto") and engine is None:
         _add_mtp_head(weights, checkpoint, is_required=speculate == "mtp")
     if quantize is not None:

@@ -26,25 +26,28 @@ class LazyQuantized:
     shape: tuple[int, ...]
     format: Format
     pack: Callable[[torch.device], QuantizedWeight]
+    order: Tensor | None = None  # with act-order, which of its columns each packed column is
 
     @property
     def nbytes(self) -> int:
         return 4 * math.prod(self.shape[:-1]) * Layout.of(self.format, self.shape[-1]).words
 
-    def __getitem__(self, rows: slice) -> "LazyQuantized":
+    def __getitem__(self, rows: slice | Tensor) -> "LazyQuantized":
         """It packs the whole matrix, and keeps its part."""
 
         def pack(device: torch.device) -> QuantizedWeight:
             whole = self.pack(device)
             return replace(whole, data=whole.data[rows].clone())
 
-        return LazyQuantized((len(range(self.shape[0])[rows]), self.shape[1]), self.format, pack)
+        height = len(rows if isinstance(rows, Tensor) else range(self.shape[0])[rows])
+        return replace(self, shape=(height, self.shape[1]), pack=pack)
 
     def split(self, sizes: Sequence[int]) -> list["LazyQuantized"]:
         return [self[start:end] for start, end in pairwise((0, *accumulate(sizes)))]
 
     def widen(self, device: torch.device, dtype: torch.dtype) -> Tensor:
-        return dequantize(self.pack(device), dtype)
+        matrix = dequantize(self.pack(device), dtype)
+        return matrix if self.order is None else matrix[:, self.order.argsort()]
 
 
 @dataclass(frozen=True)

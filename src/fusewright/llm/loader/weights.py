@@ -11,11 +11,19 @@ from rich.console import Console
 from rich.progress import Progress
 from torch import Tensor
 
+from fusewright.llm.loader import act_order
 from fusewright.llm.loader.checkpoint import LazyQuantized, LazyStack, StateDict
 from fusewright.llm.loader.checks import checked
 from fusewright.llm.loader.experts import stack_experts
 from fusewright.llm.loader.lora import LazyMerged
-from fusewright.llm.models.build import EXPERT_ROLES, Slot, build_model, weight_slots, with_draft_lm_head
+from fusewright.llm.models.build import (
+    EXPERT_ROLES,
+    Orders,
+    Slot,
+    build_model,
+    weight_slots,
+    with_draft_lm_head,
+)
 from fusewright.llm.models.family import Family
 from fusewright.llm.models.spec import ModelSpec
 from fusewright.llm.models.weights import Model
@@ -34,12 +42,16 @@ _ROUTER_ROLES = (
     "shared_router",
 )  # never quantised: they are tiny, and an error changes the experts
 _DRAFT_LM_HEAD = "mtp.lm_head.weight"
+_UNEQUAL_ORDERS = "they are experts, or share a launch with a matrix of another order"
 
 
 class HostWeights:
     """The tensors that a spec calls for, checked before any of them is moved to a device."""
 
-    def __init__(self, spec: ModelSpec, family: Family, tensors: StateDict) -> None:
+    def __init__(
+        self, spec: ModelSpec, family: Family, tensors: StateDict, *, can_gather: bool = True
+    ) -> None:
+        """Without `can_gather`, for WebGPU, act-order matrices are widened."""
         self._family, names = family, family.names
         self._embedding, self._lm_head = (f"{names[role]}.weight" for role in ("embedding", "lm_head"))
         tensors = dict(tensors)
@@ -56,21 +68,24 @@ class HostWeights:
                 parts = [f"{names[role].format(index)}.weight" for role in roles]
                 if parts[0] not in tensors:
                     _split(tensors, f"{module.format(index)}.weight", {name: shapes[name] for name in parts})
-        self.tensors = self._gather(tensors, self._slots)
+        self._has_widened = not can_gather and act_order.widen_rest(tensors, "webgpu cannot reorder inputs")
+        self.tensors, self._orders = self._gather(tensors, self._slots)
         known = {*shapes, self._lm_head}
         if unused := [name for name in tensors if name not in known and "rotary_emb" not in name]:
             message = f"the config has no use for {len(unused)} of the weights, such as {unused[0]}"
             warnings.warn(message, stacklevel=3)
         packed = [tensor for tensor in self.tensors.values() if isinstance(tensor, LazyQuantized)]
         self.is_stored_quantized = bool(packed)
-        self._may_quantize = all(tensor.format.values == "e4m3" for tensor in packed)
+        self._may_quantize = self._has_widened or all(tensor.format.values == "e4m3" for tensor in packed)
         if packed:
             norm = self.tensors[f"{names['final_norm']}.weight"]  # in a GGUF file it is always float32
             self.stored_dtype = torch.float16 if norm.dtype == torch.float16 else torch.bfloat16
         else:
             self.stored_dtype = self.tensors[self._embedding].dtype
 
-    def _gather(self, tensors: dict[str, Any], slots: dict[str, Slot]) -> dict[str, Any]:
+    def _gather(self, tensors: dict[str, Any], slots: dict[str, Slot]) -> tuple[dict[str, Any], Orders]:
+        orders = act_order.keep_packed(tensors, slots)
+        self._has_widened |= act_order.widen_rest(tensors, _UNEQUAL_ORDERS)
         stack_experts(tensors, slots, interleaved=self._family.interleaves_experts)
         found = {name: checked(tensors, name, slot.shape) for name, slot in slots.items()}
         for name, slot in slots.items():
@@ -78,7 +93,8 @@ class HostWeights:
                 found[name] = found[name].widen(torch.device("cpu"), torch.float32)
             elif slot.role in EXPERT_ROLES and slot.suffix == ".bias":
                 found[name] = found[name].flatten()
-        return found
+        self._has_widened |= any(isinstance(t, LazyStack) and t.is_mixed for t in found.values())
+        return found, orders
 
     @property
     def has_draft_lm_head(self) -> bool:
@@ -93,8 +109,9 @@ class HostWeights:
         spec = replace(self.spec, has_mtp=True)
         slots = weight_slots(spec, self._family.names)
         own = {name: slot for name, slot in slots.items() if name not in self._slots}
-        self.tensors |= self._gather(dict(tensors), own)
-        self.spec, self._slots = spec, slots
+        found, orders = self._gather(dict(tensors), own)
+        self.tensors |= found
+        self.spec, self._slots, self._orders = spec, slots, {**self._orders, **orders}
 
     def add_draft_lm_head(self) -> None:
         """An int8 copy for any MTP head. It is most of what a draft reads, and drafts need not be exact."""
@@ -124,7 +141,8 @@ class HostWeights:
             weight = self.tensors[name]
             chosen = "int8" if role in _INT8_ROLES else format
             is_matrix = len(weight.shape) > 1 and role not in ("conv", *_ROUTER_ROLES)
-            if is_matrix and not (chosen == "fp8" and isinstance(weight, LazyQuantized)):
+            stays = isinstance(weight, LazyQuantized) and (chosen == "fp8" or weight.format.values != "e4m3")
+            if is_matrix and not stays:
                 matrices[name] = _quantized(name, weight, chosen)
         return matrices
 
@@ -145,7 +163,7 @@ class HostWeights:
                 progress.advance(bar, sizes[name])
                 return moved
 
-            model = build_model(self.spec, self._family.names, source)
+            model = build_model(self.spec, self._family.names, source, self._orders)
             if self.has_draft_lm_head:
                 return with_draft_lm_head(model, source(_DRAFT_LM_HEAD, model.lm_head.weight.shape))
             return model

@@ -1,6 +1,6 @@
 """Which tensors a spec calls for, by role, and how they make a `Model`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -37,6 +37,7 @@ from fusewright.llm.models.weights import (
 # From a tensor's name in the checkpoint, and the shape that it must have, to the tensor. The experts' first
 # two axes are merged in a quantised matrix and in a bias.
 WeightSource = Callable[[str, tuple[int, ...]], Weight]
+Orders = Mapping[tuple[str, int], Tensor]  # `Linear.order`, by role and layer
 
 EXPERT_ROLES = ("experts_gate", "experts_up", "experts_down")
 
@@ -55,7 +56,7 @@ class Slot(NamedTuple):
 
 def weight_slots(spec: ModelSpec, names: WeightNames) -> dict[str, Slot]:
     """By their names in a checkpoint."""
-    builder = _Builder(spec, names, lambda name, shape: None)
+    builder = _Builder(spec, names, lambda name, shape: None, {})
     builder.model()
     return builder.slots
 
@@ -66,8 +67,8 @@ def shared_kv_modules(spec: ModelSpec, names: WeightNames) -> tuple[str, ...]:
     return tuple(f"{names[role].format(i)}." for i in layers for role in ("k", "v", "k_norm"))
 
 
-def build_model(spec: ModelSpec, names: WeightNames, source: WeightSource) -> Model:
-    return _Builder(spec, names, source).model()
+def build_model(spec: ModelSpec, names: WeightNames, source: WeightSource, orders: Orders) -> Model:
+    return _Builder(spec, names, source, orders).model()
 
 
 def with_draft_lm_head(model: Model, weight: Weight) -> Model:
@@ -78,8 +79,9 @@ def with_draft_lm_head(model: Model, weight: Weight) -> Model:
 
 
 class _Builder:
-    def __init__(self, spec: ModelSpec, names: WeightNames, source: WeightSource) -> None:
+    def __init__(self, spec: ModelSpec, names: WeightNames, source: WeightSource, orders: Orders) -> None:
         self.spec, self.names, self.source, self.hidden_size = spec, names, source, spec.hidden_size
+        self.orders = orders
         self.slots: dict[str, Slot] = {}
         self.loaded: dict[str, Weight] = {}
 
@@ -231,6 +233,7 @@ class _Builder:
             self.post_norm(norm_role, i),
             layer.residual_multiplier,
             self.layer_scalar(i) if is_last else None,
+            order=linear.order,
         )
 
     def post_norm(self, role: str, i: int) -> RMSNorm | None:
@@ -245,7 +248,10 @@ class _Builder:
 
     def linear(self, role: str, i: int, out_features: int, in_features: int, bias: bool = False) -> Linear:
         weight = self.tensor(role, i, out_features, in_features)
-        return Linear(weight, self.tensor(role, i, out_features, suffix=".bias") if bias else None)
+        order = self.orders[role, i].to(weight.device) if (role, i) in self.orders else None
+        return Linear(
+            weight, self.tensor(role, i, out_features, suffix=".bias") if bias else None, order=order
+        )
 
     def tensor(self, role: str, i: int, *shape: int, suffix: str = ".weight") -> Weight:
         slot = Slot(role, i, suffix, shape)

@@ -1,6 +1,6 @@
 """A model's weights, arranged as its spec says. The tensors are PyTorch's or the WebGPU engine's."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from torch import Tensor
@@ -22,6 +22,8 @@ Weight: TypeAlias = Any  # a tensor; a matrix may be quantised
 class Linear:
     weight: Weight
     bias: Weight | None = None
+    # With act-order it multiplies `x[:, order]`. Linears that share an input have the same order.
+    order: Tensor | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ class TorchProjections:
         if linear.is_plain and isinstance(linear.weight, Tensor) and not (x.is_cpu and x.itemsize == 4):
             if linear.bias is not None:
                 residual += linear.bias
-            return residual.addmm_(x, linear.weight.T)
+            return residual.addmm_(_reordered(x, linear), linear.weight.T)
         residual.add_(_optional_norm(apply_linear(x, linear), linear.post_norm), alpha=linear.multiplier)
         return residual if linear.layer_scalar is None else residual.mul_(linear.layer_scalar)
 
@@ -84,6 +84,7 @@ def _optional_norm(x: Tensor, norm: RMSNorm | None) -> Tensor:
 
 
 def apply_linear(x: Tensor, linear: Linear) -> Tensor:
+    x = _reordered(x, linear)
     if isinstance(weight := linear.weight, cpu_gemm.StackedMatrix):
         return _add_bias(weight.gemm(x), linear)
     if isinstance(weight, QuantizedWeight):
@@ -93,8 +94,13 @@ def apply_linear(x: Tensor, linear: Linear) -> Tensor:
 
 def _apply_linears(x: Tensor, linears: Sequence[Linear]) -> tuple[Tensor, ...]:
     if isinstance(stacked := linears[0].weight, cpu_gemm.StackedMatrix):
-        return tuple(map(_add_bias, stacked.gemm(x).split_with_sizes(stacked.sizes, 1), linears))
+        products = stacked.gemm(_reordered(x, linears[0])).split_with_sizes(stacked.sizes, 1)
+        return tuple(map(_add_bias, products, linears))
     return tuple(apply_linear(x, linear) for linear in linears)
+
+
+def _reordered(x: Tensor, linear: Linear) -> Tensor:
+    return x if linear.order is None else x.index_select(1, linear.order)
 
 
 def _add_bias(y: Tensor, linear: Linear) -> Tensor:

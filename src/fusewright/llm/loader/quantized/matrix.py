@@ -30,10 +30,19 @@ class StoredMatrix:
     g_idx: Tensor | None = None  # each column's column of scales, if they are not in order
 
     @cached_property
+    def order(self) -> Tensor | None:
+        """With act-order, the columns sorted by their group. None unless that gives whole groups."""
+        if self.g_idx is None:
+            return None
+        groups, order = self.g_idx.sort(stable=True)
+        in_order = torch.arange(len(groups), device=groups.device) // self.block[1]
+        return order.int() if torch.equal(groups, in_order) else None
+
+    @cached_property
     def group(self) -> int | None:
         """The largest group of our layout that has one scale, if there is any."""
         columns, width = self.shape[1], self.block[1]
-        if self.g_idx is not None or (width < columns and width % 16):
+        if (self.g_idx is not None and self.order is None) or (width < columns and width % 16):
             return None
         if width >= columns:
             return cdiv(columns, BLOCK_SIZE) * BLOCK_SIZE
@@ -41,9 +50,9 @@ class StoredMatrix:
 
     @property
     def irregularity(self) -> str:
-        if self.g_idx is None:
+        if self.block[1] % 16:
             return f"their groups have {self.block[1]} weights, which is no multiple of 16"
-        return "act-order (g_idx) scatters each group over its row"
+        return "g_idx gives their groups unequal sizes"
 
     def to_weight(self) -> LazyQuantized | Tensor:
         if self.group is None:
@@ -53,7 +62,7 @@ class StoredMatrix:
             format = format._replace(zero=self.zeros)
         else:
             format = format._replace(zero_points=True)
-        return LazyQuantized(self.shape, format, lambda device: self._pack(format, device))
+        return LazyQuantized(self.shape, format, lambda device: self._pack(format, device), self.order)
 
     def _qparams(self, device: torch.device, dtype: torch.dtype) -> Callable[[slice, Tensor], Tensor]:
         """A function that gives the scales, and any zero points, at some rows and columns of scales."""
@@ -64,6 +73,8 @@ class StoredMatrix:
 
     def _pack(self, format: Format, device: torch.device) -> QuantizedWeight:
         (N, K), codes = self.shape, self.codes(device)
+        if self.order is not None:
+            codes = codes.index_select(1, self.order.to(device))
         qparams = self._qparams(device, self.scales.dtype)
         starts = torch.arange(0, K, format.group, device=device)
         data = torch.empty(N, Layout.of(format, K).words, dtype=torch.int32, device=device)

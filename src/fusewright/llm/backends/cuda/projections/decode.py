@@ -9,6 +9,7 @@ from torch import Tensor
 from fusewright.llm.backends.cuda import batched_gemm, elementwise, quantized_prefetch, skinny_gemm
 from fusewright.llm.backends.cuda.buffers import Buffers
 from fusewright.llm.backends.cuda.experts import ExpertsPlanner
+from fusewright.llm.backends.cuda.gather import gather
 from fusewright.llm.backends.cuda.projections import dense, quantized
 from fusewright.llm.backends.cuda.projections.dense import fusion_of
 from fusewright.llm.backends.cuda.residual import PendingAdd
@@ -101,7 +102,7 @@ class DecodeProjections:
             self.linears(x, None, [linear], [residual], residual)
         else:
             sums = self._buffers.get("sums", 1, residual.shape[1], dtype=torch.float32)
-            self.linears(x, None, [Linear(linear.weight)], [sums[:, 0]])
+            self.linears(x, None, [Linear(linear.weight, order=linear.order)], [sums[:, 0]])
             self._pending = PendingAdd(sums, linear)
         return residual
 
@@ -150,7 +151,17 @@ class DecodeProjections:
             fuses_norm = quantized.fuses_norm(x, linears)
         else:
             fuses_norm = self._is_skinny or projection.uses_gemv(self._rows, x.shape[1], x.dtype)
-        return (x, norm) if fuses_norm and self._pending is None else (self._add_norm(x, norm), None)
+        if fuses_norm and self._pending is None and linears[0].order is None:
+            return x, norm
+        return self._prepare(x, norm, linears[0]), None
+
+    def _prepare(self, x: Tensor, norm: RMSNorm | None, linear: Linear) -> Tensor:
+        """`norm(x)`, in the order of the matrix's columns."""
+        if linear.order is None:
+            return self._add_norm(x, norm)
+        out = self._buffers.get("gathered", x.shape[1])
+        gather(self._add_norm(x, None), norm, linear.order, out, self.use_pdl)
+        return out
 
     def _add_norm(self, x: Tensor, norm: RMSNorm | None, out: Tensor | None = None) -> Tensor:
         pending, self._pending = self._pending, None
@@ -182,7 +193,7 @@ class BatchedProjections(DecodeProjections):
         residual: Tensor | None = None,
     ) -> None:  # fmt: skip
         assert residual is None
-        x, launches = self._add_norm(x, norm), defaultdict[object, list[int]](list)
+        x, launches = self._prepare(x, norm, linears[0]), defaultdict[object, list[int]](list)
         for index, linear in enumerate(linears):
             # Shared weights may be views of one flat buffer, at any offset.
             is_aligned = not any(
@@ -194,13 +205,13 @@ class BatchedProjections(DecodeProjections):
 
     def norm_gate_up(self, x: Tensor, mlp: MLP) -> Tensor:
         out = self._buffers.get("activated", mlp.gate.weight.shape[0])
-        batched_gemm.gate_up(self._add_norm(x, mlp.norm), mlp, out, self.target)
+        batched_gemm.gate_up(self._prepare(x, mlp.norm, mlp.gate), mlp, out, self.target)
         return out
 
     def add_linear(self, residual: Tensor, x: Tensor, linear: OutputLinear) -> Tensor:
         tile = batched_gemm.config(x, [linear], self.target, can_split=True)
         sums = self._buffers.get("sums", tile.split_k, residual.shape[1], dtype=torch.float32)
-        batched_gemm.partial_sums(x, linear, sums, tile)
+        batched_gemm.partial_sums(self._prepare(x, None, linear), linear, sums, tile)
         self._pending = PendingAdd(sums, linear)
         return residual
 
