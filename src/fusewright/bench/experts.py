@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from fusewright.bench import experts_check, gguf_experts, llama_cpp_baseline, vllm_baseline
+from fusewright.bench import experts_check, experts_loading, gguf_experts, llama_cpp_baseline, vllm_baseline
 from fusewright.bench.calls import Call, time_batches
 from fusewright.bench.decode import Case
 from fusewright.bench.models import FIRST_TOKEN, ONE
@@ -79,7 +79,9 @@ def jobs(dtype: torch.dtype, device: torch.device, baselines: bool) -> list[Job]
         torch.cuda.empty_cache()
         return MoEBench(model, format, dtype, device, baselines).run()
 
-    return [Job(f"{NAME} {model} {format}", partial(run, model, format)) for model, format in PLAN]
+    timed = [Job(f"{NAME} {model} {format}", partial(run, model, format)) for model, format in PLAN]
+    loading = Job(f"{NAME} loading", partial(experts_loading.run, NAME, device))
+    return [loading, *timed] if device.type == "cuda" else timed
 
 
 def recipe(model: Any) -> Recipe:

@@ -23,6 +23,8 @@ from fusewright.llm.loader.files import Files
 VARIABLE = "FUSEWRIGHT_VLLM_PYTHON"
 CACHE_BYTES = 24 * 2**30  # more than any case needs
 MOE_CACHE_BYTES = 2 * 2**30  # beside weights that nearly fill the GPU
+# vLLM's default graphs serve steps of up to 512 tokens, but under our `max_num_seqs` it would stop at 16.
+MOE_CAPTURE_SIZES = [2**power for power in range(10)]
 
 Cases = Mapping[str, Sequence[Call]]
 T = TypeVar("T")
@@ -79,6 +81,7 @@ def time_cases(python: str, name: str, model: Any, cases: Cases, weights: Recipe
     engine["load_format"] = "dummy"
     if getattr(model.config, "num_experts", 0):
         engine["kv_cache_memory_bytes"] = MOE_CACHE_BYTES
+        engine["cudagraph_capture_sizes"] = MOE_CAPTURE_SIZES
     with tempfile.TemporaryDirectory() as path:
         (Path(path) / name).mkdir()
         (Path(path) / name / "config.json").write_text(json.dumps(config))

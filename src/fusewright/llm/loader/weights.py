@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import Progress
 from torch import Tensor
 
-from fusewright.llm.loader import act_order
+from fusewright.llm.loader import act_order, mapped
 from fusewright.llm.loader.checkpoint import LazyQuantized, LazyStack, StateDict
 from fusewright.llm.loader.checks import checked
 from fusewright.llm.loader.experts import stack_experts
@@ -160,6 +160,7 @@ class HostWeights:
                 moved = move(self.tensors[name])
                 if placed is not None:
                     placed[name] = moved
+                mapped.release_pages()
                 progress.advance(bar, sizes[name])
                 return moved
 

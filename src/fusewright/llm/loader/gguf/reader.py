@@ -7,6 +7,7 @@ from typing import Any
 import gguf
 import numpy as np
 
+from fusewright.llm.loader import mapped
 from fusewright.llm.loader.gguf.locate import MAGIC
 
 MAX_ENTRIES = 2**20  # tensors, or keys
@@ -61,7 +62,8 @@ def read(path: Path) -> tuple[dict[str, Any], list[Any]]:
             raise ValueError(f"it claims {tensors:,} tensors and {keys:,} keys")
         if len(header) < 24:
             raise _Truncated(24)
-        reader = _Reader(path, "c")  # copy on write, as PyTorch takes no read-only memory
+        reader = _Reader(path, "r")
+        mapped.track(reader.data)
         return {name: _value(field) for name, field in reader.fields.items()}, reader.tensors
     except _Truncated as error:
         sizes = f"it has {path.stat().st_size:,} bytes, and its header calls for at least {error.args[0]:,}"

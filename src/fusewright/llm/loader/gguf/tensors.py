@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fusewright.llm.loader import mapped
 from fusewright.llm.loader.checkpoint import LazyQuantized, LazyStack
 from fusewright.llm.loader.gguf import blocks
 from fusewright.llm.models.build import EXPERT_ROLES, Slot, shared_kv_modules, weight_slots
@@ -36,7 +37,7 @@ class Stored(NamedTuple):
             raise ValueError(
                 f"{file}: tensor {tensor.name} has the unsupported type {ggml_type}; supported are {known}"
             )
-        data = torch.from_numpy(tensor.data)
+        data = mapped.as_tensor(tensor.data)
         return Stored(ggml_type, shape, data.view(FLOAT_TYPES.get(ggml_type, torch.uint8)))
 
 
