@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 import fusewright as fw
 from fusewright.bench import experts, experts_loading, gguf_experts
 from fusewright.bench.shapes import initial_model
-from fusewright.llm.loader import shards, sources, weights
+from fusewright.llm.loader import memory, shards, sources, weights
 from fusewright.llm.loader.files import Files
 
 SETTINGS = experts.TINY_SHAPES["qwen3-30b-a3b"]
@@ -84,3 +84,11 @@ def test_what_was_read_does_not_stay_resident(tmp_path):
     host.to_model(lambda t: t.clone() if isinstance(t, torch.Tensor) else t.stack("cpu", t.dtype))
     (resident,) = [m.rss for m in psutil.Process().memory_maps() if m.path.startswith(str(tmp_path))]
     assert resident < size / 8
+
+
+def test_a_refusal_of_int8_suggests_int4(tmp_path, monkeypatch):
+    size = experts_loading.write_zeros(tmp_path, SETTINGS)
+    monkeypatch.setattr(memory, "available", lambda device: size * 2 // 5)
+    with pytest.raises(MemoryError, match=r"try quantize='int4' \([\d.]+ GiB\)$"):
+        fw.load(tmp_path, device="cpu", quantize="int8")
+    assert fw.load(tmp_path, device="cpu", quantize="int4").weight_bytes < size * 2 // 5

@@ -76,6 +76,7 @@ class HostWeights:
             warnings.warn(message, stacklevel=3)
         packed = [tensor for tensor in self.tensors.values() if isinstance(tensor, LazyQuantized)]
         self.is_stored_quantized = bool(packed)
+        self._before_quantizing: dict[str, Any] = {}  # so that another format can still be suggested
         self._may_quantize = self._has_widened or all(tensor.format.values == "e4m3" for tensor in packed)
         if packed:
             norm = self.tensors[f"{names['final_norm']}.weight"]  # in a GGUF file it is always float32
@@ -123,6 +124,7 @@ class HostWeights:
         """Every matrix, some of them to int8 regardless. Of quantised ones, only FP8 is quantised again."""
         if not self._may_quantize:
             Checks("load").fail("quantize", "be None for a file that is already quantised", repr(format))
+        self._before_quantizing = dict(self.tensors)
         self.tensors |= self._quantized_matrices(format)
 
     def smaller_sizes(self, dtype: torch.dtype) -> dict[str, int]:
@@ -138,7 +140,7 @@ class HostWeights:
     def _quantized_matrices(self, format: str) -> dict[str, LazyQuantized]:
         matrices = {}
         for name, (role, *_) in self._slots.items():
-            weight = self.tensors[name]
+            weight = self._before_quantizing.get(name, self.tensors[name])
             chosen = "int8" if role in _INT8_ROLES else format
             is_matrix = len(weight.shape) > 1 and role not in ("conv", *_ROUTER_ROLES)
             stays = isinstance(weight, LazyQuantized) and (chosen == "fp8" or weight.format.values != "e4m3")
