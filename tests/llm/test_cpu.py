@@ -90,9 +90,11 @@ def quantised(tmp_path_factory):
     ("dtype", "share", "tolerance"),
     [pytest.param("auto", 0.5, 1e-2, marks=needs_fbgemm), ("float32", 1, 1e-4)],
 )
-def test_quantised_matrices_are_unpacked_once(quantised, dtype, share, tolerance):
+def test_quantised_matrices_are_unpacked_once(quantised, dtype, share, tolerance, caplog):
     file, model = quantised
+    prepack._warn_of_unpacking.cache_clear()
     llm = fw.load(file, device="cpu", dtype=dtype)
+    assert f"unpacked, for speed, and take {llm.weight_bytes / 2**20:.0f} MiB" in caplog.text
     assert error(llm, model) < tolerance
     assert llm.weight_bytes == pytest.approx(share * float32_bytes(model), rel=0.06)
 

@@ -1,6 +1,7 @@
 """FP8, AWQ, GPTQ and compressed-tensors checkpoints, as their makers' packages write them."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -120,6 +121,12 @@ def test_configs_as_others_write_them(case, settings, tmp_path, reference):
     assert_gives_their_logits(logits(folder), case)
 
 
+def test_under_autogptqs_default_file_name(tmp_path, reference):
+    shutil.copy(DATA / (case := "autogptq-4bit") / "config.json", tmp_path)
+    shutil.copy(DATA / case / "model.safetensors", tmp_path / "gptq_model-4bit-32g.safetensors")
+    assert_gives_their_logits(logits(tmp_path), case)
+
+
 def test_8_bit_awq_from_other_writers_has_vllms_order(tmp_path, reference):
     config, tensors = read(case := "gptqmodel-awq-8bit")
     del config["quantization_config"]["meta"]
@@ -148,6 +155,7 @@ def test_quantize_applies_to_fp8_and_to_widened_weights(tmp_path, reference):
     ("case", "changes", "message"),
     [
         ("autoawq-4bit", {"quant_method": "bitsandbytes"}, "quant_method must be .*, got 'bitsandbytes'"),
+        ("autoawq-4bit", {"quant_method": None, "quant_algo": "FP8"}, "got 'modelopt'"),
         ("autoawq-4bit", {"version": "GEMV"}, "AWQ version must be gemm, got 'gemv'"),
         ("autoawq-4bit", {"backend": "llm-awq"}, "llm-awq's format is not supported"),
         ("autoawq-4bit", {"bits": 8}, r"packs 128 values in 16 words|packs 64 values in 8 words"),
@@ -173,6 +181,13 @@ def test_a_variant_that_cannot_run_is_refused_by_name(case, changes, message, tm
     config["quantization_config"] = changes and config["quantization_config"] | changes
     with pytest.raises((TypeError, ValueError), match=message):
         fw.load(publish(tmp_path, config, text=tensors), device="cpu")
+
+
+def test_mlx_is_refused_by_name(tmp_path):
+    config, _ = read("autoawq-4bit")
+    config["quantization"] = config["quantization_config"] = {"group_size": 64, "bits": 4}
+    with pytest.raises(ValueError, match="MLX's format is not supported"):
+        fw.load(publish(tmp_path, config), device="cpu")
 
 
 @pytest.mark.parametrize(

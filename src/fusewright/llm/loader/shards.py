@@ -89,6 +89,8 @@ def _shards(files: Files, select: Selection) -> list[Path]:
     if single := files.find("model.safetensors"):
         return [single]
     if (index := files.find("model.safetensors.index.json")) is None:
+        if len(named := files.glob("gptq_model-*.safetensors")) == 1:  # AutoGPTQ's default name
+            return [files.require(named[0])]
         raise files.missing(
             "model.safetensors or model.safetensors.index.json",
             " (pickled .bin and .pt weights are never loaded)",

@@ -1,5 +1,6 @@
 """Loading a model for the CPU: its matrices are stacked, and quantised ones are unpacked once."""
 
+import functools
 import logging
 import math
 import os
@@ -35,6 +36,7 @@ class Prepacker:
 
     def __init__(self, weights: HostWeights, dtype: torch.dtype, *, may_narrow: bool) -> None:
         self._weights, self._dtype = weights, dtype
+        self._is_quantized = any(isinstance(t, LazyQuantized) for t in weights.tensors.values())
         count = sum(math.prod(t.shape) for t in weights.tensors.values())
         self._narrows = (
             may_narrow
@@ -48,7 +50,7 @@ class Prepacker:
 
     def keeps_packed(self) -> bool:
         """Whether quantised weights should be dequantised in every step, to save memory."""
-        if not any(isinstance(t, LazyQuantized) for t in self._weights.tensors.values()):
+        if not self._is_quantized:
             return False
         if os.environ.get("FUSEWRIGHT_KEEP_PACKED", "0") not in ("", "0"):
             return True
@@ -73,6 +75,8 @@ class Prepacker:
             extra = replace(extra, table=self._table(extra.table), projection=self._linear(extra.projection))
         model = replace(model, embedding=embedding, per_layer_embedding=extra, layers=layers, lm_head=lm_head)
         model = replace(model, mtp=model.mtp and self._mtp_head(model.mtp, model))
+        if self._is_quantized:
+            _warn_of_unpacking(_nbytes(model))
         return replace(model, nbytes=_nbytes(model))
 
     def _mtp_head(self, head: MTPHead, model: Model) -> MTPHead:
@@ -140,6 +144,15 @@ class Prepacker:
         if isinstance(table, LazyMerged):
             return table.merge(CPU, self._dtype)
         return table.detach().to(CPU, table.dtype if self._narrows else self._dtype, copy=True)
+
+
+@functools.cache  # so that `sync_weights` does not repeat it
+def _warn_of_unpacking(nbytes: int) -> None:
+    logging.getLogger("fusewright").warning(
+        "On a CPU the quantised weights are unpacked, for speed, and take %.0f MiB."
+        " FUSEWRIGHT_KEEP_PACKED=1 keeps them small.",
+        nbytes / 2**20,
+    )
 
 
 def _is_unquantised_matrix(weight: Any) -> bool:

@@ -8,6 +8,7 @@ from fusewright.runtime.checks import Checks
 
 _KEYS = ("quantization_config", "compression_config")  # the second is compressed-tensors' earlier one
 _METHODS = ("fp8", "awq", "gptq", "compressed-tensors", "mxfp4")
+_TELLTALES = {"load_in_8bit": "bitsandbytes", "quant_algo": "modelopt"}  # of those that may name no method
 _COMPRESSED_FORMATS = (
     *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision"),
     *("mxfp4-pack-quantized", "nvfp4-pack-quantized", "mxfp8-quantized"),
@@ -25,6 +26,8 @@ class QuantConfig(NamedTuple):
 
 def split_config(config: dict[str, Any]) -> tuple[dict[str, Any], QuantConfig | None]:
     """The contents of config.json, as the unquantised model's config and its quantisation."""
+    if isinstance(mlx := config.get("quantization"), dict) and "group_size" in mlx:
+        raise _refusal("MLX's format")
     config = copy.deepcopy(config)
     levels = [level for level in (config, config.get("text_config")) if isinstance(level, dict)]
     found = [settings for level in levels for key in _KEYS if (settings := level.pop(key, None))]
@@ -34,7 +37,7 @@ def split_config(config: dict[str, Any]) -> tuple[dict[str, Any], QuantConfig | 
 def _parse(settings: Any) -> QuantConfig:
     if not isinstance(settings, dict):
         Checks("config").fail("quantization_config", "be an object", type(settings).__name__)
-    method = settings.get("quant_method") or ("bitsandbytes" if "load_in_8bit" in settings else None)
+    method = settings.get("quant_method") or next((_TELLTALES[k] for k in settings if k in _TELLTALES), None)
     _supported("quant_method", method, _METHODS)
     # GPTQModel has used both of the first names, and AutoAWQ the last.
     layouts = [
