@@ -279,7 +279,7 @@ def test_the_work_and_the_memory_of_a_16_bit_mlp():
         with Calls() as calls, keep, torch.autocast(DEVICE.type, torch.bfloat16):
             out = mlp_of(model)(x)
         wide = [t for _, t in calls.seen if isinstance(t, torch.Tensor) and t.shape[:1] == (100,)]
-        counts.append(sum(t.dtype == torch.float32 for t in wide))
+        counts.append(sum(t.dtype == torch.float32 and not t.is_meta for t in wide))  # plans use meta tensors
     assert counts[0] > 0 == counts[1]
     assert sorted(t.shape[1] for t in saved if len(t) == 100) == [4, 4, 4, 32, 48, 48]
     assert calls.products().count((100, 8)) == 1  # for gate and up together
