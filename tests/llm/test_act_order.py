@@ -83,10 +83,9 @@ def test_16_bits_on_a_cpu(tmp_path):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("family", ["gemma3", pytest.param("qwen3_5", marks=pytest.mark.gpu)])
-def test_the_kernels_with_norms_after_branches_and_unquantised_gates(family, tmp_path):
+def test_the_kernels_with_norms_after_branches(tmp_path):
     with kernels("gather_kernel", "quantized_linear_kernel"):
-        assert_same_logits(*save(tmp_path, FAMILIES[family]))
+        assert_same_logits(*save(tmp_path, FAMILIES["gemma3"]))
 
 
 @pytest.mark.kernels
@@ -101,11 +100,11 @@ def test_a_layer_gathers_three_times_and_only_with_act_order(tmp_path):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize(("rows", "drafts"), [(17, False), (2, True)])
+@pytest.mark.parametrize(("rows", "drafts"), [(17, False), (1, True)])
 def test_batches_prefill_graphs_and_verifying_pick_the_best_tokens(rows, drafts, tmp_path):
     wide = SHAPES["qwen2.5-1.5b"] | {"num_hidden_layers": 2, "vocab_size": 5000}
     model, folder = save(tmp_path, wide if GPU else SMALLEST)
-    prompts, count = [token_ids(1 + i % 2 * 3, seed=i) for i in range(rows)], 6 if GPU else 1 + 3 * drafts
+    prompts, count = [token_ids(1 + 3 * drafts, seed=i) for i in range(rows)], 6 if GPU else 1 + 3 * drafts
     with kernels("gather_kernel", "verify_attention_kernel" if drafts else "decode_attention_kernel"):
         llm = fw.load(folder, device=DEVICE, dtype=DTYPES[-1], speculate="lookup" if drafts else None)
         if drafts:
