@@ -164,6 +164,11 @@ def test_few_rows_use_gemv(each_engine, random, rows):
     )
 
 
+def test_a_gemm_with_few_tiles_splits_k(engine, random):
+    args = random(19, 768), random.weight(37, 768).half(), random(37)
+    assert assert_matches_reference(engine, "linear_gelu", *args)[-2:] == ["matmul", "reduce_split_k"]
+
+
 @pytest.mark.parametrize("width", [1000, 8970])  # in one step, and in several
 def test_gemv_with_rms_norm_and_quantised_weights(each_engine, random, width):
     x, norm_weight, weight = random(1, width), random(width), fw.quantize(random.weight(11, width), "int4")

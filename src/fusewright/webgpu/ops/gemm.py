@@ -1,7 +1,7 @@
 """The GEMV and GEMM launches, and the choice between them. Nothing here checks its arguments.
 
 With few rows a projection is bound by reading the weights, and `gemv.wgsl` reads them once. With more,
-`matmul.wgsl` runs a tiled GEMM. Both take weights in any float dtype, also when split into parts.
+`matmul.wgsl` runs a tiled GEMM. Both take float or quantised weights, also when split into parts.
 """
 
 from collections.abc import Sequence
@@ -11,15 +11,16 @@ from typing import Any, NamedTuple
 from fusewright.runtime.layout import cdiv, clamp, next_power_of_2
 from fusewright.webgpu.core import Core
 from fusewright.webgpu.ops.elementwise import pointwise
-from fusewright.webgpu.ops.embeddings import look_up, weight_chunk_size
+from fusewright.webgpu.ops.embeddings import weight_chunk_size
 from fusewright.webgpu.ops.rowwise import Norm, apply_norm
 from fusewright.webgpu.tensor import Tensor
 
 MAX_GEMV_ROWS = 16
-MIN_LOOPED_ROWS = 4096  # of quantised weights; fewer need more workgroups than `gemv_looped.wgsl` makes
-ROW_LANES = 2
-MAX_DEQUANTIZED_BYTES = 64 * 2**20
+MIN_STAGED_ROWS = 4096  # of quantised weights; fewer need more workgroups than `gemv_staged.wgsl` makes
+CODEBOOK_BYTES = 64  # of workgroup memory, for a quantised weight's levels
 MIN_LARGE_TILES = 96  # with fewer tiles of 128, tiles of 64 occupy more of the GPU
+SPLIT_K_TILES = 256  # of 128: a GEMM's K is split until there are about this many
+MIN_SPLIT_K = 256  # the shortest run of K
 GATE_ACTIVATIONS: dict[str | None, str] = {"swiglu": "silu", "geglu": "gelu_tanh"}  # by gated unit
 
 
@@ -120,8 +121,7 @@ def project(
                 problem = _Problem([Projection(part, bias)], out, n_offset + first_row)
                 _gemv(self, x, norm, [problem], m, epilogue)
             else:
-                linear = _dense_linear if part.is_plain else _quantized_linear
-                linear(self, x, part, bias, out, m, n_offset + first_row, epilogue)
+                _linear(self, x, Projection(part, bias), out, m, n_offset + first_row, epilogue)
     return outs
 
 
@@ -130,9 +130,10 @@ def gemm(
     n_offset: int = 0, bias: Tensor | None = None, epilogue: Epilogue = PLAIN_STORE,
 ) -> None:  # fmt: skip
     """`a @ b + bias` goes through the epilogue into `out`, from column `n_offset` on."""
-    tile, thread_tiles, block_k = gemm_config(batch_size, m, n, core.limits.workgroup_bytes)
-    reads, uniforms, constants = epilogue.arguments()
-    uniforms |= {"m": m, "n": n, "k": k, "n_offset": n_offset, "out_stride": out.shape[-1]}
+    tile_bytes = core.limits.workgroup_bytes - (0 if b.tensor.is_plain else CODEBOOK_BYTES)
+    tile, thread_tiles, block_k = gemm_config(batch_size, m, n, tile_bytes)
+    reads, uniforms, constants = _store_arguments(out, m, n, n_offset, bias, epilogue)
+    uniforms["k"] = k
     for name, x in (("a", a), ("b", b)):
         uniforms[f"{name}_stride"] = x.stride
         uniforms[f"{name}_batch_stride"] = x.batch_stride
@@ -140,7 +141,7 @@ def gemm(
     core.run(
         "matmul",
         batch_size * cdiv(m, tile) * cdiv(n, tile),
-        {"a": a.tensor, "b": b.tensor, "bias": bias, **reads},
+        {"a": a.tensor, "b": b.tensor, **reads},
         {"out": out},
         uniforms,
         flops=2.0 * batch_size * m * n * k,
@@ -151,60 +152,86 @@ def gemm(
         K_MAJOR=(not a.transposed, b.transposed),
         ALIGNED_A=(a.stride | a.offset | (m if a.transposed else k)) % 4 == 0,
         ALIGNED_B=(b.stride | b.offset | (k if b.transposed else n)) % 4 == 0,
-        ALIGNED_OUT=(n | n_offset | out.shape[-1]) % 4 == 0,
         **constants,
     )
 
 
 def gemm_config(batch_size: int, m: int, n: int, workgroup_bytes: int) -> tuple[int, int, int]:
     """The side of a workgroup's square tile, a thread's 4 × 4 tiles along each side, and `block_k`."""
-    if min(m, n) > 64 and batch_size * cdiv(m, 128) * cdiv(n, 128) >= MIN_LARGE_TILES:
-        return 128, 2, 32 if workgroup_bytes >= 2**15 else 16
-    return 64, 1, 32
+    is_large = min(m, n) > 64 and batch_size * cdiv(m, 128) * cdiv(n, 128) >= MIN_LARGE_TILES
+    tile = 128 if is_large and workgroup_bytes >= 2**14 else 64
+    return tile, tile // 64, 32 if workgroup_bytes >= 2 * tile * 32 * 4 else 16
 
 
 def gemv_config(
     m: int, num_chunks: int, chunk: int, out_features: Sequence[int], num_weights: int
-) -> tuple[int, int, int]:
-    """A workgroup's threads, `block_m` and `block_n`. `out_features` has an entry for each problem."""
+) -> dict[str, int]:
+    """The tiling of `gemv_unrolled.wgsl`. `out_features` has an entry for each problem."""
     threads = clamp(next_power_of_2(cdiv(num_chunks, 4)), 32 if num_chunks <= 32 else 64, 256)
     if m > 1:
-        return threads, min(next_power_of_2(m), 4), 4 // num_weights
-    if chunk == 8 or num_weights > 1 or len(out_features) > 1:
-        return threads, 1, 2
-    return threads, 1, 8 if out_features[0] >= 2**15 else 4  # reuses each load of x for more packed weights
+        block_n = 4 // num_weights
+    elif chunk == 8 or num_weights > 1 or len(out_features) > 1:
+        block_n = 2
+    else:
+        block_n = 8 if out_features[0] >= 2**15 else 4  # reuses each load of x for more packed weights
+    return {"THREADS": threads, "BLOCK_M": min(next_power_of_2(m), 4), "BLOCK_N": block_n}
 
 
-def looped_gemv_config(num_chunks: int, weight_rows: int, num_weights: int) -> tuple[int, int]:
-    """A workgroup's threads and `block_n` for `gemv_looped.wgsl`, as measured on an H100.
+def staged_gemv_config(
+    num_chunks: int, weight_rows: int, num_weights: int, workgroup_bytes: int
+) -> dict[str, int]:
+    """The tiling of `gemv_staged.wgsl`, as measured on an H100.
 
-    Each workgroup loads all of x, so it takes as many rows as still leaves enough workgroups.
+    Each workgroup stages all of x, so it takes as many rows as still leaves about 256 workgroups.
     """
-    steps = cdiv(num_chunks, 64 if weight_rows >= 2**14 else 128)
-    k_threads = cdiv(num_chunks, 16 * steps) * 16
-    return ROW_LANES * k_threads, (16 if weight_rows >= 6144 else 8) // num_weights
+    if weight_rows <= 8192:
+        k_threads, thread_rows = 32, clamp(cdiv(weight_rows, 2048), 2, 4)
+    else:
+        k_threads, thread_rows = 16, 4 if weight_rows >= 24576 else 2
+    return {
+        "THREADS": 256,
+        "BLOCK_M": 1,
+        "BLOCK_N": 256 // k_threads * cdiv(thread_rows, num_weights),
+        "K_THREADS": k_threads,
+        "TILE": clamp(next_power_of_2(num_chunks), 32, 128 if workgroup_bytes >= 2**15 else 32),
+    }
 
 
-def _dense_linear(
-    core: Core, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, m: int, n_offset: int,
-    epilogue: Epilogue,
-) -> None:  # fmt: skip
+def split_k_config(m: int, n: int, k: int) -> int:
+    """Into how many equal runs of whole blocks to split K, when a result has too few tiles to fill a GPU."""
+    tile = 128 if m > 64 else 64
+    wanted = SPLIT_K_TILES * (128 // tile) // max(cdiv(m, tile) * cdiv(n, tile), 1)
+    return max((s for s in range(2, min(wanted, k // MIN_SPLIT_K) + 1) if k % (32 * s) == 0), default=1)
+
+
+def _linear(
+    core: Core, x: Tensor, projection: Projection, out: Tensor, m: int, n_offset: int, epilogue: Epilogue
+) -> None:
+    """A GEMM. Splits of K run as a batch, and a second dispatch adds them."""
+    weight, bias = projection
     n, k = weight.shape
-    a, b = GemmOperand(x, k, transposed=False), GemmOperand(weight, k, transposed=True)
-    gemm(core, a, b, out, 1, m, n, k, n_offset=n_offset, bias=bias, epilogue=epilogue)
+    splits = split_k_config(m, n, k)
+    a, b = GemmOperand(x, k, False, k // splits), GemmOperand(weight, k, True, k // splits)
+    if splits == 1:
+        gemm(core, a, b, out, 1, m, n, k, n_offset=n_offset, bias=bias, epilogue=epilogue)
+        return
+    partials = core.empty((splits, m, n))
+    gemm(core, a, b, partials, splits, m, n, k // splits)
+    reads, uniforms, constants = _store_arguments(out, m, n, n_offset, bias, epilogue)
+    reads, uniforms = reads | {"partials": partials}, uniforms | {"splits": splits}
+    core.run("reduce_split_k", cdiv(m * cdiv(n, 4), 256), reads, {"out": out}, uniforms, **constants)
 
 
-def _quantized_linear(
-    core: Core, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, m: int, n_offset: int,
-    epilogue: Epilogue,
-) -> None:  # fmt: skip
-    """Dequantise the weight to float32 a chunk of rows at a time, and run a dense GEMM on each."""
-    n, k = weight.shape
-    chunk_rows = max(min(MAX_DEQUANTIZED_BYTES, core.limits.binding_bytes) // (16 * k), 1) * 4
-    for first_row in range(0, n, chunk_rows):
-        dequantized = core.empty((min(chunk_rows, n - first_row), k))
-        look_up(core, None, weight, dequantized, first_row)
-        _dense_linear(core, x, dequantized, bias, out, m, n_offset + first_row, epilogue)
+def _store_arguments(
+    out: Tensor, m: int, n: int, n_offset: int, bias: Tensor | None, epilogue: Epilogue
+) -> tuple[dict[str, Any], dict[str, float], dict[str, Any]]:
+    """The inputs, uniforms and constants of `shaders/common/gemm_store.wgsl`."""
+    reads, uniforms, constants = epilogue.arguments()
+    return (
+        reads | {"bias": bias},
+        uniforms | {"m": m, "n": n, "n_offset": n_offset, "out_stride": out.shape[-1]},
+        constants | {"ALIGNED_OUT": (n | n_offset | out.shape[-1]) % 4 == 0},
+    )
 
 
 def _gemv(
@@ -215,11 +242,11 @@ def _gemv(
     weights = [weight for problem in problems for weight, _ in problem.projections]
     chunk, weight_rows = weight_chunk_size(weights), sum(weight.shape[0] for weight in weights)
     out_features = [problem.projections[0].weight.shape[0] for problem in problems]
-    is_looped = m == 1 and weight_rows >= MIN_LOOPED_ROWS and not any(weight.is_plain for weight in weights)
-    if is_looped:
-        (threads, block_n), block_m = looped_gemv_config(cdiv(k, chunk), weight_rows, num_weights), 1
+    is_staged = m == 1 and weight_rows >= MIN_STAGED_ROWS and not any(weight.is_plain for weight in weights)
+    if is_staged:
+        tiling = staged_gemv_config(cdiv(k, chunk), weight_rows, num_weights, core.limits.workgroup_bytes)
     else:
-        threads, block_m, block_n = gemv_config(m, cdiv(k, chunk), chunk, out_features, num_weights)
+        tiling = gemv_config(m, cdiv(k, chunk), chunk, out_features, num_weights)
     norm_weight, eps, norm_offset = norm or Norm(None, 0.0)
     (reads, uniforms, constants), num_blocks = epilogue.arguments(), 0
     reads |= {"x": x, "norm_weight": norm_weight}
@@ -229,22 +256,19 @@ def _gemv(
             reads |= {f"w{j}{i}": weight, f"bias{j}{i}": bias}
         uniforms |= {f"first_block{j}": num_blocks, f"n{j}": n}
         uniforms |= {f"n_offset{j}": n_offset, f"out_stride{j}": out.shape[-1]}
-        num_blocks += cdiv(n, block_n)
+        num_blocks += cdiv(n, tiling["BLOCK_N"])
     core.run(
         "gemv",
-        num_blocks * cdiv(m, block_m),
+        num_blocks * cdiv(m, tiling["BLOCK_M"]),
         reads,
         {f"out{j}": problem.out for j, problem in enumerate(problems)},
         uniforms,
-        THREADS=threads,
         WIDTH=k,
         CHUNK=chunk,
-        BLOCK_M=block_m,
-        BLOCK_N=block_n,
         NUM_PROBLEMS=len(problems),
         NUM_WEIGHTS=num_weights,
-        LOOPED=is_looped,
-        ROW_LANES=ROW_LANES,
+        STAGED=is_staged,
         NORM_OFFSET=float(norm_offset),
+        **tiling,
         **constants,
     )

@@ -11,7 +11,7 @@
 {{ bind("norm_weight", WIDTH % 4 == 0) }}
 
 // `dots0` and so on give thread t < BLOCK_M · BLOCK_N result t of the block, with a component for each weight.
-#include "common/gemv_looped.wgsl" if LOOPED else "common/gemv_unrolled.wgsl"
+#include "common/gemv_staged.wgsl" if STAGED else "common/gemv_unrolled.wgsl"
 
 #for j in range(NUM_PROBLEMS)
 #for wi in range(NUM_WEIGHTS)

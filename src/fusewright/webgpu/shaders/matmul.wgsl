@@ -2,15 +2,18 @@
 //
 // Tiles of a and b, BLOCK_K deep, are staged in workgroup memory with K outermost. Each thread accumulates
 // THREAD_TILES × THREAD_TILES tiles of 4 × 4 in registers, and prefetches the next K tile while it multiplies this one.
+//
+// b may be the transpose of a quantised weight, which is dequantised as it is staged. Its 4 × 4 fragments are stored
+// transposed, since a thread has a run of K, and it must write whole vectors.
 #from "common/tensors.wgsl" import bind with context
-#include "common/epilogue.wgsl"
+#from "common/quantized.wgsl" import quantized_weights with context
+#include "common/gemm_store.wgsl"
 #set SIDE_THREADS = TILE // 4 // THREAD_TILES
 #set FRAGMENTS = TILE * BLOCK_K // 16
-#set K_UNROLL = [UNROLL, BLOCK_K] | min
+#set QUANTIZED = tensors.b.dtype is not string
+#set K_UNROLL = [[UNROLL, 4 * QUANTIZED] | max, BLOCK_K] | min
 {{ bind("a", ALIGNED_A) }}
-{{ bind("b", ALIGNED_B) }}
-{{ bind("bias") }}
-{{ bind("out", ALIGNED_OUT) }}
+{{ quantized_weights("b", tensors.b.dtype) if QUANTIZED else bind("b", ALIGNED_B) }}
 
 const TILE = {{ TILE }};
 const BLOCK_K = {{ BLOCK_K }};
@@ -18,11 +21,11 @@ const SIDE_THREADS = {{ SIDE_THREADS }};  // threads along each side of the tile
 
 // [k][thread tile][thread]. The arrays are nested, so that constant indices need no bounds check.
 alias SharedTile = array<array<array<vec4f, SIDE_THREADS>, {{ THREAD_TILES }}>, BLOCK_K>;
+var<workgroup> smem_a: SharedTile;
+var<workgroup> smem_b: SharedTile;
 
-#for x in "ab"
+#for x in ("a" if QUANTIZED else "ab")
 #set k_major = K_MAJOR[loop.index0]
-var<workgroup> smem_{{ x }}: SharedTile;
-
 // The 4 × 4 fragment that this thread loads: the index of its four rows of a or columns of b, and its first k.
 // Adjacent threads load adjacent memory, and store it without bank conflicts.
 fn fragment_of_{{ x }}() -> vec2i {
@@ -52,6 +55,27 @@ fn stage_{{ x }}(fragment: mat4x4f, k: i32) {
 }
 #endfor
 
+#if QUANTIZED
+// A thread takes half a block of one row of the weight, which is a column of b.
+fn prefetch_b(batch: i32, origin: i32, k: i32) -> b_Chunk {
+    let i = thread % TILE;
+    return b_chunk(origin + i % (TILE / 4) * 4 + i / (TILE / 4), (batch * p.b_batch_stride + k) / 32);
+}
+
+fn stage_b(chunk: b_Chunk, k: i32) {
+    let i = thread % TILE;
+    let first = thread % {{ FRAGMENTS }} / TILE * 16;
+#for half in range(2)
+    if (k + first) % 32 == {{ 16 * half }} {
+#for j in range(4)
+        smem_b[first + {{ 4 * j }} + i / (TILE / 4)][i % (TILE / 4) / SIDE_THREADS][i % SIDE_THREADS] = b_quad{{ 4 * half + j }}(chunk);
+#endfor
+    }
+#endfor
+}
+#endif
+
+#set fragment_b = "fragment_b" if QUANTIZED or FRAGMENTS == THREADS else "fragment"
 #macro prefetch(k)
 #if FRAGMENTS == THREADS
         fragment = prefetch_a(batch, m_start, {{ k }});
@@ -60,7 +84,7 @@ fn stage_{{ x }}(fragment: mat4x4f, k: i32) {
         if tid < {{ FRAGMENTS }} {
             fragment = prefetch_a(batch, m_start, {{ k }});
         } else if tid < {{ 2 * FRAGMENTS }} {
-            fragment = prefetch_b(batch, n_start, {{ k }});
+            {{ fragment_b }} = prefetch_b(batch, n_start, {{ k }});
         }
 #endif
 #endmacro
@@ -84,7 +108,8 @@ fn run(group: i32, tid: i32) {
 #endfor
 #endfor
     var fragment: mat4x4f;
-    var fragment_b: mat4x4f;
+    var fragment_b: {{ "b_Chunk" if QUANTIZED else "mat4x4f" }};
+    {{ "b_prepare();" if QUANTIZED }}
 {{ prefetch("0") }}
     for (var k = 0; k < p.k; k += BLOCK_K) {
         workgroupBarrier();
@@ -95,17 +120,20 @@ fn run(group: i32, tid: i32) {
         if tid < {{ FRAGMENTS }} {
             stage_a(fragment, k);
         } else if tid < {{ 2 * FRAGMENTS }} {
-            stage_b(fragment, k);
+            stage_b({{ fragment_b }}, k);
         }
 #endif
         workgroupBarrier();
 {{ prefetch("k + BLOCK_K") }}
         {{ "for (var first = 0; first < BLOCK_K; first += %d) {" % K_UNROLL if K_UNROLL < BLOCK_K else "{ const first = 0;" }}
 #for kk in range(K_UNROLL)
+#for s in range(THREAD_TILES) if QUANTIZED and kk % 4 == 0
+            let b_by_k{{ kk // 4 }}_{{ s }} = transpose(mat4x4f({% for j in range(4) %}smem_b[first + {{ kk + j }}][{{ s }}][x], {% endfor %}));
+#endfor
             {
 #for s in range(THREAD_TILES)
                 let a_vec{{ s }} = smem_a[first + {{ kk }}][{{ s }}][y];
-                let b_vec{{ s }} = smem_b[first + {{ kk }}][{{ s }}][x];
+                let b_vec{{ s }} = {{ "b_by_k%d_%d[%d]" % (kk // 4, s, kk % 4) if QUANTIZED else "smem_b[first + %d][%d][x]" % (kk, s) }};
 #endfor
 #for i in range(4 * THREAD_TILES)
 #for j in range(THREAD_TILES)
@@ -119,17 +147,7 @@ fn run(group: i32, tid: i32) {
 
 #for i in range(4 * THREAD_TILES)
 #for j in range(THREAD_TILES)
-    epilogue(batch, m_start + {{ i // 4 * 4 * SIDE_THREADS + i % 4 }} + 4 * y, n_start + {{ 4 * SIDE_THREADS * j }} + 4 * x, acc{{ i }}{{ j }});
+    store_result(batch, m_start + {{ i // 4 * 4 * SIDE_THREADS + i % 4 }} + 4 * y, n_start + {{ 4 * SIDE_THREADS * j }} + 4 * x, acc{{ i }}{{ j }});
 #endfor
 #endfor
-}
-
-fn epilogue(batch: i32, row: i32, column: i32, acc: vec4f) {
-    let remaining = p.n - column;
-    if row < p.m && remaining > 0 {
-        let index = (batch * p.m + row) * p.out_stride + p.n_offset + column;
-        let activated = {{ ACTIVATION or "" }}(acc{{ " + bias_load4(p.n_offset + column, remaining)" if "bias" in tensors }});
-        let result = finish(activated, row, p.n_offset + column);
-        out_store4(index, remaining, result{{ " + out_load4(index, remaining)" if ACCUMULATE }});
-    }
 }

@@ -20,46 +20,51 @@ bitcast<f32>(({{ word }} >> {{ shift }}u) << {{ 32 - bits }}u)
 #macro _load_chunk(name, layout)
 #set groups, high_bits = 2 if layout.group == 16 else 1, layout.bits - layout.low_bits
 #set entry_size = 2 if layout.offsets or layout.zero_points else 1
-// Kept packed, so that a thread can hold many in registers.
+// The words as they are stored: nothing waits for a load until the chunk is used.
 struct {{ name }}_Chunk {
     low0: vec4u,
     low1: vec4u,
     high: vec2u,
-    scale_offset0: vec2f,
-    scale_offset1: vec2f,  // used only with groups of 16
+    entries: vec4u,
+    entry_shift: u32,  // the bit of the first word at which the block's entries start
+    super_scales: u32,
 }
 
-fn {{ name }}_word(i: u32) -> u32 { return {{ name }}[i >> 2u][i & 3u]; }
+fn {{ name }}_word(start: u32, i: u32) -> u32 { return {{ name }}[start + (i >> 2u)][i & 3u]; }
 
 fn {{ name }}_chunk(row: i32, index: i32) -> {{ name }}_Chunk {
     var chunk: {{ name }}_Chunk;
     let c = u32(index);
-    let base = u32(row) * {{ layout.words }}u;
+    let start = u32(row) * {{ layout.words // 4 }}u;
 #for i in range(layout.low_bits // 4)
-    chunk.low{{ i }} = {{ name }}[u32(row) * {{ layout.words // 4 }}u + c * {{ layout.low_bits // 4 }}u + {{ i }}u];
+    chunk.low{{ i }} = {{ name }}[start + c * {{ layout.low_bits // 4 }}u + {{ i }}u];
 #else
-    chunk.low0 = vec4u({{ name }}_word(base + 2u * c), {{ name }}_word(base + 2u * c + 1u), 0u, 0u);
+    chunk.low0 = vec4u({{ name }}_word(start, 2u * c), {{ name }}_word(start, 2u * c + 1u), 0u, 0u);
 #endfor
 #for i in range(high_bits)
-    chunk.high[{{ i }}] = {{ name }}_word(base + {{ layout.high + i }}u + c * {{ high_bits }}u);
+    chunk.high[{{ i }}] = {{ name }}_word(start, {{ layout.high + i }}u + c * {{ high_bits }}u);
 #endfor
     let byte = c / {{ layout.group * groups // 32 }}u * {{ layout.entry_bytes * groups }}u;
-    var entries = vec4u();
 #for i in range((layout.entry_bytes * groups + 3) // 4)
-    entries[{{ i }}] = {{ name }}_word(base + {{ layout.scales + i }}u + byte / 4u) >> (byte % 4u * 8u);
+    chunk.entries[{{ i }}] = {{ name }}_word(start, {{ layout.scales + i }}u + byte / 4u);
 #endfor
+    chunk.entry_shift = {{ "byte % 4u * 8u" if layout.entry_bytes * groups % 4 else "0u" }};
 #if layout.nested
-    let super_scales = unpack2x16float({{ name }}_word(base + {{ layout.supers }}u + c / 8u));
+    chunk.super_scales = {{ name }}_word(start, {{ layout.supers }}u + c / 8u);
 #endif
-#for g in range(groups)
-#set second = _entry_number(layout, 2 * g + 1) | trim if entry_size == 2 else "0.0"
-    chunk.scale_offset{{ g }} = vec2f({{ _entry_number(layout, entry_size * g) | trim }}, {{ second }}){{ " * super_scales" if layout.nested }};
-#if layout.zero_points
-    chunk.scale_offset{{ g }}.y *= -chunk.scale_offset{{ g }}.x;
-#endif
-#endfor
     return chunk;
 }
+
+// The scale and offset of each half of the block. They differ only with groups of 16.
+#for half in range(2)
+#set first = entry_size * (half % groups)
+fn {{ name }}_scale_offset{{ half }}(chunk: {{ name }}_Chunk) -> vec2f {
+    let entries = chunk.entries >> vec4u(chunk.entry_shift);
+    let entry = vec2f({{ _entry_number(layout, first) | trim }}, {{ _entry_number(layout, first + 1) | trim if entry_size == 2 else "0.0" }})
+        {{- " * unpack2x16float(chunk.super_scales)" if layout.nested }};
+    return {{ "vec2f(entry.x, -entry.x * entry.y)" if layout.zero_points else "entry" }};
+}
+#endfor
 #endmacro
 
 // value(code) − zero, for the four codes from bit `shift` of each byte of `word`.
@@ -115,9 +120,9 @@ fn {{ name }}_codes{{ i }}(chunk: {{ name }}_Chunk) -> vec4f {
 #endif
 {{ _code_values(name, layout, 0 if high_bits else shift) }}
 }
-#set scale_offset = "chunk.scale_offset%d" % (i // 4 if layout.group == 16 else 0)
 fn {{ name }}_quad{{ i }}(chunk: {{ name }}_Chunk) -> vec4f {
-    return {{ name }}_codes{{ i }}(chunk) * {{ scale_offset }}.x{{ " + %s.y" % scale_offset if layout.offsets or layout.zero_points }};
+    let scale_offset = {{ name }}_scale_offset{{ i // 4 }}(chunk);
+    return {{ name }}_codes{{ i }}(chunk) * scale_offset.x{{ " + scale_offset.y" if layout.offsets or layout.zero_points }};
 }
 #endfor
 
@@ -127,7 +132,7 @@ fn {{ name }}_dot(chunk: {{ name }}_Chunk, x: array<vec4f, 8>, x_sums: vec2f) ->
 #for i in range(8)
     halves[{{ i // 4 }}] = dot_add({{ name }}_codes{{ i }}(chunk), x[{{ i }}], halves[{{ i // 4 }}]);
 #endfor
-#set second = "chunk.scale_offset1" if layout.group == 16 else "chunk.scale_offset0"
-    return dot(halves, vec2f(chunk.scale_offset0.x, {{ second }}.x)){{ " + dot(x_sums, vec2f(chunk.scale_offset0.y, %s.y))" % second if layout.offsets or layout.zero_points }};
+    let scales_offsets = transpose(mat2x2f({{ name }}_scale_offset0(chunk), {{ name }}_scale_offset1(chunk)));
+    return dot(halves, scales_offsets[0]){{ " + dot(x_sums, scales_offsets[1])" if layout.offsets or layout.zero_points }};
 }
 #endmacro
