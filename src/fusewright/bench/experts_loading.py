@@ -21,10 +21,10 @@ MODEL, GPU_GIB, HOST_GIB = "qwen3.6-35b-a3b", 24, 16
 
 
 def run(name: str, device: torch.device) -> Iterator[Result]:
-    """The host's peak is the whole process's, so this comes before any other model is loaded."""
+    """Both peaks are the whole process's, so this comes before any other model is loaded."""
     with tempfile.TemporaryDirectory() as folder:
         size = write_zeros(Path(folder), MOE_SHAPES[MODEL])
-        torch.cuda.reset_peak_memory_stats(device)
+        _reset_peaks(device)
         weight_bytes = load(folder, device=device, quantize="int4").weight_bytes
     case = f"{MODEL}, loading as int4"
     on_gpu, note = torch.cuda.max_memory_reserved(device), f"the weights take {weight_bytes / 2**30:.1f}"
@@ -46,6 +46,13 @@ def write_zeros(folder: Path, settings: dict[str, Any]) -> int:
         file.truncate(file.tell() + end)
     (folder / "config.json").write_text(json.dumps(settings))
     return end
+
+
+def _reset_peaks(device: torch.device) -> None:
+    torch.cuda.init()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+    Path("/proc/self/clear_refs").write_text("5")
 
 
 def _peak_resident_bytes() -> int:
