@@ -32,6 +32,17 @@ def test_matmul_with_every_format(name, exact_bfloat16):
 
 @pytest.mark.kernels
 @pytest.mark.parametrize(
+    ("name", "width"),
+    [("int4", 448), ("Q4_K", 768), ("Q6_K", 512), ("Q5_0", 512), ("MXFP4", 576), ("w4a16", 2816)],
+)
+def test_steps_in_pairs_that_share_their_scales(name, width, exact_bfloat16):
+    """The last pair may reach past K, or an odd step may follow it."""
+    weight = random_weight(name, 128, width, DEVICE)
+    assert_right(fw.quantized_linear, Random(BF16, DEVICE)(1, width), weight)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
     ("rows", "width", "dtype", "method"),
     [
         (1, 72, F16, "gemv"),
@@ -96,6 +107,38 @@ def test_the_fused_norm_in_bfloat16(rows, names, sizes, width, offset, exact_bfl
 
 
 @pytest.mark.kernels
+@pytest.mark.parametrize("rows", [8, 16])
+def test_a_step_normalises_long_rows_in_a_launch_of_their_own(rows, exact_bfloat16):
+    """Each output keeps its place, though the widest format is launched first."""
+    from fusewright.llm.backends.cuda.buffers import Buffers
+    from fusewright.llm.backends.cuda.projections import quantized
+    from fusewright.llm.models.weights import Linear, RMSNorm
+    from fusewright.ops.common.projection import Fusion
+
+    random, width = Random(BF16, DEVICE), 2304
+    x, norm = random(rows, width, scale=30.0), RMSNorm(random(width), 100.0, 1.0)
+    linears = [
+        Linear(random_weight(name, N, width, DEVICE), random(N)) for name, N in (("Q4_K", 24), ("Q5_0", 8))
+    ]
+    outs, buffers = [random(rows, 24), random(rows, 8)], Buffers(rows, BF16, DEVICE, zeroed=False)
+    with kernels("ordered_norm_kernel", "quantized_linear_kernel"):
+        quantized.project(
+            SimpleNamespace(layers=[]), buffers, x, norm, linears, outs, None, Fusion(100.0, 1.0)
+        )
+
+    def expected(dtype):
+        wide = torch.promote_types(dtype, F32)
+        normed = F.rms_norm(x.to(wide), (width,), norm.weight.to(wide) + 1, 100.0).to(dtype)
+        with fw.backend("reference"):
+            return torch.cat(
+                [fw.quantized_linear(normed, own.weight, own.bias.to(dtype)) for own in linears], 1
+            )
+
+    difference = Difference.between("out", torch.cat(outs, 1), expected(BF16), expected(torch.float64))
+    assert difference.ok, difference
+
+
+@pytest.mark.kernels
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
 @pytest.mark.parametrize("scale", [1e-12, 1e12])
 def test_tiny_and_huge_inputs_keep_their_accuracy(scale, dtype, exact_bfloat16):
@@ -111,11 +154,17 @@ def test_prefetches_stay_within_a_large_mlp(rows, count):
     from fusewright.llm.backends.cuda.quantized_prefetch import in_attention, in_projection
     from fusewright.llm.models.weights import MLP, Linear
 
-    query, *linears = (Linear(fw.quantize(torch.empty(rows, 4096, device="meta"), "int4")) for _ in range(4))
+    query, output, *linears = (
+        Linear(fw.quantize(torch.empty(rows, 4096, device="meta"), "int4")) for _ in range(5)
+    )
     mlp = MLP(None, *linears, "silu")
-    model = SimpleNamespace(layers=[SimpleNamespace(mixer=SimpleNamespace(inputs=[query]), mlp=mlp)])
+    model = SimpleNamespace(
+        layers=[SimpleNamespace(mixer=SimpleNamespace(inputs=[query], out=output), mlp=mlp)]
+    )
     head, weights = in_attention(mlp)
-    plans = [(head, w) for w in weights] + [in_projection(model, linear) for linear in (query, *linears)]
+    plans = [(head, w) for w in weights] + [
+        in_projection(model, linear) for linear in (query, output, *linears)
+    ]
     assert sum(weight is not None for _, weight in plans) == count
     for plan, weight in plans:
         assert plan.offset + plan.num_chunks * plan.stride <= (0 if weight is None else weight.nbytes)

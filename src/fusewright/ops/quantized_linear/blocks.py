@@ -42,15 +42,18 @@ def load_codes(data: Pointer, rows: Block, block: Block, LAYOUT: Constants) -> t
 
 @triton.jit
 def load_entries(
-    data: Pointer, rows: Block, block: Block, LAYOUT: Constants, WHOLE_WORDS: tl.constexpr
-) -> tl.tuple:
+    data: Pointer, rows: Block, block: Block, LAYOUT: Constants, WHOLE_WORDS: tl.constexpr,
+    WITH_NEXT: tl.constexpr = False,
+) -> tl.tuple:  # fmt: skip
     """The rest of its words: the entries of its one or two groups, and then any super-block's.
 
-    WHOLE_WORDS is for a loop that Triton pipelines, which it cannot do with a narrower load.
+    WHOLE_WORDS is for a loop that Triton pipelines, which it cannot do with a narrower load. WITH_NEXT is
+    for an even block, in a format that `shares_entries`.
     """
     row = data.to(tl.pointer_type(tl.uint32)) + rows * LAYOUT.words
-    BYTES: tl.constexpr = LAYOUT.entry_bytes * (2 if LAYOUT.group == 16 else 1)
-    entry = block if LAYOUT.group == 16 else (block.to(tl.uint32) // (LAYOUT.group // 32)).to(tl.int32)
+    SPAN: tl.constexpr = max(LAYOUT.group, 64 if WITH_NEXT else 32)  # in weights
+    BYTES: tl.constexpr = LAYOUT.entry_bytes * (SPAN // LAYOUT.group)
+    entry = (block.to(tl.uint32) // (SPAN // 32)).to(tl.int32)
     words: tl.tuple = ()
     if BYTES < 4 and WHOLE_WORDS:
         words += (tl.load(row + (LAYOUT.scales + (entry * BYTES >> 2))) >> (entry * BYTES * 8 & 31),)
@@ -62,6 +65,22 @@ def load_entries(
     if LAYOUT.nested:
         words += (tl.load(row + (LAYOUT.supers + (block >> 3))),)
     return words
+
+
+@triton.constexpr_function
+def shares_entries(group: int, entry_bytes: int) -> bool:
+    """Whether two adjacent blocks have one entry, or entries that fit one word."""
+    return group % 64 == 0 or (group <= 32 and 64 // group * entry_bytes <= 4)
+
+
+@triton.jit
+def next_entries(words: tl.tuple, LAYOUT: Constants) -> tl.tuple:
+    """Those of the next block, from a block that was loaded WITH_NEXT."""
+    SHIFT: tl.constexpr = 32 // LAYOUT.group * LAYOUT.entry_bytes * 8
+    entries: tl.tuple = ()
+    for i in tl.static_range(LAYOUT.bits, len(words)):
+        entries += (words[i] >> SHIFT if i == LAYOUT.bits else words[i],)
+    return entries
 
 
 @triton.jit

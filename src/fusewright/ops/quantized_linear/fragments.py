@@ -30,6 +30,9 @@ class Tile(NamedTuple):
     max_registers: int  # per thread, or 0 for no limit
     is_early: bool  # whether all the weights are dequantised before the PDL wait
     use_pdl: bool = False
+    is_whole: bool = False  # whether `block_n` divides N
+    is_double_buffered: int = 0  # whether, without a norm, a step loads the next one's weights first
+    is_x_ordered: bool = False  # whether x comes from `ordered_norm`
 
     @staticmethod
     def of(
@@ -50,6 +53,13 @@ def thread_position(pid_n: Scalar, TILE: Constants) -> tl.tuple:
 
 
 @triton.jit
+def row(first_row: Block, INDEX: tl.constexpr, N: Scalar, TILE: Constants) -> Block:
+    """One of a thread's rows. Unclamped, they are a constant apart, and share their address registers."""
+    n = first_row.to(tl.int64) + 8 * INDEX
+    return n if TILE.is_whole else tl.minimum(first_row + 8 * INDEX, N - 1).to(tl.int64)
+
+
+@triton.jit
 def load_step(
     weights: tl.tuple, first_row: Block, N: Scalar, block: Block, entry_block: Block, K: tl.constexpr,
     LAYOUTS: tl.tuple, TILE: Constants,
@@ -60,7 +70,7 @@ def load_step(
     for j in tl.static_range(len(weights)):
         rows: tl.tuple = ()
         for r in tl.static_range(TILE.rows):
-            n = tl.minimum(first_row + 8 * r, N - 1).to(tl.int64)
+            n = row(first_row, r, N, TILE)
             codes = load_codes(weights[j], n, block, LAYOUTS[j])
             rows += (codes + load_entries(weights[j], n, entry_block, LAYOUTS[j], False),)
         step += (interleave(rows, TILE.rows),)
@@ -68,12 +78,12 @@ def load_step(
 
 
 @triton.jit
-def load_pairs(row: Pointer, block: Block, K: tl.constexpr, IS_MASKED: tl.constexpr) -> tl.tuple:
+def load_pairs(x: Pointer, block: Block, K: tl.constexpr, IS_MASKED: tl.constexpr) -> tl.tuple:
     """A block of a 16-bit row, as 16 words. If masked, they are 0 past K."""
     words: tl.tuple = ()
     for i in tl.static_range(4):
         k = (16 * block)[:, None] + (4 * i + tl.arange(0, 4))[None, :]
-        pointers = tl.broadcast_to(row, block.shape).to(tl.pointer_type(tl.uint32))[:, None] + k
+        pointers = tl.broadcast_to(x, block.shape).to(tl.pointer_type(tl.uint32))[:, None] + k
         words += unbind4(tl.load(pointers, mask=k < K // 2, other=0) if IS_MASKED else tl.load(pointers))
     return words
 

@@ -13,12 +13,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusewright.ops.common.pacing import NO_PACING, Pacing, wait_for_turn
 from fusewright.ops.common.prefetch import NO_PREFETCH, L2Prefetch
 from fusewright.ops.common.projection import NO_FUSION, Fusion, find_weight, pick
 from fusewright.ops.quantized_linear import dequant, gemv, mma_gemv, skinny_gemm
 from fusewright.ops.quantized_linear.format import DENSE, Format, Layout
 from fusewright.runtime.allocation import allocator
-from fusewright.runtime.language import Constants, Pointer, Scalar
+from fusewright.runtime.language import Constants, Pointer, Scalar, pdl_launch_dependents
 from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import cdiv, matrix_shape, without_autocast
 from fusewright.runtime.op import Function
@@ -33,12 +34,16 @@ def quantized_linear_kernel(
     x: Pointer, norm_weight: Pointer, residual: Pointer, weights: tl.tuple, biases: tl.tuple, outs: tl.tuple,
     next_weight: Pointer, M: Scalar, out_features: tl.tuple, FUSION: Constants, K: tl.constexpr,
     METHOD: tl.constexpr, LAYOUTS: tl.tuple, FIRST_ALIKE: tl.tuple, TILE: Constants, PREFETCH: Constants,
+    PACING: Constants,
 ) -> None:  # fmt: skip
     """Each weight has its own output (QKV), or two weights (gate and up) share one.
 
     LAYOUTS has a tuple for each output. Those with equal layouts run the code of the first of them, which
     FIRST_ALIKE names. All weights have a bias, or none has.
     """
+    if PACING.num_programs > 0:
+        pdl_launch_dependents(TILE.use_pdl)
+        wait_for_turn(PACING)
     project: tl.constexpr = (
         gemv.project
         if METHOD == "gemv"
@@ -101,6 +106,8 @@ def launcher(
     fusion: Fusion = NO_FUSION,
     use_pdl: bool = False,
     prefetch: L2Prefetch = NO_PREFETCH,
+    pacing: Pacing = NO_PACING,
+    is_x_ordered: bool = False,
 ) -> Launch:
     """For contiguous tensors. `out_features` has an entry per output, and a format of None is unquantised."""
     (M, K), name, num_weights = matrix_shape(x), method(x, formats), len(formats) // len(out_features)
@@ -116,6 +123,10 @@ def launcher(
     module: Any = {"gemv": gemv, "mma_gemv": mma_gemv, "skinny_gemm": skinny_gemm}[name]
     max_bits = block_registers(layouts)
     tile = module.config(M, sum(out_features), K, num_weights, max_bits, target)
+    tile = tile._replace(use_pdl=use_pdl)
+    if module is not gemv:
+        is_whole = all(N % tile.block_n == 0 for N in out_features)
+        tile = tile._replace(is_whole=is_whole, is_x_ordered=is_x_ordered)
     num_tiles = sum(cdiv(N, tile.block_n) for N in out_features)
     return Launch(
         quantized_linear_kernel,
@@ -128,8 +139,9 @@ def launcher(
         METHOD=name,
         LAYOUTS=tuple((layout,) for layout in layouts) if num_weights == 1 else (tuple(layouts),),
         FIRST_ALIKE=tuple(tl.constexpr(layouts.index(layout)) for layout in layouts),
-        TILE=tile._replace(use_pdl=use_pdl),
+        TILE=tile,
         PREFETCH=prefetch,
+        PACING=pacing,
         num_warps=tile.num_warps,
         num_stages=1,
         launch_pdl=use_pdl,

@@ -9,6 +9,10 @@ and the eight serve two steps of four blocks.
 A warp loads x for eight steps at once. Thread t of quad q has its block of step
 (q − 2t) % 8, and puts it in column q. The sum of its block at step s therefore comes out in thread
 (t + s // 2) % 4, which is the one that loads that block's scale.
+
+Where a format allows, steps come in pairs, in which a thread takes two adjacent blocks. One load then brings
+the entries of both, which saves registers. They are what counts: ptxas gives all of a warp's loads one
+scoreboard, so it stalls for the whole latency of memory once in every `depth` steps.
 """
 
 import triton
@@ -17,12 +21,22 @@ import triton.language as tl
 from fusewright.ops.common.mma import schedule_barrier
 from fusewright.ops.common.prefetch import prefetch_weight
 from fusewright.ops.quantized_linear import fragments
-from fusewright.ops.quantized_linear.blocks import e4m3_pair, half_codes, qparams, stays_in_nibbles
+from fusewright.ops.quantized_linear.blocks import (
+    e4m3_pair,
+    half_codes,
+    load_codes,
+    load_entries,
+    next_entries,
+    qparams,
+    shares_entries,
+    stays_in_nibbles,
+)
 from fusewright.ops.quantized_linear.fragments import (
     LONG_K,
     SHORT_K,
     WARP_K,
     Tile,
+    interleave,
     load_pairs,
     load_step,
     operand,
@@ -56,9 +70,9 @@ def config(M: int, N: int, K: int, num_weights: int, max_bits: int, target: Targ
     if target.name == INTERPRETER.name:  # its cost is per operation
         return Tile.of(1, 2, 2, min(cdiv(K, 2 * WARP_K), 2), warps_n=8)
     if K > LONG_K:
-        return tile(16, 56) if num_tiles <= target.num_sms or K > 4 * LONG_K else tile(8, 56, 128)
+        return tile(16, 56) if num_tiles <= target.num_sms or K > 4 * LONG_K else tile(8, 64, 128)
     if num_weights == 2:
-        return tile(2, 100, 168) if K <= SHORT_K and max_bits <= 5 else tile(4, 80, 168)
+        return tile(2 if K <= SHORT_K else 4, 96, 168) if max_bits <= 5 else tile(4, 80, 168)
     return tile(8, 64) if K > SHORT_K and num_tiles <= 2 * target.num_sms else tile(4, 80)
 
 
@@ -70,14 +84,18 @@ def project(
 ) -> None:  # fmt: skip
     """Compute and store one tile of `out[1, N]`. Two weights make a GLU."""
     pdl_launch_dependents(TILE.use_pdl)
-    STEP: tl.constexpr = 4 * TILE.warps_k  # in blocks
-    NUM_STEPS: tl.constexpr = (K + 32 * STEP - 1) // (32 * STEP)
+    NUM_STEPS: tl.constexpr = (K + 128 * TILE.warps_k - 1) // (128 * TILE.warps_k)
+    LAST: tl.constexpr = len(weights) - 1
+    CAN_PAIR: tl.constexpr = _can_pair(
+        K, LAYOUTS[0].bits, LAYOUTS[0].group, LAYOUTS[0].entry_bytes
+    ) and _can_pair(K, LAYOUTS[LAST].bits, LAYOUTS[LAST].group, LAYOUTS[LAST].entry_bytes)
+    PAIRED: tl.constexpr = NUM_STEPS // 2 * 2 if CAN_PAIR else 0  # steps
     quad, first_row, first_block = fragments.thread_position(pid_n, TILE)
     w_steps: tl.tuple = ()
     for step in tl.static_range(TILE.depth):
-        w_steps += (_load_step(weights, first_row, N, first_block, step, K, LAYOUTS, TILE),)
+        w_steps += (_load_step(weights, first_row, N, first_block, step, PAIRED, K, LAYOUTS, TILE),)
     x_step = (quad - 2 * first_block) & 7
-    x_block = first_block + x_step * STEP
+    x_block = _block(first_block, x_step, PAIRED, TILE)
     scales = () if norm_weight is None else load_pairs(norm_weight, x_block, K, True)
     _, n = fragments.output_position(pid_n, TILE)
     bias_values = fragments.load_biases(biases, len(weights), n, N)
@@ -86,40 +104,85 @@ def project(
     before = 0.0 if residual is None else tl.load(residual + n, mask=n < N)
     prefetch_weight(next_weight, tl.program_id(0), tl.num_programs(0), PREFETCH)
 
-    squares = tl.zeros((TILE.num_warps, 8 * TILE.rows, 8), tl.float32)
     zeros = tl.zeros((32 * TILE.num_warps * TILE.rows,), tl.float32)
-    accs = (zeros, zeros) if len(weights) == 2 else (zeros,)
+    accs, squares = (zeros, zeros) if len(weights) == 2 else (zeros,), zeros
     for step in tl.static_range(NUM_STEPS):
         schedule_barrier(M)
         if step > 0 and len(w_steps) < NUM_STEPS:  # into the registers of the previous step
-            w_steps += (_load_step(weights, first_row, N, first_block, len(w_steps), K, LAYOUTS, TILE),)
+            w_steps += (
+                _load_step(weights, first_row, N, first_block, len(w_steps), PAIRED, K, LAYOUTS, TILE),
+            )
         if step % 8 == 0:
-            x_halves, squares = fragments.split_and_scale(x_words, scales, squares, FUSION, TILE)
+            by_column = tl.zeros((TILE.num_warps, 8 * TILE.rows, 8), tl.float32)
+            x_halves, by_column = fragments.split_and_scale(x_words, scales, by_column, FUSION, TILE)
+            if norm_weight is not None:
+                squares = no_remat(squares + _own_columns(by_column)[0] + _own_columns(by_column)[1])
             x_halves = _order_like_codes(x_halves[0]), _order_like_codes(x_halves[1])
         if step % 2 == 0:
             columns, x_sums = _columns(x_halves, x_step // 2 == step % 8 // 2, TILE)
         if step % 8 == 6 and step + 2 < NUM_STEPS:
-            x_block += 8 * STEP
+            x_block = _block(first_block, x_step + (step + 2), PAIRED, TILE)
             x_words = load_pairs(x, x_block, K, True)
             scales = () if norm_weight is None else load_pairs(norm_weight, x_block, K, True)
-        accs = _mma_step(accs, w_steps[step], columns, x_sums, step % 2, LAYOUTS, TILE)
+        w_words = w_steps[step]
+        if step < PAIRED and step % 2 == 1:
+            w_words = _with_entries(w_words, w_steps[step - 1], LAYOUTS)
+        accs = _mma_step(accs, w_words, columns, x_sums, step % 2, LAYOUTS, TILE)
 
+    if norm_weight is not None:
+        accs += (squares,)
     sums: tl.tuple = ()
     for j in tl.static_range(len(accs)):
         by_quad = accs[j].reshape(TILE.num_warps, 8, 4, TILE.rows).permute(0, 3, 1, 2)
         sums += (tl.sum(by_quad.reshape(TILE.num_warps, 8 * TILE.rows, 4), 2, keep_dims=True),)
-    if norm_weight is not None:
-        sums += (tl.sum(squares, 2, keep_dims=True),)
     tl.store(out + n, fragments.finish(sums, bias_values, FUSION, K, TILE) + before, mask=n < N)
 
 
 @triton.jit
 def _load_step(
-    weights: tl.tuple, first_row: Block, N: Scalar, first_block: Block, STEP: tl.constexpr, K: tl.constexpr,
-    LAYOUTS: tl.tuple, TILE: Constants,
+    weights: tl.tuple, first_row: Block, N: Scalar, first_block: Block, STEP: tl.constexpr,
+    PAIRED: tl.constexpr, K: tl.constexpr, LAYOUTS: tl.tuple, TILE: Constants,
 ) -> tl.tuple:  # fmt: skip
-    block = first_block + STEP * 4 * TILE.warps_k
-    return load_step(weights, first_row, N, block, block & -4 | (block - STEP // 2) & 3, K, LAYOUTS, TILE)
+    """The second step of a pair has only codes."""
+    block = _block(first_block, STEP, PAIRED, TILE)
+    entry_block = _block(first_block & -4 | (first_block - STEP // 2) & 3, STEP, PAIRED, TILE)
+    if STEP >= PAIRED:
+        return load_step(weights, first_row, N, block, entry_block, K, LAYOUTS, TILE)
+    else:
+        if (STEP // 2 + 1) * 256 * TILE.warps_k > K:
+            block, entry_block = tl.minimum(block, K // 32 - 1), tl.minimum(entry_block, K // 32 - 1)
+        step: tl.tuple = ()
+        for j in tl.static_range(len(weights)):
+            rows: tl.tuple = ()
+            for r in tl.static_range(TILE.rows):
+                n = fragments.row(first_row, r, N, TILE)
+                words = load_codes(weights[j], n, block, LAYOUTS[j])
+                if STEP % 2 == 0:
+                    words += load_entries(weights[j], n, entry_block, LAYOUTS[j], False, True)
+                rows += (words,)
+            step += (interleave(rows, TILE.rows),)
+        return step
+
+
+@triton.constexpr_function
+def _can_pair(K: int, bits: int, group: int, entry_bytes: int) -> bool:
+    """With 8 bits the entries are too few to matter."""
+    return K % 64 == 0 and bits < 8 and shares_entries(group, entry_bytes)
+
+
+@triton.jit
+def _block(first_block: Block, step: Block, PAIRED: tl.constexpr, TILE: Constants) -> Block:
+    in_pair = 2 * first_block + (step & -2) * 4 * TILE.warps_k + (step & 1)
+    alone = first_block + step * 4 * TILE.warps_k
+    return tl.where(step < PAIRED, in_pair, alone) if PAIRED > 0 else alone
+
+
+@triton.jit
+def _with_entries(codes: tl.tuple, previous: tl.tuple, LAYOUTS: tl.tuple) -> tl.tuple:
+    words: tl.tuple = ()
+    for j in tl.static_range(len(codes)):
+        words += (codes[j] + next_entries(previous[j], LAYOUTS[j]),)
+    return words
 
 
 @triton.jit

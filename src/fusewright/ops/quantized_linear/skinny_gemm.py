@@ -11,7 +11,7 @@ import triton.language as tl
 
 from fusewright.ops.common.mma import schedule_barrier
 from fusewright.ops.common.prefetch import prefetch_weight
-from fusewright.ops.quantized_linear import fragments
+from fusewright.ops.quantized_linear import fragments, ordered_norm
 from fusewright.ops.quantized_linear.blocks import dequantize_pairs
 from fusewright.ops.quantized_linear.fragments import (
     LONG_K,
@@ -38,6 +38,7 @@ from fusewright.runtime.layout import cdiv, next_power_of_2
 from fusewright.runtime.target import INTERPRETER, Target
 
 MAX_M = 16
+_LONG_K = tl.constexpr(LONG_K)
 
 
 def is_small(N: int, K: int, target: Target) -> bool:
@@ -56,19 +57,25 @@ def config(M: int, N: int, K: int, num_weights: int, max_bits: int, target: Targ
         num_rounds = cdiv(num_steps, max(registers // step_registers, 1))
         return Tile.of(block_m, 2, warps_k, cdiv(num_steps, num_rounds))
 
+    def light(rows: int, warps_k: int) -> Tile:
+        return Tile.of(block_m, rows, warps_k, 1, 128)._replace(is_double_buffered=1)
+
     if target.name == INTERPRETER.name:  # its cost is per operation
-        return Tile.of(block_m, 2, 2, min(cdiv(K, 2 * WARP_K), 2), is_early=K <= WARP_K, warps_n=8)
+        wide = Tile.of(block_m, 2, 2, min(cdiv(K, 2 * WARP_K), 2), is_early=K <= WARP_K, warps_n=8)
+        return wide._replace(is_double_buffered=int(is_light and K > 4 * WARP_K))
     if num_weights == 2:  # with 96 registers, all the CTAs of a small model are resident at once
-        return Tile.of(
-            block_m, 2, 8 if is_light and K > SHORT_K else 4, 1, 96 if is_light and K <= SHORT_K else 0
-        )
+        return light(2, 8) if is_light and K > SHORT_K else Tile.of(block_m, 2, 4, 1, 96 if is_light else 0)
     if is_small(N, K, target):
         return Tile.of(block_m, 2, next_power_of_2(cdiv(K, WARP_K)), 1, is_early=True)
     if K <= SHORT_K:
         return tile(4, 104)
+    if K > LONG_K and num_tiles <= target.num_sms:
+        return tile(16, 80)
     if K > LONG_K:  # twice the rows halve what is read of x
-        return tile(16, 80) if num_tiles <= target.num_sms else Tile.of(block_m, 4, 16, 1)
-    return tile(8, 60) if num_tiles <= 2 * target.num_sms else Tile.of(block_m, 4, 8 if is_light else 4, 1)
+        return light(4, 16) if is_light else Tile.of(block_m, 4, 16, 1)
+    if num_tiles <= 2 * target.num_sms:
+        return light(2, 8) if is_light else tile(8, 60)
+    return light(4, 8) if is_light else Tile.of(block_m, 4, 4, 1)
 
 
 @triton.jit
@@ -83,6 +90,7 @@ def project(
     ROUND: tl.constexpr = STEP * TILE.depth
     END: tl.constexpr = (K + 32 * ROUND - 1) // (32 * ROUND) * ROUND
     IS_MASKED: tl.constexpr = 32 * END != K
+    LOADS_FIRST: tl.constexpr = TILE.is_double_buffered if norm_weight is None else 0
     DTYPE: tl.constexpr = x.dtype.element_ty
     quad, first_row, first_block = fragments.thread_position(pid_n, TILE)
     w_steps: tl.tuple = ()
@@ -92,6 +100,9 @@ def project(
     if norm_weight is not None and TILE.use_pdl:
         if pid_n < 8:
             prefetch_l2(norm_weight.to(tl.int64), 2 * K)
+    if TILE.is_double_buffered and TILE.is_whole and TILE.use_pdl and len(weights) == 1 and K <= _LONG_K:
+        TILE_BYTES: tl.constexpr = 4 * TILE.block_n * LAYOUTS[0].words
+        prefetch_l2(weights[0].to(tl.int64) + pid_n.to(tl.int64) * TILE_BYTES, TILE_BYTES)
     m, n = fragments.output_position(pid_n, TILE)
     bias_values = fragments.load_biases(biases, len(weights), n, N)
     if TILE.is_early:
@@ -117,16 +128,25 @@ def project(
             scales = () if norm_weight is None else load_pairs(norm_weight, block, K, IS_MASKED)
             if norm_weight is not None and TILE.block_m == 16:
                 scales = interleave((scales, scales), 2)
+            next_words, next_x = w_words, x_words
+            if LOADS_FIRST > 0 and start + ROUND < END:
+                next_words = load_step(weights, first_row, N, block + ROUND, block + ROUND, K, LAYOUTS, TILE)
+                if LOADS_FIRST == 2:
+                    next_x = _load_x(x, quad, M, block + ROUND, K, IS_MASKED, TILE)
             if d == 0 or not TILE.is_early:
                 schedule_barrier(M)
             x_halves, squares = fragments.split_and_scale(x_words, scales, squares, FUSION, TILE)
             w_halves = operands[d] if TILE.is_early else _dequantize(w_words, DTYPE, LAYOUTS, TILE)
             accs = _mma_step(accs, w_halves, x_halves, TILE)
             if END > ROUND and start + ROUND < END:  # this step's registers take the next round's
-                w_words = load_step(weights, first_row, N, block + ROUND, block + ROUND, K, LAYOUTS, TILE)
-                x_words = _load_x(x, quad, M, block + ROUND, K, IS_MASKED, TILE)
-            next_w_steps += (w_words,)
-            next_x_steps += (x_words,)
+                if LOADS_FIRST == 0:
+                    next_words = load_step(
+                        weights, first_row, N, block + ROUND, block + ROUND, K, LAYOUTS, TILE
+                    )
+                if LOADS_FIRST < 2:
+                    next_x = _load_x(x, quad, M, block + ROUND, K, IS_MASKED, TILE)
+            next_w_steps += (next_words,)
+            next_x_steps += (next_x,)
         w_steps, x_steps = next_w_steps, next_x_steps
 
     y = fragments.finish(accs if norm_weight is None else accs + (squares,), bias_values, FUSION, K, TILE)
@@ -145,7 +165,10 @@ def _load_x(
 ) -> tl.tuple:
     rows: tl.tuple = ()
     for r in tl.static_range(TILE.block_m // 8):
-        rows += (load_pairs(x + tl.minimum(quad + 8 * r, M - 1) * K, block, K, IS_MASKED),)
+        if TILE.is_x_ordered:
+            rows += (ordered_norm.load_pairs(x, quad + 8 * r, block, TILE.block_m, K, IS_MASKED),)
+        else:
+            rows += (load_pairs(x + tl.minimum(quad + 8 * r, M - 1) * K, block, K, IS_MASKED),)
     return interleave(rows, len(rows))
 
 

@@ -14,6 +14,7 @@ from fusewright.ops.quantized_linear import QuantizedWeight
 
 MIN_GATE_BYTES, MIN_DOWN_BYTES = 12 * 2**20, 24 * 2**20
 HEAD = L2Prefetch(0, 640, CHUNK_BYTES)  # the first 2 MB
+DOWN_HEAD = L2Prefetch(0, 2048, CHUNK_BYTES)
 
 
 def in_attention(mlp: MLP) -> tuple[L2Prefetch, Sequence[Tensor | None]]:
@@ -23,15 +24,15 @@ def in_attention(mlp: MLP) -> tuple[L2Prefetch, Sequence[Tensor | None]]:
 
 
 def in_projection(model: Model, first: Linear) -> tuple[L2Prefetch, Tensor | None]:
-    """For the launch that begins with `first`. A mixer's inputs take the gate, and the gate takes down."""
+    """For the launch that begins with `first`. A mixer's inputs take the gate, and its output takes down."""
     for layer in model.layers:
         if not isinstance(mlp := layer.mlp, MLP):
             continue
         if first is layer.mixer.inputs[0] and (gate := _packed(mlp.gate, MIN_GATE_BYTES)) is not None:
             num_chunks = min(3 * HEAD.num_chunks, gate.nbytes // 4 // CHUNK_BYTES)
             return L2Prefetch(HEAD.num_chunks * CHUNK_BYTES, num_chunks, CHUNK_BYTES), gate
-        if first is mlp.gate and (down := _packed(mlp.down, MIN_DOWN_BYTES)) is not None:
-            return HEAD, down
+        if first is layer.mixer.out and (down := _packed(mlp.down, MIN_DOWN_BYTES)) is not None:
+            return DOWN_HEAD, down
     return NO_PREFETCH, None
 
 

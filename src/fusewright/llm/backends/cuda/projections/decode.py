@@ -52,7 +52,7 @@ class DecodeProjections:
         x, norm = self._input(x, norm, linears)
         weights, biases = zip(*((linear.weight, linear.bias) for linear in linears), strict=True)
         if quantized.is_any(linears):
-            quantized.project(self.model, x, norm, linears, outs, residual, fusion_of(norm), self.use_pdl)
+            quantized.project(self.model, self._buffers, x, norm, linears, outs, residual, fusion_of(norm))
         elif self._is_skinny:
             skinny_gemm.project(x, norm, linears, outs, residual, fusion_of(norm), self.target)
         else:
@@ -74,7 +74,7 @@ class DecodeProjections:
         x, norm = self._input(x, mlp.norm, (gate, up))
         out, fusion = self._buffers.get("activated", gate.weight.shape[0]), fusion_of(norm, mlp.activation)
         if quantized.is_any((gate, up)):
-            quantized.project(self.model, x, norm, (gate, up), (out,), None, fusion, self.use_pdl)
+            quantized.project(self.model, self._buffers, x, norm, (gate, up), (out,), None, fusion)
         elif self._is_skinny:
             skinny_gemm.project(x, norm, (gate, up), (out,), None, fusion, self.target)
         else:
