@@ -160,6 +160,7 @@ def run_every_kernel(qwen):
     for rows in (16, 512):
         run_op(specs()["quantized_linear"], (rows, 1536, 1536, 4), torch.bfloat16)
     run_format("Q6_K", 8)  # a step has as many words of the weight as of x
+    run_decode(meta_model(SHAPES["llama-3.1-8b"], torch.bfloat16, "int4"), 8)
     run_prefill(qwen, 100)
     run_prefill(qwen, 1000)
     run_prefill(qwen, 2049)
