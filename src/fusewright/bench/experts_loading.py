@@ -25,12 +25,14 @@ def run(name: str, device: torch.device) -> Iterator[Result]:
     with tempfile.TemporaryDirectory() as folder:
         size = write_zeros(Path(folder), MOE_SHAPES[MODEL])
         _reset_peaks(device)
-        weight_bytes = load(folder, device=device, quantize="int4").weight_bytes
-    case = f"{MODEL}, loading as int4"
-    on_gpu, note = torch.cuda.max_memory_reserved(device), f"the weights take {weight_bytes / 2**30:.1f}"
-    yield Result(name, f"{case}, GPU memory", "GiB", on_gpu / 2**30, target=GPU_GIB, note=note)
-    on_host, note = _peak_resident_bytes(), f"the checkpoint has {size / 2**30:.1f}"
-    yield Result(name, f"{case}, host memory", "GiB", on_host / 2**30, target=HOST_GIB, note=note)
+        loaded = load(folder, device=device, quantize="int4").weight_bytes
+    peaks = {
+        "GPU": (torch.cuda.max_memory_reserved(device), GPU_GIB, f"the weights take {loaded / 2**30:.1f}"),
+        "host": (_peak_resident_bytes(), HOST_GIB, f"the checkpoint has {size / 2**30:.1f}"),
+    }
+    for where, (peak, target, note) in peaks.items():
+        case = f"{MODEL}, loading as int4, {where} memory"
+        yield Result(name, case, "GiB", peak / 2**30, target=target, note=note)
 
 
 def write_zeros(folder: Path, settings: dict[str, Any]) -> int:
