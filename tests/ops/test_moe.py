@@ -37,7 +37,7 @@ def run(x, router, stacks, routing, positions=None, repeats=1):
         space = launches.new_workspace()
         for _ in range(repeats):
             launches.route(x, None, router, positions, space)
-            launches.mix(x, None, stacks, None, out := torch.empty_like(x), space)
+            launches.mix(x, None, router, stacks, None, out := torch.empty_like(x), space)
     assert names == (ONE_TOKEN if len(x) == 1 else BATCH) * repeats
     return out, space
 

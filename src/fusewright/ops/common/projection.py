@@ -218,7 +218,7 @@ def prepare_weight(
     n = tl.minimum(n, N - 1)  # rereading the last row is cheaper than masking every load
     rows = w + n * strides[0]
     if TILE.block_m == 1:
-        rows = _load_rows(rows[:, None], strides[1], K, TILE.block_k, "evict_first")
+        rows = load_rows(rows[:, None], strides[1], K, TILE.block_k, "evict_first")
     bias_values = tl.zeros(n.shape, tl.float32) if bias is None else tl.load(bias + n)
     return rows, tl.cast(strides[1], tl.int64), bias_values
 
@@ -226,7 +226,7 @@ def prepare_weight(
 @triton.jit
 def load_norm_weight(norm_weight: Pointer, K: tl.constexpr, TILE: Constants) -> tl.tuple:
     tl.static_assert(norm_weight is None or TILE.block_m == 1, "only the GEMV fuses the RMS norm")
-    return () if norm_weight is None else _load_rows(norm_weight, 1, K, TILE.block_k, "")
+    return () if norm_weight is None else load_rows(norm_weight, 1, K, TILE.block_k, "")
 
 
 @triton.jit
@@ -249,7 +249,7 @@ def matmul(
 
 
 @triton.jit
-def _load_rows(
+def load_rows(
     rows: Pointer, stride_k: Scalar, K: tl.constexpr, BLOCK_K: tl.constexpr, EVICT: tl.constexpr
 ) -> tl.tuple:
     """Whole rows, as tiles BLOCK_K wide. One power-of-two block would waste up to half its registers."""
@@ -268,7 +268,7 @@ def _gemv(
     x: Pointer, stride_k: Scalar, norm_tiles: tl.tuple, FUSION: Constants, weights: tl.tuple,
     acc_init: Block, K: tl.constexpr, TILE: Constants,
 ) -> tl.tuple:  # fmt: skip
-    loaded = _load_rows(x, stride_k, K, TILE.block_k, "")
+    loaded = load_rows(x, stride_k, K, TILE.block_k, "")
     x_tiles: tl.tuple = ()
     squares = tl.zeros((1, TILE.block_k), tl.float32)
     for i in tl.static_range(len(loaded)):

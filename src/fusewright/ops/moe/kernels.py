@@ -32,7 +32,7 @@ class Workspace(NamedTuple):
     weights: Tensor  # [slots, tokens], as are the next two
     activated: Tensor
     products: Tensor
-    members: Tensor  # each expert's pairs; for one token, each slot's expert
+    members: Tensor  # each expert's pairs
     counts: Tensor  # of `members`
     counters: Tensor  # of the programs that have finished a tile
 
@@ -49,7 +49,7 @@ class MoELaunches:
         fusion: Fusion = NO_FUSION, position_stride: int = 0,
     ) -> None:  # fmt: skip
         (M, K), E, (gate, up, down) = x.shape, len(router.weight), stacks
-        self._like, self._target = x.new_empty(0), target_of(x.device)
+        self._like, self._target, self._rule = x.new_empty(0), target_of(x.device), rule
         self.is_one_token = uses_gemv(M, max(K, gate.out_features), x.dtype)  # only then are norms fused
         self._num_tokens, self._num_experts, self._block_e = M, E, next_power_of_2(E + 1)
         self._sizes, has_shared = (gate.out_features, K), router.shared_gate is not None
@@ -65,7 +65,6 @@ class MoELaunches:
             FUSION=fusion,
             ROUTING=rule,
             E=E,
-            BLOCK_E=next_power_of_2(E),
             K=K,
             **tile.options(),
         )
@@ -101,19 +100,21 @@ class MoELaunches:
         space: Workspace,
     ) -> None:  # fmt: skip
         """Of a batch, rows with negative `positions` are vacant."""
-        positions, counts = (None, None) if self.is_one_token else (positions, space.counts)
-        outputs = (space.logits, space.counters, space.weights, space.members, counts)
-        self._route(x, norm_weight, *router, positions, *outputs)
+        grouping = (positions, space.counters, space.weights, space.members, space.counts)
+        self._route(x, norm_weight, *router, space.logits, *([None] * 5 if self.is_one_token else grouping))
 
     def mix(
-        self, x: Tensor, norm_weight: Tensor | None, stacks: Sequence[Stack], residual: Tensor | None,
-        out: Tensor, space: Workspace,
+        self, x: Tensor, norm_weight: Tensor | None, router: Router, stacks: Sequence[Stack],
+        residual: Tensor | None, out: Tensor, space: Workspace,
     ) -> None:  # fmt: skip
         """After `route`. `out` may alias `x` and `residual`."""
         gate_up, down, terms = pointers(stacks[:2]), pointers(stacks[2:]), (space.weights, residual, out)
         if self.is_one_token:
-            self._gate_up(x, norm_weight, *gate_up, space.members, space.activated)
-            self._down(space.activated, *down, space.members, space.products, space.counters, *terms)
+            choice = (space.logits, router.selection_bias)
+            self._gate_up(
+                x, norm_weight, *gate_up, *choice, router.expert_scales, space.weights, space.activated
+            )
+            self._down(space.activated, *down, *choice, space.products, space.counters, *terms)
         else:
             self._gate_up(x, *gate_up, space.members, space.counts, space.activated)
             self._down(space.activated, *down, space.members, space.counts, space.products)
@@ -121,13 +122,14 @@ class MoELaunches:
 
     def _plan_gemv(self, stacks: Sequence[Stack], fusion: Fusion) -> Launch:
         x = self._like.new_empty(1, stacks[0].weight.shape[1])
-        method, tile = gemv.config(x, stacks, self._own_slots, self._target)
-        grid = (cdiv(stacks[0].out_features, tile.block_n), self._own_slots)
-        options = {"METHOD": method, **self._options(stacks, fusion, tile)}
+        slots = self._own_slots
+        method, tile = gemv.config(x, stacks, slots, slots == self._num_slots, self._target)
+        num_tiles, options = cdiv(stacks[0].out_features, tile.block_n), self._options(stacks, fusion, tile)
+        options.update(METHOD=method, ROUTING=self._rule, NUM_WARPS=tile.num_warps, SLOTS=self._num_slots)
         if len(stacks) == 2:
-            return Launch(gemv.expert_gate_up_kernel, grid, x.device, **options)
-        sizes = {"BLOCK_N": tile.block_n, "SLOTS": self._num_slots}
-        return Launch(gemv.expert_down_kernel, grid, x.device, **sizes, **options)
+            return Launch(gemv.expert_gate_up_kernel, (num_tiles + 1, slots), x.device, **options)
+        grid = (num_tiles, 1 if method == "every_slot" else slots)
+        return Launch(gemv.expert_down_kernel, grid, x.device, BLOCK_N=tile.block_n, **options)
 
     def _plan_grouped_gemm(self, stacks: Sequence[Stack], fusion: Fusion) -> Launch:
         num_pairs, E = self._num_tokens * self._own_slots, self._num_experts
@@ -172,7 +174,7 @@ def plan(
         # The GEMVs read weights before their PDL wait. That is safe, since zeroing this comes before them.
         space = launches.new_workspace()
         launches.route(x, None, router, None, space)
-        launches.mix(x, None, stacks, None, out := new_out(), space)
+        launches.mix(x, None, router, stacks, None, out := new_out(), space)
         return out
 
     return run

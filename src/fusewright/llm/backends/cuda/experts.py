@@ -37,7 +37,9 @@ class Experts(NamedTuple):
         self.launches.route(x, norm.weight if norm else None, self.router, self.positions, self.space)
 
     def mix(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None, out: Tensor) -> None:
-        self.launches.mix(x, norm.weight if norm else None, self.stacks, residual, out, self.space)
+        self.launches.mix(
+            x, norm.weight if norm else None, self.router, self.stacks, residual, out, self.space
+        )
 
 
 class ExpertsPlanner:
