@@ -27,7 +27,9 @@ MIN_PREFETCH_BYTES = 2**24  # of a weight; the CTAs that PDL starts early load m
 
 # Of a small model's GEMVs, whose programs load about 8 KB each. By a search on an H100.
 INPUT_PACING, OUTPUT_PACING, GATE_UP_PACING = Pacing(1024, 4), Pacing(512, 3), Pacing(1100, 7)
-MAX_PACED_BYTES = 2**25  # of a layer's weights
+# And of those around the attention of a mixture of experts, if their programs load 16 KB.
+MOE_INPUT_PACING, MOE_OUTPUT_PACING = Pacing(800, 10), Pacing(660, 10)
+MAX_PACED_BYTES = 2**25  # of a layer's weights, or beside experts a launch's
 
 
 class DecodeProjections:
@@ -40,7 +42,9 @@ class DecodeProjections:
         self.model, self.target, self.use_pdl = model, target, target.supports_pdl
         self._buffers, self._rows = buffers, buffers.rows
         self._is_skinny = skinny_gemm.supports(buffers.rows, buffers.dtype, target)
-        self._is_paced = self._rows == 1 and self.use_pdl and target.name == "sm_90" and _is_small(model)
+        can_pace = self._rows == 1 and self.use_pdl and target.name == "sm_90"
+        self._is_paced = can_pace and _is_small(model)
+        self._is_paced_moe = can_pace and all(isinstance(layer.mlp, MoE) for layer in model.layers)
         self._pending: PendingAdd | None = None
         self._experts = ExpertsPlanner(with_shared=True, positions=positions)
 
@@ -62,6 +66,11 @@ class DecodeProjections:
             )
             is_paced = self._is_paced and linears[0] is not self.model.lm_head
             pacing = (OUTPUT_PACING if norm is None else INPUT_PACING) if is_paced else NO_PACING
+            row_bytes = K * x.itemsize
+            if self._is_paced_moe and tile.block_n * row_bytes == 2**14 and N * row_bytes <= MAX_PACED_BYTES:
+                pacing = MOE_OUTPUT_PACING if norm is None else MOE_INPUT_PACING
+                if norm is None:
+                    tile = tile._replace(block_k=2 * tile.block_k, num_warps=2 * tile.num_warps)
             launch = dense.launcher(x, weights, tile, fusion_of(norm), pacing)
             launch(x, norm and norm.weight, weights, biases, residual, tuple(outs))
 
