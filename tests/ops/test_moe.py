@@ -98,6 +98,14 @@ def test_every_format(name, rows, pytestconfig):
     assert_as_expected(*layer(rows, [name] * 3, DTYPES[-1]), Routing(2))
 
 
+@pytest.mark.parametrize("rows", [36, *[70, 260] * GPU])
+@pytest.mark.parametrize("name", [None, "Q8_0"])
+def test_whole_tiles_and_their_tails(name, rows):
+    """The shared expert's last tile is a narrow one, and K ends within a step."""
+    x, router, stacks = layer(rows, [name] * 3, DTYPES[-1], (160, 96, 3), shared=True)
+    assert_as_expected(x, router, stacks, Routing(2))
+
+
 def test_the_skinny_gemm_takes_an_expert_with_more_tokens_than_a_tile():
     x, router, stacks = layer(11, ["Q4_0"] * 3, DTYPES[-1], (32, 32, 6), shared=True)
     assert_as_expected(x, router._replace(weight=router.weight * 0), stacks, Routing(1))

@@ -2,10 +2,11 @@
 
 The grid has room for any routing, and a program finds its expert from the running sum of their numbers of
 tiles. An expert with no token has none. The programs of one expert are neighbours, so those beyond its first
-tile of tokens find its weights in L2.
+tile of tokens find its weights in L2. A last tile with few tokens takes a narrower MMA.
 
-While an expert has few tokens, quantised weights take the skinny GEMM, which keeps them in registers. As in
-`gemv`, the launch for down starts only when the routing is known, and so finds its expert before it waits.
+The weights are the MMA's first operand, and on Hopper quantised ones reach it without leaving their
+registers. While an expert has few tokens they take the skinny GEMM. As in `gemv`, the launch for down starts
+only when the routing is known, and so finds its expert before it waits.
 """
 
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ import triton.language as tl
 from fusewright.ops.common.activations import glu
 from fusewright.ops.moe.weights import Stack, expert_biases, expert_weights
 from fusewright.ops.quantized_linear import fragments, skinny_gemm
+from fusewright.ops.quantized_linear.fragments import WARP_K
 from fusewright.ops.quantized_linear.tiles import load_rows, load_weight
 from fusewright.runtime.language import (
     Block,
@@ -29,6 +31,7 @@ from fusewright.runtime.language import (
     pdl_launch_dependents,
     pdl_wait,
 )
+from fusewright.runtime.layout import cdiv
 from fusewright.runtime.target import INTERPRETER, Target
 
 MAX_SKINNY_LOAD = 4
@@ -40,35 +43,41 @@ class Tile(NamedTuple):
     block_k: int
     num_warps: int
     num_stages: int
-    x_first: bool = False  # which operand of the MMA holds the tokens
+    tail_m: int = 0  # in place of `block_m`, for a tile with no more tokens than this
+    in_registers: bool = False  # see `_weight_operand`
     use_pdl: bool = False
 
 
 def config(load: float, stacks: Sequence[Stack], dtype: torch.dtype, target: Target) -> Tile | fragments.Tile:
-    """`load` is the mean number of tokens for an expert. The tiles follow the dense GEMMs', untuned."""
-    K = stacks[0].weight.shape[1]
-    if (
-        load <= MAX_SKINNY_LOAD
-        and dtype.itemsize == 2
-        and K % 8 == 0
-        and all(stack.format for stack in stacks)
-    ):
-        if target == INTERPRETER:
-            return fragments.Tile.of(8, 2, 2, 1, warps_n=8)
-        return fragments.Tile.of(8, 4, 2, 1, warps_n=2)
-    is_gated, is_quantized = len(stacks) == 2, any(stack.format for stack in stacks)
-    block_m = 16 if load <= 8 else 64 if load <= 48 else 128
+    """`load` is the mean number of tokens for an expert. From sweeps of whole layers on an H100."""
+    K, is_gated, formats = stacks[0].weight.shape[1], len(stacks) == 2, [stack.format for stack in stacks]
+    in_registers = dtype.itemsize == 2 and all(formats)
+    if in_registers and load <= MAX_SKINNY_LOAD and K % 8 == 0:
+        return _skinny_tile(stacks, target)
     if target == INTERPRETER:  # its cost is per operation
-        return Tile(16, 128, 128, 4, 1, is_quantized)
-    if dtype.itemsize == 4 or not target.has_large_smem:
-        tile = Tile(min(block_m, 64), 32 if is_gated else 64, 128 // dtype.itemsize, 4, 2, is_quantized)
-    elif is_quantized:
-        tile = Tile(block_m, 64, 64, 4, 4, True)
-    elif block_m == 16:
-        tile = Tile(16, 64, 64 if is_gated else 128, 4, 4)
-    else:
-        tile = Tile(block_m, 64 if is_gated else 128, 64, 4, 3)
-    return tile._replace(use_pdl=target.supports_pdl)
+        return Tile(16, 128, WARP_K, 4, 1, 8, in_registers)
+    rows = 64 if is_gated else 128  # of each weight, for four warps
+    if dtype.itemsize == 4 or not target.has_large_smem or any(formats) != in_registers:
+        return Tile(16 if load <= 8 else 64, rows // 2, 128 // dtype.itemsize, 4, 2)
+    if in_registers:
+        if load <= 24:
+            return Tile(32, rows, WARP_K, 4, 3, 16, True)
+        if load <= 96:
+            return Tile(64, rows, WARP_K, 4, 3, 16, True)
+        return Tile(128, 2 * rows, WARP_K, 8, 3, 32, True)
+    if load <= 8:
+        return Tile(16, 64, 128, 4, 4)
+    return Tile(64, rows, 64, 4, 4) if load <= 48 else Tile(128, 2 * rows, 64, 8, 4, 32)
+
+
+def _skinny_tile(stacks: Sequence[Stack], target: Target) -> fragments.Tile:
+    if target == INTERPRETER:
+        return fragments.Tile.of(8, 2, 2, 1, warps_n=8)
+    if len(stacks) == 2:  # with 96 registers, five programs share an SM
+        is_light = target.is_nvidia and all(stack.layout.bits <= 4 for stack in stacks)
+        return fragments.Tile.of(8, 2, 4, 1, 96 if is_light else 0)
+    num_steps = cdiv(stacks[0].weight.shape[1], 2 * WARP_K)  # a short row is loaded whole before the PDL wait
+    return fragments.Tile.of(8, 4, 2, num_steps) if num_steps <= 3 else fragments.Tile.of(8, 4, 4, 1)
 
 
 def max_tiles(num_pairs: int, num_experts: int, block_m: int) -> int:
@@ -103,8 +112,10 @@ def grouped_gemm_kernel(
         biases = expert_biases(biases, expert, SHAPE)
     if IS_SKINNY:
         _multiply_skinny(x, weights, biases, group, out, pid_n, FUSION, SHAPE, LAYOUTS, TILE, PREFETCH)
+    elif TILE.tail_m > 0 and count <= TILE.tail_m:
+        _multiply(x, weights, biases, group, out, pid_n, FUSION, SHAPE, LAYOUTS, TILE, TILE.tail_m)
     else:
-        _multiply(x, weights, biases, group, out, pid_n, FUSION, SHAPE, LAYOUTS, TILE)
+        _multiply(x, weights, biases, group, out, pid_n, FUSION, SHAPE, LAYOUTS, TILE, TILE.block_m)
 
 
 @triton.jit
@@ -139,38 +150,61 @@ def _multiply_skinny(
 @triton.jit
 def _multiply(
     x: Pointer, weights: tl.tuple, biases: tl.tuple, group: tl.tuple, out: Pointer, pid_n: Scalar,
-    FUSION: Constants, SHAPE: Constants, LAYOUTS: tl.tuple, TILE: Constants,
+    FUSION: Constants, SHAPE: Constants, LAYOUTS: tl.tuple, TILE: Constants, BLOCK_M: tl.constexpr,
 ) -> None:  # fmt: skip
     N: tl.constexpr = SHAPE.out_features
     K: tl.constexpr = SHAPE.in_features
     GATED: tl.constexpr = len(weights) == 2
-    m, n = tl.arange(0, TILE.block_m), block_indices(pid_n, TILE.block_n)[None, :]
+    _, count, M = group
+    m, n = tl.arange(0, BLOCK_M), block_indices(pid_n, TILE.block_n)[None, :]
     rows, pairs = _rows(group, m, GATED), _rows(group, m, False)
     pdl_wait(TILE.use_pdl)
-    acc = tl.zeros((TILE.block_m, TILE.block_n) if TILE.x_first else (TILE.block_n, TILE.block_m), tl.float32)
+    acc = tl.zeros((TILE.block_n, BLOCK_M), tl.float32)
     acc_up = acc
-    for step in tl.range(0, (K + TILE.block_k - 1) // TILE.block_k, num_stages=TILE.num_stages):
-        x_tile = load_rows(x, rows, step, K, TILE.block_k)
+    # The last term is 0. LLVM would unroll a short loop of known length, and spill.
+    num_steps = (K + TILE.block_k - 1) // TILE.block_k + (M >> 31)
+    for step in tl.range(0, num_steps, num_stages=TILE.num_stages):
+        x_tile = _token_operand(load_rows(x, rows, step, K, TILE.block_k), TILE)
         w_tile = load_weight(weights[0], pid_n, N, step, K, LAYOUTS[0], x_tile.dtype, TILE)
+        w_tile = _weight_operand(w_tile, TILE)
         if GATED:
             up_tile = load_weight(weights[1], pid_n, N, step, K, LAYOUTS[1], x_tile.dtype, TILE)
-        acc = _mma(x_tile, w_tile, acc, TILE)
+            up_tile = _weight_operand(up_tile, TILE)
+        acc = dot(w_tile, x_tile, acc)
         if GATED:
-            acc_up = _mma(x_tile, up_tile, acc_up, TILE)
+            acc_up = dot(up_tile, x_tile, acc_up)
 
-    y = _add_bias(acc, biases[0], n, N, TILE)
+    y = _finish(acc, biases[0], n, N, TILE)
     if GATED:
-        y = glu(y, _add_bias(acc_up, biases[1], n, N, TILE), FUSION.activation, FUSION.limit, FUSION.alpha)
-    tl.store(out + pairs[:, None] * N + n, y, mask=(m < group[1])[:, None] & (n < N))
+        y = glu(y, _finish(acc_up, biases[1], n, N, TILE), FUSION.activation, FUSION.limit, FUSION.alpha)
+    tl.store(out + pairs[:, None] * N + n, y, mask=(m < count)[:, None] & (n < N))
 
 
 @triton.jit
-def _mma(x_tile: Block, w_tile: Block, acc: Block, TILE: Constants) -> Block:
-    return dot(x_tile, w_tile.T, acc) if TILE.x_first else dot(w_tile, x_tile.T, acc)
+def _weight_operand(tile: Block, TILE: Constants) -> Block:
+    """Its rows and columns, renumbered so that each thread already holds its fragment of the MMA.
+
+    A thread has decoded one block of 32 weights, of every eighth row of its warp. The MMA takes two weights
+    from each thread of a quad in turn, and 16 rows from each warp.
+    """
+    if TILE.in_registers:
+        by_thread = tile.reshape(TILE.block_n // (16 * TILE.num_warps), 2, TILE.num_warps, 8, 4, 16, 2)
+        tile = by_thread.permute(0, 2, 1, 3, 5, 4, 6).reshape(tile.shape)
+    return tile
 
 
 @triton.jit
-def _add_bias(acc: Block, bias: Pointer, n: Block, N: tl.constexpr, TILE: Constants) -> Block:
-    """As `[tokens, columns]`."""
-    y = acc if TILE.x_first else acc.T
-    return y if bias is None else y + tl.load(bias + n, mask=n < N)
+def _token_operand(tile: Block, TILE: Constants) -> Block:
+    """Transposed, with K in the order of `_weight_operand`."""
+    if TILE.in_registers:
+        tile = tile.reshape(tile.shape[0], 4, 16, 2).permute(0, 2, 1, 3).reshape(tile.shape)
+    return tile.T
+
+
+@triton.jit
+def _finish(acc: Block, bias: Pointer, n: Block, N: tl.constexpr, TILE: Constants) -> Block:
+    """As `[tokens, columns]`, in their own order and with any bias."""
+    if TILE.in_registers:
+        by_warp = acc.reshape(TILE.block_n // (16 * TILE.num_warps), TILE.num_warps, 2, 8, acc.shape[1])
+        acc = by_warp.permute(0, 2, 1, 3, 4).reshape(acc.shape)
+    return acc.T if bias is None else acc.T + tl.load(bias + n, mask=n < N)
