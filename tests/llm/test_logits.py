@@ -65,7 +65,9 @@ def test_either_side_of_a_short_prompt(short, monkeypatch):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("family", ["mistral", pytest.param("gemma3", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "family", ["mistral", "qwen3_5", *[pytest.param(f, marks=pytest.mark.gpu) for f in ("gemma3", "lfm2")]]
+)
 def test_a_prefill_graph(family):
     model = build(FAMILIES[family], torch.float16)
     llm = fw.load(model, device=DEVICE, dtype=model.dtype)
@@ -84,8 +86,11 @@ def test_a_prefill_graph(family):
 
 
 @pytest.mark.kernels
-def test_a_cleared_prefill_graph_writes_to_no_page():
-    llm = fw.load(build(SMALLEST, torch.float16), device=DEVICE, dtype=torch.float16, prefix_caching=True)
+@pytest.mark.parametrize(
+    "settings", [SMALLEST, pytest.param(FAMILIES["qwen3_5"], marks=pytest.mark.gpu)], ids=["llama", "qwen3_5"]
+)
+def test_a_cleared_prefill_graph_writes_to_no_page(settings):
+    llm = fw.load(build(settings, torch.float16), device=DEVICE, dtype=torch.float16, prefix_caching=True)
     with fw.backend("triton"):
         first = llm.generate(token_ids(130), max_new_tokens=1, logprobs=5)
         llm.warmup()

@@ -120,8 +120,7 @@ def test_quantised_experts_agree_with_the_pytorch_path(name, quantize):
     "name",
     ["qwen3_moe", *[pytest.param(n, marks=gpu) for n in ("gemma4_moe", "gpt_oss", "qwen3_5_moe-alike")]],
 )
-def test_a_short_prompt_in_16_bits(name):
-    """Without recurrent layers, it takes the prefill graph."""
+def test_a_short_prompt_in_16_bits_takes_the_prefill_graph(name):
     model, prompts = (
         build(MODELS[name], torch.float16),
         [token_ids(n, n) for n in (9, 40, 150)[: 1 + 2 * GPU]],
@@ -129,7 +128,7 @@ def test_a_short_prompt_in_16_bits(name):
     with kernels(*GROUPED):
         llm = fw.load(model, device=DEVICE, dtype=model.dtype)
         answers = [llm.generate(prompt, max_new_tokens=1, logprobs=0) for prompt in prompts]
-        assert (64 in runner_of(llm)._compiled_prefills) != bool(runner_of(llm).model.spec.recurrent_layers)
+        assert 64 in runner_of(llm)._compiled_prefills
     assert_logprobs_match(model.float(), prompts, answers, tolerance=0.05)
 
 

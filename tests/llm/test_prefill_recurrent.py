@@ -49,16 +49,21 @@ def live_rows(position, width):
     return [at % width for at in range(max(position - width + 1, 0), position)]
 
 
-def assert_as_the_reference(step, inputs, layer, launches, tolerance):
+def assert_as_the_reference(step, inputs, layer, launches, tolerance, has_spares):
     from fusewright.llm.backends.cuda.buffers import Buffers
-    from fusewright.llm.backends.cuda.prefill_recurrent import RecurrentPrefill
+    from fusewright.llm.backends.cuda.prefill_recurrent import Capacity, RecurrentPrefill
 
     rows, dtype = len(inputs[0]), inputs[0].dtype
     kv = cache(layer.spec, dtype)
     (items, states), (their_items, their_states) = work(kv), work(kv)
     runner = SimpleNamespace(allocator=kv, device=DEVICE, dtype=dtype, upload=lambda x: x.to(DEVICE))
     with kernels() as names:
-        prefill = RecurrentPrefill(runner, items, Buffers(rows, dtype, DEVICE, zeroed=False))
+        buffers = Buffers(rows, dtype, DEVICE, zeroed=False)
+        if has_spares:  # as in a graph
+            prefill = RecurrentPrefill(runner, [], buffers, Capacity(items=6, stops=11))
+            prefill.replace_items(runner, items)
+        else:
+            prefill = RecurrentPrefill(runner, items, buffers)
         got = [getattr(prefill, step)(*inputs, layer)]
     assert len(names) == launches
     want = [getattr(recurrent, step)(kv, their_items, *inputs, layer)]
@@ -79,7 +84,7 @@ def test_gated_delta(dtype, tolerance, monkeypatch):
     rows = sum(item[1] for item in ITEMS)
     inputs = [random(rows, size) for size in (spec.conv_channels, spec.v_size, 2, 2)]
     layer = GatedDelta(spec, 1, None, (), None, *weights)
-    assert_as_the_reference("gated_delta", inputs, layer, 4, tolerance)
+    assert_as_the_reference("gated_delta", inputs, layer, 4, tolerance, has_spares=dtype == torch.bfloat16)
 
 
 @pytest.mark.parametrize("width", [1, 3, specs.MAX_CONV_WIDTH])
@@ -88,4 +93,5 @@ def test_short_conv(width):
     layer = ShortConv(
         specs.ShortConvSpec(130, width, True), 1, None, (), None, random(130, 1, width), random(130)
     )
-    assert_as_the_reference("short_conv", [random(sum(item[1] for item in ITEMS), 390)], layer, 1, 1e-6)
+    inputs = [random(sum(item[1] for item in ITEMS), 390)]
+    assert_as_the_reference("short_conv", inputs, layer, 1, 1e-6, has_spares=width == 3)

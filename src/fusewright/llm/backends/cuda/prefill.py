@@ -106,14 +106,14 @@ class PrefillAttention:
             q, k, v, attention.q_norm, attention.k_norm, *cos_sin, plan.table, slot, q_out, k_out
         )
         if plan.paged_attention is not None:
-            out = buffers.get("attended", spec.q_size)
-            plan.paged_attention(q_out, attention.sinks, plan.table, slot, out)
-        else:
-            heads = (split_heads(x, spec.head_dim) for x in (q_out, k_out, v))
-            out = flash_attention(
-                *heads, causal=True, window=spec.window, scale=spec.scale, cu_seqlens=self._cu_seqlens
-            )
-            out = out.transpose(1, 2).reshape(len(q), -1)
+            out, gates = buffers.get("attended", spec.q_size), q if spec.output_gate else None
+            plan.paged_attention(q_out, attention.sinks, gates, plan.table, slot, out)
+            return out
+        heads = (split_heads(x, spec.head_dim) for x in (q_out, k_out, v))
+        out = flash_attention(
+            *heads, causal=True, window=spec.window, scale=spec.scale, cu_seqlens=self._cu_seqlens
+        )
+        out = out.transpose(1, 2).reshape(len(q), -1)
         if spec.output_gate:
             split_heads(out, spec.head_dim).mul_(split_heads(q, spec.head_dim)[:, 1::2].sigmoid())
         return out

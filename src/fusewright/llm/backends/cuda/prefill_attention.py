@@ -113,9 +113,10 @@ def rope_append_kernel(
 
 @triton.jit(do_not_specialize=["window"])
 def paged_attention_kernel(
-    q: Pointer, sinks: Pointer, table: Pointer, layer_slot: Pointer, out: Pointer, window: Scalar,
-    scale: Scalar, C: Constants,
+    q: Pointer, sinks: Pointer, gates: Pointer, table: Pointer, layer_slot: Pointer, out: Pointer,
+    window: Scalar, scale: Scalar, C: Constants,
 ) -> None:  # fmt: skip
+    """Any `gates` are the query projection, in which each head's query is followed by its output gate."""
     head, kv_head = tl.program_id(0), tl.program_id(0) // (C.num_heads // C.num_kv_heads)
     page_group, layer_offset = _load_slot(layer_slot, C)
     first, rows, is_own, bounds, pages = _load_tile(table, tl.program_id(1), page_group, C)
@@ -148,6 +149,9 @@ def paged_attention_kernel(
     visible = (first + n <= positions) & (first + n > positions - window)
     state = online_softmax_update(state, queries, k_tile, v_tile, visible, scale)
     _, row_sum, acc = add_sink(state, () if sinks is None else (tl.load(sinks + head),))
+    if gates is not None:
+        gates += ((rows * C.num_heads + head) * 2 + 1) * C.head_dim + d
+        acc *= tl.sigmoid(tl.load(gates, mask=is_own & mask_d).to(tl.float32))
     tl.store(out + offsets, acc / row_sum[:, None], mask=is_own & mask_d)
 
 

@@ -1,7 +1,7 @@
 """A short prefill as one CUDA graph. Launch by launch, the host would take longer than the GPU.
 
-Each graph has a fixed number of rows and of attention tiles. Spare rows are computed and never read, and
-spare tiles are empty. The GEMMs are those of a decode step with as many rows.
+Each graph has a fixed number of rows, and tables of fixed sizes. Spare rows are computed and never read, and
+spare records are empty. The GEMMs are those of a decode step with as many rows.
 """
 
 from collections.abc import Sequence
@@ -15,6 +15,7 @@ from fusewright.llm.backends.cuda import prefill_attention
 from fusewright.llm.backends.cuda.buffers import Buffers
 from fusewright.llm.backends.cuda.graph import LaunchGraph
 from fusewright.llm.backends.cuda.prefill import PrefillAttention, PrefillPlan, Table
+from fusewright.llm.backends.cuda.prefill_recurrent import Capacity, RecurrentPrefill
 from fusewright.llm.backends.cuda.projections.decode import BatchedProjections
 from fusewright.llm.backends.reference.projections import TorchProjections
 from fusewright.llm.backends.reference.steps import TorchSteps
@@ -27,19 +28,19 @@ from fusewright.runtime.layout import cdiv
 from fusewright.runtime.target import target_of
 
 BUCKETS = (64, 128, 256)  # in rows
-MAX_ITEMS = 4
+MAX_ITEMS, MAX_SNAPSHOTS = 4, 8
 
 
 def buckets(runner: TorchRunner) -> Sequence[int]:
     """A model has none unless its activations are 16-bit, and every step is a launch planned here."""
-    spec = runner.model.spec
-    is_gated = any(mixer.output_gate for mixer in spec.attentions.values())
-    is_wide = runner.dtype.itemsize > 2
-    return () if spec.recurrent_layers or spec.per_layer_size or is_gated or is_wide else BUCKETS
+    model = runner.model
+    return () if model.mtp is not None or model.spec.per_layer_size or runner.dtype.itemsize > 2 else BUCKETS
 
 
 def bucket_for(items: Sequence[WorkItem], buckets: Sequence[int]) -> int | None:
     if len(items) > MAX_ITEMS or any(item.request.probe for item in items):
+        return None
+    if sum(len(item.snapshots) for item in items) > MAX_SNAPSHOTS:
         return None
     num_tokens = sum(item.count for item in items)
     return next((rows for rows in buckets if rows >= num_tokens), None)
@@ -74,6 +75,11 @@ class PrefillGraph:
 
         projections = BatchedProjections(model, buffers, target_of(runner.device), self._positions)
         steps: Any = SimpleNamespace(projections=projections, embed=lambda: self._hidden, attend=attend)
+        self._recurrent: RecurrentPrefill | None = None
+        if model.spec.recurrent_layers:
+            capacity = Capacity(MAX_ITEMS, MAX_ITEMS + MAX_SNAPSHOTS)
+            self._recurrent = RecurrentPrefill(runner, [], buffers, capacity)
+            steps.gated_delta, steps.short_conv = self._recurrent.gated_delta, self._recurrent.short_conv
         with deferred_launches() as launches:
             forward(model, steps, cache_only=True)
         self.graph = LaunchGraph(launches, can_capture=runner.stream is not None)
@@ -89,9 +95,13 @@ class PrefillGraph:
         for block, (table, num_tiles) in self._tables.items():
             words, _ = prefill_attention.build_table(items, runner.allocator, block, num_tiles)
             table[: len(words)] = runner.upload(torch.from_numpy(words))
+        if self._recurrent is not None:
+            self._recurrent.replace_items(runner, items)
         self.graph.run()
 
-    def clear(self) -> None:
-        """Make every tile empty, so that a run of the graph writes to no page."""
+    def clear(self, runner: TorchRunner) -> None:
+        """Make every record empty, so that a run of the graph writes to no page."""
+        if self._recurrent is not None:
+            self._recurrent.replace_items(runner, [])
         for table, _ in self._tables.values():
             table.zero_()

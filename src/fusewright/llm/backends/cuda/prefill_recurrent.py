@@ -4,6 +4,7 @@ The kernels are in `prefill_recurrent_kernels.py`, which describes the tables th
 """
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,20 +25,38 @@ from fusewright.runtime.target import target_of
 NORM_ELEMENTS = 2048  # in one program of the gated norm
 
 
+class Capacity(NamedTuple):
+    """Of tables whose sizes are fixed, for a graph. Their spare records are empty."""
+
+    items: int
+    stops: int
+
+
 class RecurrentPrefill:
     """Layers that are alike share their launches and their buffers, so a result lasts until the next call."""
 
-    def __init__(self, runner: TorchRunner, items: Sequence[WorkItem], buffers: Buffers) -> None:
+    def __init__(
+        self,
+        runner: TorchRunner,
+        items: Sequence[WorkItem],
+        buffers: Buffers,
+        capacity: Capacity | None = None,
+    ) -> None:
         kv = runner.allocator
-        self._buffers, self._device = buffers, runner.device
+        self._buffers, self._device, self._capacity = buffers, runner.device, capacity
         self._chunk = chunks.chunk_size(runner.dtype)
         # Each layer's offset is a tensor, and not a scalar argument, so that layers can share launches.
         offsets = [word for at in kv.state_offsets.values() for word in (at * kv.state_dtype.itemsize, 0)]
-        tables = (*build_tables(items, self._chunk), offsets)
-        words = runner.upload(torch.from_numpy(np.concatenate(tables, dtype=np.int64)))
+        tables = (*self._tables(items), offsets)
+        self._words = words = runner.upload(torch.from_numpy(np.concatenate(tables, dtype=np.int64)))
         self._items, self._stops, self._tiles, self._chunks, layers = words.split(list(map(len, tables)))
         self._layer_offsets = dict(zip(kv.state_offsets, layers.view(-1, 2).unbind(), strict=True))
         self._plans: dict[object, Callable[..., Tensor]] = {}
+
+    def replace_items(self, runner: TorchRunner, items: Sequence[WorkItem]) -> None:
+        """With a capacity, which they must fit."""
+        words = np.concatenate(self._tables(items), dtype=np.int64)
+        self._words[: len(words)] = runner.upload(torch.from_numpy(words))
 
     def gated_delta(self, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor, layer: GatedDelta) -> Tensor:
         if (run := self._plans.get(key := (layer.spec, layer.out_norm.eps))) is None:
@@ -48,6 +67,19 @@ class RecurrentPrefill:
         if (run := self._plans.get(layer.spec)) is None:
             run = self._plans[layer.spec] = self._plan_conv(layer.spec)
         return run(bcx, layer.conv, layer.conv_bias, self._layer_offsets[layer.cache_index])
+
+    def _tables(self, work: Sequence[WorkItem]) -> Sequence[list[int]]:
+        tables = build_tables(work, self._chunk)
+        if (capacity := self._capacity) is None:
+            return tables
+        rows = self._buffers.rows
+        empty = (
+            [0] * kernels.ITEM_WORDS.value * capacity.items,
+            [0] * kernels.STOP_WORDS.value * capacity.stops,
+            [0, 1, 0, 0] * (rows // conv.BLOCK_TOKENS + capacity.items),  # a first tile would write rings
+            [0] * kernels.CHUNK_WORDS.value * (rows // self._chunk + capacity.stops),
+        )
+        return [table + spare[len(table) :] for table, spare in zip(tables, empty, strict=True)]
 
     def _plan_conv(self, spec: RecurrentSpec) -> Callable[..., Tensor]:
         is_gated = isinstance(spec, ShortConvSpec)

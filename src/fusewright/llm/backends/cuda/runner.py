@@ -131,7 +131,7 @@ class CudaRunner(TorchRunner):
         self._draft_rows.clear()
         self._token_rows.update([], MAX_ROWS.value)
         for prefill_bucket in self._prefill_graphs.values():
-            prefill_bucket.clear()
+            prefill_bucket.clear(self)
         if self.stream is not None:  # the halves have the same kernels, and need only be captured
             graphs += [half for halves in self._halves.values() for half in halves]
         for graph in graphs:
