@@ -163,7 +163,7 @@ def test_prefetches_stay_within_a_large_mlp(rows, count):
     )
     head, weights = in_attention(mlp)
     plans = [(head, w) for w in weights] + [
-        in_projection(model, linear) for linear in (query, output, *linears)
+        in_projection(model, linear, 1) for linear in (query, output, *linears)
     ]
     assert sum(weight is not None for _, weight in plans) == count
     for plan, weight in plans:

@@ -31,16 +31,16 @@ class Tile(NamedTuple):
     is_early: bool  # whether all the weights are dequantised before the PDL wait
     use_pdl: bool = False
     is_whole: bool = False  # whether `block_n` divides N
-    is_double_buffered: int = 0  # whether, without a norm, a step loads the next one's weights first
+    ahead: int = 0  # operands that are double-buffered if no norm is fused: 1 (the weights) or 2 (and x)
     is_x_ordered: bool = False  # whether x comes from `ordered_norm`
 
     @staticmethod
     def of(
         block_m: int, rows: int, warps_k: int, depth: int, max_registers: int = 0, is_early: bool = False,
-        warps_n: int = 1,
+        warps_n: int = 1, ahead: int = 0,
     ) -> "Tile":  # fmt: skip
-        block_n = 8 * rows * warps_n
-        return Tile(block_m, block_n, rows, warps_k, depth, warps_k * warps_n, max_registers, is_early)
+        block_n, num_warps = 8 * rows * warps_n, warps_k * warps_n
+        return Tile(block_m, block_n, rows, warps_k, depth, num_warps, max_registers, is_early, ahead=ahead)
 
 
 @triton.jit

@@ -70,10 +70,14 @@ def config(M: int, N: int, K: int, num_weights: int, max_bits: int, target: Targ
     if target.name == INTERPRETER.name:  # its cost is per operation
         return Tile.of(1, 2, 2, min(cdiv(K, 2 * WARP_K), 2), warps_n=8)
     if K > LONG_K:
-        return tile(16, 56) if num_tiles <= target.num_sms or K > 4 * LONG_K else tile(8, 64, 128)
+        return tile(16, 60) if num_tiles <= target.num_sms or K > 4 * LONG_K else tile(8, 64, 128)
     if num_weights == 2:
         return tile(2 if K <= SHORT_K else 4, 96, 168) if max_bits <= 5 else tile(4, 80, 168)
-    return tile(8, 64) if K > SHORT_K and num_tiles <= 2 * target.num_sms else tile(4, 80)
+    if K > SHORT_K and num_tiles <= 2 * target.num_sms:
+        return tile(8, 64)
+    if K > SHORT_K and num_tiles <= 3 * target.num_sms and 5 <= max_bits < 8:
+        return tile(4, 128, 168)
+    return tile(4, 80)
 
 
 @triton.jit

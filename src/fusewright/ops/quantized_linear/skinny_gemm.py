@@ -38,7 +38,6 @@ from fusewright.runtime.layout import cdiv, next_power_of_2
 from fusewright.runtime.target import INTERPRETER, Target
 
 MAX_M = 16
-_LONG_K = tl.constexpr(LONG_K)
 
 
 def is_small(N: int, K: int, target: Target) -> bool:
@@ -58,13 +57,13 @@ def config(M: int, N: int, K: int, num_weights: int, max_bits: int, target: Targ
         return Tile.of(block_m, 2, warps_k, cdiv(num_steps, num_rounds))
 
     def light(rows: int, warps_k: int) -> Tile:
-        return Tile.of(block_m, rows, warps_k, 1, 128)._replace(is_double_buffered=1)
+        return Tile.of(block_m, rows, warps_k, 1, 128, ahead=2)
 
     if target.name == INTERPRETER.name:  # its cost is per operation
-        wide = Tile.of(block_m, 2, 2, min(cdiv(K, 2 * WARP_K), 2), is_early=K <= WARP_K, warps_n=8)
-        return wide._replace(is_double_buffered=int(is_light and K > 4 * WARP_K))
+        depth, ahead = min(cdiv(K, 2 * WARP_K), 2), (K > SHORT_K) + is_light
+        return Tile.of(block_m, 2, 2, depth, is_early=K <= WARP_K, warps_n=8, ahead=ahead)
     if num_weights == 2:  # with 96 registers, all the CTAs of a small model are resident at once
-        return light(2, 8) if is_light and K > SHORT_K else Tile.of(block_m, 2, 4, 1, 96 if is_light else 0)
+        return light(2, 4) if is_light and K > SHORT_K else Tile.of(block_m, 2, 4, 1, 96 if is_light else 0)
     if is_small(N, K, target):
         return Tile.of(block_m, 2, next_power_of_2(cdiv(K, WARP_K)), 1, is_early=True)
     if K <= SHORT_K:
@@ -74,7 +73,9 @@ def config(M: int, N: int, K: int, num_weights: int, max_bits: int, target: Targ
     if K > LONG_K:  # twice the rows halve what is read of x
         return light(4, 16) if is_light else Tile.of(block_m, 4, 16, 1)
     if num_tiles <= 2 * target.num_sms:
-        return light(2, 8) if is_light else tile(8, 60)
+        return tile(8, 60)
+    if is_light and ordered_norm.pays(M, K) and num_tiles <= 3 * target.num_sms:  # all resident at once
+        return Tile.of(block_m, 2, 8, 1, 80, ahead=1)
     return light(4, 8) if is_light else Tile.of(block_m, 4, 4, 1)
 
 
@@ -90,7 +91,7 @@ def project(
     ROUND: tl.constexpr = STEP * TILE.depth
     END: tl.constexpr = (K + 32 * ROUND - 1) // (32 * ROUND) * ROUND
     IS_MASKED: tl.constexpr = 32 * END != K
-    LOADS_FIRST: tl.constexpr = TILE.is_double_buffered if norm_weight is None else 0
+    AHEAD: tl.constexpr = TILE.ahead if norm_weight is None else 0
     DTYPE: tl.constexpr = x.dtype.element_ty
     quad, first_row, first_block = fragments.thread_position(pid_n, TILE)
     w_steps: tl.tuple = ()
@@ -100,7 +101,7 @@ def project(
     if norm_weight is not None and TILE.use_pdl:
         if pid_n < 8:
             prefetch_l2(norm_weight.to(tl.int64), 2 * K)
-    if TILE.is_double_buffered and TILE.is_whole and TILE.use_pdl and len(weights) == 1 and K <= _LONG_K:
+    if AHEAD == 1 and TILE.is_whole and TILE.use_pdl:  # with few registers, L2 holds the later steps
         TILE_BYTES: tl.constexpr = 4 * TILE.block_n * LAYOUTS[0].words
         prefetch_l2(weights[0].to(tl.int64) + pid_n.to(tl.int64) * TILE_BYTES, TILE_BYTES)
     m, n = fragments.output_position(pid_n, TILE)
@@ -129,9 +130,9 @@ def project(
             if norm_weight is not None and TILE.block_m == 16:
                 scales = interleave((scales, scales), 2)
             next_words, next_x = w_words, x_words
-            if LOADS_FIRST > 0 and start + ROUND < END:
+            if AHEAD > 0 and start + ROUND < END:
                 next_words = load_step(weights, first_row, N, block + ROUND, block + ROUND, K, LAYOUTS, TILE)
-                if LOADS_FIRST == 2:
+                if AHEAD == 2:
                     next_x = _load_x(x, quad, M, block + ROUND, K, IS_MASKED, TILE)
             if d == 0 or not TILE.is_early:
                 schedule_barrier(M)
@@ -139,11 +140,11 @@ def project(
             w_halves = operands[d] if TILE.is_early else _dequantize(w_words, DTYPE, LAYOUTS, TILE)
             accs = _mma_step(accs, w_halves, x_halves, TILE)
             if END > ROUND and start + ROUND < END:  # this step's registers take the next round's
-                if LOADS_FIRST == 0:
+                if AHEAD == 0:
                     next_words = load_step(
                         weights, first_row, N, block + ROUND, block + ROUND, K, LAYOUTS, TILE
                     )
-                if LOADS_FIRST < 2:
+                if AHEAD < 2:
                     next_x = _load_x(x, quad, M, block + ROUND, K, IS_MASKED, TILE)
             next_w_steps += (next_words,)
             next_x_steps += (next_x,)

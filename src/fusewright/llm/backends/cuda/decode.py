@@ -22,6 +22,7 @@ from fusewright.llm.models.forward import forward
 from fusewright.llm.models.spec import AttentionSpec, RopeSpec
 from fusewright.llm.models.weights import Attention, GatedDelta, Model, PerLayerEmbedding, ShortConv, Weight
 from fusewright.ops.quantized_linear import QuantizedWeight, dequant
+from fusewright.ops.quantized_linear.format import DENSE, Layout
 from fusewright.runtime.launch import DeferredLaunch, Launch, deferred_launches
 from fusewright.runtime.layout import cdiv, next_power_of_2
 from fusewright.runtime.target import target_of
@@ -64,8 +65,9 @@ class DecodeSteps:
     def embed(self) -> Tensor:
         spec, rows = self.model.spec, self.rows
         x = self.buffers.get("hidden", spec.hidden_size)
-        weight: Tensor | None
-        tokens, weight = self._look_up(self.model.embedding)
+        table = self.model.embedding
+        layout = Layout.of(table.format, table.width) if isinstance(table, QuantizedWeight) else DENSE
+        weight: Tensor | None = table.data
         for rope, inv_freq in self.runner.inv_freq.items():
             launch = Launch(
                 embedding.embed_kernel,
@@ -77,9 +79,10 @@ class DecodeSteps:
                 HIDDEN_SIZE=spec.hidden_size,
                 ROTARY_DIM=rope.rotary_dim,
                 LONG_ROPE=rope.long_inv_freq is not None,
+                LAYOUT=layout,
                 USE_PDL=self.use_pdl,
             )
-            launch(tokens, rows.table, weight, inv_freq, x, self._cos_sin(rope))
+            launch(rows.tokens, rows.table, weight, inv_freq, x, self._cos_sin(rope))
             weight = None
         return x
 

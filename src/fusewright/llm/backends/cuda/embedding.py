@@ -4,7 +4,9 @@ import triton
 import triton.language as tl
 
 from fusewright.llm.backends.cuda.row_table import IS_LONG, POSITION
+from fusewright.ops.quantized_linear.blocks import dequantize8, load_block
 from fusewright.runtime.language import (
+    Constants,
     Pointer,
     Scalar,
     block_indices,
@@ -20,7 +22,7 @@ BLOCK = tl.constexpr(256)
 def embed_kernel(
     tokens: Pointer, table: Pointer, embedding: Pointer, inv_freq: Pointer, x: Pointer, cos_sin: Pointer,
     row_stride: Scalar, scale: Scalar, attention_factor: Scalar, HIDDEN_SIZE: tl.constexpr,
-    ROTARY_DIM: tl.constexpr, LONG_ROPE: tl.constexpr, USE_PDL: tl.constexpr,
+    ROTARY_DIM: tl.constexpr, LONG_ROPE: tl.constexpr, LAYOUT: Constants, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """It is launched without PDL, so the whole step comes after everything queued before it."""
     pdl_launch_dependents(USE_PDL)
@@ -30,12 +32,27 @@ def embed_kernel(
         inv_freq += tl.load(table + IS_LONG) * ROTARY_DIM
     position = tl.load(table + POSITION)
     frequency = tl.load(inv_freq + n, mask=n < ROTARY_DIM, other=0.0)
-    if embedding is not None:
-        values = tl.load(embedding + _index(tokens, row) * HIDDEN_SIZE + n, mask=n < HIDDEN_SIZE)
+    if embedding is not None and LAYOUT.bits > 0:
+        _embed_quantized(embedding, tl.load(tokens + row), x + row * HIDDEN_SIZE, scale, HIDDEN_SIZE, LAYOUT)
+    elif embedding is not None:
+        values = tl.load(embedding + tl.load(tokens + row) * HIDDEN_SIZE + n, mask=n < HIDDEN_SIZE)
         tl.store(x + row * HIDDEN_SIZE + n, values.to(tl.float32) * scale, mask=n < HIDDEN_SIZE)
     angle = position.to(tl.float32) * frequency
     tl.store(cos_sin + 2 * row * ROTARY_DIM + n, tl.cos(angle) * attention_factor, mask=n < ROTARY_DIM)
     tl.store(cos_sin + (2 * row + 1) * ROTARY_DIM + n, tl.sin(angle) * attention_factor, mask=n < ROTARY_DIM)
+
+
+@triton.jit
+def _embed_quantized(
+    embedding: Pointer, token: Scalar, out: Pointer, scale: Scalar, K: tl.constexpr, LAYOUT: Constants
+) -> None:
+    block = tl.program_id(0) * (BLOCK // 32) + tl.arange(0, BLOCK // 32)
+    rows = tl.broadcast_to(token.to(tl.int64), block.shape)
+    words = load_block(embedding, rows, tl.minimum(block, (K - 1) // 32), LAYOUT)
+    for i in tl.static_range(4):
+        k = (32 * block + 8 * i)[:, None] + tl.arange(0, 8)[None, :]
+        values = dequantize8(words, i, LAYOUT).to(out.dtype.element_ty)
+        tl.store(out + k, values.to(tl.float32) * scale, mask=k < K)
 
 
 @triton.jit

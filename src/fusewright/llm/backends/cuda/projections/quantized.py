@@ -7,14 +7,12 @@ from torch import Tensor
 from fusewright.llm.backends.cuda import quantized_prefetch
 from fusewright.llm.backends.cuda.buffers import Buffers
 from fusewright.llm.models.weights import Linear, Model, RMSNorm
-from fusewright.ops.common.pacing import NO_PACING, Pacing
+from fusewright.ops.common.pacing import NO_PACING
 from fusewright.ops.common.prefetch import NO_PREFETCH
 from fusewright.ops.common.projection import Fusion
 from fusewright.ops.quantized_linear import kernels, ordered_norm
 from fusewright.ops.quantized_linear.format import Format
 from fusewright.runtime.target import target_of
-
-GATE_UP_PACING = Pacing(272, 16)  # by a search on an H100
 
 
 def project(
@@ -22,12 +20,13 @@ def project(
     outs: Sequence[Tensor], residual: Tensor | None, fusion: Fusion,
 ) -> None:  # fmt: skip
     """Gate and up have one output between them."""
-    target, is_glu = target_of(x.device), len(linears) > len(outs)
+    target = target_of(x.device)
     use_pdl = target.supports_pdl
     prefetch, next_weight = (
-        quantized_prefetch.in_projection(model, linears[0]) if use_pdl else (NO_PREFETCH, None)
+        quantized_prefetch.in_projection(model, linears[0], len(x)) if use_pdl else (NO_PREFETCH, None)
     )
-    if not is_glu:  # the widest format takes longest, so its programs start first
+    pacing = quantized_prefetch.pacing(model, linears[0], len(x)) if target.name == "sm_90" else NO_PACING
+    if len(linears) == len(outs):  # the widest format takes longest, so its programs start first
         pairs = sorted(zip(linears, outs, strict=True), key=lambda pair: -_row_bytes(pair[0]))
         linears, outs = zip(*pairs, strict=True)
     sizes, formats = [out.shape[1] for out in outs], list(map(format_of, linears))
@@ -38,8 +37,8 @@ def project(
         ordered_norm.launcher(x, fusion, use_pdl)(x, norm.weight, normed := buffers.get("normed", x.shape[1]))
         x, norm = normed, None
     launch = kernels.launcher(
-        x, sizes, formats, fusion=fusion, use_pdl=use_pdl, prefetch=prefetch, is_x_ordered=is_x_ordered,
-        pacing=GATE_UP_PACING if is_glu and target.name == "sm_90" else NO_PACING,
+        x, sizes, formats, fusion=fusion, use_pdl=use_pdl, prefetch=prefetch, pacing=pacing,
+        is_x_ordered=is_x_ordered,
     )  # fmt: skip
     weights, biases = zip(*((linear.weight.data, linear.bias) for linear in linears), strict=True)
     launch(x, norm and norm.weight, residual, weights, biases, tuple(outs), next_weight)
