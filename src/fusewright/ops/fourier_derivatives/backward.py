@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusewright.ops.common.fp16x3 import absmax, dot_fp16x3, split_fp16, trans_split
 from fusewright.ops.common.sums import split_reducer
-from fusewright.ops.fourier_derivatives.fp16x3 import absmax, dot_fp16x3, split_fp16, trans_split
 from fusewright.ops.fourier_derivatives.jets import (
     TWO_PI,
     Config,

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fusewright.ops.common.activations import tanh_with_grad
 from fusewright.ops.common.angles import sin_cos, sin_cos_of_dot
-from fusewright.ops.fourier_derivatives.fp16x3 import absmax, dot_fp16x3, split_fp16, trans_split
+from fusewright.ops.common.fp16x3 import absmax, dot_fp16x3, split_fp16, trans_split
 from fusewright.ops.fourier_derivatives.reference import Layers
 from fusewright.ops.fourier_derivatives.weights import load_first_weight, load_hidden_weight
 from fusewright.runtime.language import Block, Constants, Pointer, Scalar

@@ -8,7 +8,7 @@ beforehand. `presplit` is that kernel's output, `(terms, scales)`, or None to sp
 import triton
 import triton.language as tl
 
-from fusewright.ops.fourier_derivatives.fp16x3 import absmax, split_fp16
+from fusewright.ops.common.fp16x3 import absmax, split_fp16
 from fusewright.runtime.language import Block, Constants, Pointer, Scalar
 
 
