@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,6 +12,7 @@ from models import build
 from support import DEVICE, ROOT, SMOLLM, python
 
 import fusewright as fw
+from fusewright.bench import lora, lora_step, unsloth_baseline
 
 peft = pytest.importorskip("peft")
 
@@ -81,6 +83,51 @@ def test_ddp_and_fsdp2_on_two_ranks_equal_one_process(tmp_path):
 def test_the_benchmark_compares_each_case_with_peft(run, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)  # spares the suite a C++ compiler
     code, out, err = run("bench", "lora", "--device", "cpu", "--json")
-    results = json.loads(out)["results"]
-    assert code == 0 and len({result["case"] for result in results}) == 4, err
-    assert all(r["ours"] > 0 and {"eager", "compiled"} <= r["rivals"].keys() for r in results)
+    *steps, head = json.loads(out)["results"]
+    assert code == 0 and len({step["case"] for step in steps}) == 4, err
+    assert all(step["ours"] > 0 and {"eager", "compiled"} <= step["rivals"].keys() for step in steps)
+    assert "75% ignored" in head["case"] and "without skip_ignored" in head["note"]
+
+
+def test_the_benchmark_refuses_a_rival_with_other_adapters(run, monkeypatch):
+    def shuffle(model):
+        for adapter in lora_step.adapters(model).values():
+            adapter.data = adapter.data.roll(1, 1)
+
+    monkeypatch.setattr(lora, "CASES", lora.CASES[:1])
+    monkeypatch.setattr(lora, "compile_layers", shuffle)
+    code, _, err = run("bench", "lora", "--device", "cpu")
+    assert code == 1 and "first gradient differs from compiled's" in err
+
+
+UNSLOTH = """
+import os, peft, transformers
+assert os.environ["UNSLOTH_DISABLE_STATISTICS"] and os.environ["HF_HUB_OFFLINE"]
+
+class FastLanguageModel:
+    def from_pretrained(folder, dtype, **options):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype), tokenizer
+
+    def get_peft_model(model, r, targets, alpha, **options):
+        return peft.get_peft_model(model, peft.LoraConfig(r=r, lora_alpha=alpha, target_modules=targets))
+
+    def for_training(model, **options):
+        model.train()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("works", [True, False])
+def test_unsloths_process_gets_the_same_step_or_its_failure_is_noted(works, run, monkeypatch, tmp_path):
+    """Unsloth needs a GPU and is no dependency, so PEFT stands in for it."""
+    (tmp_path / "unsloth.py").write_text(UNSLOTH if works else "raise ImportError('no driver')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setattr(unsloth_baseline, "is_installed", lambda device: True)
+    monkeypatch.setattr(unsloth_baseline, "settings", lambda *_: {"unsloth": unsloth_baseline.Setting(False)})
+    monkeypatch.setattr(lora, "CASES", lora.CASES[-1:])
+    monkeypatch.setattr(lora, "compile_layers", lambda model: None)
+    code, out, err = run("bench", "lora", "--device", "cpu", "--json")
+    step = json.loads(out)["results"][0]
+    assert code == 0 and ("unsloth" in step["rivals"]) == works, err
+    assert works or ("unsloth failed" in step["note"] and "no driver" in err)

@@ -1,21 +1,23 @@
 """A LoRA step as PEFT sets it up: rank 16 on every projection, float32 adapters, autocast and fused AdamW."""
 
-import contextlib
-import gc
 import importlib.util
 import math
-from collections.abc import Iterator
+import tempfile
+import warnings
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fusewright.bench import liger
+from fusewright.bench import liger, timing, unsloth_baseline
+from fusewright.bench.lora_step import ALPHA, RANK, LoraStep, Measurement, adapters
 from fusewright.bench.results import Job, Mismatch, Result
 from fusewright.bench.shapes import SHAPES, TINY, random_model
-from fusewright.bench.training import Step, compile_layers, measure_step
+from fusewright.bench.training import compile_layers, free_memory, measure_step
 from fusewright.hf import patch
+from fusewright.ops import linear_cross_entropy
 from fusewright.runtime.backend import uses_kernels
 from fusewright.runtime.spec import Random
 
@@ -33,6 +35,14 @@ class Case(NamedTuple):
         suffix = ", checkpointing" * self.checkpointing
         return f"step, {self.model}, {'×'.join(map(str, self.batch))} tokens{suffix}"
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        return (SHAPES | TINY)[self.model]
+
+    @property
+    def is_host_bound(self) -> bool:
+        return math.prod(self.batch) <= 1024
+
 
 CASES = (
     Case("qwen2.5-1.5b", (4, 2048), False, {"ms": 135.0, "MiB": 16.0 * 1024}),
@@ -49,75 +59,104 @@ def jobs(dtype: torch.dtype, device: torch.device, baselines: bool) -> list[Job]
     cases = list(CASES)
     if device.type != "cuda":
         cases = [Case(_STAND_INS[c.model], (c.batch[0], 16), c.checkpointing, {}) for c in cases]
-    return [Job(f"LoRA {case.label}", partial(_time, case, dtype, device, baselines)) for case in cases]
+    steps = [Job(f"LoRA {case.label}", partial(_time, case, dtype, device, baselines)) for case in cases]
+    return [*steps, Job("skip_ignored", partial(_time_skip_ignored, cases[0], dtype, device))]
 
 
-def with_lora(model: Any) -> Any:
-    """Its adapters are seeded and not zero, so that they matter to the first loss."""
+def _model_and_batch(case: Case, dtype: torch.dtype, device: torch.device) -> tuple[Any, Tensor]:
+    """The adapters are seeded and not zero, so that they matter to the first step."""
     peft = importlib.import_module("peft")  # like Liger, it is no dependency of ours
-    adapted = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
-    generator = torch.Generator(model.device).manual_seed(0)
-    for parameter in adapted.parameters():
-        if parameter.requires_grad:
-            parameter.data.normal_(0.0, 0.3 * parameter.shape[1] ** -0.5, generator=generator)
-    return adapted.train()
+    config = peft.LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear")
+    model = peft.get_peft_model(random_model(case.settings, dtype, device), config).train()
+    generator = torch.Generator(device).manual_seed(0)
+    for adapter in adapters(model).values():
+        adapter.data.normal_(0.0, 0.3 * adapter.shape[1] ** -0.5, generator=generator)
+    ids = Random(dtype, device).labels(math.prod(case.batch), case.settings["vocab_size"])
+    return model, ids.view(case.batch)
 
 
-@contextlib.contextmanager
-def _lora_step(name: str, case: Case, dtype: torch.dtype, device: torch.device) -> Iterator[Step]:
-    settings = (SHAPES | TINY)[case.model]
-    ids = Random(dtype, device).labels(math.prod(case.batch), settings["vocab_size"]).view(case.batch)
-    model = with_lora(base := random_model(settings, dtype, device))
+def _measure(name: str, case: Case, dtype: torch.dtype, device: torch.device) -> dict[str, Measurement]:
+    """A rival's defaults go by its name, and its best other setting by "NAME tuned"."""
+    if name == "unsloth":
+        return _measure_unsloth(case, dtype, device)
+    model, ids = _model_and_batch(case, dtype, device)
     if case.checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
+    step = LoraStep(model, ids, dtype)
+    if name == "liger":
+        with liger.patched(model.get_base_model()):
+            default = step.measure()
+            best = liger.fastest_chunking(lambda size: step(chunk_mem_const=size), device)
+            values = measure_step(partial(step, chunk_mem_const=best), device)
+        tuned = default._replace(values=values, setting=f"chunk_mem_const={best}")
+        return {"liger": default, "liger tuned": tuned}
     if name == "ours":
         patch(model)
     elif name == "compiled":
-        compile_layers(base)
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-5, fused=True)
-
-    def step() -> Tensor:
-        with torch.autocast(device.type, dtype) if dtype.itemsize == 2 else contextlib.nullcontext():
-            loss = model(input_ids=ids, labels=ids, use_cache=False).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.detach()
-
-    with liger.patched(base) if name == "liger" else contextlib.nullcontext():
-        yield step
+        compile_layers(model.get_base_model())
+    return {name: step.measure()}
 
 
-def _measure(
-    name: str, case: Case, dtype: torch.dtype, device: torch.device
-) -> tuple[float, dict[str, float]]:
-    """The first loss, and the measurements by unit."""
-    gc.collect()
-    torch.cuda.empty_cache()
-    with _lora_step(name, case, dtype, device) as step:
-        return step().item(), measure_step(step, device)
+def _measure_unsloth(case: Case, dtype: torch.dtype, device: torch.device) -> dict[str, Measurement]:
+    settings = unsloth_baseline.settings(case.checkpointing, case.is_host_bound)
+    with tempfile.TemporaryDirectory() as folder:
+        unsloth_baseline.save(Path(folder), *_model_and_batch(case, dtype, device))
+        free_memory()
+        return {name: unsloth_baseline.measure(Path(folder), each) for name, each in settings.items()}
 
 
 def _time(case: Case, dtype: torch.dtype, device: torch.device, baselines: bool) -> list[Result]:
-    loss, ours = _measure("ours", case, dtype, device)
-    fused, rivals = uses_kernels(NAME, device, dtype), {}
-    notes = [] if fused else ["reference path"]
-    has_liger = liger.can_patch((SHAPES | TINY)[case.model]["model_type"], device)
-    for name in ["eager", "compiled", *["liger"] * has_liger] if baselines else []:
+    names = ["ours", *["eager", "compiled"] * baselines]
+    names += ["liger"] * (baselines and liger.can_patch(case.settings["model_type"], device))
+    names += ["unsloth"] * (baselines and unsloth_baseline.is_installed(device))
+    measurements: dict[str, Measurement] = {}
+    notes = []
+    for name in names:
+        free_memory()
         try:
-            their_loss, rivals[name] = _measure(name, case, dtype, device)
+            measurements |= _measure(name, case, dtype, device)
         except torch.OutOfMemoryError:
+            if name == "ours":
+                raise
             notes.append(f"{name} ran out of memory")
-            continue
-        if not math.isclose(loss, their_loss, rel_tol=0.02):
-            raise Mismatch(f"our first loss is {loss}, but {name} gives {their_loss}")
+        except ChildProcessError as error:
+            warnings.warn(str(error), stacklevel=1)
+            notes.append(f"{name} failed")
+    return _results(case, measurements, notes, uses_kernels(NAME, device, dtype), dtype)
+
+
+def _results(
+    case: Case, measurements: dict[str, Measurement], notes: list[str], fused: bool, dtype: torch.dtype
+) -> list[Result]:
+    ours, rivals = measurements["ours"], {name: m for name, m in measurements.items() if name != "ours"}
+    for name, rival in rivals.items():
+        ours.check(name, rival)
+    settings = [f"{name}: {rival.setting}" for name, rival in rivals.items() if rival.setting]
+    note = "; ".join([*["reference path"] * (not fused), *notes, *settings])
     targets = dict(case.targets) if fused and dtype == torch.bfloat16 else {}
     if "speed-up" in targets and rivals:
-        targets["ms"] = min(rival["ms"] for rival in rivals.values()) / targets["speed-up"]
+        targets["ms"] = min(rival.values["ms"] for rival in rivals.values()) / targets["speed-up"]
     results = []
-    for unit, value in ours.items():
-        others = {name: rival[unit] for name, rival in rivals.items()}
-        results.append(
-            Result(NAME, case.label, unit, value, others, None, targets.get(unit), "; ".join(notes))
-        )
+    for unit, value in ours.values.items():
+        others = {name: rival.values[unit] for name, rival in rivals.items() if unit in rival.values}
+        results.append(Result(NAME, case.label, unit, value, others, None, targets.get(unit), note))
     return results
+
+
+def _time_skip_ignored(case: Case, dtype: torch.dtype, device: torch.device) -> list[Result]:
+    """The frozen head and its loss, forward and backward, where prompts are three quarters of the tokens."""
+    random, (rows, length) = Random(dtype, device), case.batch
+    width, vocab_size = case.settings["hidden_size"], case.settings["vocab_size"]
+    x, weight = random(rows, length, width).requires_grad_(), random(vocab_size, width) * width**-0.5
+    labels = random.labels(rows * length, vocab_size).view(rows, length)
+    labels[:, : length * 3 // 4] = -100
+
+    def gradient(skip: bool) -> Tensor:
+        return torch.autograd.grad(linear_cross_entropy(x, weight, labels, skip_ignored=skip), x)[0]
+
+    if not (gradient(True) - gradient(False)).norm() < 0.01 * gradient(False).norm():
+        raise Mismatch("skip_ignored changes the gradient")
+    meters = [timing.loop_timer([partial(gradient, skip)] * 4, device) for skip in (True, False)]
+    skipping, not_skipping = (1e3 * seconds for seconds in timing.medians(*meters))
+    label = f"frozen head and loss, {case.model}, {rows}×{length} tokens, 75% ignored"
+    return [Result(NAME, label, "ms", skipping, note=f"{not_skipping:.1f} ms without skip_ignored")]

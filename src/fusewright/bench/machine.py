@@ -19,7 +19,8 @@ from fusewright.webgpu import ComputeEngine, adapters
 
 def describe(device: torch.device | ComputeEngine) -> dict[str, Any]:
     versions = {"fusewright": fusewright.__version__, "python": platform.python_version()}
-    versions |= {name: _version(name) for name in ("torch", "triton", "transformers", "wgpu", "liger-kernel")}
+    packages = ("torch", "triton", "transformers", "wgpu", "liger-kernel", "peft", "unsloth")
+    versions |= {name: _version(name) for name in packages}
     devices = {"cpu": f"{platform.machine()}, {torch.get_num_threads()} threads"}
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         gpu = torch.cuda.get_device_properties(index)

@@ -70,11 +70,16 @@ def _time_optimizer(device: torch.device, baselines: bool) -> list[Result]:
     return benchmark.run({name: [step] * 4 for name, step in steps.items() if baselines or name == "ours"})
 
 
+def free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
 def compile_layers(model: Any) -> None:
     """Each decoder layer, and the loss."""
     torch.compiler.reset()
     for layer in model.model.layers:
-        layer.compile()
+        layer.compile(dynamic=False)
     model.loss_function = torch.compile(model.loss_function)
 
 
@@ -123,8 +128,7 @@ def _time_training_step(dtype: torch.dtype, device: torch.device, baselines: boo
     note = "" if fused else "reference path"
     names = ["eager", "compiled", *["liger"] * liger.is_installed(device)] if baselines else []
     for name in ("ours", *names):
-        gc.collect()
-        torch.cuda.empty_cache()
+        free_memory()
         with _training_step(name, settings, dtype, ids) as step:
             first_step[name] = step()
             if not torch.allclose(first_step["ours"], first_step[name], rtol=0.02):
