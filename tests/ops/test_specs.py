@@ -140,6 +140,23 @@ def test_leading_dimensions_are_free(spec):
     assert all(out.shape[:2] == (2, 0) for out in empty)
 
 
+@pytest.mark.parametrize("spec", [s for s in SPECS.values() if s.differentiable], ids=lambda s: s.name)
+def test_batched_gradients_are_those_of_a_loop(spec):
+    args = inputs(spec)
+    with kernels():
+        outs, leaves = (
+            [out for out in seeded_call(spec.op, spec, args) if out.requires_grad],
+            spec.leaves(args),
+        )
+    upstream = [torch.randn(2, *out.shape, device=DEVICE) for out in outs]
+    gradients = partial(torch.autograd.grad, outs, leaves, retain_graph=True)
+    rows = [gradients([batch[i] for batch in upstream]) for i in range(2)]
+    want = tuple(map(torch.stack, zip(*rows, strict=True)))
+    for got in (gradients(upstream, is_grads_batched=True), torch.vmap(gradients)(upstream)):
+        for ours, theirs in zip(got, want, strict=True):
+            assert (ours - theirs).norm() <= 1e-4 * theirs.norm()
+
+
 @every_op
 def test_inputs_are_left_alone(spec):
     args = inputs(spec)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fusewright.runtime import backend, compat
 from fusewright.runtime.codegen import define
+from fusewright.runtime.target import TileTooLargeError
 
 Function = Callable[..., Any]
 
@@ -27,7 +28,10 @@ def guarded({parameters}):
         and is_grad_enabled() is grad_enabled
         and not in_forward_ad()
     ):
-        return call({arguments})
+        try:
+            return call({arguments})
+        except TileTooLargeError:  # of a variant that the first call did not launch, such as TF32
+            pass
     return on_miss({parameters})
 """
 
@@ -63,6 +67,7 @@ def specialize(
         "is_grad_enabled": torch.is_grad_enabled,
         "grad_enabled": torch.is_grad_enabled(),
         "in_forward_ad": compat.in_forward_ad,
+        "TileTooLargeError": TileTooLargeError,
         "call": call,
         "on_miss": on_miss,
     }

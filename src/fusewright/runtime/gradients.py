@@ -1,5 +1,6 @@
 """Connects an op's `backward` to autograd, for eager and compiled calls alike."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from itertools import compress, zip_longest
 from operator import itemgetter
@@ -11,6 +12,7 @@ from torch import Tensor
 from fusewright.runtime import compat
 from fusewright.runtime.backend import call_with_backend
 from fusewright.runtime.definition import OpDefinition
+from fusewright.runtime.target import TileTooLargeError
 
 
 def requires_grad(*args: Any) -> bool:
@@ -19,6 +21,17 @@ def requires_grad(*args: Any) -> bool:
         for arg in args:
             if isinstance(arg, Tensor) and arg.requires_grad:
                 return True
+    return False
+
+
+def are_batched(grads: Sequence[Tensor | None]) -> bool:
+    """Whether they come from `vmap`, as with `is_grads_batched`. They then have no storage for a kernel."""
+    try:
+        for grad in grads:
+            if type(grad) is Tensor:
+                grad.untyped_storage()
+    except NotImplementedError:
+        return True
     return False
 
 
@@ -43,11 +56,14 @@ def passthrough_op(x: Tensor) -> str | None:
 class BackwardPlan:
     """What an op saves for its backward pass, worked out once per signature. It holds no tensor.
 
-    `backend` is for an eager backward pass, which runs in autograd's thread.
+    `backend` is for an eager backward pass, which runs in autograd's thread. With `may_fall_back`, it becomes
+    `reference` if a tile turns out not to fit.
     """
 
-    def __init__(self, op: OpDefinition, args: tuple[Any, ...], backend: str = "auto") -> None:
-        self.op, self.backend = op, backend
+    def __init__(
+        self, op: OpDefinition, args: tuple[Any, ...], backend: str = "auto", may_fall_back: bool = False
+    ) -> None:
+        self.op, self.backend, self._may_fall_back = op, backend, may_fall_back
         self.needs = tuple(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
         self._unsaved = {i: (args[i].shape, args[i].dtype) for i in op.unsaved_args if args[i] is not None}
         self._options = tuple(None if isinstance(arg, Tensor) else arg for arg in args)
@@ -70,8 +86,25 @@ class BackwardPlan:
                 ctx.mark_non_differentiable(*[outputs[i] for i in self._aux_outputs])
             ctx.set_materialize_grads(False)  # or each would get a tensor of zeros
 
+    def eager_backward(self, saved: tuple[Any, ...], grads: tuple[Any, ...]) -> tuple[Any, ...]:
+        if self.backend != "reference" and not are_batched(grads):
+            try:
+                return call_with_backend(self.backend, self.backward, saved, self.needs, grads)
+            except TileTooLargeError as error:
+                if not self._may_fall_back:
+                    raise
+                warnings.warn(
+                    f"{self.op.name}'s backward falls back to PyTorch at this size: {error}", stacklevel=1
+                )
+                self.backend = "reference"
+        return call_with_backend("reference", self.backward, saved, self.needs, grads, True)
+
     def backward(
-        self, saved: tuple[Any, ...], needs: tuple[bool, ...], grads: tuple[Any, ...]
+        self,
+        saved: tuple[Any, ...],
+        needs: tuple[bool, ...],
+        grads: tuple[Any, ...],
+        in_pytorch: bool = False,
     ) -> tuple[Any, ...]:
         op = self.op
         assert op.backward is not None
@@ -79,7 +112,9 @@ class BackwardPlan:
             return (None,) * len(needs)
         values = self._backward_args(self._options + saved)
         create_graph = torch.is_grad_enabled()
-        if op.backward is not through_reference and (op.backward_uses_result or not create_graph):
+        if op.backward is not through_reference and (
+            op.backward_uses_result or not (create_graph or in_pytorch)
+        ):
             return op.backward(needs, grads, *values)
         with torch.enable_grad():
             return self._reference_backward(needs, grads, values[: len(needs)], create_graph)
@@ -91,7 +126,7 @@ class BackwardPlan:
         # Views tell apart one tensor passed twice. An unsaved argument may have any value: the op is linear.
         args = [value.view_as(value) if isinstance(value, Tensor) else value for value in values]
         for i, (shape, dtype) in self._unsaved.items():
-            args[i] = grads[0].new_zeros(shape, dtype=dtype, requires_grad=True)
+            args[i] = torch.zeros(shape, dtype=dtype, device=grads[0].device, requires_grad=True)
         result = self.op.reference(*args)
         outputs = (result,) if isinstance(result, Tensor) else result
         outputs = (*outputs, args[0])[: len(grads)]  # with the input, if the op returns it
@@ -127,8 +162,8 @@ class Fused(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        plan, saved = ctx.plan, ctx.saved_tensors  # which may recompute a checkpoint, on the user's backend
-        return None, *call_with_backend(plan.backend, plan.backward, saved, plan.needs, grads)
+        saved = ctx.saved_tensors  # which may recompute a checkpoint, on the user's backend
+        return None, *ctx.plan.eager_backward(saved, grads)
 
 
 apply_fused = compat.bare_apply(Fused)

@@ -7,6 +7,7 @@ with the same signature as the last one takes `fast_path`, and does not even bui
 
 import ast
 import importlib
+import warnings
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,6 +20,7 @@ from fusewright.runtime import compat, gradients
 from fusewright.runtime.backend import requested_backend, uses_kernels
 from fusewright.runtime.definition import Function, OpDefinition
 from fusewright.runtime.fast_path import specialize
+from fusewright.runtime.target import TileTooLargeError
 
 __all__ = ["Function", "Op", "can_read_values"]
 
@@ -39,6 +41,7 @@ class Op(OpDefinition):
 
     def __post_init__(self) -> None:
         self._plans: dict[tuple[Any, ...], _Plan] = {}
+        self._too_large: set[tuple[Any, ...]] = set()  # the `_sizes` at which a tile did not fit
         self._fast_path: Function = self._slow_path
         self.registered = self._register()
 
@@ -58,8 +61,17 @@ class Op(OpDefinition):
             return self.decomposition(*args)
         return self.registered(*args)
 
-    def _slow_path(self, *args: Any) -> Any:
-        return self._lookup(args).call(*args)
+    def _slow_path(self, *args: Any, records_gradients: bool = True) -> Any:
+        plan = self._lookup(args)
+        try:
+            return (plan.call if records_gradients else plan.run)(*args)
+        except TileTooLargeError as error:
+            if requested_backend() != "auto" or _sizes(args) in self._too_large:
+                raise
+            warnings.warn(f"{self.name} falls back to PyTorch at this size: {error}", stacklevel=1)
+        self._too_large.add(_sizes(args))
+        self._plans.clear()
+        return self._slow_path(*args, records_gradients=records_gradients)
 
     def _lookup(self, args: tuple[Any, ...]) -> _Plan:
         if compat.is_transformed():
@@ -103,19 +115,25 @@ class Op(OpDefinition):
         """The implementation for these arguments: bare, and as autograd should see it."""
         if not uses_kernels(self.name, args[0].device, args[0].dtype):
             if run := auto and args[0].is_cpu and self.cpu_impl(*args):
-                return run, self._with_backward(run, args, "auto")
+                return run, self._with_backward(run, args, "auto", False)
             return self.reference, self.reference
-        if not self.is_supported(*args) or (auto and not self.is_profitable(*args)):
+        if not self.is_supported(*args) or (
+            auto and (_sizes(args) in self._too_large or not self.is_profitable(*args))
+        ):
             run = self.decomposition or self.reference
             return run, run
         module, _, function = (self.plan or f"{self.name}.kernels:plan").partition(":")
         run = getattr(importlib.import_module(f"fusewright.ops.{module}"), function)(*args)
-        return run, self._with_backward(run, args, "triton")
+        return run, self._with_backward(run, args, "triton", auto)
 
-    def _with_backward(self, run: Function, args: tuple[Any, ...], backend: str) -> Function:
+    def _with_backward(
+        self, run: Function, args: tuple[Any, ...], backend: str, may_fall_back: bool
+    ) -> Function:
         if self.backward is None or not gradients.requires_grad(*args):
             return run
-        return partial(gradients.apply_fused, (run, gradients.BackwardPlan(self, args, backend)))
+        return partial(
+            gradients.apply_fused, (run, gradients.BackwardPlan(self, args, backend, may_fall_back))
+        )
 
     def _reference_plan(self, args: tuple[Any, ...], where: str) -> _Plan:
         self.check(*self.normalize_args(*args))
@@ -132,7 +150,7 @@ class Op(OpDefinition):
 
         def real(*args: Any) -> Any:
             args += defaults[len(args) :]
-            result = self._lookup(args).run(*args)
+            result = self._slow_path(*args, records_gradients=False)
             if self.meta_impl is None:
                 return _contiguous(result)
             metas = self.meta_impl(*args)
@@ -164,6 +182,10 @@ def can_read_values(x: Tensor) -> bool:
     """Whether code may branch on the values of `x`: that needs no sync, and nothing is being traced."""
     traced = is_compiling() or torch.jit.is_tracing() or compat.is_transformed()
     return not traced and type(x) in _PLAIN_TENSORS and x.is_cpu and not compat.may_be_in_dispatch_mode()
+
+
+def _sizes(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple((arg.shape, arg.dtype, arg.device) for arg in args if isinstance(arg, Tensor))
 
 
 def _contiguous(result: Any) -> Any:

@@ -46,3 +46,7 @@ def target_of(device: torch.device) -> Target:
         gpu.shared_memory_per_block_optin,
         supports_pdl=gpu.major >= 9,
     )
+
+
+class TileTooLargeError(RuntimeError):
+    """A kernel needs more shared memory or threads than the GPU has. Under `auto`, ops then fall back."""

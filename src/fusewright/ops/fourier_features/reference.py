@@ -40,4 +40,4 @@ def attach_derivatives(features: Tensor, x: Tensor, b: Tensor, scale: float) -> 
 
 
 def _split_sin_cos(features: Tensor) -> tuple[Tensor, ...]:
-    return features.unflatten(-1, (2, features.shape[-1] // 2)).unbind(-2)
+    return features.view(*features.shape[:-1], 2, features.shape[-1] // 2).unbind(-2)

@@ -102,8 +102,12 @@ class Launch:
 
     def through_triton(self, tensors: tuple[Argument, ...]) -> Any:
         """Triton's public launch, which compiles if need be. Returns the compiled kernel."""
-        with torch.cuda.device(self._device_index):
-            return self.kernel[self.grid](*tensors, **self.fixed)
+        try:
+            with torch.cuda.device(self._device_index):
+                return self.kernel[self.grid](*tensors, **self.fixed)
+        except triton.OutOfResources as error:
+            need = f"{self.kernel.fn.__name__} needs {error.required} of {error.name}"
+            raise target.TileTooLargeError(f"{need}, and this GPU has {error.limit}") from None
 
     def compile(self, tensors: tuple[Argument, ...]) -> None:
         """Compile the kernel for these tensors, without launching it.
