@@ -179,6 +179,37 @@ def test_a_mismatched_state_dict_is_rejected_and_the_state_is_kept():
 
 
 @pytest.mark.parametrize(
+    ("part", "damage", "message"),
+    [
+        ("state", {"step": None}, "step of parameter 4 must"),
+        ("state", {"step": torch.ones(2)}, "step of parameter 4 must"),
+        ("state", {"step": -1.0}, "step of parameter 4 must"),
+        ("state", {"exp_avg_sq": [0.0]}, "exp_avg_sq of parameter 4 must be a tensor"),
+        ("state", {"exp_avg": torch.empty(SHAPES[4], device="meta")}, "meta tensor"),
+        ("group", {"params": [0, 1]}, "doesn't match the size"),
+        ("top", {"skipped_steps": None}, "skipped_steps must"),
+        ("top", {}, "a hook of the user's"),
+    ],
+)
+def test_a_damaged_state_dict_changes_nothing(part, damage, message):
+    def refuse(_):
+        raise ValueError("a hook of the user's")
+
+    run(optimizer := fw.optim.AdamW(params := parameters()), params, [0])
+    loaded = copy.deepcopy(optimizer.state_dict()) | {"skipped_steps": 7}
+    run(optimizer, params, [1])
+    before, group = copy.deepcopy(optimizer.state_dict()), loaded["param_groups"][0]
+    group["lr"] = 0.1
+    {"state": loaded["state"][4], "group": group, "top": loaded}[part].update(damage)
+    optimizer.register_load_state_dict_post_hook(refuse)
+    with pytest.raises((TypeError, ValueError, NotImplementedError), match=message):
+        optimizer.load_state_dict(loaded)
+    after = optimizer.state_dict()
+    assert after.pop("param_groups") == before.pop("param_groups")
+    assert_bitwise_equal(after, before)
+
+
+@pytest.mark.parametrize(
     ("name", "value"),
     [
         ("lr", -1),

@@ -97,36 +97,40 @@ class AdamW(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also accepts `torch.optim.AdamW`'s state dict. If it raises, the optimizer is unchanged."""
-        state_dtypes, states = [group["state_dtype"] for group in self.param_groups], {}
+        states: dict[Tensor, dict[str, Any]] = {}
+        skipped = _scalar(state_dict.get("skipped_steps", 0))
+        _checks.integer("skipped_steps", skipped, 0, 2**63 - 1)
 
         def pre_hook(_: Any, loaded: dict[str, Any]) -> dict[str, Any]:
             """Withholds the moments from the base class, which would cast them to the parameters' dtype."""
-            for group in loaded["param_groups"]:
-                _check_group({**self.defaults, **group})
-            keys = [key for group in loaded["param_groups"] for key in group["params"]]
-            for key, (_, param) in zip(keys, self._params_with_groups(), strict=False):
-                if state := loaded["state"].get(key):
-                    states[param] = _checked_state(key, state, param)
-            return {**loaded, "state": {}}
+            groups = [{**self.defaults, **group} for group in loaded["param_groups"]]
+            for group, own in zip(groups, self.param_groups, strict=False):
+                _check_group(group)
+                group["state_dtype"] = own["state_dtype"] or group["state_dtype"]
+                for key, param in zip(group["params"], own["params"], strict=False):
+                    if state := loaded["state"].get(key):
+                        states[param] = _loaded_state(key, state, param, group["state_dtype"] or param.dtype)
+            return {**loaded, "state": {}, "param_groups": groups}
 
-        def post_hook(_: Any) -> None:
-            for group, dtype in zip(self.param_groups, state_dtypes, strict=True):
-                group["state_dtype"] = dtype or group.get("state_dtype")
-            for group, param in self._params_with_groups():
-                if param in states:
-                    dtype = group["state_dtype"] or param.dtype
-                    self.state[param] = _copy_state_like(states[param], param, dtype)
-            self._skipped.fill_(state_dict.get("skipped_steps", 0))
-
-        with (
-            self.register_load_state_dict_pre_hook(pre_hook),
-            self.register_load_state_dict_post_hook(post_hook, True),
-        ):
-            super().load_state_dict(state_dict)
+        before = self.state, self.param_groups  # the base class replaces both, and changes neither
+        try:
+            with (
+                self.register_load_state_dict_pre_hook(pre_hook),
+                self.register_load_state_dict_post_hook(lambda _: self.state.update(states), prepend=True),
+            ):
+                super().load_state_dict(state_dict)
+        except BaseException:
+            self.state, self.param_groups = before
+            raise
+        self._skipped.fill_(skipped)
 
     def __getstate__(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in ("max_grad_norm", "grad_norm", "_skipped")}
         return {**super().__getstate__(), **own}
+
+
+def _scalar(value: Any) -> Any:
+    return value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
 
 
 def _check_group(group: dict[str, Any]) -> None:
@@ -136,7 +140,7 @@ def _check_group(group: dict[str, Any]) -> None:
     if not isinstance(betas, (tuple, list)) or len(betas) != 2:
         _checks.fail("betas", "be two numbers", repr(betas), TypeError)
     for beta in betas:
-        _checks.number("each of betas", beta.item() if isinstance(beta, Tensor) else beta, 0, 1)
+        _checks.number("each of betas", _scalar(beta), 0, 1)
         if beta == 1:
             _checks.fail("each of betas", "be below 1", beta)
     _checks.number("eps", group["eps"], 0)
@@ -150,21 +154,18 @@ def _check_group(group: dict[str, Any]) -> None:
             _checks.fail(name, "be off, as it is not supported", group[name])
 
 
-def _checked_state(key: Any, state: dict[str, Any], param: Tensor) -> dict[str, Any]:
+@torch.no_grad()
+def _loaded_state(key: Any, state: dict[str, Any], param: Tensor, dtype: torch.dtype) -> dict[str, Any]:
+    """A checked copy of the state, with the device and layout of `param`."""
     if missing := [name for name in ("step", "exp_avg", "exp_avg_sq") if name not in state]:
         _checks.fail(f"the state of parameter {key}", f"have {missing[0]}", ", ".join(state))
+    _checks.number(f"step of parameter {key}", step := _scalar(state["step"]), 0)
+    copy = {"step": torch.tensor(step, dtype=torch.float32, device=param.device)}
     for name in ("exp_avg", "exp_avg_sq"):
-        if state[name].shape != param.shape:
-            _checks.fail(
-                f"{name} of parameter {key}", f"have shape {list(param.shape)}", list(state[name].shape)
-            )
-    return state
-
-
-@torch.no_grad()
-def _copy_state_like(state: dict[str, Any], param: Tensor, dtype: torch.dtype) -> dict[str, Any]:
-    """A copy of the state with the device and layout of `param`."""
-    moments = {
-        name: torch.empty_like(param, dtype=dtype).copy_(state[name]) for name in ("exp_avg", "exp_avg_sq")
-    }
-    return {"step": torch.tensor(float(state["step"]), dtype=torch.float32, device=param.device), **moments}
+        label, moment = f"{name} of parameter {key}", state[name]
+        if not isinstance(moment, Tensor):
+            _checks.fail(label, "be a tensor", type(moment).__name__, TypeError)
+        if moment.shape != param.shape:
+            _checks.fail(label, f"have shape {list(param.shape)}", list(moment.shape))
+        copy[name] = torch.empty_like(param, dtype=dtype).copy_(moment)
+    return copy
