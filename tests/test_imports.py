@@ -15,7 +15,7 @@ LAYERS = [
     "runtime",
     "ops",
     "nn optim webgpu",
-    "testing llm hf",
+    "testing llm hf graphs",
     "__init__",
     "server",
     "bench",

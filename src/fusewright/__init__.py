@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fusewright import nn, optim, testing, webgpu
+    from fusewright.graphs import capture
     from fusewright.hf import PatchReport, patch, unpatch
     from fusewright.llm import LLM, Chat, Completion, Stream, load
     from fusewright.nn import expand_streams, reduce_streams
@@ -52,6 +53,7 @@ __all__ = [
     "add_rms_norm",
     "attention",
     "backend",
+    "capture",
     "cross_entropy",
     "dequantize",
     "expand_streams",
@@ -91,6 +93,7 @@ __all__ = [
 _SUBMODULES = ("nn", "ops", "optim", "runtime", "testing", "webgpu")
 _HOMES = {  # the other public names are ops
     "backend": "runtime.backend",
+    "capture": "graphs",
     **dict.fromkeys(("expand_streams", "reduce_streams"), "nn"),
     **dict.fromkeys(("PatchReport", "patch", "unpatch"), "hf"),
     **dict.fromkeys(("LLM", "Chat", "Completion", "Stream", "load"), "llm"),

@@ -45,6 +45,10 @@ empty_strided_cuda: Callable[..., Tensor] = _private(
 set_deterministic: Callable[..., None] = _private(
     "torch:_C._set_deterministic_algorithms", torch.use_deterministic_algorithms
 )
+# `(destinations, sources)`, in one launch. A small step would spend as long on a launch for each gradient.
+foreach_copy: Callable[..., Any] = _private(
+    "torch:_foreach_copy_", lambda *lists: [to.copy_(source) for to, source in zip(*lists, strict=True)]
+)
 
 
 # Autocast, tracing and function transforms

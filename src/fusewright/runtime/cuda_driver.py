@@ -70,6 +70,16 @@ def capture(launch_all: Callable[[], None]) -> Callable[[], None]:
     return replay
 
 
+def restart_capture() -> None:
+    """Discard the current stream's capture, which may have failed or ended, and begin an empty one."""
+    if torch.version.hip:
+        return
+    stream, graph = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream), ctypes.c_void_p()
+    if _driver().cuStreamEndCapture(stream, ctypes.byref(graph)) == 0:
+        _driver().cuGraphDestroy(graph)
+    _call("cuStreamBeginCapture_v2", stream, _CAPTURE_RELAXED)
+
+
 def _capture_in_pytorch(launch_all: Callable[[], None]) -> Callable[[], None]:
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin(capture_error_mode="relaxed")
