@@ -54,14 +54,17 @@ def main() -> None:
 
     print(fw.patch(model))
     optimizer = fw.optim.AdamW(model.parameters(), lr=1e-4, max_grad_norm=1.0)
-    batch = {name: tensor.to(device) for name, tensor in batch_of_facts(tokenizer).items()}
-    losses = []
-    for _ in track(range(max(args.steps, 1)), description="training", transient=True):
+
+    @fw.capture
+    def step(batch: dict[str, Tensor]) -> Tensor:
         loss = model(**batch, use_cache=False).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        losses.append(loss.detach())
+        return loss.detach()
+
+    batch = {name: tensor.to(device) for name, tensor in batch_of_facts(tokenizer).items()}
+    losses = [step(batch) for _ in track(range(max(args.steps, 1)), description="training", transient=True)]
     print(f"loss: {losses[0]:.3f} at first, {losses[-1]:.3f} at last")
     if args.save:
         model.save_pretrained(args.save)

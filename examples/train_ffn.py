@@ -48,14 +48,18 @@ class Transformer(nn.Module):
 
 
 def train(name: str, model: nn.Module, batches: Tensor) -> Tensor:
-    optimizer, losses = torch.optim.AdamW(model.parameters(), lr=5e-4), []
-    start = time.perf_counter()
-    for tokens in track(batches, description=name, transient=True):
+    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-4, fused=True, capturable=batches.is_cuda)
+
+    @fw.capture
+    def step(tokens: Tensor) -> Tensor:
         loss = F.cross_entropy(model(tokens).flatten(0, 1), tokens.flip(1).flatten())
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        losses.append(loss.detach())
+        return loss.detach()
+
+    start = time.perf_counter()
+    losses = [step(tokens) for tokens in track(batches, description=name, transient=True)]
     curve = torch.stack(losses).cpu()
     print(f"{name}: {time.perf_counter() - start:.1f} s, start-up included")
     return curve

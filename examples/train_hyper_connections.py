@@ -64,14 +64,20 @@ class Model(nn.Module):
 
 def train(name: str, model: nn.Module, batches: Tensor) -> tuple[list[float], float]:
     """The loss of each step, and the median step time in seconds."""
-    optimizer, losses, times = torch.optim.AdamW(model.parameters(), lr=3e-4, fused=True), [], []
-    for tokens in track(batches, description=name, transient=True):
-        start = time.perf_counter()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, fused=True, capturable=batches.is_cuda)
+
+    @fw.capture
+    def step(tokens: Tensor) -> Tensor:
         loss = F.cross_entropy(model(tokens).flatten(0, 1), tokens.flip(1).flatten())
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        losses.append(loss.item())
+        return loss.detach()
+
+    losses, times = [], []
+    for tokens in track(batches, description=name, transient=True):
+        start = time.perf_counter()
+        losses.append(step(tokens).item())
         times.append(time.perf_counter() - start)
     return losses, statistics.median(times)
 
