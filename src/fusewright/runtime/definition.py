@@ -31,6 +31,8 @@ class OpDefinition:
             `backward` then gets the gradient that later ops give that tensor, to add in the same kernel.
         backward_uses_result: whether `backward` also gets the last output, last, and is differentiable.
         is_supported: whether the kernel can take these arguments.
+        limits: what `is_supported` asks, in words, for the `triton` backend's refusal. Only an op whose
+            `decomposition` is other kernels may do without.
         is_profitable: whether `auto` should let it.
         decomposition: the op in terms of other ops, for when the kernel is unsupported or unprofitable.
             Without it the reference runs.
@@ -51,6 +53,7 @@ class OpDefinition:
     returns_input: bool = False
     backward_uses_result: bool = False
     is_supported: Function = lambda *args: True
+    limits: str = ""
     is_profitable: Function = lambda *args: True
     decomposition: Function | None = None
     cpu_impl: Function = lambda *args: None

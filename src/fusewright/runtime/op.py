@@ -121,6 +121,8 @@ class Op(OpDefinition):
             auto and (_sizes(args) in self._too_large or not self.is_profitable(*args))
         ):
             run = self.decomposition or self.reference
+            if not auto and run is self.reference:
+                raise ValueError(f"{self.name}: the triton backend takes {self.limits}. Use the auto backend")
             return run, run
         module, _, function = (self.plan or f"{self.name}.kernels:plan").partition(":")
         run = getattr(importlib.import_module(f"fusewright.ops.{module}"), function)(*args)

@@ -50,5 +50,6 @@ _op = Op(
     meta_impl=lambda x, *others: x.new_empty(x.shape),
     backward=gradients.through_reference,
     is_supported=_is_supported,
+    limits=f"up to {MAX_EXPERTS} experts, which are not empty, and a top_k up to {MAX_TOP_K}",
     is_profitable=lambda *args: not gradients.requires_grad(*args),
 )
