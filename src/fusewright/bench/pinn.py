@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusewright.bench import pinn_hessian
 from fusewright.bench.harness import Benchmark, fresh_compiler, verify, with_backward
 from fusewright.bench.results import Job, Result
 from fusewright.nn import FourierMLP
@@ -32,7 +33,7 @@ def jobs(_: torch.dtype, device: torch.device, baselines: bool) -> list[Job]:
     return [
         Job(f"pinn, {points} points", partial(_time, points, step, device, baselines))
         for points, step in cases
-    ]
+    ] + pinn_hessian.jobs(device, baselines)
 
 
 def _residual(u: Tensor, d2u: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
 """`torch.nn` modules built on the ops."""
 
+from fusewright.nn.derivatives import Derivatives
 from fusewright.nn.ffn import FusedFFN
-from fusewright.nn.fourier import Derivatives, FourierFeatures, FourierMLP
+from fusewright.nn.fourier import FourierFeatures, FourierMLP
 from fusewright.nn.hyper_connections import HyperConnection, StreamMix, expand_streams, reduce_streams
 from fusewright.nn.training import CrossEntropyLoss, LinearCrossEntropyLoss, RMSNorm
 

@@ -1,4 +1,4 @@
-"""u, ∂u/∂xᵢ and ∂²u/∂xᵢ² of the whole network in one launch, by the recurrence in `reference.py`.
+"""u and its first and second derivatives, in one launch, by `reference.py`'s recurrence.
 
 No activation goes through global memory. Everything has float32 accuracy until the stores.
 """
@@ -9,24 +9,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusewright.ops.fourier_derivatives.jets import (
-    Config,
-    Tiling,
-    activate,
-    first_layer,
-    hidden_layer,
-    load_hidden_vector,
-)
+from fusewright.ops.fourier_derivatives.jets import activate, first_layer, hidden_layer, load_hidden_vector
 from fusewright.ops.fourier_derivatives.reference import Layers
+from fusewright.ops.fourier_derivatives.tiling import Config, ProblemShape, Tiling, jet_axes
 from fusewright.runtime.allocation import allocator
 from fusewright.runtime.language import Constants, Pointer, Scalar, block_indices
 from fusewright.runtime.op import Function
 
 
-def forward_config(hidden_size: int, rows_per_sm: float) -> Config:
-    if hidden_size > 64:
-        return Config(16 if rows_per_sm <= 32 else 32, 32, 8)
-    return Config(16, 64, 4) if rows_per_sm <= 64 else Config(64, 32, 4)
+def forward_config(shape: ProblemShape, jets_per_sm: float) -> Config:
+    if shape.padded_hidden > 64:
+        return Config(16 if jets_per_sm <= 32 or shape.num_pairs else 32, 32, 8)
+    return Config(16, 64, 4) if jets_per_sm <= 64 or shape.num_pairs else Config(64, 32, 4)
 
 
 @triton.jit(do_not_specialize=["num_points"])
@@ -35,36 +29,43 @@ def fourier_derivatives_kernel(
     SHAPE: Constants, CFG: Constants,
 ) -> None:  # fmt: skip
     first_weight, first_bias, hidden_weight, hidden_bias, last_weight, last_bias = layers
-    axis = tl.program_id(0) % SHAPE.in_features
-    offs_m = block_indices(tl.program_id(0) // SHAPE.in_features, CFG.block_m)
+    K: tl.constexpr = SHAPE.in_features
+    index = tl.program_id(0) % SHAPE.num_jets
+    i, j = jet_axes(index, SHAPE)
+    offs_m = block_indices(tl.program_id(0) // SHAPE.num_jets, CFG.block_m)
+    mask_m = offs_m < num_points
     jet = first_layer(
-        x, b, first_weight, first_bias, None, offs_m[:, None], offs_m[:, None] < num_points, axis, SHAPE, CFG
+        x, b, first_weight, first_bias, None, offs_m[:, None], mask_m[:, None], (i, j), SHAPE, CFG
     )
     for layer in range(SHAPE.depth - 1):
         jet = hidden_layer(jet, hidden_weight, hidden_bias, None, layer, SHAPE, CFG)
     jet, _ = activate(jet, SHAPE)
-    act, d1, d2 = jet
 
     for n in range(SHAPE.out_features):  # too few for an MMA
         weight = load_hidden_vector(last_weight + n * SHAPE.hidden_size, SHAPE)
         offsets = offs_m * SHAPE.out_features + n
-        value = tl.sum(weight * act, 1) + tl.load(last_bias + n)
-        tl.store(u + offsets, value, mask=(offs_m < num_points) & (axis == 0))
-        tl.store(du + offsets * SHAPE.in_features + axis, tl.sum(weight * d1, 1), mask=offs_m < num_points)
-        tl.store(d2u + offsets * SHAPE.in_features + axis, tl.sum(weight * d2, 1), mask=offs_m < num_points)
+        tl.store(u + offsets, tl.sum(weight * jet[0], 1) + tl.load(last_bias + n), mask=mask_m & (index == 0))
+        row_i, row_j, mask_i = offsets * K + i, offsets * K + j, mask_m & (index < K)
+        tl.store(du + row_i, tl.sum(weight * jet[1], 1), mask=mask_i)
+        tl.store(d2u + (row_i * K + i if SHAPE.num_pairs else row_i), tl.sum(weight * jet[2], 1), mask=mask_i)
+        if SHAPE.num_pairs:
+            mixed, mask_ij = tl.sum(weight * jet[4], 1), mask_m & (index < SHAPE.num_pairs)
+            tl.store(d2u + row_i * K + j, mixed, mask=mask_ij)
+            tl.store(d2u + row_j * K + i, mixed, mask=mask_ij)
 
 
-def plan(x: Tensor, b: Tensor, *layers_and_activation: Any) -> Function:
-    *layers, activation = layers_and_activation
-    tiling = Tiling(forward_config, x, b, Layers(*layers), activation)
+def plan(x: Tensor, b: Tensor, *layers_and_options: Any) -> Function:
+    *layers, activation, hessian = layers_and_options
+    tiling = Tiling(forward_config, x, b, Layers(*layers), activation, hessian)
     launch = tiling.launch(fourier_derivatives_kernel, tiling.num_work_items)
     u_shape = (*x.shape[:-1], tiling.shape.out_features)
-    new_u = allocator(u_shape, x.dtype, x.device)
-    new_derivative = allocator((*u_shape, tiling.shape.in_features), x.dtype, x.device)
+    du_shape = (*u_shape, x.shape[-1])
+    d2u_shape = (*du_shape, x.shape[-1]) if hessian else du_shape
+    new_u, new_du, new_d2u = (allocator(shape, x.dtype, x.device) for shape in (u_shape, du_shape, d2u_shape))
 
-    def run(x: Tensor, b: Tensor, *layers_and_activation: Any) -> tuple[Tensor, ...]:
-        layers = tuple([tensor.contiguous() for tensor in layers_and_activation[:-1]])
-        u, du, d2u = new_u(), new_derivative(), new_derivative()
+    def run(x: Tensor, b: Tensor, *layers_and_options: Any) -> tuple[Tensor, ...]:
+        layers = tuple([tensor.contiguous() for tensor in layers_and_options[:-2]])
+        u, du, d2u = new_u(), new_du(), new_d2u()
         launch(x.contiguous(), b.contiguous(), layers, u, du, d2u)
         return u, du, d2u
 

@@ -1,9 +1,9 @@
-"""Taylor-mode differentiation. Through a layer z = h Aᵀ + bias and an activation s, for each input axis:
+"""Taylor-mode differentiation. Through a layer z = h Aᵀ + bias and an activation s, for input axes i and j:
 
-    h' = s(z)          J' = s′·(J Aᵀ)          K' = s′·(K Aᵀ) + s″·(J Aᵀ)²
+    h' = s(z)          Jᵢ' = s′·(Jᵢ Aᵀ)          Kᵢⱼ' = s′·(Kᵢⱼ Aᵀ) + s″·(Jᵢ Aᵀ)·(Jⱼ Aᵀ)
 
-The jet (h, J, K) is `(value, d1, d2)` in the code. h is `[..., 1, hidden_size]`, and J and K are
-`[..., in_features, hidden_size]`.
+The jet (h, J, K) is `(value, d1, d2)` in the code, each `[..., rows, hidden_size]`. h has one row, and J one
+per axis. K has one per axis, with j = i, or for the Hessian one per pair.
 """
 
 import math
@@ -18,6 +18,8 @@ from fusewright.ops.common.linear import as_matrix
 from fusewright.ops.fourier_features import fourier_features
 from fusewright.runtime.layout import cast_grads_or_empty, upcast_all, without_autocast
 
+Jet = tuple[Tensor, Tensor, Tensor]
+
 
 class Layers(NamedTuple):
     """The MLP's parameters, in the order in which the op takes them."""
@@ -30,69 +32,53 @@ class Layers(NamedTuple):
     last_bias: Tensor
 
 
-def fourier_derivatives(x: Tensor, b: Tensor, *layers_and_activation: Any) -> tuple[Tensor, ...]:
-    """Also the fallback for networks too large to fuse, so it takes the features from the dispatched op."""
-    return propagate_jets(x, b, *layers_and_activation, mixed=False)
-
-
 @without_autocast
-def propagate_jets(x: Tensor, b: Tensor, *layers_and_activation: Any, mixed: bool) -> tuple[Tensor, ...]:
-    """u, du and d2u. With `mixed` partial derivatives, d2u has a column for every pair of input axes."""
-    *layers, activation = layers_and_activation
+def fourier_derivatives(x: Tensor, b: Tensor, *layers_and_options: Any) -> tuple[Tensor, ...]:
+    """Also the fallback for networks too large to fuse, so it takes the features from the dispatched op."""
+    *layers, activation, hessian = layers_and_options
     points, b, *layers = upcast_all(x, b, *layers)
-
-    def square(d1: Tensor) -> Tensor:
-        return (d1[..., None, :] * d1[..., None, :, :]).flatten(-3, -2) if mixed else d1 * d1
-
-    value, d_phase, omega = _features(points, b)
-    d1, d2 = omega * d_phase, -square(omega) * value
+    value, d1, d2 = _input_jet(points, b, hessian)
     for i, (weight, bias) in enumerate(linear_layers(layers)):
         if i:
             value, act_d1, act_d2, _ = _activate(value, activation)
-            d1, d2 = act_d1 * d1, act_d1 * d2 + act_d2 * square(d1)
-        value = F.linear(value, weight, bias)
-        d1 = F.linear(d1, weight)
-        d2 = F.linear(d2, weight)
-    return tuple(result.to(x.dtype) for result in (value[..., 0, :], d1.mT, d2.mT))
+            d1, d2 = act_d1 * d1, act_d1 * d2 + act_d2 * _square(d1, hessian)
+        value, d1, d2 = F.linear(value, weight, bias), F.linear(d1, weight), F.linear(d2, weight)
+    d2u = d2.mT.unflatten(-1, (len(b), len(b))) if hessian else d2.mT
+    return tuple(result.to(x.dtype) for result in (value[..., 0, :], d1.mT, d2u))
 
 
 @without_autocast
 def gradients(
     grad_u: Tensor, grad_du: Tensor, grad_d2u: Tensor, x: Tensor, b: Tensor, *layers_and_options: Any
 ) -> tuple[Tensor, ...]:
-    *layers, activation, needs_grad_features = layers_and_options
+    *layers, activation, hessian, needs_grad_features = layers_and_options
     inputs = (x, b, *layers)
     x, b, *layers = upcast_all(*inputs)
-    features, d_phase, omega = _features(x, b)
-    jet, saved = (features, omega * d_phase, -omega * omega * features), []
+    jet = input_jet = _input_jet(x, b, hessian)
+    saved = []
     for weight, bias in linear_layers(layers):
         value, d1, d2 = jet
         z, d1, d2 = F.linear(value, weight, bias), F.linear(d1, weight), F.linear(d2, weight)
         act, act_d1, act_d2, act_d3 = _activate(z, activation)
         saved.append((weight, jet, d1, d2, (act_d1, act_d2, act_d3)))
-        jet = (act, act_d1 * d1, act_d1 * d2 + act_d2 * d1 * d1)
+        jet = (act, act_d1 * d1, act_d1 * d2 + act_d2 * _square(d1, hessian))
 
+    grad_d2u = grad_d2u.flatten(-2) if hessian else grad_d2u
     _, grad_value, grad_d1, grad_d2 = upcast_all(x, grad_u[..., None, :], grad_du.mT, grad_d2u.mT)
     grad_weights: list[Tensor] = []
     grad_biases: list[Tensor] = []
     for i, (weight, jet, d1, d2, (act_d1, act_d2, act_d3)) in enumerate(reversed(saved)):
         if i:
-            from_derivatives = act_d2 * (d1 * grad_d1 + d2 * grad_d2) + act_d3 * d1 * d1 * grad_d2
-            grad_value = act_d1 * grad_value + from_derivatives.sum(-2, keepdim=True)
-            grad_d1, grad_d2 = act_d1 * grad_d1 + 2 * act_d2 * d1 * grad_d2, act_d1 * grad_d2
+            from_d2 = (act_d2 * d2 + act_d3 * _square(d1, hessian)) * grad_d2
+            grad_value = act_d1 * grad_value + _sum_rows(act_d2 * d1 * grad_d1) + _sum_rows(from_d2)
+            grad_d1 = act_d1 * grad_d1 + act_d2 * _square_backward(grad_d2, d1, hessian)
+            grad_d2 = act_d1 * grad_d2
         grad = as_matrix(torch.cat([grad_value, grad_d1, grad_d2], -2))
         grad_weights.insert(0, grad.T @ as_matrix(torch.cat(jet, -2)))
         grad_biases.insert(0, as_matrix(grad_value).sum(0))
         grad_value, grad_d1, grad_d2 = grad_value @ weight, grad_d1 @ weight, grad_d2 @ weight
 
-    def sum_sin_cos(grad: Tensor) -> Tensor:
-        return 2 * math.pi * grad.unflatten(-1, (2, b.shape[1])).sum(-2)
-
-    from_derivatives = (omega * (grad_d1 * features + omega * grad_d2 * d_phase)).sum(-2, keepdim=True)
-    grad_phase = sum_sin_cos(grad_value * d_phase - from_derivatives)[..., 0, :]
-    grad_omega = sum_sin_cos(grad_d1 * d_phase - 2 * omega * grad_d2 * features)
-    grad_omega = grad_omega.reshape(math.prod(x.shape[:-1]), *b.shape).sum(0)
-    grad_x, grad_b = grad_phase @ b.T, as_matrix(x).T @ as_matrix(grad_phase) + grad_omega
+    grad_x, grad_b = _input_jet_backward((grad_value, grad_d1, grad_d2), input_jet, x, b, hessian)
     params, has_hidden = Layers(*layers), len(saved) > 2
     grad_layers = Layers(
         first_weight=grad_weights[0],
@@ -105,11 +91,55 @@ def gradients(
     return cast_grads_or_empty((grad_x, grad_b, *grad_layers), inputs, [needs_grad_features] * 2 + [True] * 6)
 
 
-def _features(x: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The features, ∂features/∂phase, and omega = ∂phase/∂x."""
-    value = fourier_features(x, b)[..., None, :]
-    sin, cos = value.split(b.shape[1], -1)
-    return value, torch.cat([cos, -sin], -1), 2 * math.pi * torch.cat([b, b], -1)
+def _input_jet(x: Tensor, b: Tensor, hessian: bool) -> Jet:
+    """The jet of the features, or without frequencies that of `x` itself."""
+    if b.shape[1] == 0:
+        d1 = torch.eye(len(b), dtype=x.dtype, device=x.device).expand(*x.shape, len(b))
+        return x[..., None, :], d1, torch.zeros_like(_square(d1, hessian))
+    value, omega = fourier_features(x, b)[..., None, :], _omega(b)
+    return value, omega * _by_phase(value), -_square(omega, hessian) * value
+
+
+def _input_jet_backward(grad: Jet, jet: Jet, x: Tensor, b: Tensor, hessian: bool) -> tuple[Tensor, Tensor]:
+    """The gradients of x and b."""
+    grad_value, grad_d1, grad_d2 = grad
+    if b.shape[1] == 0:
+        return grad_value[..., 0, :], torch.zeros_like(b)
+
+    def sum_sin_cos(grad: Tensor) -> Tensor:
+        return 2 * math.pi * grad.unflatten(-1, (2, b.shape[1])).sum(-2)
+
+    grad_phase = sum_sin_cos((torch.cat(grad, -2) * _by_phase(torch.cat(jet, -2))).sum(-2))
+    grad_omega = grad_d1 * _by_phase(jet[0]) - jet[0] * _square_backward(grad_d2, _omega(b), hessian)
+    grad_omega = sum_sin_cos(grad_omega).reshape(math.prod(x.shape[:-1]), *b.shape).sum(0)
+    return grad_phase @ b.T, as_matrix(x).T @ as_matrix(grad_phase) + grad_omega
+
+
+def _omega(b: Tensor) -> Tensor:
+    """∂phase/∂x of each feature."""
+    return 2 * math.pi * torch.cat([b, b], -1)
+
+
+def _by_phase(features: Tensor) -> Tensor:
+    """∂features/∂phase."""
+    sin, cos = features.chunk(2, -1)
+    return torch.cat([cos, -sin], -1)
+
+
+def _square(d1: Tensor, hessian: bool) -> Tensor:
+    """Jᵢ·Jⱼ, with the rows of K."""
+    return (d1[..., None, :] * d1[..., None, :, :]).flatten(-3, -2) if hessian else d1 * d1
+
+
+def _square_backward(grad: Tensor, d1: Tensor, hessian: bool) -> Tensor:
+    if not hessian:
+        return 2 * d1 * grad
+    grad = grad.unflatten(-2, (d1.shape[-2], d1.shape[-2]))
+    return ((grad + grad.transpose(-3, -2)) * d1[..., None, :, :]).sum(-2)
+
+
+def _sum_rows(x: Tensor) -> Tensor:
+    return x.sum(-2, keepdim=True)
 
 
 def linear_layers(layers: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
@@ -124,6 +154,10 @@ def _activate(z: Tensor, activation: str) -> tuple[Tensor, ...]:
     if activation == "sin":
         sin, cos = z.sin(), z.cos()
         return sin, cos, -sin, -cos
+    if activation == "silu":
+        gate = z.sigmoid()
+        slope, skew = gate * (-z).sigmoid(), 1 - 2 * gate
+        return z * gate, gate + z * slope, slope * (2 + z * skew), slope * (3 * skew + z * (1 - 6 * slope))
     tanh = z.tanh()
     d1 = 1 - tanh * tanh
     return tanh, d1, -2 * tanh * d1, d1 * (4 - 6 * d1)

@@ -7,21 +7,30 @@ from fusewright.ops.fourier_derivatives import fourier_derivatives
 from fusewright.runtime.spec import Random, Spec, Workload
 
 
-def eager(x: Tensor, b: Tensor, *layers: Tensor) -> tuple[Tensor, ...]:
-    """The recurrence as fast eager PyTorch: plain float32 phases, and one GEMM per layer."""
+def eager(x: Tensor, b: Tensor, *layers: Tensor, hessian: bool = False) -> tuple[Tensor, ...]:
+    """The recurrence as fast eager PyTorch: plain float32 phases, one GEMM per layer, and no pair twice."""
     first_weight, first_bias, hidden_weight, hidden_bias, last_weight, last_bias = layers
-    omega, in_features = 2 * math.pi * b, len(b)
+    omega, axes = 2 * math.pi * b, range(len(b))
+    pairs = [(i, j) for i in axes for j in axes[i:]]
+
+    def square(d1: Tensor) -> Tensor:
+        return torch.stack([d1[i] * d1[j] for i, j in pairs]) if hessian else d1 * d1
+
     phases = (x[..., None] * omega).sum(-2)
     sin, cos, omega = phases.sin(), phases.cos(), torch.cat([omega, omega], -1)[:, None]
     h = torch.cat([sin, cos], -1)[None]
-    d1, d2 = omega * torch.cat([cos, -sin], -1), -omega * omega * h
+    d1, d2 = omega * torch.cat([cos, -sin], -1), -square(omega) * h
     for weight, bias in [(first_weight, first_bias), *zip(hidden_weight, hidden_bias, strict=True)]:
-        z, d1, d2 = (torch.cat([h, d1, d2]) @ weight.T).split([1, in_features, in_features])
+        z, d1, d2 = (torch.cat([h, d1, d2]) @ weight.T).split([1, len(d1), len(d2)])
         h = (z + bias).tanh()
         act_d1 = 1 - h * h
-        d1, d2 = act_d1 * d1, act_d1 * d2 - 2 * h * act_d1 * d1 * d1
+        d1, d2 = act_d1 * d1, act_d1 * d2 - 2 * h * act_d1 * square(d1)
     u = h[0] @ last_weight.T + last_bias
-    return u, (d1 @ last_weight.T).permute(1, 2, 0), (d2 @ last_weight.T).permute(1, 2, 0)
+    du, d2u = (d1 @ last_weight.T).permute(1, 2, 0), (d2 @ last_weight.T).permute(1, 2, 0)
+    if hessian:
+        entries = [d2u[..., pairs.index((min(i, j), max(i, j)))] for i in axes for j in axes]
+        d2u = torch.stack(entries, -1).unflatten(-1, (len(b), len(b)))
+    return u, du, d2u
 
 
 def inputs(
