@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 import torch
 from support import DEVICE, DTYPES, GPU, ROOT, kernels, python
@@ -68,6 +70,51 @@ def test_stream_mix_takes_four_launches_and_learns_all_three_matrices():
     assert not GPU or work == ["_softmax.default"] * 2  # the interpreter copies its arguments
     assert [bool(p.grad.abs().min() > 0) for p in module.parameters()] == [True] * 3
     torch.testing.assert_close([m.sum(0).cpu() for m in module.matrices()], [torch.ones(3)] * 3)
+
+
+@pytest.mark.parametrize("parameter_dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", ["StreamMix", "HyperConnection", "FusedFFN", "add_rms_norm"])
+def test_autocast_never_rounds_a_float32_residual_stream(name, parameter_dtype, path):
+    options = {"device": DEVICE, "dtype": parameter_dtype}
+    x = torch.randn(5, 2, 8, device=DEVICE, requires_grad=True)
+    mix, ffn = fw.nn.StreamMix(2, iters=3, **options), fw.nn.FusedFFN(8, 16, **options)
+    nn.init.zeros_(ffn.fc2.weight)
+    connection = fw.nn.HyperConnection(lambda t: t.to(update_dtype) * 0, 8, 2, iters=3, **options)
+    layer = {  # each with a branch that adds zeros, so that only the stream's own precision shows
+        "StreamMix": lambda: mix(x, torch.zeros_like(x, dtype=update_dtype)),
+        "HyperConnection": lambda: connection(x),
+        "FusedFFN": lambda: ffn(x),
+        "add_rms_norm": lambda: fw.add_rms_norm(torch.zeros_like(x, dtype=update_dtype), x)[1],
+    }[name]
+    update_dtype = torch.bfloat16
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        got = layer()
+    got_grad = torch.autograd.grad(got, x, x.detach())
+
+    h_res, update_dtype = mix.matrices()[0].float(), torch.float32
+    connection.float()
+    want = {"StreamMix": h_res.T @ x, "HyperConnection": connection(x)}.get(name, x * 1)
+    torch.testing.assert_close((got, got_grad), (want, torch.autograd.grad(want, x, x.detach())))
+
+
+@pytest.mark.parametrize(
+    ("branch", "message"),
+    [
+        (lambda: fw.nn.FusedFFN(8, 16), "branch, a FusedFFN, .* added twice. .* residual=False"),
+        (lambda: nn.Sequential(nn.RMSNorm(8), fw.nn.FusedFFN(8, 16)), r"branch\.1, a FusedFFN"),
+        (lambda: nn.TransformerEncoderLayer(8, 2, 16), "a TransformerEncoderLayer, .* added twice"),
+    ],
+)
+def test_a_branch_with_its_own_residual_gets_a_warning(branch, message):
+    with pytest.warns(UserWarning, match=message) as caught:
+        fw.nn.HyperConnection(branch(), 8)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_a_branch_without_a_residual_gets_no_warning():
+    with warnings.catch_warnings(action="error"):
+        fw.nn.HyperConnection(fw.nn.FusedFFN(8, 16, residual=False), 8)
+        fw.nn.HyperConnection(torch.tanh, 8)
 
 
 def test_a_branch_may_take_and_return_more(path):

@@ -116,17 +116,17 @@ def test_second_derivatives(name, form):
 @FORMS
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
 def test_autocast(name, form, dtype):
-    """The static form is a matmul, which autocast downcasts. A residual stream stays float32."""
+    """A residual stream stays float32, though the branch returns 16 bits."""
 
     def under_autocast(*args):
         with torch.autocast(DEVICE.type, dtype=dtype):
             if form is static_form:
-                return static_form(*args)
+                return static_form(args[0], args[1].to(dtype), *args[2:])
             post, comb, collapsed, streams = fw.mhc_pre(*args, iters=3)
             return fw.mhc_post(streams, collapsed @ args[1][:8, :8], post, comb)
 
     args = inputs(name, 5, 2, 8)
-    assert under_autocast(*args).dtype == (dtype if form is static_form else torch.float32)
+    assert under_autocast(*args).dtype == torch.float32
     assert_right(under_autocast, *args)
 
 
@@ -225,6 +225,7 @@ def test_checkpointing(reentrant, monkeypatch):
         ("sinkhorn", 0, lambda t: t.new_ones(17, 17), "logits must .* n from 1 to 16"),
         ("stream_mix", 0, lambda t: t.new_ones(2, 17, 8), "x must .* n from 1 to 16"),
         ("stream_mix", 1, lambda t: t[:1], r"transformed must have shape \[2, 3, 8\]"),
+        ("stream_mix", 1, lambda t: t.half(), "transformed must have the input's dtype"),
         ("stream_mix", 3, lambda t: t[:2], r"h_pre must have shape \[3, 3\], got \[2, 3\]"),
         ("mhc_pre", 1, lambda t: t.T, r"fn must have shape \[15, 24\]"),
         ("mhc_pre", 2, lambda t: t.half(), "scale must have the input's dtype"),

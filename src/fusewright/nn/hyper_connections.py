@@ -1,11 +1,13 @@
 """Hyper-connections: a residual stream widened into several (mHC, arXiv 2512.24880)."""
 
 import math
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fusewright.nn.ffn import FusedFFN
 from fusewright.ops.common.stream_checks import MAX_STREAMS, check_streams
 from fusewright.ops.mhc_post import mhc_post
 from fusewright.ops.mhc_pre import mhc_pre
@@ -102,6 +104,7 @@ class HyperConnection(nn.Module):
         checks.integer("streams", streams, 1, MAX_STREAMS)
         check_iters_and_eps(checks, iters, eps)
         checks.number("norm_eps", norm_eps, 0)
+        _warn_of_a_second_residual(branch)
         self.branch, self.dim, self.streams = branch, dim, streams
         self.iters, self.eps, self.norm_eps = iters, eps, norm_eps
         num_logits = streams * (streams + 2)
@@ -136,6 +139,22 @@ class HyperConnection(nn.Module):
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}, streams={self.streams}, iters={self.iters}"
+
+
+def _warn_of_a_second_residual(branch: object) -> None:
+    for name, module in branch.named_modules(prefix="branch") if isinstance(branch, nn.Module) else ():
+        if isinstance(module, FusedFFN) and module.residual:
+            remedy = "Build it with residual=False."
+        elif isinstance(module, (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)):
+            remedy = "Wrap its attention and its feed-forward part one by one."
+        else:
+            continue
+        warnings.warn(
+            f"HyperConnection: {name}, a {type(module).__name__}, adds its own input, so the residual is"
+            f" added twice. {remedy}",
+            stacklevel=3,
+        )
+        return
 
 
 def _diagonal_logit(n: int) -> float:

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
-from fusewright.ops.common.stream_checks import check_streams
+from fusewright.ops.common.stream_checks import check_streams, promote_streams
 from fusewright.ops.mhc_post import reference
 from fusewright.ops.mhc_post.deferred import DeferredMix, can_defer
+from fusewright.ops.rms_norm import upcast_if_mixed
 from fusewright.runtime.autocast import is_autocasting
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.gradients import mask_grads
@@ -22,11 +22,9 @@ def mhc_post(x: Tensor, y: Tensor, post: Tensor, comb: Tensor) -> Tensor:
     `x[..., n, hidden_size]` are the streams, ideally as `mhc_pre` returned them, and `y[..., hidden_size]` is
     the branch's output. `post[..., n]` and `comb[..., n, n]` may be float32 with 16-bit streams.
     """
-    if isinstance(x, Tensor) and isinstance(y, Tensor) and x.dtype != y.dtype:
-        if not is_autocasting():
-            _checks.float_tensor("x", x)
-            _checks.fail("y", f"have the input's dtype, {x.dtype}", y.dtype, TypeError)
-        x = x.to(torch.promote_types(x.dtype, y.dtype))  # autocast type-promotes additions
+    x = promote_streams(_checks, x, "y", y)
+    if is_autocasting():
+        post, comb = upcast_if_mixed(post, x), upcast_if_mixed(comb, x)
     return _op(x, y, post, comb)
 
 

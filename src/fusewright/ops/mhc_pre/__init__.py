@@ -8,7 +8,9 @@ from torch import Tensor
 from fusewright.ops.common.stream_checks import check_streams
 from fusewright.ops.mhc_post.deferred import unpack_deferred
 from fusewright.ops.mhc_pre import reference
+from fusewright.ops.rms_norm import upcast_if_mixed
 from fusewright.ops.sinkhorn import check_iters_and_eps
+from fusewright.runtime.autocast import is_autocasting
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.gradients import mask_grads
 from fusewright.runtime.op import Op
@@ -37,6 +39,8 @@ def mhc_pre(
     `post` and `comb` are at least float32. `streams` is `x` passed through: pass it to `mhc_post`,
     and the streams' gradient is written once instead of being accumulated from two tensors.
     """
+    if is_autocasting():
+        fn, scale, base = (upcast_if_mixed(parameter, x) for parameter in (fn, scale, base))
     post, comb, collapsed, _, *streams = _op(x, fn, scale, base, iters, eps, norm_eps)
     return post, comb, collapsed, streams[0] if streams else x
 

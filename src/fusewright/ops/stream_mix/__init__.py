@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from fusewright.ops.common.stream_checks import check_streams
+from fusewright.ops.common.stream_checks import check_streams, promote_streams
+from fusewright.ops.rms_norm import upcast_if_mixed
 from fusewright.ops.stream_mix import reference
-from fusewright.runtime.autocast import autocast_like_linear, is_autocasting
+from fusewright.runtime.autocast import is_autocasting
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.gradients import mask_grads
 from fusewright.runtime.op import Op
@@ -19,16 +20,18 @@ def stream_mix(x: Tensor, transformed: Tensor, h_res: Tensor, h_pre: Tensor, h_p
 
         out[m] = Σ_i h_res[i, m]·x[i] + Σ_j h_post[j, m]·Σ_i h_pre[i, j]·transformed[i]
 
-    The matrices may be float32 with 16-bit streams.
+    The matrices may be float32 with 16-bit streams. Under autocast the result has the dtype of
+    `x + transformed`, so a float32 residual stream is never rounded.
     """
+    x = promote_streams(_checks, x, "transformed", transformed)
     if is_autocasting():
-        x, transformed = autocast_like_linear(x, transformed)
+        h_res, h_pre, h_post = (upcast_if_mixed(matrix, x) for matrix in (h_res, h_pre, h_post))
     return _op(x, transformed, h_res, h_pre, h_post)
 
 
 def _check(x: Tensor, transformed: Tensor, *matrices: Tensor) -> None:
     n = check_streams(_checks, "x", x)
-    _checks.matching("transformed", transformed, x, tuple(x.shape))
+    _checks.matching("transformed", transformed, x, tuple(x.shape), any_float=True)
     for name, matrix in zip(("h_res", "h_pre", "h_post"), matrices, strict=True):
         _checks.matching(name, matrix, x, (n, n), or_float32=True)
 

@@ -135,7 +135,7 @@ def plan_backward(
     launch = tiling.launch(
         stream_mix_backward_kernel, num_programs, num_tokens=tiling.num_tokens, num_tiles=tiling.num_tiles
     )
-    new_grad = allocator(x.shape, x.dtype, x.device)
+    new_grad_x, new_grad_transformed = (allocator(x.shape, t.dtype, x.device) for t in (x, transformed))
     new_partials, reduce = split_reducer(
         num_programs, [(h.shape, h.dtype) for h in (h_res, h_pre, h_post)], x.device
     )
@@ -144,8 +144,8 @@ def plan_backward(
         grad: Tensor, x: Tensor, transformed: Tensor, h_res: Tensor, h_pre: Tensor, h_post: Tensor, *_: bool
     ) -> tuple[Tensor, ...]:
         inputs = x, transformed, h_res, h_pre, h_post
-        grad_x = new_grad() if needs_grad_x else None
-        grad_transformed = new_grad() if needs_grad_transformed else None
+        grad_x = new_grad_x() if needs_grad_x else None
+        grad_transformed = new_grad_transformed() if needs_grad_transformed else None
         partials = new_partials() if needs_grad_matrices else None
         launch(grad.contiguous(), *[t.contiguous() for t in inputs], grad_x, grad_transformed, partials)
         grad_matrices = (None,) * 3 if partials is None else reduce(partials)
