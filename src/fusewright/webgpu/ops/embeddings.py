@@ -38,13 +38,16 @@ def embedding_backward(self: Core, grad_out: Tensor, input: Tensor, weight: Tens
     return grad_weight
 
 
-def look_up(self: Core, ids: Tensor, weight: Tensor, out: Tensor, scale: float = 1.0) -> None:
-    """Fill `out` with the rows of `weight` at `ids`, dequantised. No checks."""
+def look_up(
+    self: Core, ids: Tensor | None, weight: Tensor, out: Tensor, first_row: int = 0, scale: float = 1.0
+) -> None:
+    """Fill `out` with the rows of `weight` at `ids`, or else from `first_row` on, dequantised. No checks."""
     (rows, width), chunk, num_tokens = weight.shape, weight_chunk_size([weight]), math.prod(out.shape[:-1])
     for part_start, part in weight.pieces():
         uniforms = {
             "num_tokens": num_tokens,
             "rows": rows,
+            "first_row": first_row,
             "part_start": part_start,
             "part_end": part_start + part.shape[0],
             "scale": float(scale),

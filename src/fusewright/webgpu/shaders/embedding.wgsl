@@ -1,4 +1,5 @@
 // out[token] = w[ids[token]] · scale, for the ids that lie in this part of the matrix. A thread copies one chunk.
+// Without ids, it copies a run of rows.
 #from "common/tensors.wgsl" import bind with context
 #from "common/weights.wgsl" import weights with context
 {{ weights("w") }}
@@ -11,7 +12,7 @@ fn run(group: i32, tid: i32) {
     w_prepare();
     let token = (group * THREADS + tid) / CHUNKS;
     let c = (group * THREADS + tid) % CHUNKS;
-    let id = ids_load(token);
+    let id = {{ "ids_load(token)" if "ids" in tensors else "p.first_row + token" }};
     let valid = id >= 0 && id < p.rows;
     if token >= p.num_tokens || (valid && (id < p.part_start || id >= p.part_end)) {
         return;
