@@ -1,13 +1,12 @@
 """Train a small decoder on the WebGPU engine alone, beside the same model in PyTorch.
 
-The engine has no autograd. Each layer returns its output and its backward function, and
-a whole step (two micro-batches, clipping, AdamW) is recorded once as a plan.
+A whole step (forward on a tape, backward, clipping, AdamW) is recorded once as a plan.
 
     python examples/train_webgpu.py --steps 200
 """
 
 import argparse
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,10 +14,9 @@ import torch
 import torch.nn.functional as F
 
 import fusewright as fw
-from fusewright.webgpu import ComputeEngine, Tensor
+from fusewright.webgpu import ComputeEngine, Plan, Tensor
 
-MICRO_BATCHES, LEARNING_RATE, MAX_NORM = 2, 1e-2, 1.0
-Backward = Callable[[Tensor], Tensor]
+LEARNING_RATE, MAX_NORM = 1e-2, 1.0
 
 
 @dataclass(frozen=True)
@@ -27,7 +25,7 @@ class Config:
     num_heads: int = 4
     num_layers: int = 2
     seqlen: int = 64
-    batch_size: int = 4
+    batch_size: int = 8
 
 
 def initial_weights(config: Config) -> dict[str, torch.Tensor]:
@@ -53,94 +51,39 @@ def cos_sin(config: Config) -> list[torch.Tensor]:
     return [angles.cos(), angles.sin()]
 
 
-class Decoder:
-    def __init__(self, engine: ComputeEngine, config: Config) -> None:
-        self.engine, self.config = engine, config
-        self.cos_sin = [engine.tensor(table) for table in cos_sin(config)]
-        self.weights = {name: engine.tensor(weight) for name, weight in initial_weights(config).items()}
-        self.grads, self.exp_avgs, self.exp_avg_sqs = (
-            {name: engine.zeros(weight.shape) for name, weight in self.weights.items()} for _ in range(3)
+def webgpu_loss(
+    engine: ComputeEngine, w: dict[str, Tensor], config: Config, ids: Tensor, labels: Tensor
+) -> Tensor:
+    tables = [engine.tensor(table) for table in cos_sin(config)]
+    x = engine.embedding(ids, w["embedding"])
+    for i in range(config.num_layers):
+        normed = engine.rms_norm(x, w[f"{i}.attention_norm"])
+        q, k, v = (
+            y.reshape(*ids.shape, config.num_heads, -1).permute(0, 2, 1, 3)
+            for y in engine.qkv_projection(normed, w[f"{i}.q"], w[f"{i}.k"], w[f"{i}.v"])
         )
-        self.steps = engine.zeros(())
+        attended = engine.attention(*engine.rope(q, k, *tables), v, causal=True).permute(0, 2, 1, 3)
+        x = engine.add(x, engine.matmul(attended.reshape(x.shape), w[f"{i}.out"], transpose_b=True))
+        hidden = engine.gate_up_swiglu(engine.rms_norm(x, w[f"{i}.mlp_norm"]), w[f"{i}.gate"], w[f"{i}.up"])
+        x = engine.add(x, engine.matmul(hidden, w[f"{i}.down"], transpose_b=True))
+    logits = engine.matmul(engine.rms_norm(x, w["norm"]), w["head"], transpose_b=True)
+    return engine.cross_entropy(logits, labels)
 
-    def layer(self, op: str, name: str, x: Tensor, **options: bool) -> tuple[Tensor, Backward]:
-        """Run an op on an input and a weight. Its backward accumulates the weight's gradient."""
 
-        def back(grad: Tensor) -> Tensor:
-            grad_x, grad_weight = getattr(self.engine, f"{op}_backward")(
-                grad, x, self.weights[name], **options
-            )
-            self.engine.grad_accumulate(self.grads[name], grad_weight)
-            return grad_x
-
-        return getattr(self.engine, op)(x, self.weights[name], **options), back
-
-    def linear(self, name: str, x: Tensor) -> tuple[Tensor, Backward]:
-        return self.layer("matmul", name, x, transpose_b=True)
-
-    def attention(self, i: int, x: Tensor) -> tuple[Tensor, Backward]:
-        engine = self.engine
-
-        def split_heads(y: Tensor) -> Tensor:
-            return y.reshape(*x.shape[:2], self.config.num_heads, -1).permute(0, 2, 1, 3)
-
-        def merge_heads(y: Tensor) -> Tensor:
-            return y.permute(0, 2, 1, 3).reshape(x.shape)
-
-        normed, back_norm = self.layer("rms_norm", f"{i}.attention_norm", x)
-        projected, backs = zip(*[self.linear(f"{i}.{name}", normed) for name in "qkv"], strict=True)
-        q, k, v = map(split_heads, projected)
-        rotated = engine.rope(q, k, *self.cos_sin)
-        attended, record = engine.attention(*rotated, v, causal=True, with_record=True)
-        out, back_out = self.linear(f"{i}.out", merge_heads(attended))
-
-        def back(grad: Tensor) -> Tensor:
-            saved = {"causal": True, "out": attended, "record": record}
-            *pair, grad_v = engine.attention_backward(split_heads(back_out(grad)), *rotated, v, **saved)
-            grads = (*engine.rope_backward(pair, q, k, *self.cos_sin), grad_v)
-            a, b, c = (
-                project_back(merge_heads(part)) for project_back, part in zip(backs, grads, strict=True)
-            )
-            return engine.add(grad, back_norm(engine.add(engine.add(a, b), c)))
-
-        return engine.add(x, out), back
-
-    def mlp(self, i: int, x: Tensor) -> tuple[Tensor, Backward]:
-        normed, back_norm = self.layer("rms_norm", f"{i}.mlp_norm", x)
-        (gate, back_gate), (up, back_up) = (self.linear(f"{i}.{name}", normed) for name in ("gate", "up"))
-        out, back_down = self.linear(f"{i}.down", self.engine.swiglu(gate, up))
-
-        def back(grad: Tensor) -> Tensor:
-            grad_gate, grad_up = self.engine.swiglu_backward(back_down(grad), gate, up)
-            return self.engine.add(grad, back_norm(self.engine.add(back_gate(grad_gate), back_up(grad_up))))
-
-        return self.engine.add(x, out), back
-
-    def accumulate(self, ids: Tensor, labels: Tensor) -> Tensor:
-        """Add one micro-batch's gradients, and return its loss."""
-        engine, tape = self.engine, []
-        x = engine.embedding(ids, self.weights["embedding"])
-        for i in range(self.config.num_layers):
-            for block in (self.attention, self.mlp):
-                x, back = block(i, x)
-                tape.append(back)
-        x, back_norm = self.layer("rms_norm", "norm", x)
-        logits, back_head = self.linear("head", x)
-        grad = engine.cross_entropy_backward(1 / MICRO_BATCHES, logits, labels)
-        for back in reversed([*tape, back_norm, back_head]):
-            grad = back(grad)
-        engine.grad_accumulate(
-            self.grads["embedding"], engine.embedding_backward(grad, ids, self.weights["embedding"])
-        )
-        return engine.cross_entropy(logits, labels)
-
-    def update(self) -> None:
-        self.engine.add(self.steps, 1, out=self.steps)
-        self.engine.clip_grad_norm(self.grads.values(), MAX_NORM)
-        for name, weight in self.weights.items():
-            grad, exp_avg, exp_avg_sq = self.grads[name], self.exp_avgs[name], self.exp_avg_sqs[name]
-            self.engine.adamw_update(weight, grad, exp_avg, exp_avg_sq, self.steps, LEARNING_RATE)
-        self.engine.grad_scale(self.grads.values(), 0)
+def record_step(engine: ComputeEngine, config: Config, ids: Tensor, labels: Tensor) -> tuple[Plan, Tensor]:
+    """A plan that trains on whatever `ids` and `labels` hold, and the tensor that gets its loss."""
+    weights = {name: engine.tensor(weight) for name, weight in initial_weights(config).items()}
+    moments = {name: (engine.zeros(w.shape), engine.zeros(w.shape)) for name, w in weights.items()}
+    count = engine.zeros(())
+    with engine.record() as step:
+        with engine.tape(weights) as tape:
+            loss = webgpu_loss(engine, weights, config, ids, labels)
+        grads = tape.backward(loss)
+        engine.clip_grad_norm(grads.values(), MAX_NORM)
+        engine.add(count, 1, out=count)
+        for name, weight in weights.items():
+            engine.adamw_update(weight, grads[name], *moments[name], count, LEARNING_RATE)
+    return step, loss
 
 
 def pytorch_loss(w: dict[str, torch.Tensor], config: Config, text: torch.Tensor) -> torch.Tensor:
@@ -164,31 +107,24 @@ def pytorch_loss(w: dict[str, torch.Tensor], config: Config, text: torch.Tensor)
 
 def train(engine: ComputeEngine, config: Config, steps: int) -> Iterator[tuple[float, float]]:
     """Each step's loss on the engine and in PyTorch. The training text is this file."""
-    model = Decoder(engine, config)
-    inputs = [
-        [engine.zeros((config.batch_size, config.seqlen), "int32") for _ in range(2)]
-        for _ in range(MICRO_BATCHES)
-    ]
-    with engine.record() as step:
-        losses = [model.accumulate(ids, labels) for ids, labels in inputs]
-        model.update()
+    ids, labels = (engine.zeros((config.batch_size, config.seqlen), "int32") for _ in range(2))
+    step, our_loss = record_step(engine, config, ids, labels)
 
     weights = {name: weight.requires_grad_() for name, weight in initial_weights(config).items()}
     optimizer = torch.optim.AdamW(weights.values(), LEARNING_RATE)
     generator = torch.Generator().manual_seed(1)
     windows = torch.tensor(list(Path(__file__).read_bytes())).unfold(0, config.seqlen + 1, 1)
     for _ in range(steps):
-        text = windows[torch.randint(len(windows), (MICRO_BATCHES * config.batch_size,), generator=generator)]
-        for (ids, labels), part in zip(inputs, text.split(config.batch_size), strict=True):
-            engine.write(ids, part[:, :-1])
-            engine.write(labels, part[:, 1:])
+        text = windows[torch.randint(len(windows), (config.batch_size,), generator=generator)]
+        engine.write(ids, text[:, :-1])
+        engine.write(labels, text[:, 1:])
         step()
 
         optimizer.zero_grad()
         (loss := pytorch_loss(weights, config, text)).backward()
         torch.nn.utils.clip_grad_norm_(weights.values(), MAX_NORM)
         optimizer.step()
-        yield sum(micro_loss.item() for micro_loss in losses) / MICRO_BATCHES, loss.item()
+        yield our_loss.item(), loss.item()
 
 
 def main() -> None:

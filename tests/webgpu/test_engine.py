@@ -1,6 +1,8 @@
 """Tensors, memory, plans, limits and errors."""
 
 import gc
+import math
+import operator
 import sys
 import threading
 
@@ -56,6 +58,35 @@ def test_copy_and_write_touch_nothing_else(engine, dtype, count, offset):
     engine.copy(engine.tensor(new), copied, offset)
     engine.write(written, new, offset)
     assert np.array_equal(copied, want) and np.array_equal(written, want)
+
+
+@pytest.mark.parametrize("scalar", [math.nan, math.inf, -math.inf, 1e39, -1e300, 3.4028235e38])
+def test_a_scalar_operand_is_rounded_to_float32_as_in_pytorch(engine, scalar):
+    x = torch.tensor([-2.0, 0, 0.5, math.inf])
+    ours = engine.tensor(x)
+    for name in ("add", "sub", "mul"):
+        method, reference = getattr(engine, name), getattr(operator, name)
+        np.testing.assert_array_equal(method(ours, scalar), reference(x, scalar))
+        np.testing.assert_array_equal(method(np.float64(scalar), ours), reference(scalar, x))
+    np.testing.assert_array_equal(engine.mul_backward(ours, ours, scalar)[0], x * scalar)
+
+
+@pytest.mark.parametrize("max_norm", [0.0, 1.0, 100.0, math.inf])
+@pytest.mark.parametrize("first", [math.nan, math.inf, -math.inf, 1e30, 3.0])
+def test_clipping_gradients_that_are_not_finite(engine, first, max_norm):
+    grads = [[first, 1.0, 2.0], [3.0]]
+    params = [torch.zeros(len(grad)) for grad in grads]
+    for param, grad in zip(params, grads, strict=True):
+        param.grad = torch.tensor(grad)
+    norm = torch.nn.utils.clip_grad_norm_(params, max_norm)
+    for zero_nonfinite in (False, True):
+        ours = [engine.tensor(grad) for grad in grads]
+        our_norm = engine.clip_grad_norm(ours, max_norm, zero_nonfinite=zero_nonfinite)
+        np.testing.assert_allclose(our_norm, norm, rtol=1e-6)
+        for got, param in zip(ours, params, strict=True):
+            np.testing.assert_allclose(
+                got, 0 if zero_nonfinite and not norm.isfinite() else param.grad, rtol=1e-6
+            )
 
 
 def test_calls_share_one_submission_and_only_a_read_waits(engine, monkeypatch):
@@ -160,6 +191,8 @@ def test_weights_past_the_binding_limit_are_split(rows):
     weight, ours, ids = engine.tensor(w), engine.tensor(x), [100, 0, 63, 64]
     assert len(weight.parts) == 2 and np.array_equal(weight, w)
     assert np.array_equal(engine.embedding(engine.tensor(ids), weight), w[ids])
+    engine.look_up(None, weight, run := engine.empty((4, 64)), 62)
+    assert np.array_equal(run, w[62:66])
     y = x @ w.T
     bias = engine.tensor(wide[0])
     np.testing.assert_allclose(
@@ -205,6 +238,15 @@ def test_a_real_embedding_under_the_default_limits(baseline):
         ("e.rms_norm(x, v)", r"weight must have shape \[3\]"),
         ("e.rms_norm(x, eps=-1)", "eps must"),
         ("e.softmax(e.zeros(()))", "at least 1 dimension"),
+        ("e.sum(x, 2)", "sum: dim must be from -2 to 1"),
+        ("e.sum(x, (1, -1))", "each dimension at most once"),
+        ("e.gelu(x, approximate='erf')", "gelu: approximate must be one of none, tanh"),
+        ("e.linear_gelu_backward(x, x, x)", r"linear_gelu_backward: grad_out must have shape \[2, 2\]"),
+        ("e.qkv_projection_backward(x, x, x, x, x)", "grad_out must be three tensors"),
+        ("e.conv1d_backward(v, x, x)", r"conv1d_backward: grad_out must have shape \[2, 3\]"),
+        ("e.mul_backward(x, x, x, output_mask=[True])", "output_mask must be 2 booleans"),
+        ("e.tape([x, ids]).__enter__()", r"tape: params\[1\] must be float32"),
+        ("e.tape([]).__enter__()", "at least one tensor"),
         ("e.top_k(x, 4)", "k must be from 0 to 3"),
         ("e.embedding(x, x)", "input must be int32"),
         ("e.cross_entropy(x, e.tensor([1]))", r"target must have shape \[2\]"),
@@ -258,7 +300,7 @@ def test_the_training_example_matches_pytorch(engine):
     sys.path.append(str(ROOT / "examples"))
     from train_webgpu import Config, train
 
-    config = Config(hidden_size=24, num_heads=2, num_layers=1, seqlen=16, batch_size=2)
+    config = Config(hidden_size=24, num_heads=2, num_layers=1, seqlen=16, batch_size=4)
     ours, theirs = np.array(list(train(engine, config, steps=25))).T
     np.testing.assert_allclose(ours, theirs, rtol=1e-4)
     assert ours[-5:].mean() < 0.8 * ours[0]

@@ -107,7 +107,7 @@ def test_scalar_operands_and_aliased_outputs(engine):
 
 def test_extreme_values(engine, random):
     x = torch.tensor([[-3e38, -1e4, -90, -45, -0.0, 1e-30, 45, 90, 1e4, 3e38, math.inf, math.nan]])
-    for name, reference in (("relu", F.relu), ("silu", F.silu)):
+    for name, reference in (("relu", F.relu), ("silu", F.silu), ("tanh", torch.tanh)):
         torch.testing.assert_close(
             torch.from_numpy(getattr(engine, name)(engine.tensor(x)).numpy()), reference(x), equal_nan=True
         )
@@ -119,6 +119,8 @@ def test_extreme_values(engine, random):
         assert_matches_reference(
             engine, "linear_gelu", x[:, 1:9].T, torch.ones(1, 1), approximate=approximate
         )
+        assert_matches_reference(engine, "gelu", x[:, 1:9], approximate=approximate)
+    assert_matches_reference(engine, "tanh", x[:, :11])
     large = torch.full((2, 4096), 32_768.0).half()  # whose sums would overflow in float16
     assert_matches_reference(engine, "rms_norm", large, gradients=0)
     assert_matches_reference(engine, "matmul", large, large.T, gradients=0)
@@ -156,7 +158,7 @@ def test_few_rows_use_gemv(each_engine, random, rows):
     )
     names = [
         name
-        for name in assert_matches_reference(each_engine, "qkv_projection", *args)
+        for name in assert_matches_reference(each_engine, "qkv_projection", *args, gradients=0)
         if name != "elementwise"
     ]
     assert names == (
@@ -166,7 +168,10 @@ def test_few_rows_use_gemv(each_engine, random, rows):
 
 def test_a_gemm_with_few_tiles_splits_k(engine, random):
     args = random(19, 768), random.weight(37, 768).half(), random(37)
-    assert assert_matches_reference(engine, "linear_gelu", *args)[-2:] == ["matmul", "reduce_split_k"]
+    assert assert_matches_reference(engine, "linear_gelu", *args, gradients=0)[-2:] == [
+        "matmul",
+        "reduce_split_k",
+    ]
 
 
 @pytest.mark.parametrize("width", [1000, 8970])  # in one step, and in several

@@ -3,6 +3,7 @@
 from fusewright.webgpu.adapters import Adapter, NoAdapterError, adapters
 from fusewright.webgpu.engine import ComputeEngine
 from fusewright.webgpu.queue import Plan
+from fusewright.webgpu.tape import Tape
 from fusewright.webgpu.tensor import Tensor
 
-__all__ = ["Adapter", "ComputeEngine", "NoAdapterError", "Plan", "Tensor", "adapters"]
+__all__ = ["Adapter", "ComputeEngine", "NoAdapterError", "Plan", "Tape", "Tensor", "adapters"]

@@ -13,12 +13,13 @@ from fusewright.webgpu.dispatch import Dispatch
 from fusewright.webgpu.limits import MAX_GRID, UNIFORM_SLOT_BYTES, Limits
 from fusewright.webgpu.queue import MAX_WORK, Plan, Queue
 from fusewright.webgpu.source import Binding, render
-from fusewright.webgpu.tensor import FLOATS, ITEM_BYTES, Shape, Tensor, coalesce_dims
+from fusewright.webgpu.tensor import FLOATS, ITEM_BYTES, Shape, Tensor, coalesce_dims, contiguous_strides
 
 MAX_DIMS = 8
 UNROLL = 32  # iterations of a GEMM's K loop
 FLOPS_PER_BYTE = 20  # of a typical GPU, to estimate how long a dispatch takes
-_NAN_BITS, _FLOAT32_MAX = 0x7FC00000, 3.4028234e38
+_NAN_BITS = 0x7FC00000
+_FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # the least that rounds to infinity, which `struct` refuses to do
 
 Tensors = Mapping[str, Tensor | None]
 
@@ -98,6 +99,11 @@ class Core:
         strided_copy(self, src, start, dims, out, 0, out.size)
         return out
 
+    def permuted(self, x: Tensor, order: Sequence[int]) -> Tensor:
+        """`Tensor.permute`, without checks."""
+        strides = contiguous_strides(x.shape)
+        return self.gather(x, tuple(x.shape[i] for i in order), [strides[i] for i in order])
+
     def run(
         self, shader: str, groups: int, reads: Tensors, writes: Tensors, numbers: Mapping[str, float], *,
         flops: float = 0, THREADS: int = 256, **constants: Any,
@@ -134,9 +140,7 @@ class Core:
                 shader, render(shader, bindings, uniform_types, constants), writable
             )
 
-        values = [
-            max(-_FLOAT32_MAX, min(v, _FLOAT32_MAX)) if isinstance(v, float) else v for v in numbers.values()
-        ]
+        values = [v * math.inf if abs(v) >= _FLOAT32_OVERFLOW else v for v in numbers.values()]
         work = flops + nbytes * FLOPS_PER_BYTE
         groups_per_dispatch, dispatches = cdiv(groups, max(math.ceil(work / MAX_WORK), 1)), []
         with self.queue.lock:
@@ -150,6 +154,9 @@ class Core:
                     Dispatch(pipeline, bind_group, (grid_x, grid_y), uniforms, work * count / groups)
                 )
             self.queue.extend(dispatches)
+            self.queue.mark_written([x.storage for x in writes.values() if x and x.storage])
+        if (observer := self.queue.thread.observer) is not None:
+            observer.observe(shader, reads, writes)
 
 
 def fail_too_large(limits: Limits, op: str, name: str, nbytes: int) -> NoReturn:

@@ -15,10 +15,11 @@ SLACK_BYTES = 64 * 2**20  # the pool may reserve this much more than twice its p
 class Storage:
     """Owns a buffer, and returns it to its pool when collected."""
 
-    __slots__ = ("buffer", "pool", "size")
+    __slots__ = ("buffer", "pool", "size", "version")
 
     def __init__(self, pool: "Pool", buffer: Any, size: int) -> None:
         self.pool, self.buffer, self.size = pool, buffer, size
+        self.version = 0  # counts the writes
 
     def __del__(self) -> None:
         self.pool.free_lists[self.size].append(self.buffer)
@@ -32,6 +33,7 @@ class Pool:
         self._buffers: set[Any] = set()
         self.reserved = 0  # bytes, allocated or free
         self._peak_allocated = 0
+        self.version = 0  # counts the writes to all its buffers at once, by the plan that owns it
 
     def allocate(self, size: int, *, exact: bool = False) -> Storage:
         """Rounds up to one of eight size classes per power of two, for reuse. Weights are `exact`."""

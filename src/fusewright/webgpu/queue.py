@@ -3,8 +3,8 @@
 import contextlib
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
 
 from fusewright.runtime.layout import cdiv
 from fusewright.webgpu.dispatch import Dispatch, Pipeline
@@ -21,6 +21,18 @@ UPLOAD_CHUNK_BYTES = 32 * 2**20  # for the same reason
 MAX_BIND_GROUPS = 8192
 
 
+class Observer(Protocol):
+    """What an open `Tape` is told about: calls of the engine's methods, and dispatches."""
+
+    def apply(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+
+    def observe(self, shader: str, reads: Mapping[str, Any], writes: Mapping[str, Any]) -> None: ...
+
+
+class _ThreadState(threading.local):
+    observer: Observer | None = None
+
+
 class Plan:
     """Recorded work, like a CUDA graph. Calling it replays that work on the same tensors, without checks."""
 
@@ -30,15 +42,21 @@ class Plan:
         # Results and temporaries come from a private pool. `kept` keeps every other tensor alive.
         self.pool = Pool(queue.device.buffer, queue.device.limits.binding_bytes, lambda: None)
         self.kept: set[Storage] = set()
+        self.written: set[Storage | Pool] = {self.pool}
         self.bind_groups: dict[tuple[Any, ...], Any] = {}
 
     def __call__(self) -> None:
         with self._queue.lock:
             if self._queue.recording is self:
                 raise RuntimeError("a plan cannot run while it is being recorded")
+            if self._queue.thread.observer is not None:
+                raise RuntimeError(
+                    "a tape cannot see into a plan: run the plan outside it, or under tape.paused()"
+                )
             if (outer := self._queue.recording) is not None:
                 outer.kept |= self.kept
             self._queue.extend(self.dispatches)
+            self._queue.mark_written(self.written)
 
     def __len__(self) -> int:
         return len(self.dispatches)
@@ -48,6 +66,7 @@ class Queue:
     def __init__(self, device: "Device") -> None:
         self.device, self.lock = device, threading.RLock()
         self.recording: Plan | None = None
+        self.thread = _ThreadState()
         self.watchers: list[list[str]] = []  # each gets the names of the shaders that are queued
         self._bind_groups: dict[tuple[Any, ...], Any] = {}
         self.pool = Pool(device.buffer, device.limits.binding_bytes, self._bind_groups.clear)
@@ -89,11 +108,34 @@ class Queue:
             self._pending.append(dispatch)
             self._pending_work += dispatch.work
 
+    def mark_written(self, targets: Iterable[Storage | Pool]) -> None:
+        """Advance their versions, now and at each run of the plan that is being recorded."""
+        plan = self.recording
+        for target in targets:
+            target.version += 1
+            if plan is not None and (isinstance(target, Pool) or target.pool is not plan.pool):
+                plan.written.add(target)
+
+    def current_plan(self) -> Plan | None:
+        """The one that this thread is recording. Another thread would hold the lock."""
+        with self.lock:
+            return self.recording
+
+    @contextlib.contextmanager
+    def observed(self, observer: Observer | None) -> Iterator[None]:
+        outer, self.thread.observer = self.thread.observer, observer
+        try:
+            yield
+        finally:
+            self.thread.observer = outer
+
     @contextlib.contextmanager
     def record(self) -> Iterator[Plan]:
         with self.lock:
             if self.recording is not None:
                 raise RuntimeError("record: another plan is being recorded")
+            if self.thread.observer is not None:
+                raise RuntimeError("record: a tape is open; open the tape inside the recording instead")
             self.recording = plan = Plan(self)
             try:
                 yield plan
@@ -114,6 +156,7 @@ class Queue:
     def write(self, storage: Storage, offset: int, data: memoryview) -> None:
         """Upload whole 4-byte words, ordered after the work queued so far."""
         with self.lock:
+            storage.version += 1
             if self._pending:
                 self.submit()
             for start in range(0, len(data), UPLOAD_CHUNK_BYTES):

@@ -24,7 +24,7 @@ class Engine(Protocol):
 
     def check(self, op: str, name: str, value: Any, *, dtypes: Sequence[str] | None) -> None: ...
 
-    def gather(self, src: "Tensor", shape: Shape, strides: Sequence[int]) -> "Tensor": ...
+    def permuted(self, x: "Tensor", order: Sequence[int]) -> "Tensor": ...
 
 
 class Tensor:
@@ -59,6 +59,13 @@ class Tensor:
     def is_plain(self) -> bool:
         """False for a quantised matrix."""
         return isinstance(self.dtype, str)
+
+    @property
+    def version(self) -> int:
+        """Grows with each write to its memory, also through a view or by a plan."""
+        if self.storage is None:
+            return sum(part.version for part in self.parts)
+        return self.storage.version + self.storage.pool.version
 
     def pieces(self) -> list[tuple[int, "Tensor"]]:
         """`(first row, part)` for each part. A tensor that is not split is its own only part."""
@@ -107,8 +114,7 @@ class Tensor:
         if sorted(order) != list(range(self.ndim)):
             Checks("permute").fail("dims", f"name each of the {self.ndim} dimensions once", order)
         self.engine.check("permute", "the tensor", self, dtypes=None)
-        strides = contiguous_strides(self.shape)
-        return self.engine.gather(self, tuple(self.shape[i] for i in order), [strides[i] for i in order])
+        return self.engine.permuted(self, order)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.numpy(), dtype)

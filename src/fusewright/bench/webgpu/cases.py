@@ -87,6 +87,9 @@ def methods() -> dict[str, Method]:
         "mul": _same_shape(torch.mul, 2, gradients=2),
         "relu": _same_shape(F.relu, 1, gradients=1),
         "silu": _same_shape(F.silu, 1, gradients=1),
+        "tanh": _same_shape(torch.tanh, 1, gradients=1),
+        "gelu": _same_shape(F.gelu, 1, gradients=1),
+        "sum": _same_shape(torch.sum, 1, options={"dim": -1}, gradients=1),
         "swiglu": _same_shape(ops.swiglu, 2, gradients=2),
         "matmul": Method(
             torch.matmul,
@@ -96,10 +99,10 @@ def methods() -> dict[str, Method]:
             gradients=2,
         ),
         "qkv_projection": _from_spec(
-            "qkv_projection", shapes=((1, 77, 9, 3), (5, 136, 70, 20), (70, 72, 130, 8))
+            "qkv_projection", shapes=((1, 77, 9, 3), (5, 136, 70, 20), (70, 72, 130, 8)), gradients=7
         ),
-        "gate_up_swiglu": _from_spec("gate_up_swiglu", shapes=linear_shapes),
-        "linear_gelu": _from_spec("linear_gelu", shapes=linear_shapes),
+        "gate_up_swiglu": _from_spec("gate_up_swiglu", shapes=linear_shapes, gradients=3),
+        "linear_gelu": _from_spec("linear_gelu", shapes=linear_shapes, gradients=3),
         "embedding": Method(
             F.embedding,
             ("tokens", "rows", "width"),
@@ -112,6 +115,7 @@ def methods() -> dict[str, Method]:
             ("batch", "channels", "length", "taps"),
             lambda random, batch, c, length, taps: (random(batch, c, length), random(c, taps), random(c)),
             ((1, 1, 2, 5), (2, 5, 77, 4)),
+            gradients=3,
         ),
         "rms_norm": _from_spec("rms_norm", shapes=((3, 77), (300, 8), (2, 8200)), gradients=2),
         "add_rms_norm": _from_spec("add_rms_norm", shapes=((3, 77), (2, 8200)), gradients=3),

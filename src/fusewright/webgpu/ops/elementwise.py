@@ -1,6 +1,7 @@
 """Elementwise ops. They broadcast as PyTorch's do, and either operand of add, sub or mul may be a number."""
 
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from fusewright.webgpu.tensor import Shape, Tensor, coalesce_dims, contiguous_st
 
 Operand = Tensor | float
 Gradients = tuple[Tensor | None, Tensor | None]  # None for an operand that is a number
+Mask = Sequence[bool] | None  # which gradients to compute, by default all; the others are None
 
 
 def add(self: Core, a: Operand, b: Operand, *, out: Tensor | None = None) -> Tensor:
@@ -35,21 +37,35 @@ def silu(self: Core, x: Tensor, *, out: Tensor | None = None) -> Tensor:
     return pointwise(self, "silu", same_shape(self, "silu", out, x=x), x, out=out)
 
 
+def tanh(self: Core, x: Tensor, *, out: Tensor | None = None) -> Tensor:
+    return pointwise(self, "tanh", same_shape(self, "tanh", out, x=x), x, out=out)
+
+
+def gelu(self: Core, x: Tensor, *, approximate: str = "none", out: Tensor | None = None) -> Tensor:
+    return pointwise(self, gelu_formula("gelu", approximate), same_shape(self, "gelu", out, x=x), x, out=out)
+
+
 def swiglu(self: Core, gate: Tensor, up: Tensor, *, out: Tensor | None = None) -> Tensor:
     """`silu(gate) * up`"""
     return pointwise(self, "swiglu", same_shape(self, "swiglu", out, gate=gate, up=up), gate, up, out=out)
 
 
-def add_backward(self: Core, grad_out: Tensor, a: Operand, b: Operand) -> Gradients:
-    return _binary_backward(self, "add_backward", grad_out, a, b, (1.0, 1.0))
+def add_backward(
+    self: Core, grad_out: Tensor, a: Operand, b: Operand, *, output_mask: Mask = None
+) -> Gradients:
+    return _binary_backward(self, "add_backward", grad_out, a, b, (1.0, 1.0), output_mask)
 
 
-def sub_backward(self: Core, grad_out: Tensor, a: Operand, b: Operand) -> Gradients:
-    return _binary_backward(self, "sub_backward", grad_out, a, b, (1.0, -1.0))
+def sub_backward(
+    self: Core, grad_out: Tensor, a: Operand, b: Operand, *, output_mask: Mask = None
+) -> Gradients:
+    return _binary_backward(self, "sub_backward", grad_out, a, b, (1.0, -1.0), output_mask)
 
 
-def mul_backward(self: Core, grad_out: Tensor, a: Operand, b: Operand) -> Gradients:
-    return _binary_backward(self, "mul_backward", grad_out, a, b, (b, a))
+def mul_backward(
+    self: Core, grad_out: Tensor, a: Operand, b: Operand, *, output_mask: Mask = None
+) -> Gradients:
+    return _binary_backward(self, "mul_backward", grad_out, a, b, (b, a), output_mask)
 
 
 def relu_backward(self: Core, grad_out: Tensor, x: Tensor) -> Tensor:
@@ -60,6 +76,16 @@ def relu_backward(self: Core, grad_out: Tensor, x: Tensor) -> Tensor:
 def silu_backward(self: Core, grad_out: Tensor, x: Tensor) -> Tensor:
     shape = same_shape(self, "silu_backward", None, x=x, grad_out=grad_out)
     return pointwise(self, "silu_backward", shape, x, grad_out, 1.0)
+
+
+def tanh_backward(self: Core, grad_out: Tensor, x: Tensor) -> Tensor:
+    shape = same_shape(self, "tanh_backward", None, x=x, grad_out=grad_out)
+    return pointwise(self, "tanh_backward", shape, x, grad_out)
+
+
+def gelu_backward(self: Core, grad_out: Tensor, x: Tensor, *, approximate: str = "none") -> Tensor:
+    shape = same_shape(self, "gelu_backward", None, x=x, grad_out=grad_out)
+    return pointwise(self, f"{gelu_formula('gelu_backward', approximate)}_backward", shape, x, grad_out)
 
 
 def swiglu_backward(self: Core, grad_out: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
@@ -99,6 +125,25 @@ def pointwise(
     return out
 
 
+def gelu_formula(op: str, approximate: str) -> str:
+    Checks(op).choice("approximate", approximate, ("none", "tanh"))
+    return "gelu" if approximate == "none" else "gelu_tanh"
+
+
+def check_operand(core: Core, op: str, name: str, value: Operand, shape: Shape) -> None:
+    """A tensor of this shape, or a finite number."""
+    if isinstance(value, Tensor):
+        core.check(op, name, value, shape)
+    else:
+        Checks(op).number(name, value, -3e38)
+
+
+def check_mask(op: str, output_mask: Mask, count: int) -> Sequence[bool]:
+    if output_mask is not None and (not isinstance(output_mask, Sequence) or len(output_mask) != count):
+        Checks(op).fail("output_mask", f"be {count} booleans, one for each gradient", repr(output_mask))
+    return output_mask or [True] * count
+
+
 def same_shape(core: Core, op: str, out: Tensor | None, **tensors: Tensor) -> Shape:
     """Check that the tensors and `out` have one shape, and return it."""
     shape = None
@@ -127,15 +172,16 @@ def _broadcast_shape(core: Core, op: str, out: Tensor | None, **operands: Any) -
 
 
 def _binary_backward(
-    core: Core, op: str, grad_out: Tensor, a: Operand, b: Operand, derivatives: tuple[Operand, Operand]
-) -> Gradients:
+    core: Core, op: str, grad_out: Tensor, a: Operand, b: Operand, derivatives: tuple[Operand, Operand],
+    output_mask: Mask,
+) -> Gradients:  # fmt: skip
     """The gradients never alias `grad_out` or each other, since they may be updated in place."""
     shape = _broadcast_shape(core, op, None, a=a, b=b)
     core.check(op, "grad_out", grad_out, shape)
     grad_a, grad_b = (
         sum_to_size(core, pointwise(core, "mul", shape, grad_out, derivative), x.shape)
-        if isinstance(x, Tensor)
+        if wanted and isinstance(x, Tensor)
         else None
-        for x, derivative in zip((a, b), derivatives, strict=True)
+        for x, derivative, wanted in zip((a, b), derivatives, check_mask(op, output_mask, 2), strict=True)
     )
     return grad_a, grad_b

@@ -57,7 +57,7 @@ def attention(
         with_record: return `(out, record)`. The record holds the softmax statistics, which spare
             `attention_backward` a forward pass.
     """
-    seed = random.SystemRandom().getrandbits(62) if seed is None and dropout_p else seed
+    seed = dropout_seed(seed, dropout_p)
     params = _check_attention(
         self, "attention", q, k, v, causal, window, mask, scale, softcap, dropout_p, cu_seqlens,
         causal_offset, seed,
@@ -105,6 +105,11 @@ def attention_backward(
     ):
         _run_tiled(self, shader, inputs, outputs, params, {"stats_delta": stats_delta}, {})
     return grad_q, grad_k, grad_v
+
+
+def dropout_seed(seed: int | None, dropout_p: float) -> int | None:
+    """Draws one if dropout needs it."""
+    return random.SystemRandom().getrandbits(62) if seed is None and dropout_p else seed
 
 
 def attend(self: Core, *heads: HeadsView, pattern: AttentionParams, record: Tensor | None = None) -> None:

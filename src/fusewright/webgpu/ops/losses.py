@@ -4,7 +4,7 @@ from fusewright.ops.cross_entropy.checks import REDUCTIONS, check_options
 from fusewright.runtime.checks import Checks
 from fusewright.runtime.layout import cdiv
 from fusewright.webgpu.core import Core
-from fusewright.webgpu.ops.elementwise import Operand, mul, pointwise, same_shape
+from fusewright.webgpu.ops.elementwise import Operand, check_operand, mul, pointwise, same_shape
 from fusewright.webgpu.ops.reduce import sum_all
 from fusewright.webgpu.ops.rowwise import run_per_row
 from fusewright.webgpu.tensor import Shape, Tensor
@@ -84,10 +84,7 @@ def _check_cross_entropy(
 
 def _check_grad_out(core: Core, op: str, grad_out: Operand, shape: Shape, reduction: str) -> None:
     Checks(op).choice("reduction", reduction, REDUCTIONS)
-    if isinstance(grad_out, Tensor):
-        core.check(op, "grad_out", grad_out, shape if reduction == "none" else ())
-    else:
-        Checks(op).number("grad_out", grad_out, -3e38)
+    check_operand(core, op, "grad_out", grad_out, shape if reduction == "none" else ())
 
 
 def _count_labels(core: Core, target: Tensor, ignore_index: int) -> Tensor:

@@ -63,13 +63,23 @@ def grad_norm(self: Core, grads: Tensor | Iterable[Tensor]) -> Tensor:
     return pointwise(self, "sqrt", (), sum_all(self, squared_norms))
 
 
-def clip_grad_norm(self: Core, grads: Tensor | Iterable[Tensor], max_norm: float) -> Tensor:
-    """As `torch.nn.utils.clip_grad_norm_`: scales them down to `max_norm`, and returns the old norm."""
+def clip_grad_norm(
+    self: Core, grads: Tensor | Iterable[Tensor], max_norm: float, *, zero_nonfinite: bool = False
+) -> Tensor:
+    """As `torch.nn.utils.clip_grad_norm_`: scales them down to `max_norm`, and returns the old norm.
+
+    There, one NaN makes every gradient NaN. With `zero_nonfinite`, a norm that is not finite clears them all.
+    """
     if max_norm != math.inf:
         Checks("clip_grad_norm").number("max_norm", max_norm, 0)
     tensors = _check_grads(self, "clip_grad_norm", grads, _FLOAT32)
     norm = grad_norm(self, tensors)
-    grad_scale(self, tensors, pointwise(self, "clip_factor", (), norm, max_norm))
+    factor = pointwise(self, "clip_factor", (), norm, max_norm)
+    for grad in _distinct(tensors):
+        if zero_nonfinite:
+            pointwise(self, "mul_or_zero", grad.shape, grad, factor, norm, out=grad)
+        else:
+            pointwise(self, "mul", grad.shape, grad, factor, out=grad)
     return norm
 
 
@@ -85,8 +95,12 @@ def grad_scale(self: Core, grads: Tensor | Iterable[Tensor], scale: Operand) -> 
     """`grad *= scale` for each. A scale of 0 clears even infinities and NaNs."""
     tensors = _check_grads(self, "grad_scale", grads, _FLOAT32)
     scale = _check_scalar(self, "grad_scale", "scale", scale)
-    for grad in {id(grad.storage): grad for grad in tensors}.values():
+    for grad in _distinct(tensors):
         pointwise(self, "mul", grad.shape, 0.0 if scale == 0 else grad, scale, out=grad)
+
+
+def _distinct(tensors: list[Tensor]) -> Iterable[Tensor]:
+    return {tensor.storage: tensor for tensor in tensors}.values()
 
 
 def _check_grads(core: Core, op: str, grads: Any, dtypes: tuple[str, ...]) -> list[Tensor]:

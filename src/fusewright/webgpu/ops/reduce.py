@@ -15,8 +15,13 @@ def sum_all(core: Core, x: Tensor, *, square: bool = False, scale: float = 1.0) 
     return _sum_middle(core, x, 1, x.size, 1, square=square, scale=scale).reshape()
 
 
-def sum_to_size(core: Core, x: Tensor, shape: Shape) -> Tensor:
-    """Sum over the dimensions along which `shape` was broadcast, as `torch.Tensor.sum_to_size` does."""
+def sum_to_size(core: Core, x: Tensor, shape: Shape, *, copy: bool = False) -> Tensor:
+    """Sum over the dimensions along which `shape` was broadcast, as `torch.Tensor.sum_to_size` does.
+
+    If there are none the result is a view of `x`, unless `copy` is set.
+    """
+    if copy and x.size == math.prod(shape):
+        return _sum_middle(core, x, 1, 1, x.size).reshape(shape)
     padded, outer, sizes = (1,) * (x.ndim - len(shape)) + shape, 1, x.shape
     for reduced, adjacent in groupby(range(len(sizes)), lambda dim: padded[dim] == 1):
         dims = list(adjacent)

@@ -19,6 +19,7 @@ const LANES = vec4i(0, 1, 2, 3);
 fn nan() -> f32 { return bitcast<f32>(p.nan); }
 // These test the bits, since compilers may assume that there are neither NaNs nor infinities.
 fn is_nan(x: vec4f) -> vec4<bool> { return (bitcast<vec4u>(x) & vec4u(0x7fffffffu)) > vec4u(0x7f800000u); }
+fn is_finite(x: vec4f) -> vec4<bool> { return (bitcast<vec4u>(x) & vec4u(0x7fffffffu)) < vec4u(0x7f800000u); }
 fn is_minus_infinity(x: vec4f) -> vec4<bool> { return bitcast<vec4u>(x) == vec4u(0xff800000u); }
 fn sum4(x: vec4f) -> f32 { return (x.x + x.y) + (x.z + x.w); }
 fn max4(x: vec4f) -> f32 { return max(max(x.x, x.y), max(x.z, x.w)); }

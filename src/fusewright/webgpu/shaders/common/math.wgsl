@@ -19,14 +19,17 @@ fn safe_tanh(x: vec4f) -> vec4f {
 }
 
 // erfc is Abramowitz and Stegun's formula 7.1.26, whose error is at most 1.5e-7.
-fn gelu(x: vec4f) -> vec4f {
+fn normal_cdf(x: vec4f) -> vec4f {
     let r = 1.0 / (1.0 + 0.3275911 * 0.70710678 * abs(x));
     let poly = r * (0.254829592 + r * (-0.284496736 + r * (1.421413741 + r * (-1.453152027 + r * 1.061405429))));
     let tail = 0.5 * poly * safe_exp(-0.5 * x * x);
-    return x * select(1.0 - tail, tail, x < vec4f());
+    return select(1.0 - tail, tail, x < vec4f());
 }
 
-fn gelu_tanh(x: vec4f) -> vec4f { return x * sigmoid(x * (1.5957691216 + 0.0713548163 * x * x)); }
+fn gelu(x: vec4f) -> vec4f { return x * normal_cdf(x); }
+
+const GELU_TANH = vec2f(1.5957691216, 0.0713548163);  // the coefficients of x and x³ in the sigmoid
+fn gelu_tanh(x: vec4f) -> vec4f { return x * sigmoid(x * (GELU_TANH.x + GELU_TANH.y * x * x)); }
 
 // MurmurHash3's finaliser, for dropout and sampling, as in `ops/common/hashing/reference.py`.
 fn fmix32(input: vec4u) -> vec4u {
