@@ -63,7 +63,7 @@ def jobs(dtype: torch.dtype, device: torch.device, baselines: bool) -> list[Job]
     return [*steps, Job("skip_ignored", partial(_time_skip_ignored, cases[0], dtype, device))]
 
 
-def _model_and_batch(case: Case, dtype: torch.dtype, device: torch.device) -> tuple[Any, Tensor]:
+def model_and_batch(case: Case, dtype: torch.dtype, device: torch.device) -> tuple[Any, Tensor]:
     """The adapters are seeded and not zero, so that they matter to the first step."""
     peft = importlib.import_module("peft")  # like Liger, it is no dependency of ours
     config = peft.LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear")
@@ -79,7 +79,7 @@ def _measure(name: str, case: Case, dtype: torch.dtype, device: torch.device) ->
     """A rival's defaults go by its name, and its best other setting by "NAME tuned"."""
     if name == "unsloth":
         return _measure_unsloth(case, dtype, device)
-    model, ids = _model_and_batch(case, dtype, device)
+    model, ids = model_and_batch(case, dtype, device)
     if case.checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     step = LoraStep(model, ids, dtype)
@@ -100,7 +100,7 @@ def _measure(name: str, case: Case, dtype: torch.dtype, device: torch.device) ->
 def _measure_unsloth(case: Case, dtype: torch.dtype, device: torch.device) -> dict[str, Measurement]:
     settings = unsloth_baseline.settings(case.checkpointing, case.is_host_bound)
     with tempfile.TemporaryDirectory() as folder:
-        unsloth_baseline.save(Path(folder), *_model_and_batch(case, dtype, device))
+        unsloth_baseline.save(Path(folder), *model_and_batch(case, dtype, device))
         free_memory()
         return {name: unsloth_baseline.measure(Path(folder), each) for name, each in settings.items()}
 
