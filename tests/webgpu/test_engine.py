@@ -83,10 +83,9 @@ def test_clipping_gradients_that_are_not_finite(engine, first, max_norm):
         ours = [engine.tensor(grad) for grad in grads]
         our_norm = engine.clip_grad_norm(ours, max_norm, zero_nonfinite=zero_nonfinite)
         np.testing.assert_allclose(our_norm, norm, rtol=1e-6)
-        for got, param in zip(ours, params, strict=True):
-            np.testing.assert_allclose(
-                got, 0 if zero_nonfinite and not norm.isfinite() else param.grad, rtol=1e-6
-            )
+        for got, before, param in zip(ours, grads, params, strict=True):
+            want = before if (max_norm / norm).isnan() else param.grad  # PyTorch would spread a NaN
+            np.testing.assert_allclose(got, 0 if zero_nonfinite and not norm.isfinite() else want, rtol=1e-6)
 
 
 def test_calls_share_one_submission_and_only_a_read_waits(engine, monkeypatch):

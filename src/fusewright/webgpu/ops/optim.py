@@ -68,7 +68,7 @@ def clip_grad_norm(
 ) -> Tensor:
     """As `torch.nn.utils.clip_grad_norm_`: scales them down to `max_norm`, and returns the old norm.
 
-    There, one NaN makes every gradient NaN. With `zero_nonfinite`, a norm that is not finite clears them all.
+    But a NaN is not spread: all stay as they are. With `zero_nonfinite`, a non-finite norm clears them.
     """
     if max_norm != math.inf:
         Checks("clip_grad_norm").number("max_norm", max_norm, 0)

@@ -33,7 +33,7 @@ fn gelu_tanh_slope(x: vec4f) -> vec4f {
 // Division by infinity is left undefined in WGSL, and `min` drops a NaN.
 fn clip_factor(norm: vec4f, max_norm: vec4f) -> vec4f {
     let of_finite = select(vec4f(1.0), max_norm / (norm + 1e-6), max_norm < norm + 1e-6);
-    return select(select(vec4f(), vec4f(nan()), is_nan(norm) | !is_finite(max_norm)), of_finite, is_finite(norm));
+    return select(select(vec4f(), vec4f(1.0), is_nan(norm) | !is_finite(max_norm)), of_finite, is_finite(norm));
 }
 
 fn formula({% for x in OPERANDS %}{{ x }}: vec4f, {% endfor %}) -> vec4f {
