@@ -212,6 +212,10 @@ def run_every_variant(limits):
     for spec, width in itertools.product((mlp, frozen_w_down), (128, 136, 4096)):
         run_op(spec, (6300, width, 8192), torch.float16)
     run_op(specs()["fourier_derivatives"], (10**5, 4, 64, 128, 8, 1), torch.float32)
+    hessian = dataclasses.replace(
+        specs()["fourier_derivatives"], options={"hessian": True, "activation": "silu"}
+    )
+    run_op(hessian, (10**5, 3, 64, 64, 4, 3), torch.float32)
     for name, rows in itertools.product(FORMATS, (1, 8, 16)):
         run_format(name, rows)
     for format in ("int4", "int8"):

@@ -98,7 +98,7 @@ def fourier_layer_backward(
         sin, cos, omegas = features(x, b, offs_m, mask_m, offs_f, axes, SHAPE)
         offs_w, mask_w = first_weight_offsets(2 * k, SHAPE, CFG)
         wave, by_phase = sin, cos
-        for half in tl.range(2, loop_unroll_factor=CFG.unroll, disable_licm=True):
+        for half in tl.range(2, loop_unroll_factor=1, disable_licm=True):
             grad_w = weight_grad(split_grad, wave_jet(wave, by_phase, omegas, SHAPE), True)
             accumulate(grad_weight + offs_w + half * SHAPE.num_freqs, grad_w, mask_w)
             wave, by_phase = by_phase, -wave

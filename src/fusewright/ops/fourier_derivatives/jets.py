@@ -37,7 +37,8 @@ def first_layer(
         for k in tl.range(tl.cdiv(SHAPE.num_freqs, CFG.block_f), disable_licm=True):
             offs_f = tl.arange(0, CFG.block_f)[None, :] + k * CFG.block_f
             wave, by_phase, omegas = features(x, b, offs_m, mask_m, offs_f, axes, SHAPE)
-            for half in tl.range(2, loop_unroll_factor=CFG.unroll, disable_licm=True):  # sines, cosines
+            # The sines, then the cosines. Unrolled, the Hessian's code would overflow the instruction cache.
+            for half in tl.range(2, loop_unroll_factor=1, disable_licm=True):
                 w = load_first_weight(weight, presplit, 2 * k + half, SHAPE, CFG)
                 jet = jet_matmul(
                     split_jet(wave_jet(wave, by_phase, omegas, SHAPE), True), trans_split(w), jet

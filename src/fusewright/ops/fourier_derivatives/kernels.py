@@ -20,7 +20,7 @@ from fusewright.runtime.op import Function
 def forward_config(shape: ProblemShape, jets_per_sm: float) -> Config:
     if shape.padded_hidden > 64:
         return Config(16 if jets_per_sm <= 32 or shape.num_pairs else 32, 32, 8)
-    return Config(16, 64, 4) if jets_per_sm <= 64 or shape.num_pairs else Config(64, 32, 4)
+    return Config(16, 64, 4) if jets_per_sm <= 64 else Config(32 if shape.num_pairs else 64, 32, 4)
 
 
 @triton.jit(do_not_specialize=["num_points"])

@@ -31,7 +31,6 @@ class Config(NamedTuple):
     block_m: int  # points
     block_f: int  # frequencies
     num_warps: int  # 8 only at a hidden size of 128: at 64, Triton 3.6 generated code that faulted
-    unroll: int = 2  # of the loop over sines and cosines
 
 
 class Tiling:
