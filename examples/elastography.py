@@ -1,14 +1,15 @@
 """Magnetic resonance elastography with a physics-informed network.
 
-A shear wave in tissue obeys the Helmholtz equation μ∇²u + ρω²u = 0, where the complex modulus μ is
-what a scan estimates. With k = ω√(ρ/μ), the plane wave u = exp(−ikx) solves it, and is the ground truth.
+A shear wave in tissue obeys ∇·(μ∇u) + ρω²u = 0, where the complex modulus μ is what a scan estimates. In
+uniform tissue the plane wave u = exp(−ikx) with k = ω√(ρ/μ) solves it, and is the ground truth.
 
-    forward   u along 0.1 m, from its two end values
-    inverse   μ, from 64 samples of u with 2% noise
-    plane     u on a square, from its edge, for a wave that crosses it at 30°
+    forward     u along 0.1 m, from its two end values
+    inverse     μ, from 64 samples of u with 2% noise
+    plane       u on a square, from its edge, for a wave that crosses it at 30°
+    inclusion   the map of μ on a square with a stiff lump, from a finite-difference wave with 2% noise
 
     python examples/elastography.py                  # the two 1-D cases
-    python examples/elastography.py plane --plot wave.png
+    python examples/elastography.py inclusion --plot stiffness.png
 """
 
 import argparse
@@ -19,6 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from rich.progress import track
 from torch import Tensor, nn
@@ -27,14 +29,17 @@ import fusewright as fw
 
 LENGTH, OMEGA, DENSITY, MODULUS = 0.1, 2 * math.pi * 60, 1000.0, 3000 + 600j  # m, rad/s, kg/m³, Pa
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+OBLIQUE = (math.cos(math.pi / 6), math.sin(math.pi / 6))
+LUMP_CENTRE, LUMP_RADIUS, LUMP_EDGE = (0.55, 0.45), 0.16, 0.015  # in units of LENGTH
 
 
 @dataclass
 class Solution:
     summary: str
-    predicted: Tensor  # u on a line or on a square grid
+    predicted: Tensor  # u on a line or on a square grid, or μ in kPa
     exact: Tensor
     samples: tuple[Tensor, Tensor] | None = None
+    label: str = "Re u"
 
 
 def wave(x: Tensor, direction: tuple[float, ...] = (1.0,)) -> Tensor:
@@ -60,13 +65,23 @@ def mean_square(z: Tensor) -> Tensor:
     return torch.view_as_real(z).square().mean()
 
 
+def with_noise(clean: Tensor) -> Tensor:
+    noise = torch.randn(clean.shape, dtype=clean.dtype).to(DEVICE)
+    return clean + 0.02 * clean.abs().square().mean().sqrt() * noise
+
+
 def fit(name: str, loss: Callable[[], Tensor], parameters: Iterable[Tensor], steps: int) -> None:
-    optimizer = torch.optim.Adam(parameters, lr=3e-3, betas=(0.9, 0.99), fused=True)
+    optimizer = torch.optim.Adam(parameters, 3e-3, betas=(0.9, 0.99), fused=True, capturable=DEVICE == "cuda")
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    for _ in track(range(steps), description=name, transient=True):
+
+    @fw.capture
+    def step() -> None:
         optimizer.zero_grad()
         loss().backward()
         optimizer.step()
+
+    for _ in track(range(steps), description=name, transient=True):
+        step()
         schedule.step()
 
 
@@ -100,10 +115,7 @@ def forward(steps: int) -> Solution:
 
 def inverse(steps: int) -> Solution:
     model, x = network(1, sigma=2.0), line(127)
-    clean = wave(x[::2])
-    measured = clean + 0.02 * clean.abs().square().mean().sqrt() * torch.randn(64, dtype=clean.dtype).to(
-        DEVICE
-    )
+    measured = with_noise(wave(x[::2]))
     kilopascals = nn.Parameter(torch.tensor([2.0, 0.0], device=DEVICE))  # the initial guess
 
     def loss() -> Tensor:
@@ -120,28 +132,92 @@ def inverse(steps: int) -> Solution:
 
 
 def plane(steps: int) -> Solution:
-    model, x, direction = network(2, sigma=1.5), square(40), (math.cos(math.pi / 6), math.sin(math.pi / 6))
+    model, x = network(2, sigma=1.5), square(40)
     edge = ((x == 0) | (x == 1)).any(1).nonzero()[:, 0]
-    known = wave(x[edge], direction)
+    known = wave(x[edge], OBLIQUE)
 
     def loss() -> Tensor:
         u, residual = helmholtz(model, x, MODULUS)
         return 10 * mean_square(residual) + mean_square(u[edge] - known)
 
     fit("plane", loss, model.parameters(), steps)
-    return evaluate(model, square(100), wave(square(100), direction).view(100, 100))
+    return evaluate(model, square(100), wave(square(100), OBLIQUE).view(100, 100))
+
+
+def lump(x: Tensor) -> Tensor:
+    """1 inside the lump and 0 outside, with a soft edge."""
+    return torch.sigmoid((LUMP_RADIUS - (x - x.new_tensor(LUMP_CENTRE)).norm(dim=-1)) / LUMP_EDGE)
+
+
+def tissue(x: Tensor) -> Tensor:
+    """The true μ. The lump is twice as stiff as its surroundings."""
+    return MODULUS * (1 + lump(x))
+
+
+def simulate(side: int) -> Tensor:
+    """u[side, side] in `tissue`, by finite differences. The edge moves as for the oblique plane wave."""
+    x = square(side).double().cpu().view(side, side, 2)
+    u, mass = wave(x, OBLIQUE), DENSITY * (OMEGA * LENGTH / (side - 1)) ** 2
+    between_rows, within_rows = tissue((x[1:] + x[:-1]) / 2)[:, 1:-1], tissue((x[:, 1:] + x[:, :-1]) / 2)
+    # The system is block tridiagonal. Elimination writes each row as `matrix @ next row + offset`.
+    rows = [(u.new_zeros(side - 2, side - 2), u[0, 1:-1])]
+    for i in range(1, side - 1):
+        (matrix, offset), before, after, within = (
+            rows[-1],
+            between_rows[i - 1],
+            between_rows[i],
+            within_rows[i],
+        )
+        block = (before + after + within[1:] + within[:-1] - mass).diag() - before[:, None] * matrix
+        block -= within[1:-1].diag(1) + within[1:-1].diag(-1)
+        source = before * offset
+        source[[0, -1]] += within[[0, -1]] * u[i, [0, -1]]
+        inverted = block.inverse()
+        rows.append((inverted * after, inverted @ source))
+    for i in range(side - 2, 0, -1):
+        matrix, offset = rows[i]
+        u[i, 1:-1] = matrix @ u[i + 1, 1:-1] + offset
+    return u.to(DEVICE, torch.complex64)
+
+
+def inclusion(steps: int) -> Solution:
+    """One network fits the wave, and a second, which starts uniform, is the complex log(μ / 2 kPa)."""
+    model, log_modulus, x = network(2, sigma=1.5), network(2, sigma=0.5), square(48)
+    nn.init.zeros_(log_modulus.last_weight)
+    measured = with_noise(simulate(189)[::4, ::4].flatten())  # at the points of x
+
+    def loss() -> Tensor:
+        field, stiffness = model.derivatives(x), log_modulus.derivatives(x)
+        u, modulus = torch.view_as_complex(field.u), 2000 * torch.view_as_complex(stiffness.u).exp()
+        du, d_log_modulus = torch.complex(*field.du.unbind(1)), torch.complex(*stiffness.du.unbind(1))
+        divergence = modulus * (torch.view_as_complex(field.laplacian) + (d_log_modulus * du).sum(-1))
+        residual = u + divergence / (DENSITY * (OMEGA * LENGTH) ** 2)
+        return 0.1 * mean_square(residual) + mean_square(u - measured)
+
+    fit("inclusion", loss, [*model.parameters(), *log_modulus.parameters()], steps)
+    with torch.no_grad():
+        x = square(100).view(100, 100, 2)
+        found, exact = 2000 * torch.view_as_complex(log_modulus(x)).exp(), tissue(x)
+    error = (found / exact - 1).abs()
+    summary = f"mean error {error.mean():.1%}, and {error[lump(x) > 0.5].mean():.1%} in the lump"
+    return Solution(summary, found.cpu() / 1000, exact.cpu() / 1000, label="Re μ, kPa")
 
 
 def plot(solutions: dict[str, Solution], path: Path) -> None:
-    figure, millimetres = Figure(figsize=(5 * len(solutions), 4), layout="constrained"), 1000 * LENGTH
-    for axes, (name, s) in zip(
-        figure.subplots(1, len(solutions), squeeze=False)[0], solutions.items(), strict=True
-    ):
-        axes.set(title=f"{name}: {s.summary}", xlabel="mm")
+    figure, millimetres = Figure(figsize=(8, 3.5 * len(solutions)), layout="constrained"), 1000 * LENGTH
+    panels = figure.subfigures(len(solutions), squeeze=False)[:, 0]
+    for panel, (name, s) in zip(panels, solutions.items(), strict=True):
+        panel.suptitle(f"{name}: {s.summary}")
         if s.predicted.ndim == 2:
-            image = axes.imshow(s.predicted.real.T, origin="lower", extent=(0, millimetres) * 2, cmap="RdBu")
-            figure.colorbar(image, label="Re u")
+            pair, scale = panel.subplots(1, 2), Normalize(*map(float, s.exact.real.aminmax()))
+            for axes, title, values in zip(pair, ("found", "true"), (s.predicted, s.exact), strict=True):
+                image = axes.imshow(
+                    values.real.T.numpy(), norm=scale, origin="lower", extent=(0, millimetres) * 2
+                )
+                axes.set(title=title, xlabel="mm")
+            panel.colorbar(image, ax=pair, label=s.label)
             continue
+        axes = panel.add_subplot(xlabel="mm")
         x = torch.linspace(0, millimetres, len(s.predicted))
         axes.plot(x, s.predicted.real, label="Re u")
         axes.plot(x, s.predicted.imag, label="Im u")
@@ -160,7 +236,7 @@ def plot(solutions: dict[str, Solution], path: Path) -> None:
 
 
 def main() -> None:
-    cases = {"forward": forward, "inverse": inverse, "plane": plane}
+    cases = {"forward": forward, "inverse": inverse, "plane": plane, "inclusion": inclusion}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(cases))
     parser.add_argument("--steps", type=int, default=4000)

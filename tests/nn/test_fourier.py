@@ -1,5 +1,6 @@
 import contextlib
 import copy
+import importlib.util
 import re
 from functools import partial
 
@@ -233,6 +234,7 @@ def test_a_subclass_that_builds_on_derivatives_gets_the_networks_own():
     torch.testing.assert_close(model.derivatives(x), model(x))
 
 
+@pytest.mark.slow
 @pytest.mark.kernels
 def test_a_transform_and_the_hessian_compile_whole():
     torch.compiler.reset()
@@ -403,3 +405,27 @@ def test_elastography_finds_the_wave_and_the_modulus(tmp_path):
     assert len(errors) == len(cases) - 1 and max(errors) < 2e-3
     assert float(re.search(r"off by (\S+)%", done.stdout)[1]) < 1
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.fixture
+def elastography():
+    pytest.importorskip("matplotlib")
+    found = importlib.util.spec_from_file_location("elastography", ROOT / "examples" / "elastography.py")
+    found.loader.exec_module(module := importlib.util.module_from_spec(found))
+    return module
+
+
+def test_elastographys_solver_gives_the_plane_wave_in_uniform_tissue(elastography):
+    elastography.LUMP_RADIUS = -1.0
+    exact = elastography.wave(elastography.square(100), elastography.OBLIQUE).view(100, 100)
+    assert (elastography.simulate(100) - exact).norm() < 0.01 * exact.norm()
+
+
+@pytest.mark.slow
+def test_elastography_maps_an_inclusion(elastography, tmp_path):
+    solution = elastography.inclusion(4000 if GPU else 3)  # a CPU would take minutes
+    elastography.plot({"inclusion": solution}, plot := tmp_path / "stiffness.png")
+    assert plot.read_bytes().startswith(b"\x89PNG")
+    if GPU:
+        error, lump = (solution.predicted / solution.exact - 1).abs(), solution.exact.real > 4.5
+        assert error.mean() < 0.1 and error[lump].mean() < 0.1
