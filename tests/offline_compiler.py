@@ -111,6 +111,17 @@ def run_optimizer(dtype):
     fw.optim.AdamW([param]).step()
 
 
+def run_fine_tuning(rank, tokens):
+    from fusewright.hf.lora import lora_linears
+    from fusewright.hf.lora_gemms import Projection
+    from fusewright.hf.wide_attention import wide_attention
+
+    x = torch.empty(1, 1, tokens, 512, dtype=torch.bfloat16, device="meta", requires_grad=True)
+    a = torch.empty(rank, 512, device="meta", requires_grad=True)
+    (out,) = lora_linears(x, [Projection(x.new_empty(512, 512), None, a, a.T)])
+    wide_attention(out, x, x, None, 1.0).sum().backward()
+
+
 def run_prefill(runner, length):
     from fusewright.llm.backends.cuda.prefill import PrefillSteps
     from fusewright.llm.engine.pages import PagePool
@@ -157,6 +168,7 @@ def run_every_kernel(qwen):
     run_training_ops(100)
     run_training_ops(400)  # ROCm compiles apart for tensors under 2 GiB
     run_optimizer(torch.bfloat16)
+    run_fine_tuning(16, 8192)
     for rows in (16, 512):
         run_op(specs()["quantized_linear"], (rows, 1536, 1536, 4), torch.bfloat16)
     run_format("Q6_K", 8)  # a step has as many words of the weight as of x
@@ -207,6 +219,8 @@ def run_every_variant(limits):
         run_attention(
             head_dim, dtype, mask=torch.empty(4096, 4096, device="meta"), softcap=30.0, dropout_p=0.1
         )
+    for rank, tokens in itertools.product((8, 32, 64), (512, 8192)):
+        run_fine_tuning(rank, tokens)
     mlp = specs()["swiglu_mlp"]
     frozen_w_down = dataclasses.replace(mlp, op=lambda *args: mlp.op(*args[:3], args[3].detach()))
     for spec, width in itertools.product((mlp, frozen_w_down), (128, 136, 4096)):

@@ -160,7 +160,7 @@ def test_an_images_tokens_still_see_each_other(name, argument, changes):
 def test_heads_too_wide_for_our_attention_share_its_masks():
     patched, plain, report = pair("gemma4", global_head_dim=512)
     assert "flash attention" in report.fused["model.layers.0.self_attn"]
-    assert "more than 256 channels" in report.skipped["model.layers.1.self_attn"]
+    assert "chunked attention" in report.fused["model.layers.1.self_attn"]
     inputs = {"position_ids": torch.tensor([[0, 1, 0, 1, 2]], device=DEVICE), "use_cache": False}
     with kernels("seq_bounds_kernel"), torch.no_grad():
         got, want = (

@@ -1,16 +1,20 @@
 """Fused LoRA against PEFT's own layers."""
 
 import copy
+import functools
 
 import pytest
 import torch
 from models import FAMILIES, SMALLEST, VOCABULARY, build
-from support import DEVICE, DTYPES, kernels
+from support import DEVICE, DTYPES, GPU, kernels
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusewright as fw
 from fusewright.bench.shapes import shape
+from fusewright.hf.lora import lora_linears
+from fusewright.hf.lora_layers import read
+from fusewright.hf.projections import project
 from fusewright.testing import Difference
 
 peft = pytest.importorskip("peft")
@@ -229,6 +233,17 @@ def test_second_derivatives():
     assert_close(*found)
 
 
+def test_batched_gradients():
+    found, upstream = [], torch.randn(2, 5, 32, device=DEVICE)
+    for model in pair(BIASED):
+        x, layer = upstream[0].clone().requires_grad_(), model.base_model.model.model.layers[0]
+        out = layer.mlp(project([layer.self_attn.o_proj], x)[0] if not found else layer.self_attn.o_proj(x))
+        leaves = [x, *[p for p in layer.mlp.parameters() if p.requires_grad]]
+        found.append(dict(enumerate(torch.autograd.grad(out, leaves, upstream, is_grads_batched=True))))
+        assert len(fused_nodes(out)) == (2 if len(found) == 1 else 0)
+    assert_close(*found)
+
+
 @pytest.mark.kernels
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("tokens", "autocast"), [(9, False), (70, False), (70, True)])
@@ -240,7 +255,40 @@ def test_the_mlp_keeps_the_accuracy_rule(tokens, autocast, dtype):
     with kernels("swiglu_kernel") as names:
         ours = run_mlp(mlp_of(models[0]), x, upstream, autocast)
     assert ("swiglu_mlp_backward_kernel" in names) == (tokens == 70 and dtype != torch.float32)
+    assert ("lora_shrink_kernel" in names) == (dtype != torch.float32)
     assert_within_rule(ours, mlp_of(models[1]), x, upstream)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"r": 16, "rank_pattern": {"k_proj": 1, "v_proj": 20}, "alpha_pattern": {"q_proj": 1}},
+        {"target_modules": ["q_proj", "v_proj"], "lora_dropout": 0.3},
+    ],
+    ids=["ranks", "some with dropout"],
+)
+def test_the_kernels_of_adapters_that_share_an_input(options):
+    """Against the same node on PyTorch's products, with one bias missing and one matrix frozen."""
+    settings = shape("llama", 136, 16, 1, 2, 1, VOCABULARY, attention_bias=True)
+    attention = pair(settings, DTYPES[-1], **options)[0].base_model.model.model.layers[0].self_attn
+    attention.q_proj.base_layer.bias = None
+    attention.v_proj.lora_A.requires_grad_(False)
+    x = torch.randn(136, 2, 70, device=DEVICE).to(DTYPES[-1]).movedim(0, 2).requires_grad_()
+    leaves = [x, *[p for name, p in attention.named_parameters() if p.requires_grad and "o_proj" not in name]]
+
+    def run():
+        torch.manual_seed(0)
+        outs = lora_linears(x, [read(getattr(attention, f"{name}_proj")) for name in "qkv"])
+        return *outs, *torch.autograd.grad(outs, leaves, [torch.randn_like(out) for out in outs])
+
+    with fw.backend("reference"):
+        want = run()
+    with kernels() as names:
+        got = run()
+    assert len(names) == 5 and len(set(names)) == 4
+    for ours, theirs in zip(got, want, strict=True):
+        assert (ours - theirs).float().norm() <= 2 * torch.finfo(x.dtype).eps * theirs.float().norm()
 
 
 def run_mlp(mlp, x, upstream, autocast):
@@ -281,8 +329,9 @@ def test_the_work_and_the_memory_of_a_16_bit_mlp():
         wide = [t for _, t in calls.seen if isinstance(t, torch.Tensor) and t.shape[:1] == (100,)]
         counts.append(sum(t.dtype == torch.float32 and not t.is_meta for t in wide))  # plans use meta tensors
     assert counts[0] > 0 == counts[1]
-    assert sorted(t.shape[1] for t in saved if len(t) == 100) == [4, 4, 4, 32, 48, 48]
-    assert calls.products().count((100, 8)) == 1  # for gate and up together
+    rank = 16 if GPU else 4  # the kernels pad it
+    assert sorted(t.shape[1] for t in saved if len(t) == 100) == sorted([rank, 2 * rank, 32, 48, 48])
+    assert calls.products().count((100, 8)) == (not GPU)  # for gate and up together
     with Calls() as calls:
         out.sum().backward()
     assert calls.products() and not {(32, 48), (48, 32)} & set(calls.products())
@@ -293,3 +342,11 @@ def test_it_compiles_through_peft():
     x = torch.randn(5, 32, device=DEVICE)
     out = torch.compile(mlp_of(patched), backend="aot_eager", fullgraph=True)(x)
     assert_close(gradients(patched, out.square().sum()), gradients(plain, mlp_of(plain)(x).square().sum()))
+
+
+def test_the_report_of_a_model_whose_forward_trl_has_wrapped():
+    pytest.importorskip("trl")
+    model = build()
+    model.forward = functools.partial(model.forward)
+    assert fw.patch(model).fused["LlamaForCausalLM"] == "a frozen head under TRL"
+    assert "LlamaForCausalLM" not in fw.patch(model, skip_logits=False).fused

@@ -12,7 +12,7 @@ from torch import Tensor
 from fusewright.ops import specs
 from fusewright.optim import AdamW
 from fusewright.runtime import compat
-from fusewright.runtime.backend import requested_backend
+from fusewright.runtime.backend import requested_backend, uses_kernels
 from fusewright.runtime.spec import Random, Shape, Spec
 from fusewright.testing import Comparison, Difference, compare
 
@@ -81,6 +81,34 @@ def check_token_statistics(dtype: torch.dtype, device: torch.device) -> Iterator
     )
     difference = Difference.between("log-probabilities", ours, plain, exact)
     yield CheckResult("linear_cross_entropy, statistics", dtype, Comparison((difference,)))
+
+
+def check_patch(dtype: torch.dtype, device: torch.device) -> Iterator[CheckResult]:
+    """The 16-bit kernels that only a patched model reaches: LoRA's, and the softmax of wide heads."""
+    if dtype.itemsize != 2 or not uses_kernels("patch", device, dtype):
+        return
+    from fusewright.hf.lora import lora_linears
+    from fusewright.hf.lora_gemms import Projection, reference
+    from fusewright.hf.wide_attention import wide_attention
+
+    def lora(x: Tensor, weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        layer = Projection(weight, None, a, b, 2.0)
+        return (
+            reference(x, layer, None) if requested_backend() == "reference" else lora_linears(x, [layer])[0]
+        )
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if requested_backend() == "reference":
+            return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.05)
+        return wide_attention(q, k, v, None, 0.05).transpose(1, 2)
+
+    random = Random(dtype, device)
+    x, a, b = (t.requires_grad_() for t in (random(70, 144), random.weight(8, 144), random.weight(80, 8)))
+    q, k, v = (random(1, 2, 9, 512).requires_grad_() for _ in range(3))
+    with poisoned_outputs():
+        comparisons = compare(lora, x, random.weight(80, 144), a, b), compare(attend, q, k, v)
+    for label, comparison in zip(("patch, LoRA", "patch, wide heads"), comparisons, strict=True):
+        yield CheckResult(label, dtype, comparison)
 
 
 def check_adamw(dtype: torch.dtype, device: torch.device) -> Iterator[CheckResult]:
@@ -171,6 +199,7 @@ EXTRA_CHECKS = {
     "attention": check_varlen,
     "linear_gelu": check_after_cublas,
     "linear_cross_entropy": check_token_statistics,
+    "patch": check_patch,
     "adamw": check_adamw,
     "speculation": check_speculation,
 }

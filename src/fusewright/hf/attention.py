@@ -20,10 +20,12 @@ from fusewright.hf.binding import named_arguments, settings_of
 from fusewright.ops import attention
 from fusewright.ops.attention.checks import MAX_HEAD_DIM
 from fusewright.runtime.backend import can_synchronize, uses_kernels
+from fusewright.runtime.compat import is_transformed
 
 NAME = "fusewright"
 PADDING_DTYPE = torch.int8  # [batch, 1, 1, kv_len], or empty if nothing is padded
 CU_SEQLENS_DTYPE = torch.int32  # [1, 1, 1, tokens + 1], of the sequences of the flattened batch
+MIN_WIDE_QUERIES = 256
 
 
 def backbone(module: Any, *args: Any, **kwargs: Any) -> Any:
@@ -92,7 +94,18 @@ def attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: A
     if not is_encoded(mask):
         return sdpa_attention_forward(module, q, k, v, mask, **options)
     drops_packed_queries = mask.dtype == CU_SEQLENS_DTYPE and q.shape[2] != k.shape[2]  # as Gemma 4 may
-    if settings_of(module) is None or q.shape[3] > MAX_HEAD_DIM or drops_packed_queries:
+    is_wide = q.shape[3] > MAX_HEAD_DIM
+    if (
+        is_wide
+        and settings_of(module) is not None
+        and not drops_packed_queries
+        and _chunking_pays(q, options)
+    ):
+        from fusewright.hf.wide_attention import wide_attention
+
+        dense = _to_dense_mask(mask, window, q, k) if mask.numel() or window is not None else None
+        return wide_attention(q, k, v, dense, options.get("scaling") or q.shape[3] ** -0.5), None
+    if settings_of(module) is None or is_wide or drops_packed_queries:
         return sdpa_attention_forward(module, q, k, v, _to_dense_mask(mask, window, q, k), **options)
     common = {
         "causal": True,
@@ -105,6 +118,13 @@ def attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: A
     packed_q, packed_k, packed_v = (x.transpose(0, 1).flatten(1, 2)[None] for x in (q, k, v))
     out = attention(packed_q, packed_k, packed_v, cu_seqlens=mask.flatten(), **common)
     return out[0].transpose(0, 1).unflatten(0, (q.shape[0], q.shape[2])), None
+
+
+def _chunking_pays(q: Tensor, options: dict[str, Any]) -> bool:
+    """Whether `wide_attention` can run, and would beat `sdpa`."""
+    if torch.compiler.is_compiling() or type(q) is not Tensor or is_transformed() or options.get("dropout"):
+        return False
+    return q.itemsize == 2 and q.shape[2] >= MIN_WIDE_QUERIES
 
 
 def _to_dense_mask(mask: Tensor, window: int | None, q: Tensor, k: Tensor) -> Tensor | None:

@@ -1,12 +1,13 @@
 """Reads PEFT's LoRA layers. Each call does so anew, since PEFT switches and merges adapters in place."""
 
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
 from fusewright.hf.lora_gemms import Projection
-from fusewright.nn.plain import is_dense_linear
+from fusewright.nn.plain import dense_parameters
 from fusewright.runtime.compat import may_be_hooked, submodules
 
 
@@ -16,9 +17,9 @@ def is_lora(layer: Any) -> bool:
 
 def read(layer: Any) -> Projection | str:
     """What calling this linear or LoRA layer would compute now, or else why it has to be called."""
-    if not is_lora(layer):
+    if "lora_A" not in (children := submodules(layer)):
         return _read_base(layer)
-    children, peft = submodules(layer), sys.modules.get("peft.tuners.lora.layer")
+    peft = sys.modules.get("peft.tuners.lora.layer")
     if peft is None or type(layer) is not peft.Linear:
         return f"a layer is a {type(layer).__module__}.{type(layer).__name__}"
     if _is_intercepted(layer):
@@ -32,30 +33,30 @@ def read(layer: Any) -> Projection | str:
     active = [] if disabled or merged else [name for name in layer.active_adapters if name in all_a]
     if len(active) > 1:
         return "several adapters are active"
-    return _read_adapter(layer, base, active[0]) if active else base
+    return _read_adapter(layer, children, base, active[0]) if active else base
 
 
 def _read_base(layer: Any) -> Projection | str:
-    if not is_dense_linear(layer):
+    if (found := dense_parameters(layer)) is None:
         return "a base layer is quantised, sharded, hooked or wrapped"
-    weight = layer.weight
-    return "a base weight is trained too" if weight.requires_grad else Projection(weight, layer.bias)
+    return "a base weight is trained too" if found[0].requires_grad else Projection(*found)
 
 
-def _read_adapter(layer: Any, base: Projection, name: str) -> Projection | str:
-    children = submodules(layer)
-    a, b, dropout = [submodules(children[part])[name] for part in ("lora_A", "lora_B", "lora_dropout")]
+def _read_adapter(layer: Any, children: Mapping[str, Any], base: Projection, name: str) -> Projection | str:
     if name in getattr(layer, "lora_variant", ()) or layer.use_dora.get(name):
         return "the adapter is DoRA or another variant"
-    if not (is_dense_linear(a) and is_dense_linear(b)) or a.bias is not None or _is_intercepted(dropout):
+    a = dense_parameters(submodules(children["lora_A"])[name])
+    b = dense_parameters(submodules(children["lora_B"])[name])
+    dropout = submodules(children["lora_dropout"])[name]
+    if a is None or b is None or a[1] is not None or _is_intercepted(dropout):
         return "the adapter is sharded, hooked or wrapped"
-    if type(dropout) not in (nn.Identity, nn.Dropout) or vars(dropout).get("p") == 1:
+    p = dropout.__dict__.get("p", 0.0)
+    if type(dropout) not in (nn.Identity, nn.Dropout) or p == 1:
         return f"the adapter's dropout is {dropout}"
     bias, scale = base.bias, layer.scaling[name]
-    if b.bias is not None:
-        bias = scale * b.bias if bias is None else bias + scale * b.bias
-    p = vars(dropout).get("p", 0.0) if dropout.training else 0.0
-    return Projection(base.weight, bias, a.weight, b.weight, scale, p)
+    if b[1] is not None:
+        bias = scale * b[1] if bias is None else bias + scale * b[1]
+    return Projection(base.weight, bias, a[0], b[0], scale, p if dropout.training else 0.0)
 
 
 def _is_intercepted(module: nn.Module) -> bool:

@@ -10,10 +10,13 @@ from torch import nn
 
 from fusewright.hf import attention, binding, trl_head
 from fusewright.hf.families import FAMILIES, WRAPPERS, WRAPPERS_THAT_BUILD_MASKS
+from fusewright.hf.loss import causal_lm
 from fusewright.hf.rules import PatchRule, patch_rules
 from fusewright.hf.self_attention import self_attention
 from fusewright.ops.attention.checks import MAX_HEAD_DIM
 from fusewright.runtime.checks import Checks
+
+_WIDE = f" + chunked attention (from {attention.MIN_WIDE_QUERIES} tokens, in 16 bits)"
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,8 @@ def patch(model: nn.Module, *, skip_logits: bool = True) -> PatchReport:
             report.skipped[name] = rule.description
         elif reason := _skip_reason(module, rule):
             report.skipped[name] = reason
+            if rule.forward is causal_lm and skip_logits and trl_head.is_installed():  # it needs no `forward`
+                report.fused[name] = "a frozen head under TRL"
         else:
             binding.bind(module, rule.module_class, rule.forward, rule.settings)
             suffix, reason = rule.details(module)
@@ -100,13 +105,11 @@ def _switch_attention(model: nn.Module, attention_class: type[nn.Module], report
             reason = "not every layer's attention could be fused, so it stays sdpa"
         elif not backbones or any(map(binding.has_foreign_forward, backbones)):
             reason = "something else has replaced the backbone's forward, so its attention stays sdpa"
-        elif module.head_dim > MAX_HEAD_DIM:
-            reason = f"its heads have more than {MAX_HEAD_DIM} channels, so its attention stays sdpa"
         else:
-            report.fused[name] += " + flash attention"
+            report.fused[name] += " + flash attention" if module.head_dim <= MAX_HEAD_DIM else _WIDE
             continue
         report.skipped.setdefault(name, reason)
-    if any(report.fused.get(name, "").endswith("flash attention") for name in modules):
+    if any(report.fused.get(name, "").endswith(("flash attention", _WIDE)) for name in modules):
         for backbone in backbones:
             binding.bind(backbone, type(backbone), attention.backbone, {})
 

@@ -58,7 +58,7 @@ def _project_qkv(module: Any, settings: dict[str, Any], x: Tensor) -> tuple[Any,
     if len(settings["qkv"]) == 1:
         kv_width = module.num_key_value_heads * head_dim
         outputs = outputs[0].split([outputs[0].shape[-1] - 2 * kv_width, kv_width, kv_width], -1)
-    q, *kv = (part.unflatten(-1, (-1, head_dim)) for part in outputs)
+    q, *kv = (torch.unflatten(part, -1, (-1, head_dim)) for part in outputs)
     if settings["output_gate"]:
         q, gate = q.unflatten(-2, (-1, 2)).unbind(-2)
     return (q, kv[0], kv[-1], gate) if kv else (q, None, None, gate)

@@ -46,9 +46,13 @@ def release(model: nn.Module) -> None:
     _models.discard(model)
 
 
+def is_installed() -> bool:
+    return isinstance(getattr(sys.modules.get(_MODULE), _FUNCTION, None), HeadDispatcher)
+
+
 def caveat(fuses_head: bool) -> str:
     """What the report adds to its claim that the loss is fused."""
-    if fuses_head and isinstance(getattr(sys.modules.get(_MODULE), _FUNCTION, None), HeadDispatcher):
+    if fuses_head and is_installed():
         return " (under TRL, only a frozen head)"
     return " (not where TRL computes the head)" if importlib.util.find_spec("trl") else ""
 

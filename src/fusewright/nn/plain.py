@@ -19,4 +19,14 @@ def is_plain_linear(layer: Any) -> bool:
 
 def is_dense_linear(layer: Any) -> bool:
     """A plain linear whose weight is neither quantised nor sharded."""
-    return is_plain_linear(layer) and type(layer.weight) in (nn.Parameter, Tensor)
+    return dense_parameters(layer) is not None
+
+
+def dense_parameters(layer: Any) -> tuple[Tensor, Tensor | None] | None:
+    """The weight and bias of a dense linear. It avoids `Module.__getattr__`, which takes a microsecond."""
+    if not is_plain_linear(layer):
+        return None
+    parameters = own_parameters(layer)
+    if type(weight := parameters["weight"]) not in (nn.Parameter, Tensor):
+        return None
+    return weight, parameters["bias"] if "bias" in parameters else layer.bias

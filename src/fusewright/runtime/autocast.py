@@ -27,4 +27,7 @@ def _autocast(arg: Any) -> Any:
     if not isinstance(arg, Tensor) or not arg.is_floating_point() or arg.dtype == torch.float64:
         return arg
     device_type = arg.device.type
-    return arg.to(torch.get_autocast_dtype(device_type)) if torch.is_autocast_enabled(device_type) else arg
+    if not torch.is_autocast_enabled(device_type):
+        return arg
+    dtype = torch.get_autocast_dtype(device_type)
+    return arg if arg.dtype == dtype else arg.to(dtype)  # a `to` that does nothing still takes 2 µs
