@@ -24,7 +24,7 @@ _GRADIENT_TARGETS = {"device, compiled": 2.5, "memory, compiled": 4.0}
 
 
 class Loss(NamedTuple):
-    compute: Callable[[], Tensor]
+    compute: Callable[[Tensor], Tensor]  # from the inputs
     parameters: list[Tensor]
 
 
@@ -56,18 +56,22 @@ def _nested_autograd_loss(points: Tensor, b: Tensor, *layers: Tensor) -> Tensor:
     )
 
 
-def _losses(x: Tensor, baselines: bool) -> dict[str, Loss]:
+def _with_weights(function: Callable[..., Tensor], weights: list[Tensor], points: Tensor) -> Tensor:
+    return function(points, *weights)
+
+
+def losses(x: Tensor, baselines: bool) -> dict[str, Loss]:
     """Each implementation has its own copy of the same network."""
     torch.manual_seed(0)
     model = FourierMLP(1, 2, device=x.device)
     b, layers = model.features.b, list(model.parameters())
     verify("FourierMLP.derivatives", fourier_derivatives, x, b, *layers)
 
-    def ours() -> Tensor:
-        result = model.derivatives(x)
+    def ours(points: Tensor) -> Tensor:
+        result = model.derivatives(points)
         return _residual(result.u, result.d2u)
 
-    losses: dict[str, Loss] = {"ours": Loss(ours, list(model.parameters()))}
+    by_name = {"ours": Loss(ours, list(model.parameters()))}
     if baselines:
         hidden = [t for pair in zip(model.hidden_weight, model.hidden_bias, strict=True) for t in pair]
         unstacked = [model.first_weight, model.first_bias, *hidden, model.last_weight, model.last_bias]
@@ -76,8 +80,8 @@ def _losses(x: Tensor, baselines: bool) -> dict[str, Loss]:
             ("compiled", partial(fresh_compiler(), _recurrence_loss), layers),
         ):
             copies = [tensor.detach().clone().requires_grad_() for tensor in tensors]
-            losses[name] = Loss(partial(function, x, b, *copies), copies)
-    return losses
+            by_name[name] = Loss(partial(_with_weights, function, [b, *copies]), copies)
+    return by_name
 
 
 def _step(loss: Callable[[], Tensor], optimizer: torch.optim.Optimizer) -> None:
@@ -90,12 +94,12 @@ def _time(points: int, whole_step: bool, device: torch.device, baselines: bool) 
     on_gpu, fused = device.type == "cuda", uses_kernels(NAME, device, torch.float32)
     x = torch.linspace(0, 1, points, device=device)[:, None]
     passes = {}
-    for name, (loss, parameters) in _losses(x, baselines).items():
+    for name, (loss, parameters) in losses(x, baselines).items():
         if whole_step:
             optimizer = torch.optim.Adam(parameters, fused=True, capturable=on_gpu)
-            passes[name] = [partial(_step, loss, optimizer)] * 16
+            passes[name] = [partial(_step, partial(loss, x), optimizer)] * 16
         else:
-            passes[name] = [partial(with_backward, loss, parameters, None)] * 4
+            passes[name] = [partial(with_backward, partial(loss, x), parameters, None)] * 4
     case = f"{points} points, {'training step' if whole_step else 'loss and gradients'}"
     targets = (_STEP_TARGETS if whole_step else _GRADIENT_TARGETS) if on_gpu and fused else {}
     return Benchmark(NAME, case, device, True, None, targets, "" if fused else "reference path").run(passes)

@@ -40,6 +40,7 @@ def _scenario_jobs(name: str, dtype: torch.dtype, device: Any, baselines: bool) 
 SCENARIOS = (
     "attention",
     "batching",
+    "capture",
     "hyper_connections",
     "models",
     "pinn",
