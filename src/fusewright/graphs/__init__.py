@@ -67,7 +67,7 @@ class _Entry:
 
 class _Step:
     def __init__(self, fn: Callable[..., Any]) -> None:
-        self._fn, self._restarts = fn, 0
+        self._fn, self._restarts, self._has_warned = fn, 0, False
         self._entries: dict[Hashable, _Entry] = {}
         self._trained: set[int] = set()
 
@@ -102,7 +102,7 @@ class _Step:
     def _without_graph(self, entry: _Entry, modes: Hashable, signature: Signature, *arguments: Any) -> Any:
         call = functools.partial(self._fn, *arguments[0], **arguments[1])
         if sum(len(other.graphs) for other in self._entries.values()) >= MAX_GRAPHS:
-            _warn_of_variety(f"has its {MAX_GRAPHS} graphs")
+            self._warn_of_variety(f"has its {MAX_GRAPHS} graphs")
             return self._eagerly(call)
         if (calls := entry.calls[modes]) < WARMUP_CALLS:
             had_problems = bool(entry.problems)
@@ -149,10 +149,16 @@ class _Step:
     def _new_entry(self, key: Hashable) -> _Entry:
         if len(self._entries) >= MAX_SIGNATURES:
             if any(entry.uses_gpu for entry in self._entries.values()):
-                _warn_of_variety(f"has seen {MAX_SIGNATURES} kinds of arguments")
+                self._warn_of_variety(f"has seen {MAX_SIGNATURES} kinds of arguments")
             self._entries = {key: entry for key, entry in self._entries.items() if entry.graphs}
         entry = self._entries[key] = _Entry()
         return entry
+
+    def _warn_of_variety(self, limit: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            advice = "Pad to fewer shapes, and pass numbers that change as tensors"
+            warnings.warn(f"capture: the step {limit}, and runs others uncaptured. {advice}.", stacklevel=5)
 
     def _restart(self, change: str) -> None:
         restarts = self._restarts + 1
@@ -174,11 +180,3 @@ class _Step:
 def _ambient_modes() -> Hashable:
     autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
     return autocast, torch.is_grad_enabled(), torch.is_inference_mode_enabled(), requested_backend()
-
-
-def _warn_of_variety(limit: str) -> None:
-    warnings.warn(
-        f"capture: the step {limit}, and runs others uncaptured. Pad to fewer shapes, and pass numbers "
-        "that change as tensors.",
-        stacklevel=5,
-    )
