@@ -209,7 +209,8 @@ def plot(solutions: dict[str, Solution], path: Path) -> None:
     for panel, (name, s) in zip(panels, solutions.items(), strict=True):
         panel.suptitle(f"{name}: {s.summary}")
         if s.predicted.ndim == 2:
-            pair, scale = panel.subplots(1, 2), Normalize(*map(float, s.exact.real.aminmax()))
+            pair = panel.subplots(1, 2)
+            scale = Normalize(s.exact.real.min().item(), s.exact.real.max().item())
             for axes, title, values in zip(pair, ("found", "true"), (s.predicted, s.exact), strict=True):
                 image = axes.imshow(
                     values.real.T.numpy(), norm=scale, origin="lower", extent=(0, millimetres) * 2
