@@ -25,7 +25,7 @@ from fusewright.runtime.compat import is_transformed
 NAME = "fusewright"
 PADDING_DTYPE = torch.int8  # [batch, 1, 1, kv_len], or empty if nothing is padded
 CU_SEQLENS_DTYPE = torch.int32  # [1, 1, 1, tokens + 1], of the sequences of the flattened batch
-MIN_WIDE_QUERIES = 256
+MIN_WIDE_QUERIES = 1024  # with fewer, `wide_attention` is bound by its launches
 
 
 def backbone(module: Any, *args: Any, **kwargs: Any) -> Any:

@@ -7,6 +7,7 @@ The adapters' terms are written first, and the base GEMMs accumulate onto them, 
 its own. Everything is multiplied in the dtype of `x`. Nothing here is recorded by autograd.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusewright.hf.lora_products import products_of
+from fusewright.hf.lora_products import Adapter, Metadata, TorchProducts
+from fusewright.runtime.backend import requested_backend, uses_kernels
+
+MAX_KERNEL_RANK = 64  # at which the kernels are level with cuBLAS on an H100
 
 
 class Projection(NamedTuple):
@@ -44,7 +48,7 @@ class Group:
         self.layers, self.leading = layers, x.shape[:-1]
         self.indices = [i for i, layer in enumerate(layers) if layer.a is not None]
         self.adapted = [layers[i] for i in self.indices]
-        self.products = products_of(x, self.adapted) if self.adapted else None
+        self.products = _products_of(x, self.adapted) if self.adapted else None
 
     def start(self, rows: Tensor) -> tuple[list[Tensor], list[Any]]:
         """The outputs without their base products, and what to save: `low`, each mask, `a` and `b`."""
@@ -74,6 +78,36 @@ class Group:
         """The outputs again, as autograd can differentiate them."""
         masks = dict(zip(self.indices, saved[1:], strict=False))
         return [reference(x, layer, masks.get(i)) for i, layer in enumerate(self.layers)]
+
+
+def _products_of(x: Tensor, layers: Sequence[Projection]) -> Any:
+    """A `TorchProducts` or a `TritonProducts` for these adapted layers."""
+    adapters = [(_describe(p.a), _describe(p.b), _describe(p.bias), p.scale, p.dropout) for p in layers]
+    return _plan(requested_backend(), x.shape, x.dtype, x.device, *adapters)
+
+
+def _describe(x: Tensor | None) -> tuple[Any, ...] | None:
+    return None if x is None else (x.shape, x.dtype, x.device, x.requires_grad)
+
+
+@functools.lru_cache(4096)
+def _plan(backend: str, shape: torch.Size, dtype: torch.dtype, device: torch.device, *described: Any) -> Any:
+    adapters = [
+        Adapter(Metadata(*a), Metadata(*b), bias and Metadata(*bias), scale, dropout)
+        for a, b, bias, scale, dropout in described
+    ]
+
+    def fits(a: Metadata, b: Metadata, bias: Metadata | None, *_: float) -> bool:
+        """A mismatch is left for PyTorch to report."""
+        matches = a.shape == (b.shape[1], shape[-1]) and a.device == b.device == device
+        matches &= bias is None or (bias.shape, bias.device) == (b.shape[:1], device)
+        return matches and a.shape[0] <= MAX_KERNEL_RANK and a.dtype == b.dtype == adapters[0].a.dtype
+
+    if dtype.itemsize != 2 or not uses_kernels("LoRA", device, dtype) or not all(fits(*a) for a in adapters):
+        return TorchProducts(adapters)
+    from fusewright.hf.lora_kernels import TritonProducts
+
+    return TritonProducts(shape, dtype, device, adapters)
 
 
 def as_rows(x: Tensor) -> Tensor:

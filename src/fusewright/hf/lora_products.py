@@ -1,6 +1,5 @@
-"""The low-rank products of adapters that share an input, in PyTorch, and the choice of `lora_kernels`."""
+"""The low-rank products of adapters that share an input, in PyTorch."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,9 +7,6 @@ import torch
 from torch import Tensor
 
 from fusewright.ops.common.linear import as_matrix
-from fusewright.runtime.backend import requested_backend, uses_kernels
-
-MAX_KERNEL_RANK = 64
 
 
 class Metadata(NamedTuple):
@@ -81,33 +77,3 @@ class TorchProducts:
                 else None
             )
         return found
-
-
-def products_of(x: Tensor, layers: Sequence[Any]) -> Any:
-    """A `TorchProducts` or a `TritonProducts` for these adapted layers."""
-    adapters = [(_describe(p.a), _describe(p.b), _describe(p.bias), p.scale, p.dropout) for p in layers]
-    return _plan(requested_backend(), x.shape, x.dtype, x.device, *adapters)
-
-
-def _describe(x: Tensor | None) -> tuple[Any, ...] | None:
-    return None if x is None else (x.shape, x.dtype, x.device, x.requires_grad)
-
-
-@functools.lru_cache(4096)
-def _plan(backend: str, shape: torch.Size, dtype: torch.dtype, device: torch.device, *described: Any) -> Any:
-    adapters = [
-        Adapter(Metadata(*a), Metadata(*b), bias and Metadata(*bias), scale, dropout)
-        for a, b, bias, scale, dropout in described
-    ]
-
-    def fits(a: Metadata, b: Metadata, bias: Metadata | None, *_: float) -> bool:
-        """A mismatch is left for PyTorch to report."""
-        matches = a.shape == (b.shape[1], shape[-1]) and a.device == b.device == device
-        matches &= bias is None or (bias.shape, bias.device) == (b.shape[:1], device)
-        return matches and a.shape[0] <= MAX_KERNEL_RANK and a.dtype == b.dtype == adapters[0].a.dtype
-
-    if dtype.itemsize != 2 or not uses_kernels("LoRA", device, dtype) or not all(fits(*a) for a in adapters):
-        return TorchProducts(adapters)
-    from fusewright.hf.lora_kernels import TritonProducts
-
-    return TritonProducts(shape, dtype, device, adapters)
