@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fusewright.ops.common.activations import activate_with_grad
+from fusewright.ops.common.activations import activate_biased, activate_with_grad
 from fusewright.ops.sample.kernels import multinomial
 
 
@@ -14,10 +14,13 @@ def multinomial_kernel(weights, out, uniform):
 
 @triton.jit
 def activation_probe(x, values, derivatives, ACTIVATION):
+    """`values` has two rows: from `activate_with_grad`, and from `activate_biased`."""
     i = tl.program_id(0) * 4096 + tl.arange(0, 4096)
     value, derivative = activate_with_grad(tl.load(x + i).to(tl.float32), ACTIVATION)
     tl.store(values + i, value)
     tl.store(derivatives + i, derivative)
+    half = tl.load(x + i) / 2
+    tl.store(values + tl.num_programs(0) * 4096 + i, activate_biased(half, half, ACTIVATION))
 
 
 @triton.jit

@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 from models import build, byte_tokenizer
-from support import DEVICE, DTYPES, GPU, KERNELS, ROOT, kernels, python
+from support import DEVICE, DTYPES, GPU, HOPPER_KERNELS, IS_HOPPER, KERNELS, ROOT, kernels, python
 
 import fusewright as fw
 from fusewright.bench.results import Job, Result
@@ -192,8 +192,8 @@ def test_check_runs_the_kernels_on_any_machine():
 
 @pytest.mark.kernels
 def test_check_launches_every_kernel(run):
-    with kernels(*KERNELS):
-        for arguments in (("--dtype", "float16"), ("linear_cross_entropy", "--dtype", "float32")):
+    with kernels(*KERNELS - (set() if IS_HOPPER else HOPPER_KERNELS)):
+        for arguments in (("--dtype", "float16"), ("linear_cross_entropy", "ffn", "--dtype", "float32")):
             code, out, _ = run("check", *arguments)
             assert code == 0, out
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from support import DEVICE, DTYPES, assert_right, kernels
+from support import DEVICE, DTYPES, GPU, IS_HOPPER, assert_right, kernels
 from torch.utils.checkpoint import checkpoint
 
 import fusewright as fw
@@ -61,12 +61,90 @@ def test_any_sizes_with_any_optional_argument_missing(data):
     assert_right(block, *args, dropout_p=data.draw(st.sampled_from([0.0, 0.3])))
 
 
+@pytest.mark.parametrize("sizes", [(20, 24, 40), (70, 24, 140), (20, 260, 40)], ids=str)
+def test_dropout_after_the_activation(sizes):
+    assert_right(block, *inputs(*sizes), dropout_p=0.2, activation_dropout_p=0.3)
+
+
 @pytest.mark.parametrize("p", [0.0, 0.3])
 def test_split_k_is_correct_and_deterministic(p):
     args = inputs(20, 128, 600)
     assert_right(block, *args, dropout_p=p)
     with fw.backend("triton"):  # reuses the workspace that the previous call left
         assert torch.equal(block(*args, dropout_p=p), block(*args, dropout_p=p))
+
+
+def many_float32_tokens():
+    """Enough for the split float16 products."""
+    if GPU and not IS_HOPPER:
+        pytest.skip("other GPUs keep to 3xTF32")
+    return [t.detach() for t in inputs(40_001 if GPU else 70, 100, 70)]
+
+
+@pytest.mark.parametrize(
+    ("x_scale", "w1_scale", "w2_scale"), [(1, 1, 1), (1e-20, 1e20, 1e-12), (1e34, 1e-9, 1e-3), (1e-25, 1, 1)]
+)
+def test_split_products_are_accurate_far_outside_the_range_of_float16(x_scale, w1_scale, w2_scale):
+    x, w1, b1, w2, _, _ = many_float32_tokens()
+    args = x * x_scale, w1 * w1_scale, b1 * (x_scale * w1_scale), w2 * w2_scale
+    with kernels("ffn_split_weights_kernel"):
+        assert_right(block, *[arg.requires_grad_() for arg in args], None, None)
+
+
+def test_split_products_keep_small_tokens_and_units_accurate_beside_huge_ones():
+    x, w1, b1, w2, b2, r = many_float32_tokens()
+    x[::2] *= 1e12
+    w1[::3] *= 1e10
+    w2[:, ::3] *= 1e-10
+    with kernels("ffn_split_weights_kernel"):
+        assert_right(lambda *a: block(*a)[1::2], *[t.requires_grad_() for t in (x, w1, b1, w2, b2, r)])
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_split_products_keep_a_bad_value_to_the_results_that_depend_on_it(bad):
+    x, _, _, w2, *_ = args = many_float32_tokens()
+    x[3, 5] = w2[7, 9] = bad
+    with kernels("ffn_split_weights_kernel"):
+        out = block(*args)
+    exact = block(*[arg.double() for arg in args])
+    finite = exact.isfinite()
+    assert torch.equal(out.isfinite(), finite)
+    torch.testing.assert_close(out[finite].double(), exact[finite], rtol=0, atol=1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not IS_HOPPER, reason="needs sm_90")
+@pytest.mark.parametrize(
+    ("sizes", "dtype", "is_bare", "dropout_p"),
+    [
+        ((100_000, 128, 512), torch.bfloat16, False, 0.0),
+        ((70_001, 104, 424, 72), torch.float16, False, 0.1),
+        ((70_001, 100, 200, 70), torch.float32, False, 0.1),
+        ((40_000, 128, 8), torch.bfloat16, True, 0.0),
+    ],
+    ids=str,
+)
+def test_the_warp_specialised_kernel(sizes, dtype, is_bare, dropout_p):
+    x, w1, b1, w2, b2, r = (arg.detach() for arg in inputs(*sizes, dtype=dtype))
+    others = (w1, None, w2, None, None) if is_bare else (w1, b1, w2, b2, r)
+    options = {"dropout_p": dropout_p, "activation_dropout_p": dropout_p}
+    with kernels("ffn_hopper_kernel"):
+        assert_right(block, x, *others, **options)
+        first, *later = (block(x, *others, **options) for _ in range(20))
+    assert all(torch.equal(first, each) for each in later)
+    with kernels("ffn_kernel"):  # TMA cannot read this one
+        assert_right(block, torch.cat((x.flatten()[:1], x.flatten()))[1:].view_as(x), *others, **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not IS_HOPPER, reason="needs sm_90")
+def test_the_warp_specialised_kernel_keeps_a_float32_residual():
+    def under_autocast(*args):
+        with torch.autocast("cuda", dtype=torch.bfloat16):
+            return block(*args, args[0])
+
+    with kernels("ffn_hopper_kernel"):
+        assert_right(under_autocast, *[arg.detach() for arg in inputs(50_001, 120, 192)[:5]])
 
 
 @pytest.mark.parametrize(("rows", "launches"), [(0, 1), (1024, 1), (1025, 2), (4099, 2)])
@@ -175,7 +253,8 @@ def test_dropout_and_a_residual_under_compile(hidden_size):
     torch.compiler.reset()
 
     def function(x, w1, b1, w2, b2, residual):
-        return fw.ffn(x, w1, b1, w2, b2, residual=residual, dropout_p=0.5, activation="silu")
+        dropouts = {"dropout_p": 0.5, "activation_dropout_p": 0.2}
+        return fw.ffn(x, w1, b1, w2, b2, residual=residual, activation="silu", **dropouts)
 
     args, results = inputs(hidden_size=hidden_size), []
     for run in (function, torch.compile(function, fullgraph=True, backend="aot_eager")):
@@ -220,6 +299,7 @@ def test_bad_tensors_are_named(index, change, message, path):
     [
         ("activation", "tanh"),
         ("activation", F.gelu),
+        ("activation_dropout_p", 1.5),
         *[("dropout_p", p) for p in (-0.1, 1.5, None, torch.nan)],
     ],
     ids=str,
@@ -236,7 +316,7 @@ def test_bad_options_are_named(name, value):
 def test_real_sizes_are_correct_and_deterministic(rows, hidden_size, dtype):
     args = inputs(rows, hidden_size, 4 * hidden_size, dtype=dtype)
     assert_right(block, *args)
-    with kernels(*FUSED):
+    with kernels(*FUSED[1:]):
         first, second = (torch.autograd.grad(block(*args), args, args[5]) for _ in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
@@ -246,7 +326,13 @@ def test_real_sizes_are_correct_and_deterministic(rows, hidden_size, dtype):
     ("sizes", "dtype", "expected"),
     [
         ((512, 128, 512), torch.float32, ["ffn_kernel"]),
-        ((5000, 128, 512), torch.float32, ["activation_kernel"]),
+        ((3000, 128, 2048), torch.float32, ["activation_kernel"]),
+        pytest.param(
+            (5000, 128, 512),
+            torch.float32,
+            ["ffn_split_weights_kernel", "ffn_kernel"],
+            marks=pytest.mark.skipif(not IS_HOPPER, reason="needs sm_90"),
+        ),
         ((16, 256, 4096), torch.bfloat16, ["linear_gelu_kernel"]),
         ((4096, 128, 8192), torch.bfloat16, ["ffn_kernel"]),
         ((16_383, 256, 512), torch.bfloat16, ["activation_kernel"]),

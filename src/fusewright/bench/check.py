@@ -51,6 +51,11 @@ def check_varlen(dtype: torch.dtype, device: torch.device) -> Iterator[CheckResu
         yield replace(verdict, label="attention, packed")
 
 
+def check_many_tokens(dtype: torch.dtype, device: torch.device) -> Iterator[CheckResult]:
+    """Enough for `ffn`'s split products in float32, and for its warp-specialised kernel in 16 bits."""
+    return check_op(specs()["ffn"], (40_001 if device.type == "cuda" else 70, 72, 72), dtype, device)
+
+
 def check_after_cublas(dtype: torch.dtype, device: torch.device) -> Iterator[CheckResult]:
     """`linear_gelu`'s training path in `auto`, cuBLAS and then our kernel, which `triton` never takes."""
     if requested_backend() != "triton":
@@ -197,6 +202,7 @@ def _transformers_logits(model: Any) -> Callable[[list[int]], tuple[Tensor, Tens
 # Checks of kernels that no spec's cases reach, keyed by their command-line NAME.
 EXTRA_CHECKS = {
     "attention": check_varlen,
+    "ffn": check_many_tokens,
     "linear_gelu": check_after_cublas,
     "linear_cross_entropy": check_token_statistics,
     "patch": check_patch,

@@ -20,6 +20,11 @@ class Target:
         return self.shared_memory >= 227 * 1024
 
     @property
+    def has_tensor_memory(self) -> bool:
+        """Whether it is like the B200, whose large MMAs accumulate in 512 columns of tensor memory."""
+        return self.name.startswith(("sm_10", "sm_11"))
+
+    @property
     def is_nvidia(self) -> bool:
         return self.name.startswith("sm_")
 

@@ -44,9 +44,12 @@ SPEC = Spec(
             for module in (False, True)
         ],
         Workload(SMALL, backward=True),
-        Workload(LARGE, options={"activation": "gelu_tanh"}, targets={"device": 3.0}),
-        Workload(LARGE, targets={"device": 2.2}),
+        Workload(SMALL, dtype=torch.float32, backward=True),
+        Workload(LARGE, options={"activation": "gelu_tanh"}, targets={"device": 3.5}),
+        Workload(LARGE, targets={"device": 3.5}),
+        Workload(LARGE, dtype=torch.float32, targets={"device": 3.0}),
         Workload(LARGE, backward=True, targets={"device": 1.6, "memory": 2.0}),
+        Workload(LARGE, dtype=torch.float32, backward=True),
         *[
             Workload((8192, size, 4 * size), backward=backward, forced=False, targets={"device": 0.97})
             for size in (768, 4096)

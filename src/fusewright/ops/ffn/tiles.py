@@ -13,9 +13,12 @@ from torch import Tensor
 
 from fusewright.ops.common.activations import Activation
 from fusewright.ops.common.sums import arrive_is_last, init_counter
+from fusewright.ops.dropout_add.kernels import keep_mask, row_keys
+from fusewright.ops.dropout_add.reference import threshold_and_scale
 from fusewright.runtime.allocation import scratch
 from fusewright.runtime.language import Block, Constants, Pointer, Scalar
 from fusewright.runtime.launch import Launch, dispatch_tf32
+from fusewright.runtime.launch.direct import SUPPORTED as GLUON_IS_SUPPORTED
 from fusewright.runtime.layout import cdiv, matrix_shape, mma_size
 from fusewright.runtime.target import INTERPRETER, Target, target_of
 
@@ -46,10 +49,10 @@ class Config(NamedTuple):
     block_n: int
     num_warps: int
     num_stages: int
-    maxnreg: int = 0  # register cap per thread, to fit two CTAs on an SM
     swap_ab: bool = False  # compute the transposed GEMMs, which allows a block_m of 8
     split_k: int = 1  # programs that split the intermediate dimension of one token tile
-    precision: str = "ieee"  # `input_precision` for float32
+    precision: str = "ieee"  # for float32: "fp16x3", or an `input_precision`
+    presplit: bool = False  # a launch before this one splits the weights
 
 
 def forward_config(M: int, hidden_size: int, N: int, dtype: torch.dtype, target: Target) -> Config:
@@ -63,17 +66,20 @@ def forward_config(M: int, hidden_size: int, N: int, dtype: torch.dtype, target:
             return Config(64, 64, 4, 3) if rows_per_sm <= 64 else Config(128, 32, 8, 3)
         if rows_per_sm <= 16:
             return Config(16, 128, 8, 3)
-        if rows_per_sm > 512 and hidden_size == 128:
-            # With two CTAs per SM, one's activation overlaps the other's GEMMs.
-            return Config(128, 64, 8, 2, maxnreg=128)
         return Config(64, 64, 4, 3)
     if hidden_size > 128:
+        if rows_per_sm > 32:
+            return _presplit(64, 32, 4, 2)
         return Config(8, 64, 4, 2, swap_ab=True)  # a block_m of 16 exceeds shared memory in Triton 3.8
-    if rows_per_sm <= 32:
+    if rows_per_sm <= 16:
         return Config(8, 128, 8, 2, swap_ab=True) if rows_per_sm <= 8 else Config(16, 128, 8, 2)
-    if hidden_size < 128:
-        return Config(64, 32, 4, 2)
-    return Config(32, 64, 4, 2) if rows_per_sm <= 96 else Config(128, 32, 8, 2)
+    if rows_per_sm <= 64:
+        return _presplit(32, 64, 4, 2)
+    return _presplit(64, 64, 4, 2) if hidden_size < 128 else _presplit(128, 64, 8, 2)
+
+
+def _presplit(block_m: int, block_n: int, num_warps: int, num_stages: int) -> Config:
+    return Config(block_m, block_n, num_warps, num_stages, precision="fp16x3", presplit=True)
 
 
 def _split_k_config(rows_per_sm: float, hidden_size: int, N: int, dtype: torch.dtype) -> Config | None:
@@ -100,27 +106,42 @@ def _split_k_config(rows_per_sm: float, hidden_size: int, N: int, dtype: torch.d
 
 
 def dgrad_config(M: int, hidden_size: int, N: int, dtype: torch.dtype, target: Target) -> Config:
-    config = _split_k_config(M / target.num_sms, hidden_size, N, dtype)
+    rows_per_sm = M / target.num_sms
+    config = _split_k_config(rows_per_sm, hidden_size, N, dtype)
     if dtype.itemsize == 4:
+        if hidden_size <= 128 and rows_per_sm > 16:
+            return _presplit(64, 64, 4, 2) if rows_per_sm <= 64 else _presplit(128, 32, 8, 3)
+        if config and config.block_n == 128:
+            return config
         return Config(16, 64 if hidden_size <= 128 else 32, 4, 2, split_k=config.split_k if config else 1)
     if config:
         return config._replace(num_stages=2) if config.block_m == 64 else config
-    if M <= 16 * target.num_sms:
+    if rows_per_sm <= 16:
         return Config(16, 64, 4, 4 if hidden_size <= 128 else 3)
-    return Config(64, 32, 4, 2) if hidden_size <= 128 else Config(128, 32, 8, 3)
+    return Config(64, 32, 4, 2) if hidden_size <= 128 else _wide_backward(128, 32, target)
 
 
 def wgrad_config(M: int, hidden_size: int, N: int, dtype: torch.dtype, target: Target) -> Config:
     if dtype.itemsize == 4:
-        return Config(32 if hidden_size <= 128 else 16, 32, 4, 1)
+        if hidden_size > 128:
+            return Config(16, 32, 4, 1)
+        tile = Config(32, 32, 4, 1) if M <= 40 * target.num_sms else Config(32, 128, 8, 2)
+        return tile._replace(precision="fp16x3")
     if hidden_size > 128:
-        return Config(32, 128, 8, 3)
+        return _wide_backward(32, 128, target)
     return Config(64, 64, 4, 2) if M <= 16 * target.num_sms else Config(64, 128, 8, 3)
 
 
+def _wide_backward(block_m: int, block_n: int, target: Target) -> Config:
+    """A B200 takes more shared memory for each stage."""
+    return Config(block_m, block_n, 8, 2 if target.has_tensor_memory else 3)
+
+
 def _small_smem_config(M: int, hidden_size: int, N: int, dtype: torch.dtype, target: Target) -> Config:
-    """For GPUs with less shared memory than the H100. Not tuned."""
+    """For GPUs with less shared memory than the H100, and for float32 in tensor memory. Not tuned."""
     if target == INTERPRETER:  # its cost is per program
+        if dtype.itemsize == 4 and M > 64:
+            return _presplit(64, 64, 4, 1)
         return Config(64, 64, 4, 1, swap_ab=M < 32, split_k=2 if M <= 64 < N else 1)
     if hidden_size * dtype.itemsize > 256:
         return Config(32, 32, 4, 1) if hidden_size * dtype.itemsize <= 512 else Config(16, 16, 4, 1)
@@ -138,34 +159,64 @@ class Tiling:
         b1: Tensor | None,
         w2: Tensor,
         activation: str,
+        act_p: float,
     ) -> None:
-        self.x, self.target = x, target_of(x.device)
+        self.x, self.device, self.target = x, x.device, target_of(x.device)
         self.M, self.shape = matrix_shape(x)[0], ProblemShape.of(w1, b1, w2)
         self.hidden_size = max(self.shape.padded_in, self.shape.padded_out)
-        self.config = (select_config if self.target.has_large_smem else _small_smem_config)(
+        fits = self.target.has_large_smem and not (self.target.has_tensor_memory and x.dtype.itemsize == 4)
+        self.config = (select_config if fits else _small_smem_config)(
             self.M, self.hidden_size, len(w1), x.dtype, self.target
         )
         self.num_m_tiles = cdiv(self.M, self.config.block_m)
-        self.activation = Activation.of(activation, x.dtype, self.target)
+        self.arguments = {  # that every kernel takes
+            "M": self.M,
+            "act_dropout": threshold_and_scale(act_p) if act_p else None,
+            "SHAPE": self.shape,
+            "ACT": Activation.of(activation, x.dtype, self.target),
+        }
+
+    def suits_warp_specialization(self, config: Config) -> bool:
+        """Whether the kernel in `hopper` can take the forward pass, and is the faster."""
+        shape, target = self.shape, self.target
+        if target.name != "sm_90" or not GLUON_IS_SUPPORTED or not shape.intermediate_size:
+            return False
+        if shape.padded_in != 128 or shape.padded_out != 128:
+            return False
+        min_rows_per_sm = 64 if self.x.dtype == torch.float32 else 256
+        if not min_rows_per_sm * target.num_sms < self.M < 2**30:  # TMA's coordinates have 32 bits
+            return False
+        if self.x.dtype == torch.float32:
+            return config.presplit
+        row_strides = shape.in_features, shape.out_features, shape.w1_row_stride, shape.w2_row_stride
+        return shape.w1_col_stride == shape.w2_col_stride == 1 and all(s and s % 8 == 0 for s in row_strides)
 
     def workspace_allocator(self, padded_cols: int) -> Callable[[], Tensor | None]:
         """For the workspace of `split_k_reduce`, which is None without split-K."""
         if self.config.split_k == 1:
             return lambda: None
         size = self.num_m_tiles * (self.config.split_k * self.config.block_m * padded_cols + 2)
-        return scratch(size, self.x.device)
+        return scratch(size, self.device)
 
-    def launcher(self, kernel: Any, num_programs: int, **fixed: Any) -> Callable[..., None]:
-        def launch(tf32: bool) -> Launch:
-            config = self.config
-            if self.x.dtype == torch.float32 and self.target.is_nvidia:
-                config = config._replace(precision="tf32" if tf32 else "tf32x3")
-            options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
-            options |= {"maxnreg": config.maxnreg} if config.maxnreg else {}
-            common = {"M": self.M, "SHAPE": self.shape, "CFG": config, "ACT": self.activation}
-            return Launch(kernel, (num_programs,), self.x.device, **common, **options, **fixed)
+    def config_for(self, tf32: bool) -> Config:
+        """With the precision for float32: TF32 if `tf32`, or else the fastest that has float32 accuracy."""
+        if self.x.dtype != torch.float32 or not self.target.is_nvidia:
+            return self.config
+        if tf32:
+            return self.config._replace(precision="tf32", presplit=False)
+        return self.config._replace(precision="tf32x3") if self.config.precision == "ieee" else self.config
 
-        return dispatch_tf32(self.x, launch)
+    def launch(self, kernel: Any, num_programs: int, config: Config, **fixed: Any) -> Launch:
+        options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
+        return Launch(kernel, (num_programs,), self.device, CFG=config, **self.arguments, **options, **fixed)
+
+    def backward_launcher(self, kernel: Any, num_programs: int, **fixed: Any) -> Callable[..., None]:
+        """Split products stay where TF32 is allowed, as the transposed TF32 tiles would not fit."""
+        is_split = self.config.precision == "fp16x3"
+        return dispatch_tf32(
+            self.x,
+            lambda tf32: self.launch(kernel, num_programs, self.config_for(tf32 and not is_split), **fixed),
+        )
 
 
 @triton.jit
@@ -199,6 +250,15 @@ def split_k_reduce(acc: Block, workspace: Pointer, counter: Pointer, CFG: Consta
 
 
 @triton.jit
+def drop_activations(tile: Block, seed: Pointer, offs_m: Block, offs_n: Block, dropout: tl.tuple) -> Block:
+    """The dropout after the activation, if there is a `seed`. The offsets broadcast to the tile."""
+    if seed is not None:
+        threshold, scale = dropout
+        tile = tl.where(keep_mask(row_keys(seed, offs_m), offs_n, threshold), tile * scale, 0.0)
+    return tile
+
+
+@triton.jit
 def load_rows(x: Pointer, rows: Block, n_rows: Scalar, N_COLS: tl.constexpr, PADDED: tl.constexpr) -> Block:
     """A `[rows, PADDED]` tile of a contiguous matrix, with zeros out of bounds."""
     cols = tl.arange(0, PADDED)[None, :]
@@ -211,32 +271,3 @@ def load_rows(x: Pointer, rows: Block, n_rows: Scalar, N_COLS: tl.constexpr, PAD
 def store_rows(out: Pointer, rows: Block, n_rows: Scalar, N_COLS: tl.constexpr, values: Block) -> None:
     cols = tl.arange(0, values.shape[1])[None, :]
     tl.store(out + rows[:, None] * N_COLS + cols, values, mask=(rows < n_rows)[:, None] & (cols < N_COLS))
-
-
-@triton.jit
-def load_weights(w1: Pointer, b1: Pointer, w2: Pointer, offs_n: Block, SHAPE: Constants) -> tl.tuple:
-    """Return `w1[offs_n]`, `b1[offs_n]` in float32, and `w2[:, offs_n]`.
-
-    Out of bounds they are zero. Every activation maps 0 to 0, so the padding contributes nothing.
-    """
-    N: tl.constexpr = SHAPE.intermediate_size
-    W1_EXTENT: tl.constexpr = N * SHAPE.w1_row_stride + SHAPE.in_features * SHAPE.w1_col_stride
-    W2_EXTENT: tl.constexpr = SHAPE.out_features * SHAPE.w2_row_stride + N * SHAPE.w2_col_stride
-    offs_in, offs_out = tl.arange(0, SHAPE.padded_in)[None, :], tl.arange(0, SHAPE.padded_out)[:, None]
-    if max(W1_EXTENT, W2_EXTENT) >= 2**30:
-        offs_n, offs_in, offs_out = offs_n.to(tl.int64), offs_in.to(tl.int64), offs_out.to(tl.int64)
-    mask_n = tl.full(offs_n.shape, True, tl.int1) if N % offs_n.shape[0] == 0 else offs_n < N
-    w1_tile = tl.load(
-        w1 + offs_n[:, None] * SHAPE.w1_row_stride + offs_in * SHAPE.w1_col_stride,
-        mask=mask_n[:, None] & (offs_in < SHAPE.in_features),
-        other=0.0,
-    )
-    w2_tile = tl.load(
-        w2 + offs_out * SHAPE.w2_row_stride + offs_n[None, :] * SHAPE.w2_col_stride,
-        mask=mask_n[None, :] & (offs_out < SHAPE.out_features),
-        other=0.0,
-    )
-    bias = tl.zeros(offs_n.shape, tl.float32)
-    if b1 is not None:
-        bias = tl.load(b1 + offs_n * SHAPE.b1_stride, mask=mask_n, other=0.0).to(tl.float32)
-    return w1_tile, bias, w2_tile

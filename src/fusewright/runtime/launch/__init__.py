@@ -185,7 +185,7 @@ def strides_of(x: Tensor) -> tuple[Any, int]:
     return triton.language.constexpr(row) if row == x.shape[-1] and row % 16 else row, column
 
 
-def dispatch_tf32(x: Tensor, launcher: Callable[[bool], Launch]) -> Callable[..., None]:
+def dispatch_tf32(x: Tensor, launcher: Callable[[bool], Callable[..., None]]) -> Callable[..., None]:
     """Launches `launcher(tf32)`, where `tf32` is whether PyTorch allows TF32 at the time of the call.
 
     A small `x` always gets full precision: reading the setting would cost more than TF32 could save.
