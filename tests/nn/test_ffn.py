@@ -53,19 +53,35 @@ def test_a_converted_sequence_computes_the_same_with_the_same_parameters(activat
     assert (module.train()(x) == 0).any()
 
 
+@pytest.mark.parametrize("is_hooked", [False, True])
+@pytest.mark.parametrize("last", [[], [0.5]], ids=["one", "two"])
+def test_a_dropout_after_the_activation_is_converted(last, is_hooked, path):
+    fc1, fc2 = nn.Linear(24, 40), nn.Linear(40, 40, bias=False)
+    nn.init.eye_(fc2.weight)
+    plain = nn.Sequential(fc1, nn.SiLU(), nn.Dropout(0.2), fc2, *map(nn.Dropout, last)).to(DEVICE)
+    module, x = fw.nn.FusedFFN.from_sequential(plain), torch.randn(200, 24, device=DEVICE)
+    if is_hooked:
+        fc1.register_forward_hook(lambda *args: None)
+    trained, expected, kept = module(x), plain.eval()(x), 0.4 if last else 0.8
+    torch.testing.assert_close(trained, torch.where(trained == 0, 0, expected / kept))
+    assert (trained != 0).double().mean().item() == pytest.approx(kept, abs=0.03)
+    torch.testing.assert_close(module.eval()(x), expected)
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [
         (lambda: fw.nn.FusedFFN.from_sequential(sequence(nn.Tanh())), "got Linear, Tanh, Linear"),
         (
-            lambda: fw.nn.FusedFFN.from_sequential([*sequence()[:2], nn.Dropout(), nn.Linear(40, 3)]),
-            "layers must",
+            lambda: fw.nn.FusedFFN.from_sequential([nn.Linear(3, 3), nn.Dropout(), *sequence()[1:]]),
+            "got Linear, Dropout, GELU, Linear",
         ),
         (
             lambda: fw.nn.FusedFFN.from_sequential(sequence(None, 7), residual=True),
             "24 features for a residual",
         ),
         (lambda: fw.nn.FusedFFN(dropout=2), "dropout must"),
+        (lambda: fw.nn.FusedFFN(activation_dropout=-1), "activation_dropout must"),
         (lambda: fw.nn.FusedFFN(0), "embed_dim must"),
         (lambda: fw.nn.FusedFFN(activation="elu"), "activation must"),
     ],

@@ -19,9 +19,13 @@ _checks = Checks("FusedFFN")
 class FusedFFN(nn.Module):
     """`x + dropout(fc2(activation(fc1(x))))`, without the `x` if `residual` is false.
 
+    `activation_dropout` is the rate of a second dropout, after the activation.
+
     `fc1` and `fc2` are ordinary `nn.Linear`s. If one has been wrapped or hooked, as by LoRA or
     pruning, it is called as a module, unfused, so that nothing is bypassed.
     """
+
+    activation_dropout = 0.0  # for modules that were pickled without it
 
     def __init__(
         self,
@@ -32,6 +36,7 @@ class FusedFFN(nn.Module):
         *,
         activation: str = "gelu",
         residual: bool = True,
+        activation_dropout: float = 0.0,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -39,8 +44,10 @@ class FusedFFN(nn.Module):
         _checks.integer("embed_dim", embed_dim, 1)
         _checks.integer("ffn_dim", ffn_dim, 1)
         _checks.number("dropout", dropout, 0, 1)
+        _checks.number("activation_dropout", activation_dropout, 0, 1)
         _checks.choice("activation", activation, tuple(ACTIVATIONS))
         self.dropout, self.activation, self.residual = dropout, activation, residual
+        self.activation_dropout = activation_dropout
         self.fc1 = nn.Linear(embed_dim, ffn_dim, bias, device, dtype)
         self.fc2 = nn.Linear(ffn_dim, embed_dim, bias, device, dtype)
         self.reset_parameters()
@@ -53,23 +60,24 @@ class FusedFFN(nn.Module):
 
     @classmethod
     def from_sequential(cls, layers: Iterable[nn.Module], *, residual: bool = False) -> Self:
-        """Convert `Linear, activation, Linear` and an optional last `Dropout`, sharing their parameters.
+        """Convert `Linear, activation, Dropout, Linear, Dropout`, sharing their parameters.
 
-        The activation is `nn.GELU`, `nn.ReLU` or `nn.SiLU`. The result computes what the sequence did,
-        and adds its input if `residual` is true.
+        Either dropout may be left out. The activation is `nn.GELU`, `nn.ReLU` or `nn.SiLU`. The result
+        computes what the sequence did, and adds its input if `residual` is true.
         """
         parts: list[Any] = list(layers)
-        dropout = parts.pop() if len(parts) == 4 and isinstance(parts[3], nn.Dropout) else None
+        found = ", ".join(type(part).__name__ for part in parts)
+        act_dropout, dropout = (
+            parts.pop(i) if i < len(parts) and isinstance(parts[i], nn.Dropout) else None for i in (2, 3)
+        )
         names = {nn.GELU: "gelu", nn.ReLU: "relu", nn.SiLU: "silu"}
         if (
             len(parts) != 3
             or type(parts[1]) not in names
             or not all(isinstance(p, nn.Linear) for p in parts[::2])
         ):
-            found = ", ".join(type(part).__name__ for part in parts)
-            _checks.fail(
-                "layers", "be Linear, then GELU, ReLU or SiLU, then Linear, and perhaps Dropout", found
-            )
+            expected = "be Linear, then GELU, ReLU or SiLU, perhaps Dropout, then Linear, and perhaps Dropout"
+            _checks.fail("layers", expected, found)
         fc1, act, fc2 = parts
         if fc2.in_features != fc1.out_features:
             _checks.fail("the second Linear", f"take {fc1.out_features} features", fc2.in_features)
@@ -81,13 +89,15 @@ class FusedFFN(nn.Module):
         block = cls(
             1, 1, dropout.p if dropout else 0.0, activation=activation, residual=residual, device="meta"
         )
-        block.fc1, block.fc2, block.training = fc1, fc2, (dropout or fc1).training
+        block.activation_dropout = act_dropout.p if act_dropout else 0.0
+        block.fc1, block.fc2, block.training = fc1, fc2, (dropout or act_dropout or fc1).training
         return block
 
     def forward(self, x: Tensor) -> Tensor:
         layers = submodules(self)
         fc1, fc2 = layers["fc1"], layers["fc2"]
-        residual, p = x if self.residual else None, self.dropout if self.training else 0.0
+        residual = x if self.residual else None
+        p, act_p = (self.dropout, self.activation_dropout) if self.training else (0.0, 0.0)
         if is_plain_linear(fc1) and is_plain_linear(fc2):
             params1, params2 = own_parameters(fc1), own_parameters(fc2)
             return ffn(
@@ -99,10 +109,15 @@ class FusedFFN(nn.Module):
                 residual=residual,
                 activation=self.activation,
                 dropout_p=p,
+                activation_dropout_p=act_p,
             )
-        y = fc2(ACTIVATIONS[self.activation](fc1(x)))
-        y = dropout_add(y, None, new_seed(y.device), p) if p else y
+        y = _dropout(fc2(_dropout(ACTIVATIONS[self.activation](fc1(x)), act_p)), p)
         return y if residual is None else residual + y
 
     def extra_repr(self) -> str:
-        return f"activation={self.activation!r}, dropout={self.dropout}, residual={self.residual}"
+        text = f"activation={self.activation!r}, dropout={self.dropout}, residual={self.residual}"
+        return f"{text}, activation_dropout={self.activation_dropout}" if self.activation_dropout else text
+
+
+def _dropout(x: Tensor, p: float) -> Tensor:
+    return dropout_add(x, None, new_seed(x.device), p) if p else x
