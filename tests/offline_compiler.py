@@ -1,4 +1,4 @@
-"""Compiles every kernel for a GPU that need not be present: `offline_compiler.py sm_90 [--exhaustive]`.
+"""Compiles kernels for a GPU that need not be present: `offline_compiler.py sm_90 [--exhaustive|--brief]`.
 
 The public functions run on meta tensors, with each launch swapped for a compilation, so the kernels
 get exactly the settings that the card would give them. It cannot share a process with the interpreter.
@@ -28,6 +28,7 @@ CARDS = {
     "sm_80": (GPUTarget("cuda", 80, 32), Target("sm_80", 108, 163 * KB)),
     "sm_89": (GPUTarget("cuda", 89, 32), Target("sm_89", 128, 99 * KB)),
     "sm_90": (GPUTarget("cuda", 90, 32), Target("sm_90", 132, 227 * KB, supports_pdl=True)),
+    "sm_100": (GPUTarget("cuda", 100, 32), Target("sm_100", 148, 227 * KB, supports_pdl=True)),
     "sm_120": (GPUTarget("cuda", 120, 32), Target("sm_120", 170, 99 * KB, supports_pdl=True)),
     "gfx942": (GPUTarget("hip", "gfx942", 64), Target("gfx942", 304, 64 * KB)),
 }
@@ -165,6 +166,9 @@ def run_every_kernel(qwen):
     plan_after_cublas(x, weight, "gelu")(x, weight, bias)
     run_op(specs()["linear_gelu"], (4096, 640, 2560), torch.bfloat16)
     run_op(specs()["swiglu_mlp"], (4096, 128, 512), torch.bfloat16)
+    with torch.no_grad():
+        for dtype in (torch.bfloat16, torch.float32):
+            specs()["ffn"].op(*specs()["ffn"].inputs(Random(dtype, "meta"), 10**5, 128, 512))
     run_training_ops(100)
     run_training_ops(400)  # ROCm compiles apart for tensors under 2 GiB
     run_optimizer(torch.bfloat16)
@@ -199,6 +203,13 @@ def run_attention(head_dim, dtype, **options):
 def run_training_ops(tokens):
     for name in ("add_rms_norm", "swiglu", "cross_entropy"):
         run_op(specs()[name], (tokens, *specs()[name].workloads[0].shape[1:]), torch.bfloat16)
+
+
+def run_tight_fits():
+    """The kernels whose H100 tiles would overfill a B200."""
+    run_op(specs()["ffn"], (10**5, 256, 1024), torch.bfloat16)
+    run_op(specs()["ffn"], (10**5, 128, 512), torch.float32)
+    run_op(specs()["fourier_derivatives"], specs()["fourier_derivatives"].workloads[0].shape, torch.float32)
 
 
 def run_every_variant(limits):
@@ -261,6 +272,26 @@ def before_its_wait(kernel):
     return sorted(set(re.findall(r"\b(ld|st|atom|red)\.\S*global", start))) if waits else []
 
 
+def describe(kernel):
+    return {
+        "name": kernel.name,
+        "shared": kernel.metadata.shared,
+        "tensor_memory": getattr(kernel.metadata, "tmem_size", None) or 0,
+        "float64": bool(re.search(": f64|xf64>", kernel.asm["ttgir"])),
+        "waits": "griddepcontrol.wait" in kernel.asm.get("ptx", ""),
+        "pdl": bool(getattr(kernel.metadata, "launch_pdl", False)),
+        "early": kernel.early,
+        "before_its_wait": before_its_wait(kernel),
+    }
+
+
+def brief(card):
+    compiled = pretend(card)
+    with fw.backend("triton"):
+        run_tight_fits()
+    print(json.dumps({"limit": CARDS[card][1].shared_memory, "kernels": [*map(describe, compiled.values())]}))
+
+
 def main(card, exhaustive):
     compiled = pretend(card)
     qwen = meta_model(SHAPES["qwen2.5-1.5b"], torch.bfloat16)
@@ -289,22 +320,14 @@ def main(card, exhaustive):
         for tokens in (1, 16, 17):
             run_op(specs()["attention"], (1, 32, 8, tokens, 2 * tokens + 1, 128), torch.bfloat16)
             run_training_ops(tokens)
-    kernels = [
-        {
-            "name": kernel.name,
-            "shared": kernel.metadata.shared,
-            "float64": ": f64" in kernel.asm["ttir"] or "xf64>" in kernel.asm["ttir"],
-            "waits": "griddepcontrol.wait" in kernel.asm.get("ptx", ""),
-            "pdl": bool(getattr(kernel.metadata, "launch_pdl", False)),
-            "early": kernel.early,
-            "before_its_wait": before_its_wait(kernel),
-        }
-        for kernel in compiled.values()
-    ]
+    kernels = [describe(kernel) for kernel in compiled.values()]
     late = [kernel["name"] for kernel in kernels[before:]]
     limit = CARDS[card][1].shared_memory
     print(json.dumps({"limit": limit, "kernels": kernels, "compiled_late": late, "narrow_loads": narrow}))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], "--exhaustive" in sys.argv)
+    if "--brief" in sys.argv:
+        brief(sys.argv[1])
+    else:
+        main(sys.argv[1], "--exhaustive" in sys.argv)

@@ -58,7 +58,9 @@ class Tiling:
             num_jets=max(in_features, num_pairs),
             jet_size=5 if num_pairs else 3,
         )
-        if self.target.has_large_smem:
+        if self.target.has_tensor_memory:  # which Triton uses with 4 or 8 warps, and 3.6 overfills
+            config = Config(16, 32, 2 if shape.padded_hidden <= 64 else 16)
+        elif self.target.has_large_smem:
             config = select_config(shape, self.num_points * shape.num_jets / self.target.num_sms)
         else:  # not tuned; the interpreter's cost is per program
             config = Config(

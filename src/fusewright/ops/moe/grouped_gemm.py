@@ -57,6 +57,7 @@ def config(load: float, stacks: Sequence[Stack], dtype: torch.dtype, target: Tar
     if target == INTERPRETER:  # its cost is per operation
         return Tile(16, 128, WARP_K, 4, 1, 8, in_registers)
     rows = 64 if is_gated else 128  # of each weight, for four warps
+    in_registers &= not target.has_tensor_memory  # Triton 3.6 cannot pipeline that for a B200
     if dtype.itemsize == 4 or not target.has_large_smem or any(formats) != in_registers:
         return Tile(16 if load <= 8 else 64, rows // 2, 128 // dtype.itemsize, 4, 2)
     if in_registers:
