@@ -121,7 +121,9 @@ def _measure_lora(name: str, dtype: torch.dtype, device: torch.device) -> tuple[
         compile_layers(model.get_base_model())
     plain = LoraStep(model, ids, dtype)
     plain.optimizer = torch.optim.AdamW(plain.adapters, 1e-5, fused=True, capturable=name != "eager")
-    step = plain if name == "eager" else capture(plain)
+    # While capturing, transformers would build a mask, which costs the baselines FlashAttention.
+    options = {} if name == "ours" else {"attention_mask": {"full_attention": None}}
+    step = partial(plain if name == "eager" else capture(plain), **options)
     return [step().item() for _ in range(CHECKED_CALLS)][-1], measure_step(step, device)["ms"]
 
 
