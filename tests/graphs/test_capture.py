@@ -381,7 +381,7 @@ def assert_refused(run, call, message):
         (lambda run, loss: run.schedule.step(), "`scheduler.step()` after"),
         (lambda run, loss: run.optimizer.param_groups[0].update(lr=0.3), "sets its optimizer's `lr`"),
         (lambda run, loss: run.losses.append(loss), "stores a new tensor"),
-        (lambda run, loss: object(), "returns a object"),
+        (lambda run, loss: object(), "returns an instance of object"),
     ],
 )
 def test_what_a_graph_cannot_repeat_is_refused(extra, message):

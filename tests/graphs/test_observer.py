@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.optim.lr_scheduler import ChainedScheduler, StepLR
 
 import fusewright as fw
 from fusewright.graphs import trees
@@ -27,7 +28,7 @@ class Training:
     def __init__(self, optimizer=fw.optim.AdamW):
         self.model = nn.Sequential(nn.Linear(4, 4), fw.nn.FusedFFN(4, 8), nn.Dropout(), nn.BatchNorm1d(4))
         self.optimizer, self.target = optimizer(self.model.parameters()), torch.randn(3, 4)
-        self.schedule = torch.optim.lr_scheduler.StepLR(self.optimizer, 1000)
+        self.schedule = ChainedScheduler([StepLR(self.optimizer, 1000)])
 
     def step(self, x):
         self.optimizer.zero_grad()
@@ -101,7 +102,7 @@ def test_a_step_depends_on_its_weights_its_optimizer_and_its_closure(path):
         (torch.optim.Adam, lambda run, loss: loss, "capturable=True"),
         (torch.optim.SGD, lambda run, loss: run.schedule.step(), "steps a scheduler"),
         (torch.optim.SGD, lambda run, loss: setattr(run, "target", run.target * 0.9), "shape [3, 4] outside"),
-        (torch.optim.SGD, lambda run, loss: run, "returns a Training"),
+        (torch.optim.SGD, lambda run, loss: run, "returns an instance of Training"),
     ],
 )
 def test_what_a_graph_cannot_repeat_is_noticed(optimizer, extra, message):

@@ -136,7 +136,7 @@ class _Step:
         result = self._eagerly(lambda: seen.run(call, signature.inputs))
         entry.uses_gpu, entry.problems = bool(seen.devices), seen.problems
         self._trained |= seen.trained
-        seen.problems += [f"takes a {kind.__name__}. Pass tensors instead" for kind in signature.opaque]
+        seen.problems += [f"takes an instance of {kind.__name__}. Pass tensors" for kind in signature.opaque]
         if seen.problems:
             return result
         if entry.state.add(seen):

@@ -73,7 +73,7 @@ class Graph:
             for rate in self._rates:
                 rate.group["lr"] = rate.tensor
             self._result = trees.map_tensors(Tensor.detach, fn(*args, **kwargs))
-            self._grads_after = _store_grads(state, shared)
+            self._grad_changes = _store_grads(state, shared, {id(p()) for p, _ in self._grads_before})
             self._flags = state.flags() if state.flags() != flags else None
             self._attributes = [  # such as `AdamW.grad_norm`
                 (optimizer, name, value)
@@ -113,7 +113,7 @@ class Graph:
         for i in self._differentiable:
             grad, x = self._inputs[i].grad, inputs[i].requires_grad_()
             x.grad = None if grad is None else grad.to(x.device, copy=True)
-        for leaf, buffer in self._grads_after:
+        for leaf, buffer in self._grad_changes:
             leaf().grad = buffer
         for optimizer, name, value in self._attributes:
             setattr(optimizer, name, value.clone())
@@ -142,12 +142,12 @@ def _static_copy(x: Tensor, device: torch.device) -> Tensor:
     return static
 
 
-def _store_grads(state: StepState, shared: Workspace) -> list[tuple[Any, Tensor | None]]:
-    """Copies the gradients out of the pool, and returns what each `.grad` is after a replay."""
+def _store_grads(state: StepState, shared: Workspace, had_grad: set[int]) -> list[tuple[Any, Tensor | None]]:
+    """Copies the gradients out of the pool, and returns the `.grad`s that a replay must set or clear."""
     after = [(p, None if p().grad is None else shared.grads[id(p())]) for p in state.leaves]
     if moved := [(buffer, p().grad.detach()) for p, buffer in after if p().grad is not buffer]:
         compat.foreach_copy(*zip(*moved, strict=True))
-    return after
+    return [(p, buffer) for p, buffer in after if (buffer is None) == (id(p()) in had_grad)]
 
 
 @contextlib.contextmanager

@@ -72,7 +72,7 @@ class Observer(TorchFunctionMode):
         return tensor
 
     def run(self, call: Callable[[], Any], inputs: list[Tensor]) -> Any:
-        epochs = [(scheduler, scheduler.last_epoch) for scheduler in instances(LRScheduler)]
+        epochs = [(s, s.last_epoch) for s in instances(LRScheduler) if hasattr(s, "last_epoch")]
         hook = register_optimizer_step_pre_hook(lambda optimizer, *_: self.optimizers.add(optimizer))
         with hook, torch.compiler.set_stance("force_eager"), self:
             result = call()
@@ -101,7 +101,7 @@ class Observer(TorchFunctionMode):
     def _result_problems(self, result: Any) -> Iterator[str]:
         for leaf in trees.leaves(result):
             if not isinstance(leaf, (Tensor, *trees.CONSTANTS)):
-                yield f"returns a {type(leaf).__name__}. Return tensors, alone or in containers"
+                yield f"returns an instance of {type(leaf).__name__}. Return tensors, alone or in containers"
             elif isinstance(leaf, Tensor) and leaf.device != self.device:
                 yield "returns a CPU tensor. Return it on the GPU, and move it after the call"
             elif isinstance(leaf, Tensor) and leaf.grad_fn and not self._ran_backward:

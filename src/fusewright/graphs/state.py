@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Hashable
+from itertools import chain
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.optim import Optimizer
 from fusewright.graphs.observer import Observer
 from fusewright.optim import AdamW
 
+_IMMUTABLE = frozenset({type(None), bool, int, float, str, tuple, torch.dtype})
 _REPLACED = (
     "reads a tensor or module that is replaced or moved between calls. Pass new tensors as arguments, "
     "or update one in place"
@@ -75,8 +77,10 @@ class StepState:
             return _REPLACED
         if scalars != self._expected[1]:
             return "reads a CPU tensor whose value keeps changing. Keep it on the GPU"
-        before = self._expected[2]
-        _, name = min(key for key in options | before if options.get(key, ...) != before.get(key, ...))
+        pairs = [(now, self._expected[2].get(key, {})) for key, now in options.items()]
+        name = min(
+            (name for now, old in pairs for name in now if now[name] != old.get(name)), default="params"
+        )
         if name == "lr":
             return (
                 "has an optimizer whose `lr` a graph can't follow. Pass it `fused=True` or `capturable=True`"
@@ -90,18 +94,13 @@ class StepState:
         """The parameter groups whose learning rate is on the host, and could be read from the device."""
         return [g for optimizer in self.optimizers for g in optimizer.param_groups if _follows(optimizer, g)]
 
-    def _constants(self) -> tuple[list[int], list[Any], dict[tuple[int, str], Any]]:
-        """What a graph has baked in: addresses, CPU scalars, and the optimizers' options."""
+    def _constants(self) -> tuple[list[int], list[Any], dict[int, dict[str, Any]]]:
+        """What a graph has baked in: addresses, CPU scalars, and each parameter group's options."""
         addresses = [tensor().data_ptr() for tensor in self.tensors]
-        options: dict[tuple[int, str], Any] = {}
+        options: dict[int, dict[str, Any]] = {}
         for optimizer in self.optimizers:
-            addresses += [id(value) for state in optimizer.state.values() for value in state.values()]
-            options[id(optimizer), "max_grad_norm"] = getattr(optimizer, "max_grad_norm", None)
-            for group in optimizer.param_groups:
-                key = id(group)
-                options |= {(key, name): _baked(group[name]) for name in optimizer.defaults if name in group}
-                if _follows(optimizer, group):
-                    del options[key, "lr"]
+            addresses += map(id, chain.from_iterable(map(dict.values, optimizer.state.values())))
+            options |= {id(group): _options(optimizer, group) for group in optimizer.param_groups}
         return addresses, [tensor().item() for tensor in self._host_scalars], options
 
 
@@ -115,8 +114,18 @@ def _follows(optimizer: Optimizer, group: dict[str, Any]) -> bool:
     return bool(reads_device) and "lr" in group and getattr(group["lr"], "is_cpu", True)
 
 
+def _options(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, Any]:
+    options = group | {"params": len(group["params"]), "param_names": None}
+    options["max_grad_norm"] = getattr(optimizer, "max_grad_norm", None)
+    if _follows(optimizer, group):
+        del options["lr"]
+    if _IMMUTABLE.issuperset(map(type, options.values())):
+        return options
+    return {name: _baked(value) for name, value in options.items()}
+
+
 def _baked(value: Any) -> Any:
-    if type(value) in (tuple, list):
+    if isinstance(value, list):
         return tuple(map(_baked, value))
     if isinstance(value, Tensor):
         return _baked(value.tolist()) if value.is_cpu else value.data_ptr()

@@ -18,7 +18,7 @@ def _items(node: Any) -> Iterable[tuple[Any, Any]] | None:
     """A container's children with their keys, or None for a leaf."""
     if isinstance(node, (tuple, list)):
         return enumerate(node)
-    if isinstance(node, MutableMapping):
+    if isinstance(node, (dict, MutableMapping)):
         return node.items()
     if dataclasses.is_dataclass(node) and not callable(node):
         return [(field.name, getattr(node, field.name)) for field in dataclasses.fields(node)]
