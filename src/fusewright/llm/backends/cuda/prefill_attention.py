@@ -46,9 +46,14 @@ def tile_size(spec: AttentionSpec, kv: PagedKV, target: Target) -> int:
 
 
 def launch_options(config: Config, kv: PagedKV, target: Target) -> dict[str, int]:
-    """A stage holds a tile of keys and one of values, beside the tile of queries."""
+    """A buffer holds a tile of keys and one of values, beside the tile of queries.
+
+    Triton shares the stages between the load of a page's address and that of its tiles. So it takes five to
+    get a third buffer, without which no load overlaps the arithmetic.
+    """
     num_tiles = target.shared_memory * 7 // 8 // (config.block * config.block_d * kv.dtype.itemsize)
-    num_stages = clamp((num_tiles - 1) // 2, 1, 3 if target.has_large_smem else 2)
+    num_buffers = clamp((num_tiles - 1) // 2, 1, 3 if target.has_large_smem else 2)
+    num_stages = 5 if num_buffers == 3 else num_buffers
     return {"num_warps": 8 if config.block_d > 256 else 4, "num_stages": num_stages}
 
 
