@@ -193,7 +193,11 @@ def test_check_runs_the_kernels_on_any_machine():
 @pytest.mark.kernels
 def test_check_launches_every_kernel(run):
     with kernels(*KERNELS - (set() if IS_HOPPER else HOPPER_KERNELS)):
-        for arguments in (("--dtype", "float16"), ("linear_cross_entropy", "ffn", "--dtype", "float32")):
+        for arguments in (
+            ("--dtype", "float16"),
+            ("linear_cross_entropy", "ffn", "--dtype", "float32"),
+            ("mhc_pre", "--dtype", "bfloat16"),
+        ):
             code, out, _ = run("check", *arguments)
             assert code == 0, out
 

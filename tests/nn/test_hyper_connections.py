@@ -88,10 +88,10 @@ def test_autocast_never_rounds_a_float32_residual_stream(name, parameter_dtype, 
     }[name]
     update_dtype = torch.bfloat16
     with torch.autocast(DEVICE.type, torch.bfloat16):
-        got = layer()
+        got, h_res = layer(), mix.matrices()[0].float()
     got_grad = torch.autograd.grad(got, x, x.detach())
 
-    h_res, update_dtype = mix.matrices()[0].float(), torch.float32
+    update_dtype = torch.float32
     connection.float()
     want = {"StreamMix": h_res.T @ x, "HyperConnection": connection(x)}.get(name, x * 1)
     torch.testing.assert_close((got, got_grad), (want, torch.autograd.grad(want, x, x.detach())))

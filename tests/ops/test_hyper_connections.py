@@ -259,3 +259,57 @@ def test_real_sizes_are_correct_and_deterministic(name, form, dtype, shape):
     with kernels():
         first, second = (torch.autograd.grad(form(*args), args, args[0] / 64) for _ in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+SINGLE_PASS = ("mhc_single_pass_backward_kernel",)
+
+
+@pytest.fixture
+def single_pass(monkeypatch):
+    """At any number of tokens. No other test may use the same shapes, since plans are cached."""
+    from fusewright.ops.mhc_pre import projection
+
+    monkeypatch.setattr(projection, "MIN_SINGLE_PASS_BYTES", 0)
+    if not projection.takes_single_pass(*inputs("mhc_pre", 1, 4, 1024, dtype=torch.bfloat16)[:2]):
+        pytest.skip("needs Hopper or the interpreter")
+
+
+@pytest.mark.parametrize(
+    ("form", "tokens", "width"),
+    [
+        (dynamic_form, 19, 1024),
+        pytest.param(fw.mhc_pre, 2, 3072, marks=pytest.mark.slow),
+        pytest.param(fw.mhc_pre, 2051, 7168, marks=pytest.mark.gpu),
+        pytest.param(dynamic_form, 2053, 4096, marks=pytest.mark.gpu),
+    ],
+)
+def test_single_pass_kernels(form, tokens, width, single_pass):
+    with kernels(*SINGLE_PASS):
+        comparison = fw.testing.compare(form, *inputs("mhc_pre", tokens, 4, width, dtype=torch.bfloat16))
+    assert comparison, str(comparison)
+
+
+@pytest.mark.gpu
+def test_single_pass_results_are_float32_accurate_at_an_odd_address(single_pass):
+    x, *parameters = inputs("mhc_pre", 1001, 4, 4096, dtype=torch.bfloat16)
+    shifted = torch.cat([x.new_zeros(1), x.flatten()])[1:].view_as(x)
+    with kernels(*SINGLE_PASS):
+        comparison = fw.testing.compare(fw.mhc_pre, shifted, *parameters)
+    assert comparison, str(comparison)
+
+
+@pytest.mark.gpu
+def test_single_pass_kernels_are_deterministic_on_concurrent_streams_and_confine_a_nan(single_pass):
+    x, *_ = args = inputs("mhc_pre", 3001, 4, 4096, dtype=torch.bfloat16)
+    x.detach().view(torch.int16)[7] = -1  # NaNs, with the bits of an empty mailbox slot
+    results = []
+    with kernels(*SINGLE_PASS):
+        for stream in [torch.cuda.Stream() for _ in range(3)] * 3:
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                out = dynamic_form(*(leaves := [arg.detach().requires_grad_() for arg in args]))
+                results.append((out.detach(), torch.autograd.grad(out, leaves, x.detach())[0]))
+    torch.cuda.synchronize()
+    for result in results:
+        torch.testing.assert_close(result, results[0], rtol=0, atol=0, equal_nan=True)
+    assert [t.isnan().flatten(1).any(1).nonzero().tolist() for t in results[0]] == [[[7]]] * 2

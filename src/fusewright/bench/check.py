@@ -14,6 +14,7 @@ from fusewright.optim import AdamW
 from fusewright.runtime import compat
 from fusewright.runtime.backend import requested_backend, uses_kernels
 from fusewright.runtime.spec import Random, Shape, Spec
+from fusewright.runtime.target import target_of
 from fusewright.testing import Comparison, Difference, compare
 
 
@@ -116,6 +117,13 @@ def check_patch(dtype: torch.dtype, device: torch.device) -> Iterator[CheckResul
         yield CheckResult(label, dtype, comparison)
 
 
+def check_single_pass(dtype: torch.dtype, device: torch.device) -> Iterator[CheckResult]:
+    """The backward kernel that `mhc_pre` has for large bfloat16 streams on Hopper."""
+    is_hopper = target_of(device).name == "sm_90"
+    if dtype == torch.bfloat16 and (is_hopper or device.type == "cpu"):
+        yield from check_op(specs()["mhc_pre"], (2053, 4, 4096) if is_hopper else (3, 4, 1024), dtype, device)
+
+
 def check_adamw(dtype: torch.dtype, device: torch.device) -> Iterator[CheckResult]:
     """Two steps, of which the first is clipped. The large `lr` makes an error visible in 16 bits."""
 
@@ -205,6 +213,7 @@ EXTRA_CHECKS = {
     "ffn": check_many_tokens,
     "linear_gelu": check_after_cublas,
     "linear_cross_entropy": check_token_statistics,
+    "mhc_pre": check_single_pass,
     "patch": check_patch,
     "adamw": check_adamw,
     "speculation": check_speculation,

@@ -90,5 +90,5 @@ _gradients = Op(
     " Tensor grad_comb, Tensor grad_collapsed, Tensor? grad_residual, Tensor? residual_comb, int iters,"
     " float eps, bool needs_grad_x, bool needs_grad_fn) -> (Tensor, Tensor, Tensor, Tensor)",
     reference=reference.gradients,
-    plan="mhc_pre.backward:plan",
+    plan="mhc_pre.backward_plan:plan",
 )

@@ -8,27 +8,21 @@
 
 With n streams of hidden size C this moves (4n + 2)·C elements per token, and writes grad_x once. Sums over
 tokens are in float32 and use no atomics. `grad_proj @ fn` has only the precision that x's dtype needs.
+`single_pass_backward.py` does the first and last steps in one launch, and moves (3n + 1)·C.
 """
 
-import math
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusewright.ops.common.streams import Tiling, column_indices, dot_fp32, load_tile, store_weights
-from fusewright.ops.common.sums import split_reducer
+from fusewright.ops.common.streams import column_indices, dot_fp32, load_tile, store_weights
 from fusewright.ops.mhc_pre.kernels import scale_and_shift, z_sections
-from fusewright.ops.mhc_pre.projection import ProblemShape, load_fn
-from fusewright.ops.sinkhorn.kernels import matrix_indices, sinkhorn_launch, sinkhorn_tile_backward
-from fusewright.runtime.allocation import allocator
+from fusewright.ops.mhc_pre.projection import load_fn, load_grad_proj
+from fusewright.ops.sinkhorn.kernels import matrix_indices, sinkhorn_tile_backward
 from fusewright.runtime.language import Block, Constants, Pointer, Scalar, block_indices, dot
-from fusewright.runtime.launch import Launch
-from fusewright.runtime.layout import cdiv, clamp, grads_or_empty
-from fusewright.runtime.op import Function
-from fusewright.runtime.target import Target, target_of
+from fusewright.runtime.target import Target
 
 
 class Config(NamedTuple):
@@ -65,23 +59,32 @@ def mhc_collapse_backward_kernel(
 @triton.jit(do_not_specialize=["num_tokens", "iters"])
 def mhc_coefficients_backward_kernel(
     grad_pre: Pointer, grad_post: Pointer, grad_comb: Pointer, scale: Pointer, base: Pointer, stats: Pointer,
-    grad_proj: Pointer, norm_coefs: Pointer, partials: Pointer, num_tokens: Scalar, iters: Scalar,
-    eps: Scalar, SHAPE: Constants, CFG: Constants,
+    grad_proj: Pointer, norm_coefs: Pointer, norm_slopes: Pointer, partials: Pointer, num_tokens: Scalar,
+    iters: Scalar, eps: Scalar, SHAPE: Constants, CFG: Constants,
 ) -> None:  # fmt: skip
-    """A program's row of `partials` holds its partial gradients of `scale` and `base`."""
+    """A program's row of `partials` holds its partial gradients of `scale` and `base`.
+
+    If `grad_pre` is None, pre's part of `grad_proj` gets slopes, to be multiplied by it, and `norm_slopes`
+    those of the norm coefficient. A launch with only `grad_pre` then puts pre's part of `partials` right.
+    """
     tokens, i, j = matrix_indices(CFG)
     cols, masks = z_sections(tokens, i, j, num_tokens, CFG)
     pre_mask, post_mask, comb_mask = masks
-    grad_outputs = (
-        tl.load(grad_pre + tokens * CFG.n + j, mask=pre_mask, other=0.0),
-        tl.load(grad_post + tokens * CFG.n + j, mask=post_mask, other=0.0) * 2,
-        tl.load(grad_comb + (tokens * CFG.n + i) * CFG.n + j, mask=comb_mask, other=0.0),
-    )
+    grad_outputs: tl.tuple = ()
+    if grad_pre is None:
+        grad_outputs += (pre_mask.to(tl.float32),)
+    else:
+        grad_outputs += (tl.load(grad_pre + tokens * CFG.n + j, mask=pre_mask, other=0.0),)
+    if grad_post is not None:
+        grad_outputs += (
+            tl.load(grad_post + tokens * CFG.n + j, mask=post_mask, other=0.0) * 2,
+            tl.load(grad_comb + (tokens * CFG.n + i) * CFG.n + j, mask=comb_mask, other=0.0),
+        )
     stats += tokens * SHAPE.stats_size
     partials += tl.program_id(0).to(tl.int64) * (3 + SHAPE.N)
     rstd = tl.load(stats + SHAPE.N + CFG.n, mask=tokens < num_tokens, other=0.0)
     grad_dot_z = tl.zeros_like(rstd)
-    for section in tl.static_range(3):
+    for section in tl.static_range(len(grad_outputs)):
         z = tl.load(stats + cols[section], mask=masks[section], other=0.0)
         logits = scale_and_shift(z, scale + section, base + cols[section], masks[section])
         if section < 2:
@@ -93,9 +96,14 @@ def mhc_coefficients_backward_kernel(
         tl.store(partials + section, tl.sum(grad * z))
         tl.store(partials + 3 + cols[section], tl.sum(grad, 0, keep_dims=True), mask=base_mask)
         grad *= tl.load(scale + section) * rstd
-        tl.store(grad_proj + tokens * SHAPE.N + cols[section], grad, mask=masks[section])
-        grad_dot_z += tl.sum(tl.sum(grad * z, 2, keep_dims=True), 1, keep_dims=True)
-    tl.store(norm_coefs + tokens, grad_dot_z * rstd / SHAPE.K, mask=tokens < num_tokens)
+        if grad_post is not None:
+            tl.store(grad_proj + tokens * SHAPE.N + cols[section], grad, mask=masks[section])
+        if section == 0 and grad_pre is None:
+            tl.store(norm_slopes + tokens * CFG.n + j, grad * z * rstd / SHAPE.K, mask=pre_mask)
+        else:
+            grad_dot_z += tl.sum(tl.sum(grad * z, 2, keep_dims=True), 1, keep_dims=True)
+    if grad_post is not None:
+        tl.store(norm_coefs + tokens, grad_dot_z * rstd / SHAPE.K, mask=tokens < num_tokens)
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -127,7 +135,7 @@ def mhc_streams_backward_kernel(
         offs_m = block_indices(num_m_tiles - 1 - step, CFG.block_m)[:, None]
         mask_m = offs_m < num_tokens
         mask, offsets = mask_m & (cols < D)[None, :], offs_m * SHAPE.K + cols[None, :]
-        grad_proj_tile = _load_grad_proj(grad_proj, offs_m, mask_m, offs_n, SHAPE)
+        grad_proj_tile = load_grad_proj(grad_proj, offs_m, mask_m, offs_n, SHAPE)
         if grad_x is not None:
             grad_collapsed_tile = tl.load(grad_collapsed + offs_m * D + cols[None, :], mask=mask, other=0.0)
             norm_coef = tl.load(norm_coefs + offs_m, mask=mask_m, other=0.0)
@@ -147,7 +155,7 @@ def mhc_streams_backward_kernel(
                 if SHAPE.block_n < SHAPE.N:
                     for start in range(SHAPE.block_n, SHAPE.N, SHAPE.block_n):
                         a = _to_dgrad_dtype(
-                            _load_grad_proj(grad_proj, offs_m, mask_m, start + offs_n, SHAPE), x
+                            load_grad_proj(grad_proj, offs_m, mask_m, start + offs_n, SHAPE), x
                         )
                         b = _to_dgrad_dtype(load_fn(fn, start + offs_n, i * D + cols, cols < D, SHAPE), x)
                         acc = dot(a, b, acc, DGRAD_PRECISION)
@@ -172,77 +180,6 @@ def mhc_streams_backward_kernel(
 
 
 @triton.jit
-def _load_grad_proj(
-    grad_proj: Pointer, offs_m: Block, mask_m: Block, offs_n: Block, SHAPE: Constants
-) -> Block:
-    mask = mask_m & (offs_n < SHAPE.N)[None, :]
-    return tl.load(grad_proj + offs_m * SHAPE.N + offs_n[None, :], mask=mask, other=0.0)
-
-
-@triton.jit
 def _to_dgrad_dtype(operand: Block, x: Pointer) -> Block:
     """Cast an operand of `grad_proj @ fn`. Float16 streams use float32: grad_proj can leave their range."""
     return operand.to(tl.bfloat16 if x.dtype.element_ty == tl.bfloat16 else tl.float32)
-
-
-def plan(
-    x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, stats: Tensor, grad_post: Tensor, grad_comb: Tensor,
-    grad_collapsed: Tensor, grad_residual: Tensor | None, residual_comb: Tensor | None, iters: int,
-    eps: float, needs_grad_x: bool, needs_grad_fn: bool,
-) -> Function:  # fmt: skip
-    device, shape, target = x.device, ProblemShape.of(x), target_of(x.device)
-    num_tokens = math.prod(x.shape[:-2])
-    collapse = Tiling(x, max_warps=4).launch(mhc_collapse_backward_kernel, num_tokens)
-    launch_coefs = sinkhorn_launch(mhc_coefficients_backward_kernel, x, iters, eps, SHAPE=shape)
-    new_affine_partials, reduce_affine = split_reducer(
-        launch_coefs.grid[0], [(p.shape, p.dtype) for p in (scale, base)], device
-    )
-
-    config, num_n_tiles = streams_config(x, fn, target), cdiv(shape.N, shape.block_n)
-    num_k_tiles = shape.num_streams // config.group_size * cdiv(shape.hidden_size, config.block_d)
-    num_m_tiles = cdiv(num_tokens, config.block_m)
-    num_splits = clamp(config.ctas_per_sm * target.num_sms // num_k_tiles, 1, max(num_m_tiles, 1))
-
-    def streams_launch(with_fn: bool) -> Launch:
-        grid = (num_k_tiles, num_splits, num_n_tiles if with_fn else 1)
-        fixed = {"num_tokens": num_tokens, "SHAPE": shape, "CFG": config}
-        options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
-        return Launch(mhc_streams_backward_kernel, grid, device, **fixed, **options)
-
-    # With several N tiles, grad_x reduces over them while grad_fn has programs for each: two launches.
-    if num_n_tiles == 1:
-        passes = [(needs_grad_x, needs_grad_fn)]
-    else:
-        passes = [(needs_grad_x, False), (False, needs_grad_fn)]
-    launches = [(streams_launch(with_fn), with_x, with_fn) for with_x, with_fn in passes if with_x or with_fn]
-    new_fn_partials, reduce_fn = split_reducer(num_splits, [(fn.shape, fn.dtype)], device)
-    new_grad_x = allocator(x.shape, x.dtype, device)
-    new_grad_pre, new_grad_proj, new_norm_coefs = (
-        allocator((num_tokens, size), torch.float32, device) for size in (shape.num_streams, shape.N, 1)
-    )
-
-    def run(
-        x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, stats: Tensor, grad_post: Tensor,
-        grad_comb: Tensor, grad_collapsed: Tensor, grad_residual: Tensor | None, residual_comb: Tensor | None,
-        *_: object,
-    ) -> tuple[Tensor, ...]:  # fmt: skip
-        x, fn, scale, base = x.contiguous(), fn.contiguous(), scale.contiguous(), base.contiguous()
-        stats, grad_collapsed = stats.contiguous(), grad_collapsed.contiguous()
-        grad_post, grad_comb = grad_post.contiguous(), grad_comb.contiguous()
-        grad_residual = None if grad_residual is None else grad_residual.contiguous()
-        residual_comb = None if residual_comb is None else residual_comb.contiguous()
-        grad_pre, grad_proj, norm_coefs = new_grad_pre(), new_grad_proj(), new_norm_coefs()
-        affine_partials = new_affine_partials()
-        collapse(x, grad_collapsed, grad_pre)
-        launch_coefs(
-            grad_pre, grad_post, grad_comb, scale, base, stats, grad_proj, norm_coefs, affine_partials
-        )
-        grad_x = new_grad_x() if needs_grad_x else None
-        fn_partials = new_fn_partials() if needs_grad_fn else None
-        for launch, with_x, with_fn in launches:
-            outs = grad_x if with_x else None, fn_partials if with_fn else None
-            launch(x, fn, stats, grad_proj, norm_coefs, grad_collapsed, grad_residual, residual_comb, *outs)
-        grad_fn = None if fn_partials is None else reduce_fn(fn_partials)[0]
-        return grads_or_empty((grad_x, grad_fn, *reduce_affine(affine_partials)), (x, fn, scale, base))
-
-    return run
