@@ -106,6 +106,14 @@ def run_format(name, rows):
     fw.quantized_linear(torch.empty(rows, 256, dtype=torch.bfloat16, device="meta"), weight)
 
 
+def run_gather(runner, use_pdl):
+    """For an act-order matrix."""
+    from fusewright.llm.backends.cuda.gather import gather
+
+    x = torch.empty(1, runner.model.spec.hidden_size, dtype=runner.dtype, device="meta")
+    gather(x, runner.model.layers[0].mlp.norm, torch.empty_like(x[0], dtype=torch.int32), x, use_pdl)
+
+
 def run_optimizer(dtype):
     param = torch.empty(10**5, dtype=dtype, device="meta")
     param.grad = torch.empty_like(param)
@@ -172,6 +180,7 @@ def run_every_kernel(qwen):
     run_training_ops(100)
     run_training_ops(400)  # ROCm compiles apart for tensors under 2 GiB
     run_optimizer(torch.bfloat16)
+    run_gather(qwen, target.target_of("meta").supports_pdl)
     run_fine_tuning(16, 8192)
     for rows in (16, 512):
         run_op(specs()["quantized_linear"], (rows, 1536, 1536, 4), torch.bfloat16)

@@ -124,6 +124,18 @@ def check_single_pass(dtype: torch.dtype, device: torch.device) -> Iterator[Chec
         yield from check_op(specs()["mhc_pre"], (2053, 4, 4096) if is_hopper else (3, 4, 1024), dtype, device)
 
 
+def check_gather(dtype: torch.dtype, device: torch.device) -> Iterator[CheckResult]:
+    """The kernel that orders the input of an act-order matrix, which only GPTQ checkpoints reach."""
+    if requested_backend() != "triton":
+        return
+    from fusewright.llm.backends.cuda.gather import gather
+
+    x, order = Random(dtype, device)(3, 100), torch.arange(100, dtype=torch.int32, device=device) * 7 % 100
+    gather(x, None, order, ours := torch.full_like(x, torch.nan), use_pdl=False)
+    difference = Difference.between("output 0", ours, x[:, order], x[:, order].double())
+    yield CheckResult("quantized_linear, act-order", dtype, Comparison((difference,)))
+
+
 def check_adamw(dtype: torch.dtype, device: torch.device) -> Iterator[CheckResult]:
     """Two steps, of which the first is clipped. The large `lr` makes an error visible in 16 bits."""
 
@@ -215,6 +227,7 @@ EXTRA_CHECKS = {
     "linear_cross_entropy": check_token_statistics,
     "mhc_pre": check_single_pass,
     "patch": check_patch,
+    "quantized_linear": check_gather,
     "adamw": check_adamw,
     "speculation": check_speculation,
 }
