@@ -39,10 +39,6 @@ class Case(NamedTuple):
     def settings(self) -> dict[str, Any]:
         return (SHAPES | TINY)[self.model]
 
-    @property
-    def is_host_bound(self) -> bool:
-        return math.prod(self.batch) <= 1024
-
 
 CASES = (
     Case("qwen2.5-1.5b", (4, 2048), False, {"ms": 135.0, "MiB": 16.0 * 1024}),
@@ -98,7 +94,7 @@ def _measure(name: str, case: Case, dtype: torch.dtype, device: torch.device) ->
 
 
 def _measure_unsloth(case: Case, dtype: torch.dtype, device: torch.device) -> dict[str, Measurement]:
-    settings = unsloth_baseline.settings(case.checkpointing, case.is_host_bound)
+    settings = unsloth_baseline.settings(case.checkpointing)
     with tempfile.TemporaryDirectory() as folder:
         unsloth_baseline.save(Path(folder), *model_and_batch(case, dtype, device))
         free_memory()

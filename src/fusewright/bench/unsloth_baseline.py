@@ -40,12 +40,11 @@ def is_installed(device: torch.device) -> bool:
     return device.type == "cuda" and importlib.util.find_spec("unsloth") is not None
 
 
-def settings(checkpointing: bool, is_host_bound: bool) -> dict[str, Setting]:
+def settings(checkpointing: bool) -> dict[str, Setting]:
     """Its defaults, and the option that may be faster in this case."""
     if checkpointing:
         return {"unsloth": Setting("unsloth"), "unsloth tuned": Setting(True)}
-    tuned = {"unsloth tuned": Setting(False, cuda_graphs=True)} if is_host_bound else {}
-    return {"unsloth": Setting(False), **tuned}
+    return {"unsloth": Setting(False), "unsloth tuned": Setting(False, cuda_graphs=True)}
 
 
 def save(folder: Path, model: Any, ids: Tensor) -> None:
