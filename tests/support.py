@@ -24,7 +24,12 @@ KERNELS = {
     for name in re.findall(r"def (\w+_kernel)\(", file.read_text("utf-8"))
 }
 # That no other GPU launches.
-HOPPER_KERNELS = {"ffn_hopper_kernel", "ffn_split_weights_kernel", "mhc_single_pass_backward_kernel"}
+HOPPER_KERNELS = {
+    "ffn_hopper_kernel",
+    "ffn_split_weights_kernel",
+    "mhc_project_collapse_kernel",
+    "mhc_single_pass_backward_kernel",
+}
 IS_HOPPER = GPU and torch.cuda.get_device_capability() == (9, 0) and not torch.version.hip
 SMOLLM = os.environ.get("FUSEWRIGHT_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 

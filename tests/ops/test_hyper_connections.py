@@ -261,15 +261,16 @@ def test_real_sizes_are_correct_and_deterministic(name, form, dtype, shape):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
-SINGLE_PASS = ("mhc_single_pass_backward_kernel",)
+SINGLE_PASS = ("mhc_project_collapse_kernel", "mhc_single_pass_backward_kernel")
 
 
 @pytest.fixture
 def single_pass(monkeypatch):
     """At any number of tokens. No other test may use the same shapes, since plans are cached."""
-    from fusewright.ops.mhc_pre import projection
+    from fusewright.ops.mhc_pre import projection, single_pass
 
     monkeypatch.setattr(projection, "MIN_SINGLE_PASS_BYTES", 0)
+    monkeypatch.setattr(single_pass, "MIN_BYTES", 0)
     if not projection.takes_single_pass(*inputs("mhc_pre", 1, 4, 1024, dtype=torch.bfloat16)[:2]):
         pytest.skip("needs Hopper or the interpreter")
 

@@ -118,10 +118,10 @@ def check_patch(dtype: torch.dtype, device: torch.device) -> Iterator[CheckResul
 
 
 def check_single_pass(dtype: torch.dtype, device: torch.device) -> Iterator[CheckResult]:
-    """The backward kernel that `mhc_pre` has for large bfloat16 streams on Hopper."""
+    """The kernels that `mhc_pre` has for large bfloat16 streams on Hopper."""
     is_hopper = target_of(device).name == "sm_90"
     if dtype == torch.bfloat16 and (is_hopper or device.type == "cpu"):
-        yield from check_op(specs()["mhc_pre"], (2053, 4, 4096) if is_hopper else (3, 4, 1024), dtype, device)
+        yield from check_op(specs()["mhc_pre"], (8195, 4, 4096) if is_hopper else (3, 4, 1024), dtype, device)
 
 
 def check_gather(dtype: torch.dtype, device: torch.device) -> Iterator[CheckResult]:

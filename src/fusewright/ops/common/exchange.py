@@ -18,7 +18,9 @@ from fusewright.runtime.allocation import allocator
 from fusewright.runtime.language import Block, Pointer
 
 _INTERPRETED = tl.constexpr(launch.INTERPRETED)
+_LOAD = tl.constexpr("ld.relaxed.gpu.global.b32 $0, [$1];")
 _EMPTY = tl.constexpr(-1)  # as bits
+_MAX_POLLS = 2**25  # tens of seconds; then the launch fails instead of hanging
 
 
 def with_mailbox(kernel: launch.Launch, shape: Sequence[int], device: torch.device) -> Callable[..., None]:
@@ -44,33 +46,48 @@ def send(slots: Pointer, values: Block, mask: Block) -> None:
 
 
 @triton.jit
-def poll(slots: Pointer) -> Block:
-    """Start loading the slots' bits. Work between this and `receive` hides the latency."""
-    if _INTERPRETED:
-        return tl.atomic_or(slots.to(tl.pointer_type(tl.int32)), 0)
-    else:
-        load: tl.constexpr = "ld.relaxed.gpu.global.b32 $0, [$1];"
-        return tl.inline_asm_elementwise(load, "=r,l", [slots], tl.int32, False, 1)
+def poll(slots: tl.tuple) -> tl.tuple:
+    """Start loading a tuple of blocks of slots. Work between this and `receive` hides the latency."""
+    seen: tl.tuple = ()
+    for i in tl.static_range(len(slots)):
+        if _INTERPRETED:
+            seen += (tl.atomic_or(slots[i].to(tl.pointer_type(tl.int32)), 0),)
+        else:
+            seen += (tl.inline_asm_elementwise(_LOAD, "=r,l", [slots[i]], tl.int32, False, 1),)
+    return seen
 
 
 @triton.jit
-def receive(slots: Pointer, seen: Block) -> Block:
-    """The values of `slots`, given what `poll` saw. The loop is PTX, as Triton pipelines no outer loop.
-
-    After 2²⁵ polls, which take tens of seconds, the launch fails instead of hanging.
-    """
+def receive(slots: tl.tuple, seen: tl.tuple) -> tl.tuple:
+    """The values of `slots`, given what `poll` saw. The loop is PTX, as Triton pipelines no outer loop."""
     if _INTERPRETED:
-        return tl.where(seen == _EMPTY, 0, seen).to(tl.float32, bitcast=True)
+        return [tl.where(bits == _EMPTY, 0, bits).to(tl.float32, bitcast=True) for bits in seen]
     else:
-        return tl.inline_asm_elementwise(
-            """{
-            .reg .pred p; .reg .b32 polls, bits;
-            mov.b32 bits, $2; mov.u32 polls, 0;
-            bra check;
-            again: add.u32 polls, polls, 1; setp.eq.u32 p, polls, 0x2000000; @p trap;
-            ld.relaxed.gpu.global.b32 bits, [$1];
-            check: setp.eq.s32 p, bits, -1; @p bra again;
-            mov.b32 $0, bits;
-            }""",
-            "=f,l,r", [slots, seen], tl.float32, False, 1,
-        )  # fmt: skip
+        N: tl.constexpr = len(slots)
+        return tl.inline_asm_elementwise(_spin(N), _operands(N), slots + seen, _dtypes(N), False, 1)
+
+
+@triton.constexpr_function
+def _spin(n: int) -> str:
+    each = lambda text: " ".join(text.format(i=i, slot=n + i, seen=2 * n + i) for i in range(n))  # noqa: E731
+    return f"""{{
+    .reg .pred p; .reg .b32 polls, top, v<{n}>;
+    {each("mov.b32 v{i}, ${seen};")}
+    mov.u32 polls, 0;
+    bra check;
+    again: add.u32 polls, polls, 1; setp.eq.u32 p, polls, {_MAX_POLLS}; @p trap;
+    {each("ld.relaxed.gpu.global.b32 v{i}, [${slot}];")}
+    check: mov.u32 top, 0; {each("max.u32 top, top, v{i};")}
+    setp.eq.s32 p, top, {_EMPTY.value}; @p bra again;
+    {each("mov.b32 ${i}, v{i};")}
+    }}"""
+
+
+@triton.constexpr_function
+def _dtypes(n: int) -> tuple[tl.dtype, ...]:
+    return (tl.float32,) * n
+
+
+@triton.constexpr_function
+def _operands(n: int) -> str:
+    return ",".join(["=f"] * n + ["l"] * n + ["r"] * n)

@@ -5,10 +5,11 @@
     collapse   Σ_i pre[i]·x[i], in reverse token order, since the last tokens are still in L2
 
 With n streams of hidden size C this moves (2n + 1)·C elements per token, less any L2 hits. Everything has
-float32 accuracy until `collapsed` is stored.
+float32 accuracy until `collapsed` is stored. `single_pass.py` projects and collapses in one launch.
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusewright.ops.common.streams import Tiling, dot_fp32, load_stream_rows, tile_coords
+from fusewright.ops.mhc_pre import single_pass
 from fusewright.ops.mhc_pre.projection import ProblemShape, load_fn
 from fusewright.ops.sinkhorn.kernels import matrix_indices, sinkhorn_launch, sinkhorn_tile
 from fusewright.runtime.allocation import allocator
@@ -132,12 +134,43 @@ def mhc_collapse_kernel(x: Pointer, stats: Pointer, out: Pointer, SHAPE: Constan
 def plan(
     x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, iters: int, eps: float, norm_eps: float
 ) -> Function:
-    device, leading, shape, target = x.device, x.shape[:-2], ProblemShape.of(x), target_of(x.device)
-    num_tokens, n, config = math.prod(leading), shape.num_streams, projection_config(x, fn, target)
+    device, leading, shape = x.device, x.shape[:-2], ProblemShape.of(x)
+    num_tokens, n, is_single_pass = math.prod(leading), shape.num_streams, single_pass.is_profitable(x, fn)
+    if is_single_pass:
+        split_k, project = single_pass.plan(x, num_tokens, eps, norm_eps)
+    else:
+        split_k, project = _plan_projection(x, fn, num_tokens)
+    launch_coefs = sinkhorn_launch(
+        mhc_coefficients_kernel, x, iters, eps, split_k=split_k, norm_eps=float(norm_eps), SHAPE=shape
+    )
+    tiling = Tiling(x, max_warps=4)
+    collapse = tiling.launch(mhc_collapse_kernel, tiling.num_tiles, SHAPE=shape)
+    new_post, new_comb, new_stats = (
+        allocator((*leading, *dims), torch.float32, device) for dims in ((n,), (n, n), (shape.stats_size,))
+    )
+    new_collapsed = allocator((*leading, shape.hidden_size), x.dtype, device)
+
+    def run(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, *_: object) -> tuple[Tensor, ...]:
+        x, fn, scale, base = x.contiguous(), fn.contiguous(), scale.contiguous(), base.contiguous()
+        collapsed = new_collapsed()
+        partials = project(x, fn, scale, base, collapsed) if is_single_pass else project(x, fn)
+        post, comb, stats = new_post(), new_comb(), new_stats()
+        launch_coefs(partials, scale, base, post, comb, stats)
+        if not is_single_pass:
+            collapse(x, stats, collapsed)
+        return post, comb, collapsed, stats
+
+    return run
+
+
+def _plan_projection(x: Tensor, fn: Tensor, num_tokens: int) -> tuple[int, Callable[..., Tensor]]:
+    """The number of splits, and a function from `(x, fn)` to their partial sums."""
+    device, shape, target = x.device, ProblemShape.of(x), target_of(x.device)
+    config = projection_config(x, fn, target)
     num_m_tiles, num_n_tiles = cdiv(num_tokens, config.block_m), cdiv(shape.N, shape.block_n)
     splits_to_fill_gpu = config.ctas_per_sm * target.num_sms // max(num_m_tiles * num_n_tiles, 1)
     split_k = clamp(splits_to_fill_gpu, 1, min(MAX_SPLIT_K, cdiv(shape.K, 2 * config.block_k)))
-    project = Launch(
+    launch = Launch(
         mhc_project_kernel,
         (num_m_tiles * split_k, num_n_tiles),
         device,
@@ -148,23 +181,10 @@ def plan(
         num_warps=config.num_warps,
         num_stages=config.num_stages,
     )
-    launch_coefs = sinkhorn_launch(
-        mhc_coefficients_kernel, x, iters, eps, split_k=split_k, norm_eps=float(norm_eps), SHAPE=shape
-    )
-    tiling = Tiling(x, max_warps=4)
-    collapse = tiling.launch(mhc_collapse_kernel, tiling.num_tiles, SHAPE=shape)
     new_partials = allocator((split_k, num_tokens, shape.N + 1), torch.float32, device)
-    new_post, new_comb, new_stats = (
-        allocator((*leading, *dims), torch.float32, device) for dims in ((n,), (n, n), (shape.stats_size,))
-    )
-    new_collapsed = allocator((*leading, shape.hidden_size), x.dtype, device)
 
-    def run(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, *_: object) -> tuple[Tensor, ...]:
-        x, partials = x.contiguous(), new_partials()
-        project(x, fn.contiguous(), partials)
-        post, comb, collapsed, stats = new_post(), new_comb(), new_collapsed(), new_stats()
-        launch_coefs(partials, scale.contiguous(), base.contiguous(), post, comb, stats)
-        collapse(x, stats, collapsed)
-        return post, comb, collapsed, stats
+    def project(x: Tensor, fn: Tensor) -> Tensor:
+        launch(x, fn, partials := new_partials())
+        return partials
 
-    return run
+    return split_k, project

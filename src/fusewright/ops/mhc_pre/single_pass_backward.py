@@ -56,7 +56,7 @@ def mhc_single_pass_backward_kernel(
         runs = tl.arange(0, PADDED_RUNS)[None, None, :]
         tokens = tl.minimum(offs_m, num_tokens - 1)[:, :, None]
         slots = _slots(mailbox, tokens, tl.minimum(runs, D // RUN - 1), streams[:, :, None], SHAPE)
-        seen = poll(slots)
+        seen = poll((slots,))
         _send_grad_pre(x_runs, collapsed_runs, mailbox, tile - num_groups * STEPS_AHEAD, num_tokens, SHAPE)
 
         x_tiles = _load_streams(x, tile, first_col, SHAPE)
@@ -78,7 +78,7 @@ def mhc_single_pass_backward_kernel(
 
         grad_proj_tile = load_grad_proj(grad_proj, offs_m, mask_m, offs_n, SHAPE)
         norm_coef = tl.load(norm_coefs + offs_m, mask=mask_m, other=0.0)
-        grad_pre_tile = tl.sum(tl.where(runs < D // RUN, receive(slots, seen), 0.0), 2)
+        grad_pre_tile = tl.sum(tl.where(runs < D // RUN, receive((slots,), seen)[0], 0.0), 2)
         tl.store(grad_pre + offs_m * 4 + streams, grad_pre_tile, mask=mask_m & (first_col == 0))
         slopes = tl.load(norm_slopes + offs_m * 4 + streams, mask=mask_m, other=0.0)
         norm_coef += tl.sum(grad_pre_tile * slopes, 1)[:, None]
