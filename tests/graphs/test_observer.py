@@ -89,6 +89,8 @@ def test_signatures_differ_in_all_that_a_graph_bakes_in():
 
 
 def test_a_step_depends_on_its_weights_its_optimizer_and_its_closure(path):
+    if path == "triton" and torch.cuda.is_available():
+        pytest.skip("its tensors are on the CPU, and the interpreter is off")
     seen = (run := Training()).observe()
     moments = trees.tensors(run.optimizer.state)
     expected = [*run.model.parameters(), *run.model.buffers(), *moments, run.target]

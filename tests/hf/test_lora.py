@@ -345,7 +345,7 @@ def test_it_compiles_through_peft():
 
 
 def test_the_report_of_a_model_whose_forward_trl_has_wrapped():
-    pytest.importorskip("trl")
+    pytest.importorskip("trl.trainer.utils", exc_type=ImportError)
     model = build()
     model.forward = functools.partial(model.forward)
     assert fw.patch(model).fused["LlamaForCausalLM"] == "a frozen head under TRL"
