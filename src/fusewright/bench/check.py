@@ -124,16 +124,28 @@ def check_single_pass(dtype: torch.dtype, device: torch.device) -> Iterator[Chec
         yield from check_op(specs()["mhc_pre"], (8195, 4, 4096) if is_hopper else (3, 4, 1024), dtype, device)
 
 
-def check_gather(dtype: torch.dtype, device: torch.device) -> Iterator[CheckResult]:
-    """The kernel that orders the input of an act-order matrix, which only GPTQ checkpoints reach."""
+def check_reordering(dtype: torch.dtype, device: torch.device) -> Iterator[CheckResult]:
+    """The kernels that reorder a quantised matrix's input: for act-order GPTQ, and for the skinny GEMM."""
     if requested_backend() != "triton":
         return
     from fusewright.llm.backends.cuda.gather import gather
+    from fusewright.ops.common.projection import Fusion
+    from fusewright.ops.quantized_linear import ordered_norm
 
     x, order = Random(dtype, device)(3, 100), torch.arange(100, dtype=torch.int32, device=device) * 7 % 100
     gather(x, None, order, ours := torch.full_like(x, torch.nan), use_pdl=False)
     difference = Difference.between("output 0", ours, x[:, order], x[:, order].double())
     yield CheckResult("quantized_linear, act-order", dtype, Comparison((difference,)))
+
+    random = Random(dtype, device)
+    x, weight = random(8, 384), random(384)
+    ordered_norm.launcher(x, Fusion(1e-6, 0.0), False)(x, weight, ours := torch.full_like(x, torch.nan))
+    rows = ours.view(3, 4, 8, 4, 8).permute(2, 0, 3, 1, 4).reshape(x.shape)
+    plain, exact = (
+        torch.rms_norm(x.to(each), [384], weight.to(each), 1e-6) for each in (dtype, torch.float64)
+    )
+    difference = Difference.between("output 0", rows, plain, exact)
+    yield CheckResult("quantized_linear, ordered norm", dtype, Comparison((difference,)))
 
 
 def check_adamw(dtype: torch.dtype, device: torch.device) -> Iterator[CheckResult]:
@@ -227,7 +239,7 @@ EXTRA_CHECKS = {
     "linear_cross_entropy": check_token_statistics,
     "mhc_pre": check_single_pass,
     "patch": check_patch,
-    "quantized_linear": check_gather,
+    "quantized_linear": check_reordering,
     "adamw": check_adamw,
     "speculation": check_speculation,
 }

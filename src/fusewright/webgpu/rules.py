@@ -57,8 +57,8 @@ class Rule:
 
     def __init__(self, backward_method: Callable[..., Any], inputs: str) -> None:
         self._backward_method, self._inputs = backward_method, inputs.split()
-        self._parameters = _signature(backward_method).parameters
-        self.reads_result = "out" in self._parameters
+        self._accepted = _signature(backward_method).parameters
+        self.reads_result = "out" in self._accepted
 
     def forward(self, call: Call) -> Any:
         """Make the call and set its `results`. Returns what the caller gets."""
@@ -77,7 +77,7 @@ class Rule:
             for grad, result in zip(grad_outs, call.results, strict=False)
         ]
         offered = {"out": call.results[0], "output_mask": [name in wanted for name in self._inputs]}
-        extras = {name: value for name, value in offered.items() if name in self._parameters}
+        extras = {name: value for name, value in offered.items() if name in self._accepted}
         grad_out = filled[0] if len(filled) == 1 else filled
         grads = self._backward_method(call.engine, grad_out, **call.arguments, **extras)
         return dict(zip(self._inputs, _as_tuple(grads), strict=True))
