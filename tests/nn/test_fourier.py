@@ -93,15 +93,11 @@ def test_derivatives_of_any_size_keep_their_accuracy(sigma):
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("options", [{"inputs": 5}, {"width": 129}, {"depth": 9}], ids=str)
-def test_a_larger_network_is_refused_by_the_triton_backend_alone(options):
+def test_a_larger_network_falls_back_and_the_triton_backend_says_so(options):
     x = points(5, (model := network(**options)).in_features)
     for hessian in (False, True):
-        assert_like_nested_autograd(model, x, hessian)
-        with (
-            fw.backend("triton"),
-            pytest.raises(ValueError, match="up to 4 inputs, a width of 128 and a depth of 8"),
-        ):
-            model.derivatives(x, hessian=hessian)
+        with fw.backend("triton"), pytest.warns(match="up to 4 inputs, a width of 128 and a depth of 8"):
+            assert_like_nested_autograd(model, x, hessian)
 
 
 @pytest.mark.parametrize("hessian", [False, True])

@@ -211,10 +211,10 @@ def test_bad_arguments_are_named(position, value, message):
 
 
 @pytest.mark.kernels
-def test_the_triton_backend_refuses_more_experts_a_token_than_the_kernel_ranks():
+def test_the_triton_backend_warns_of_more_experts_a_token_than_the_kernel_ranks():
     args = [
         torch.randn(shape, device=DEVICE) for shape in ((2, 8), (40, 8), (40, 4, 8), (40, 4, 8), (40, 8, 4))
     ]
-    assert fw.moe(*args, top_k=33).shape == (2, 8)
-    with fw.backend("triton"), pytest.raises(ValueError, match="a top_k up to 32"):
-        fw.moe(*args, top_k=33)
+    want = fw.moe(*args, top_k=33)
+    with fw.backend("triton"), pytest.warns(match="a top_k up to 32"):
+        torch.testing.assert_close(fw.moe(*args, top_k=33), want)

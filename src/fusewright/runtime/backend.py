@@ -25,8 +25,8 @@ current_override = _override.get  # of the innermost `with` block, or None
 def backend(name: str) -> Iterator[None]:
     """Choose the code path inside a `with` block, for the current thread.
 
-    `auto` takes the fastest right path, `triton` runs our kernel or raises, and `reference` is plain
-    PyTorch. Outside any block, the environment variable `FUSEWRIGHT_BACKEND` decides.
+    `auto` takes the fastest right path, `triton` runs our kernel or says why it can't, and `reference` is
+    plain PyTorch. Outside any block, the environment variable `FUSEWRIGHT_BACKEND` decides.
     """
     token = _override.set(_validated(name, "backend"))
     try:

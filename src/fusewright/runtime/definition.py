@@ -31,7 +31,7 @@ class OpDefinition:
             `backward` then gets the gradient that later ops give that tensor, to add in the same kernel.
         backward_uses_result: whether `backward` also gets the last output, last, and is differentiable.
         is_supported: whether the kernel can take these arguments.
-        limits: what `is_supported` asks, in words, for the `triton` backend's refusal. Only an op whose
+        limits: what `is_supported` asks, in words, for the `triton` backend's warning. Only an op whose
             `decomposition` is other kernels may do without.
         is_profitable: whether `auto` should let it.
         decomposition: the op in terms of other ops, for when the kernel is unsupported or unprofitable.

@@ -122,7 +122,7 @@ class Op(OpDefinition):
         ):
             run = self.decomposition or self.reference
             if not auto and run is self.reference:
-                raise ValueError(f"{self.name}: the triton backend takes {self.limits}. Use the auto backend")
+                warnings.warn(f"{self.name} runs in PyTorch: its kernel takes {self.limits}", stacklevel=1)
             return run, run
         module, _, function = (self.plan or f"{self.name}.kernels:plan").partition(":")
         run = getattr(importlib.import_module(f"fusewright.ops.{module}"), function)(*args)
