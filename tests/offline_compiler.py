@@ -167,6 +167,7 @@ def run_every_kernel(qwen):
     for spec in specs().values():
         run_op(spec, spec.workloads[0].shape, torch.bfloat16)
     run_op(specs()["rms_norm"], (4, 2**18), torch.bfloat16)
+    run_op(specs()["mhc_pre"], (512, 4, 4096), torch.bfloat16)  # too few tokens for a single pass
     run_op(specs()["linear_cross_entropy"], (512, 64, 32_000), torch.float16)
     head = specs()["linear_cross_entropy"].inputs(Random(torch.bfloat16, "meta"), 512, 64, 151_936)
     token_statistics(*head, 30.0, True)

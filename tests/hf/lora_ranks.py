@@ -4,12 +4,12 @@ import copy
 import os
 import sys
 
+import peft
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 
 import fusewright as fw
-from fusewright.bench.lora import with_lora
 from fusewright.bench.shapes import random_model, shape
 
 
@@ -29,7 +29,10 @@ def sharded(model):
 
 def main(rank, folder):
     dist.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
-    plain = with_lora(random_model(shape("qwen2", 16, 24, 2, 2, 1, 33), torch.float32, "cpu"))
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
+    base = random_model(shape("qwen2", 16, 24, 2, 2, 1, 33), torch.float32, "cpu")
+    plain = peft.get_peft_model(base, config).train()
     batches = torch.randint(33, (2, 2, 6), generator=torch.Generator().manual_seed(0))
     start, wanted = copy.deepcopy(plain), [gradients(plain, ids) for ids in batches]
     del sys.modules["peft.tuners.lora.layer"].Linear.forward  # so that only the fused path can run

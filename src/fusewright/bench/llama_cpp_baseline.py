@@ -50,7 +50,7 @@ def time_case(program: str, file: Path, case: Case, device: str, streams: bool =
         "--ctx-size": 2 * case.rows * (case.prompt + case.new),
         "-npp": case.prompt,
         "-ntg": case.new - 1,  # the first token comes from the prompt's pass
-        "-npl": ",".join([str(case.rows)] * CALLS),
+        "-npl": ",".join([str(case.rows)] * (CALLS + 1)),  # it may exit before its logger prints the last
         "--output-format": "jsonl",
     }
     output = _run(
@@ -58,7 +58,7 @@ def time_case(program: str, file: Path, case: Case, device: str, streams: bool =
         *[str(word) for option in options.items() for word in option],
         GGML_CUDA_GRAPH_OPT=str(int(streams)),
     )
-    seconds = [json.loads(line)["t"] for line in re.findall(r'\{"n_kv_max".*\}', output)]
+    seconds = [json.loads(line)["t"] for line in re.findall(r'\{"n_kv_max".*\}', output)[:CALLS]]
     if len(seconds) != CALLS:
         raise ValueError(f"{program} timed {len(seconds)} calls of {CALLS}:\n{output[-2000:]}")
     version = re.search("version: (.*)", _run(program, "--version"))
