@@ -30,6 +30,7 @@ class Difference:
 
     @property
     def ok(self) -> bool:
+        """Whether the error is within the tolerance."""
         return self.error <= self.allowed
 
     def __str__(self) -> str:
@@ -64,6 +65,7 @@ class Comparison:
 
     @property
     def ok(self) -> bool:
+        """Whether every difference is within its tolerance."""
         return all(difference.ok for difference in self.differences)
 
     @property

@@ -32,7 +32,7 @@ _in_step = ContextVar("fusewright_in_step", default=False)
 
 
 def capture(fn: Callable[P, R]) -> Callable[P, R]:
-    """A callable like `fn`, which takes tensors and may be a whole training step.
+    """Wrap `fn`, which takes tensors and may be a whole training step, so that it replays CUDA graphs.
 
     Each call has the effect of one call of `fn`. On CUDA the first few calls with given shapes run as they
     are, and later ones replay a graph, which runs none of `fn`'s Python. Results are the caller's to keep.

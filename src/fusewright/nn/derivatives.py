@@ -24,7 +24,7 @@ class Derivatives:
 
     @property
     def laplacian(self) -> Tensor:
-        """`[..., out]`"""
+        """The sum of the second derivatives over the inputs, `[..., out]`."""
         return self.d2u.sum(-1)
 
 

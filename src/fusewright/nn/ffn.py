@@ -17,7 +17,7 @@ _checks = Checks("FusedFFN")
 
 
 class FusedFFN(nn.Module):
-    """`x + dropout(fc2(activation(fc1(x))))`, without the `x` if `residual` is false.
+    """A fused feed-forward block: `x + dropout(fc2(activation(fc1(x))))`. `residual=False` omits the `x`.
 
     `activation_dropout` is the rate of a second dropout, after the activation.
 
@@ -53,6 +53,7 @@ class FusedFFN(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Draw Xavier-uniform weights, and zero the biases."""
         for layer in (self.fc1, self.fc2):
             nn.init.xavier_uniform_(layer.weight)
             if layer.bias is not None:
@@ -94,6 +95,7 @@ class FusedFFN(nn.Module):
         return block
 
     def forward(self, x: Tensor) -> Tensor:
+        """Apply the block to `x[..., embed_dim]`."""
         layers = submodules(self)
         fc1, fc2 = layers["fc1"], layers["fc2"]
         residual = x if self.residual else None

@@ -34,10 +34,11 @@ class _ForwardUsesDerivatives(Exception):
 
 
 class FourierFeatures(nn.Module):
-    """`fourier_features(x, b)`, where `b[in_features, frequencies]` is drawn from N(0, sigma²).
+    """Random Fourier features: `fourier_features(x, b)`, with `b` drawn from N(0, sigma²).
 
-    `sigma` is one number, or one per input. `b` is a parameter if `learnable`, and else a buffer. It stays
-    float32 when the module is cast to 16 bits, because rounding would change the frequencies.
+    `sigma` is one number, or one per input. `b[in_features, frequencies]` is a parameter if `learnable`, and
+    else a buffer. It stays float32 when the module is cast to 16 bits, because rounding would change the
+    frequencies.
     """
 
     b: Tensor
@@ -65,6 +66,7 @@ class FourierFeatures(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Draw new frequencies `b`."""
         if isinstance(self.sigma, tuple):
             with torch.no_grad():
                 self.b.normal_().mul_(self.b.new_tensor(self.sigma)[:, None])
@@ -72,6 +74,7 @@ class FourierFeatures(nn.Module):
             nn.init.normal_(self.b, std=self.sigma)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Return the sines and cosines `[..., 2 * frequencies]` of the points `x[..., in_features]`."""
         return fourier_features(x, self.b)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -88,7 +91,7 @@ class FourierFeatures(nn.Module):
 
 
 class FourierMLP(nn.Module):
-    """Fourier features, `depth` hidden layers of `width` units, and a linear output.
+    """A physics-informed network: Fourier features, `depth` layers of `width` units, and a linear output.
 
     With `frequencies=0` the first layer takes the points themselves. `output_transform(x, u)` is applied
     last, for example to impose boundary values, and must treat each point by itself.
@@ -146,7 +149,7 @@ class FourierMLP(nn.Module):
             self.output_transform = None
 
     def reset_parameters(self) -> None:
-        """Does not reset `features`."""
+        """Draw Xavier-uniform weights, and zero the biases. The frequencies in `features` stay."""
         layers = self._weights_and_biases()
         for weight, bias in zip(layers[::2], layers[1::2], strict=True):
             bound = math.sqrt(6 / sum(weight.shape[-2:]))
@@ -154,6 +157,7 @@ class FourierMLP(nn.Module):
             nn.init.zeros_(bias)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Return the output `[..., out_features]` at the points `x[..., in_features]`."""
         self._check_points(x)
         h = self.features(x)
         *hidden, (weight, bias) = reference.linear_layers(self._weights_and_biases())

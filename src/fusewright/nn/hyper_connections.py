@@ -35,7 +35,7 @@ def reduce_streams(x: Tensor) -> Tensor:
 
 
 class StreamMix(nn.Module):
-    """`stream_mix` with learned matrices, called as `(x, transformed)`. Initially close to their sum.
+    """`stream_mix` with learned matrices. At first it gives about the sum of its two inputs.
 
     `h_res` is the Sinkhorn of its logits. The other two are a softmax over the contracted index.
     """
@@ -61,15 +61,17 @@ class StreamMix(nn.Module):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
+        """Set all three matrices close to the identity."""
         for logits in (self.res_logits, self.pre_logits, self.post_logits):
             nn.init.eye_(logits).mul_(_diagonal_logit(self.streams))
 
     def matrices(self) -> tuple[Tensor, Tensor, Tensor]:
-        """`h_res`, `h_pre` and `h_post`."""
+        """Return the mixing matrices `(h_res, h_pre, h_post)`, computed from their logits."""
         h_res = sinkhorn(self.res_logits, iters=self.iters, eps=self.eps)
         return h_res, self.pre_logits.softmax(0), self.post_logits.softmax(0)
 
     def forward(self, x: Tensor, transformed: Tensor) -> Tensor:
+        """Mix the streams `x[..., streams, hidden_size]` with `transformed`, which has the same shape."""
         return stream_mix(x, transformed, *self.matrices())
 
     def extra_repr(self) -> str:
@@ -116,7 +118,7 @@ class HyperConnection(nn.Module):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """Does not reset the branch."""
+        """Initialise the mixing close to a plain residual connection. The branch is not reset."""
         n = self.streams
         nn.init.normal_(self.fn, std=(n * self.dim) ** -0.5)  # breaks the symmetry of equal streams
         nn.init.constant_(self.scale, 0.01)
@@ -126,6 +128,7 @@ class HyperConnection(nn.Module):
         nn.init.eye_(comb_bias.view(n, n)).mul_(_diagonal_logit(n))
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """Run the branch on a mix of the streams `x[..., streams, dim]`, and return the new streams."""
         if isinstance(x, Tensor) and x.shape[-2:] != (self.streams, self.dim):
             expected = f"have shape [..., {self.streams}, {self.dim}], as from expand_streams"
             Checks("HyperConnection").fail("x", expected, list(x.shape))

@@ -12,9 +12,10 @@ from fusewright.runtime.checks import Checks
 
 
 class RMSNorm(nn.RMSNorm):
-    """`nn.RMSNorm` on `rms_norm`. The result has the input's dtype, even under autocast."""
+    """A fused drop-in for `torch.nn.RMSNorm`. The result has the input's dtype, even under autocast."""
 
     def forward(self, x: Tensor) -> Tensor:
+        """Normalise `x` over its last dimensions, which must be `normalized_shape`."""
         shape, weight, checks = tuple(self.normalized_shape), self.weight, Checks("RMSNorm")
         checks.float_tensor("x", x)
         if x.shape[-len(shape) :] != shape:
@@ -28,12 +29,13 @@ class RMSNorm(nn.RMSNorm):
 
 
 class CrossEntropyLoss(nn.CrossEntropyLoss):
-    """`nn.CrossEntropyLoss` on `cross_entropy`, with classes on dimension 1. The result is float32.
+    """A fused drop-in for `torch.nn.CrossEntropyLoss`, with classes on dimension 1 and a float32 result.
 
     With every label ignored the mean is 0. Class weights and soft targets fall back to PyTorch.
     """
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        """Return the loss of the logits `input` for the labels `target`."""
         if self.weight is not None or not isinstance(target, Tensor) or target.is_floating_point():
             return super().forward(input, target)
         logits = input.movedim(1, -1) if isinstance(input, Tensor) and input.ndim > 2 else input
@@ -47,7 +49,7 @@ class CrossEntropyLoss(nn.CrossEntropyLoss):
 
 
 class LinearCrossEntropyLoss(nn.Module):
-    """An output layer, `linear`, fused with its loss, for `input[..., in_features]`, as in newer PyTorch.
+    """An output layer, `linear`, fused with its cross-entropy loss, so that not all logits are stored.
 
     If `linear` is hooked or wrapped, as by LoRA, it is called as a module, which materialises the logits.
     """
@@ -75,6 +77,7 @@ class LinearCrossEntropyLoss(nn.Module):
         self.linear = nn.Linear(in_features, num_classes, bias, device, dtype)
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        """Return the loss of `linear(input)`, for `input[..., in_features]` and the labels `target[...]`."""
         names, head = ("ignore_index", "reduction", "label_smoothing", "softcap"), self.linear
         options = {name: getattr(self, name) for name in names}
         if is_dense_linear(head):

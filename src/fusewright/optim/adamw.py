@@ -16,7 +16,7 @@ _checks = Checks("AdamW")
 
 
 class AdamW(torch.optim.Optimizer):
-    """`torch.optim.AdamW`, after `clip_grad_norm_(parameters, max_grad_norm)` if that is given.
+    """A fused `torch.optim.AdamW`, which first clips the gradients' norm to `max_grad_norm`, if given.
 
     The norm is global over all groups, and `.grad` is not modified. A step whose norm is not finite is
     skipped. Moments have their parameter's dtype unless `state_dtype` is set, here or per group. bfloat16
@@ -53,11 +53,13 @@ class AdamW(torch.optim.Optimizer):
         return int(self._skipped)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Check a group's options, and add it."""
         if isinstance(param_group, dict):
             _check_group({**self.defaults, **param_group})
         super().add_param_group(param_group)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient. Calls `closure` first, and returns its loss."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -93,10 +95,11 @@ class AdamW(torch.optim.Optimizer):
         return [(group, param) for group in self.param_groups for param in group["params"]]
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the state in `torch.optim.AdamW`'s form, with `skipped_steps` added."""
         return {**super().state_dict(), "skipped_steps": self.skipped_steps}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Also accepts `torch.optim.AdamW`'s state dict. If it raises, the optimizer is unchanged."""
+        """Load a state dict of this class or of `torch.optim.AdamW`. If it raises, nothing is changed."""
         states: dict[Tensor, dict[str, Any]] = {}
         skipped = _scalar(state_dict.get("skipped_steps", 0))
         _checks.integer("skipped_steps", skipped, 0, 2**63 - 1)

@@ -23,7 +23,7 @@ current_override = _override.get  # of the innermost `with` block, or None
 
 @contextlib.contextmanager
 def backend(name: str) -> Iterator[None]:
-    """Choose the code path inside a `with` block, for the current thread.
+    """Choose the code path, "auto", "triton" or "reference", inside a `with` block and for this thread.
 
     `auto` takes the fastest right path, `triton` runs our kernel or says why it can't, and `reference` is
     plain PyTorch. Outside any block, the environment variable `FUSEWRIGHT_BACKEND` decides.

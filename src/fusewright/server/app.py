@@ -30,7 +30,10 @@ _MAY_STREAM: dict[int | str, JSON] = {200: {"content": {"text/event-stream": {}}
 
 
 def create_app(llm: LLM, settings: Settings) -> FastAPI:
-    """An ASGI application. Load `llm` with `continuous_batching`, or requests will take turns."""
+    """Return an ASGI application that serves `llm` with OpenAI's and Anthropic's protocols.
+
+    Load `llm` with `continuous_batching`, or requests will take turns.
+    """
     service = Service(llm, settings)
     app = FastAPI(
         title="Fusewright",

@@ -14,6 +14,8 @@ MAX_QUEUE = 1024  # choices that may wait for a place in the batch
 
 @dataclass(frozen=True)
 class Settings:
+    """A server's options: the name that it serves the model under, who may call it, and its queue's size."""
+
     model_name: str
     host: str = "127.0.0.1"
     api_key: str | None = field(default_factory=lambda: os.getenv("FUSEWRIGHT_API_KEY") or None, repr=False)
@@ -32,6 +34,7 @@ class Settings:
 
     @cached_property
     def is_loopback(self) -> bool:
+        """Whether `host` is an address that only this machine can reach."""
         try:
             return ipaddress.ip_address(self.host).is_loopback
         except ValueError:

@@ -22,6 +22,8 @@ class NoAdapterError(RuntimeError):
 
 @dataclass(frozen=True)
 class Adapter:
+    """A GPU, or a software implementation of one, that WebGPU can run on."""
+
     name: str
     driver: str
     api: str  # Vulkan, Metal or D3D12
@@ -30,6 +32,7 @@ class Adapter:
 
     @property
     def is_software(self) -> bool:
+        """Whether it runs on the CPU, as lavapipe does."""
         return self.kind == "CPU" or any(name in self.name.lower() for name in _SOFTWARE_NAMES)
 
     def __str__(self) -> str:
@@ -38,7 +41,7 @@ class Adapter:
 
 @functools.cache
 def adapters() -> tuple[Adapter, ...]:
-    """Every adapter, the best first. There are none if wgpu is not installed."""
+    """List every WebGPU adapter, the best first. There are none if wgpu is not installed."""
     if importlib.util.find_spec("wgpu") is None:
         return ()
     import wgpu

@@ -35,7 +35,7 @@ class Core:
         self.limits, self.queue = self._device.limits, Queue(self._device)
 
     def record(self) -> contextlib.AbstractContextManager[Plan]:
-        """`with engine.record() as plan:` captures the calls inside it, unexecuted. `plan()` replays them."""
+        """Record a `Plan`: the calls inside `with engine.record() as plan:` run only at each `plan()`."""
         return self.queue.record()
 
     def synchronize(self) -> None:
@@ -85,7 +85,7 @@ class Core:
             fail_too_large(self.limits, op, name, value.nbytes)
 
     def empty(self, shape: Shape, dtype: str = "float32", op: str = "empty") -> Tensor:
-        """An uninitialised tensor."""
+        """Return an uninitialised tensor."""
         if len(shape) > MAX_DIMS or max(shape, default=0) >= 2**31:
             Checks(op).fail("the result", f"have at most {MAX_DIMS} dimensions, each under 2³¹", list(shape))
         if (nbytes := math.prod(shape) * ITEM_BYTES[dtype]) > self.limits.binding_bytes:
@@ -93,14 +93,14 @@ class Core:
         return Tensor(self, tuple(shape), dtype, self.queue.allocate(nbytes))
 
     def gather(self, src: Tensor, shape: Shape, strides: Sequence[int], start: int = 0) -> Tensor:
-        """A contiguous copy of a strided view."""
+        """Return a contiguous copy of a strided view of `src`. Low level: nothing is checked."""
         out = self.empty(shape, src.dtype)
         dims = [(size, stride) for size, (stride,) in coalesce_dims(shape, strides)]
         strided_copy(self, src, start, dims, out, 0, out.size)
         return out
 
     def permuted(self, x: Tensor, order: Sequence[int]) -> Tensor:
-        """`Tensor.permute`, without checks."""
+        """Return a copy of `x` with its dimensions in this order. Low level: nothing is checked."""
         strides = contiguous_strides(x.shape)
         return self.gather(x, tuple(x.shape[i] for i in order), [strides[i] for i in order])
 
@@ -108,7 +108,7 @@ class Core:
         self, shader: str, groups: int, reads: Tensors, writes: Tensors, numbers: Mapping[str, float], *,
         flops: float = 0, THREADS: int = 256, **constants: Any,
     ) -> None:  # fmt: skip
-        """Queue `groups` workgroups of a shader, which is compiled on first use.
+        """Queue `groups` workgroups of a shader, compiling it on first use. Low level: nothing is checked.
 
         `numbers` are its uniforms: ints become i32, and floats f32. Tensors that are None are not bound.
 

@@ -46,6 +46,7 @@ class Plan:
         self.bind_groups: dict[tuple[Any, ...], Any] = {}
 
     def __call__(self) -> None:
+        """Queue the recorded work again."""
         with self._queue.lock:
             if self._queue.recording is self:
                 raise RuntimeError("a plan cannot run while it is being recorded")

@@ -39,7 +39,7 @@ class _Node(NamedTuple):
 
 
 class Tape:
-    """Made by `ComputeEngine.tape`. It notes what its own thread computes from the parameters."""
+    """Records what one thread computes from some parameters, for autograd. Made by `ComputeEngine.tape`."""
 
     def __init__(self, engine: Core, params: Params) -> None:
         self._engine = engine
@@ -61,12 +61,12 @@ class Tape:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """As `torch.no_grad`: what is computed inside the block is a constant."""
+        """Stop recording inside a `with` block, as `torch.no_grad` does: its results are constants."""
         with self._engine.queue.observed(None):
             yield
 
     def backward(self, loss: Tensor, grad_out: Operand | None = None, *, allow_unused: bool = False) -> Any:
-        """The float32 gradients of the parameters, arranged as those were: alone, in a list or in a dict.
+        """Return the float32 gradients of `loss`, arranged as the parameters were: alone, a list or a dict.
 
         It may be called once, inside the tape's block or after it.
 
@@ -97,7 +97,7 @@ class Tape:
         return self._collect(allow_unused)
 
     def apply(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Run a method of the engine, and note it if an argument depends on the parameters."""
+        """Run a method, and record it if it depends on the parameters. Low level: the engine calls it."""
         if (rule := RULES.get(method)) is None or self._is_spent:
             self._method = method.__name__
             try:
@@ -121,7 +121,10 @@ class Tape:
         return returned
 
     def observe(self, shader: str, reads: Tensors, writes: Tensors) -> None:
-        """Sees each dispatch that no rule accounts for, and each one of the backward pass."""
+        """Check a dispatch that no backward rule covers. Low level: the engine calls it.
+
+        It also sees each dispatch of the backward pass, to catch one that reads an overwritten tensor.
+        """
         if (node := self._node) is not None:
             for tensor in filter(None, reads.values()):
                 name, version = node.saved.get(tensor.storage, ("", tensor.version))
@@ -184,7 +187,7 @@ class Tape:
 
 @contextlib.contextmanager
 def tape(self: Core, params: Params) -> Iterator[Tape]:
-    """`with engine.tape(params) as tape:` notes the calls inside it, for `tape.backward(loss)`.
+    """Open a `Tape`: `with engine.tape(params) as tape:` records the calls inside, for `tape.backward`.
 
     `params` is a tensor, or a list or dict of them. Every other tensor is a constant.
     """

@@ -28,7 +28,9 @@ class Engine(Protocol):
 
 
 class Tensor:
-    """Made by `ComputeEngine.tensor` and the engine's other methods. `dtype` is a name, such as "float32".
+    """A contiguous array on a WebGPU device, made by `ComputeEngine.tensor` and the engine's other methods.
+
+    `dtype` is a name, such as "float32".
 
     A matrix too large for one binding has no storage of its own: it is split by rows into `parts`.
     The generator's quantised matrices have a `Layout` for their dtype, and serve as weights only.
@@ -49,26 +51,28 @@ class Tensor:
 
     @property
     def ndim(self) -> int:
+        """The number of dimensions."""
         return len(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """The size of its elements on the device, in bytes."""
         return self.size * ITEM_BYTES[self.dtype] if self.is_plain else 4 * self.shape[0] * self.dtype.words
 
     @property
     def is_plain(self) -> bool:
-        """False for a quantised matrix."""
+        """Whether it has an ordinary dtype. Only the generator's quantised matrices do not."""
         return isinstance(self.dtype, str)
 
     @property
     def version(self) -> int:
-        """Grows with each write to its memory, also through a view or by a plan."""
+        """A count that grows with each write to its memory, also through a view or by a plan."""
         if self.storage is None:
             return sum(part.version for part in self.parts)
         return self.storage.version + self.storage.pool.version
 
     def pieces(self) -> list[tuple[int, "Tensor"]]:
-        """`(first row, part)` for each part. A tensor that is not split is its own only part."""
+        """Return `(first row, part)` for each part of a split matrix. Any other tensor is its only part."""
         rows_per_part = self.parts[0].shape[0] if self.parts else 0
         return [(i * rows_per_part, part) for i, part in enumerate(self.parts or [self])]
 
@@ -92,6 +96,7 @@ class Tensor:
         return wait
 
     def item(self) -> Any:
+        """Wait for the work queued so far, and return the only element as a Python number."""
         if self.size != 1:
             Checks("item").fail("the tensor", "have one element", list(self.shape))
         return self.numpy().item()

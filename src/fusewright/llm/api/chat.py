@@ -36,12 +36,14 @@ class Chat:
         self._pages = weakref.WeakKeyDictionary[Engine, PageTable]()
 
     def send(self, message: Turn, **options: Unpack[GenerateKwargs]) -> Completion:
+        """Add a turn to the conversation, and return the model's answer as a `Completion`."""
         request, progress = self._start(message, options, streaming=False)
         for _ in progress:
             pass
         return Completion.of(request)
 
     def stream(self, message: Turn, **options: Unpack[GenerateKwargs]) -> Stream:
+        """Add a turn to the conversation, and return a `Stream` of the model's answer."""
         return Stream(*self._start(message, options, streaming=True))
 
     def _start(

@@ -51,7 +51,7 @@ class LLM:
         return self._frontend.engine().loop.max_batch
 
     def generate(self, prompt: Prompt, **options: Unpack[GenerateKwargs]) -> Completion:
-        """Continue one prompt."""
+        """Continue one prompt, and return the `Completion`."""
         request = self._frontend.request(prompt, self._frontend.options(options))
         self._finish([request])
         return Completion.of(request)
@@ -63,9 +63,10 @@ class LLM:
         per_prompt: Sequence[GenerateKwargs | None] | None = None,
         **options: Unpack[GenerateKwargs],
     ) -> list[Completion]:
-        """Continue several prompts, `max_batch` at a time; as one ends, the next takes its place.
+        """Continue several prompts together, and return a `Completion` for each, in order.
 
-        `per_prompt` has a dict of options for each prompt, which override the common ones.
+        Up to `max_batch` run at a time; as one ends, the next takes its place. `per_prompt` has a dict of
+        options for each prompt, which override the common ones.
         """
         check, frontend = Checks("generate_batch"), self._frontend
         prompts = _as_list(check, "prompts", prompts, "a list of prompts")
@@ -88,12 +89,18 @@ class LLM:
         return [Completion.of(request) for request in requests]
 
     def stream(self, prompt: Prompt, **options: Unpack[GenerateKwargs]) -> Stream:
-        """Continue one prompt, yielding text as it comes. Bad input is refused here, not on first read."""
+        """Continue one prompt, and return a `Stream` that yields the text as it comes.
+
+        Bad input is refused here, not on the first read.
+        """
         request = self._frontend.request(prompt, self._frontend.options(options))
         return Stream(request, self._run([request], self._frontend.engine(), streaming=True))
 
     def astream(self, prompt: Prompt, **options: Unpack[GenerateKwargs]) -> AsyncStream:
-        """Like `stream`, for `async for`. This call tokenizes and checks, and may be made in any thread."""
+        """Continue one prompt, and return a stream for `async for` that yields the new text and tokens.
+
+        This call tokenizes and checks, and may be made in any thread.
+        """
         request = self._frontend.request(prompt, self._frontend.options(options))
         self._stamp([request])
         return AsyncStream(request, self._frontend.engine())
@@ -118,7 +125,10 @@ class LLM:
         return [out.tolist() for _, out in probes]
 
     async def ascore(self, token_ids: Sequence[int], *, top_logprobs: int = 0) -> Scores:
-        """`score` for one prompt, with the likeliest tokens at each position. It can be cancelled."""
+        """Await the log-probabilities of one prompt's tokens, and of the likeliest at each position.
+
+        It can be cancelled.
+        """
         Checks("ascore").integer("top_logprobs", top_logprobs, 0, MAX_TOP_LOGPROBS)
         tokens = self._frontend.prompts.check_ids(token_ids)
         out = ScoreRecorder(tokens[1:], min(top_logprobs, self.config.vocabulary))
@@ -128,16 +138,19 @@ class LLM:
         return out.scores()
 
     def encode(self, prompt: Prompt, **options: Unpack[GenerateKwargs]) -> list[int]:
-        """The token ids that the model would be given. So that a prompt can be trimmed, it need not fit."""
+        """Return the token ids that the model would be given for a prompt, even one that is too long."""
         limit = max(self.max_context, MAX_ENCODED_TOKENS)
         return self._frontend.encode(prompt, self._frontend.options(options), limit)
 
     def token_bytes(self, token: int) -> bytes:
-        """What a token adds to a text, which may be part of a character. A special one gives its spelling."""
+        """Return the bytes that a token adds to a text, which may be part of a character.
+
+        A special token gives its spelling.
+        """
         return self._frontend.prompts.token_bytes(token)
 
     def logits(self, token_ids: Sequence[int], *, prefill: int = 1) -> Tensor:
-        """Float32 `[len(token_ids), vocab_size]` on the CPU, row i predicting token i + 1.
+        """Return float32 logits `[len(token_ids), vocab_size]` on the CPU; row i predicts token i + 1.
 
         The first `prefill` tokens go through prefill, and the rest through the decode step, one at a time.
         """

@@ -53,6 +53,8 @@ class TextRequest(Request):
 
 @dataclass(frozen=True)
 class Completion:
+    """What was generated for one prompt: its text and tokens, and why it ended."""
+
     text: str | None  # without end tokens and stop strings; None if the model has no tokenizer
     token_ids: list[int]  # the new ones, with the end token if one came
     finish_reason: Literal["stop", "length"]
@@ -68,6 +70,7 @@ class Completion:
 
     @staticmethod
     def of(request: TextRequest) -> "Completion":
+        """Build the completion of a request that has finished. Low level: the generator calls it."""
         assert request.finish_reason == "stop" or request.finish_reason == "length"
         request.read()
         reader = request.reader
@@ -102,7 +105,7 @@ class Stream:
         return self._request.output_tokens[: self._request.num_read]
 
     def deltas(self) -> Iterator[Delta]:
-        """In place of the text alone: yields tokens, log-probabilities and the message's parts with it."""
+        """Iterate over the text with its tokens, log-probabilities and message parts, not the text alone."""
         while (delta := self._next_delta()) is not None:
             yield delta
 
@@ -129,6 +132,7 @@ class Stream:
         return None
 
     def close(self) -> None:
+        """Stop generating, and free the request's KV cache."""
         self._is_closed = True
         self._progress.close()
 

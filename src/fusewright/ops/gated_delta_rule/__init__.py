@@ -17,7 +17,9 @@ MAX_HEAD_DIM = 128
 def gated_delta_rule(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial_state: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Return `(out, final_state)` of this recurrence, in which q and k have been scaled to unit length:
+    """Return `(out, final_state)` of the gated delta rule, the linear attention of Gated DeltaNet.
+
+    With q and k scaled to unit length, each token computes:
 
         S = exp(g) · S;  S += beta · k (v − kᵀS)ᵀ;  out = qᵀS / √k_dim
 

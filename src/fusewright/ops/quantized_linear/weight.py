@@ -25,7 +25,10 @@ _OVERHANGS = [ends for ends in product((0.0, 0.25, 0.5, -0.25), repeat=2) if sum
 
 @dataclass(frozen=True, eq=False)
 class QuantizedWeight:
-    """An `[out, in]` matrix from `quantize`. `data` holds a row of packed words for each of its rows."""
+    """A quantised `[out, in]` matrix, as `quantize` returns it and `quantized_linear` takes it.
+
+    `data` holds a row of packed words for each of its rows.
+    """
 
     data: Tensor
     width: int  # in_features
@@ -33,17 +36,21 @@ class QuantizedWeight:
 
     @property
     def shape(self) -> torch.Size:
+        """`[out, in]`, the shape of the matrix that it represents."""
         return torch.Size((self.data.shape[0], self.width))
 
     @property
     def device(self) -> torch.device:
+        """The device that holds the packed data."""
         return self.data.device
 
     @property
     def nbytes(self) -> int:
+        """The size of the packed data in bytes, scales included."""
         return self.data.nbytes
 
     def to(self, device: torch.device | str) -> "QuantizedWeight":
+        """Return the same matrix on another device."""
         if isinstance(device, torch.dtype):
             Checks("QuantizedWeight.to").fail("device", "be a device", device, TypeError)
         return replace(self, data=self.data.to(device))

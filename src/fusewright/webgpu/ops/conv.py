@@ -12,9 +12,10 @@ from fusewright.webgpu.tensor import Tensor
 def conv1d(
     self: Core, x: Tensor, weight: Tensor, bias: Tensor | None = None, *, padding: str = "same"
 ) -> Tensor:
-    """Depthwise, on `x[..., channels, length]`, with `weight[channels, taps]` or `[channels, 1, taps]`.
+    """Return the depthwise convolution of `x[..., channels, length]` with `weight[channels, taps]`.
 
-    The length is kept: `padding` is "same", as in PyTorch, or "causal", which pads on the left alone.
+    `weight` may also be `[channels, 1, taps]`. The length is kept: `padding` is "same", as in PyTorch, or
+    "causal", which pads on the left alone.
     """
     return _convolve(self, x, weight, bias, _check_conv1d(self, "conv1d", x, weight, bias, padding))
 
@@ -23,6 +24,7 @@ def conv1d_backward(
     self: Core, grad_out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None, *,
     padding: str = "same",
 ) -> tuple[Tensor, Tensor, Tensor | None]:  # fmt: skip
+    """Return the gradients of `conv1d` for `x`, `weight` and `bias`."""
     op = "conv1d_backward"
     pad_left = _check_conv1d(self, op, x, weight, bias, padding)
     self.check(op, "grad_out", grad_out, x.shape)

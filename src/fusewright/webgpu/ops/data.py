@@ -55,6 +55,7 @@ def write(self: Core, dst: Tensor, data: Any, offset: int = 0) -> None:
 
 
 def zeros(self: Core, shape: int | Sequence[int], dtype: Any = "float32") -> Tensor:
+    """Return a tensor of zeros."""
     sizes = tuple(shape) if isinstance(shape, (tuple, list)) else (shape,)
     for size in sizes:
         Checks("zeros").integer("shape", size, 0)

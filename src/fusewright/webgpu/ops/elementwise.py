@@ -18,77 +18,92 @@ Mask = Sequence[bool] | None  # which gradients to compute, by default all; the 
 
 
 def add(self: Core, a: Operand, b: Operand, *, out: Tensor | None = None) -> Tensor:
+    """Return `a + b`, broadcast as in PyTorch. Either may be a number."""
     return pointwise(self, "add", _broadcast_shape(self, "add", out, a=a, b=b), a, b, out=out)
 
 
 def sub(self: Core, a: Operand, b: Operand, *, out: Tensor | None = None) -> Tensor:
+    """Return `a - b`, broadcast as in PyTorch. Either may be a number."""
     return pointwise(self, "sub", _broadcast_shape(self, "sub", out, a=a, b=b), a, b, out=out)
 
 
 def mul(self: Core, a: Operand, b: Operand, *, out: Tensor | None = None) -> Tensor:
+    """Return `a * b`, broadcast as in PyTorch. Either may be a number."""
     return pointwise(self, "mul", _broadcast_shape(self, "mul", out, a=a, b=b), a, b, out=out)
 
 
 def relu(self: Core, x: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """Return `max(x, 0)`."""
     return pointwise(self, "relu", same_shape(self, "relu", out, x=x), x, out=out)
 
 
 def silu(self: Core, x: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """Return `x * sigmoid(x)`."""
     return pointwise(self, "silu", same_shape(self, "silu", out, x=x), x, out=out)
 
 
 def tanh(self: Core, x: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """Return the hyperbolic tangent of `x`."""
     return pointwise(self, "tanh", same_shape(self, "tanh", out, x=x), x, out=out)
 
 
 def gelu(self: Core, x: Tensor, *, approximate: str = "none", out: Tensor | None = None) -> Tensor:
+    """Return the GELU of `x`: the erf form, or with `approximate="tanh"` the tanh form."""
     return pointwise(self, gelu_formula("gelu", approximate), same_shape(self, "gelu", out, x=x), x, out=out)
 
 
 def swiglu(self: Core, gate: Tensor, up: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """`silu(gate) * up`"""
+    """Return `silu(gate) * up`."""
     return pointwise(self, "swiglu", same_shape(self, "swiglu", out, gate=gate, up=up), gate, up, out=out)
 
 
 def add_backward(
     self: Core, grad_out: Tensor, a: Operand, b: Operand, *, output_mask: Mask = None
 ) -> Gradients:
+    """Return the gradients of `add` for `a` and `b`. A number, or a False in `output_mask`, gets None."""
     return _binary_backward(self, "add_backward", grad_out, a, b, (1.0, 1.0), output_mask)
 
 
 def sub_backward(
     self: Core, grad_out: Tensor, a: Operand, b: Operand, *, output_mask: Mask = None
 ) -> Gradients:
+    """Return the gradients of `sub` for `a` and `b`. A number, or a False in `output_mask`, gets None."""
     return _binary_backward(self, "sub_backward", grad_out, a, b, (1.0, -1.0), output_mask)
 
 
 def mul_backward(
     self: Core, grad_out: Tensor, a: Operand, b: Operand, *, output_mask: Mask = None
 ) -> Gradients:
+    """Return the gradients of `mul` for `a` and `b`. A number, or a False in `output_mask`, gets None."""
     return _binary_backward(self, "mul_backward", grad_out, a, b, (b, a), output_mask)
 
 
 def relu_backward(self: Core, grad_out: Tensor, x: Tensor) -> Tensor:
+    """Return the gradient of `relu` for `x`."""
     shape = same_shape(self, "relu_backward", None, x=x, grad_out=grad_out)
     return pointwise(self, "relu_backward", shape, x, grad_out)
 
 
 def silu_backward(self: Core, grad_out: Tensor, x: Tensor) -> Tensor:
+    """Return the gradient of `silu` for `x`."""
     shape = same_shape(self, "silu_backward", None, x=x, grad_out=grad_out)
     return pointwise(self, "silu_backward", shape, x, grad_out, 1.0)
 
 
 def tanh_backward(self: Core, grad_out: Tensor, x: Tensor) -> Tensor:
+    """Return the gradient of `tanh` for `x`."""
     shape = same_shape(self, "tanh_backward", None, x=x, grad_out=grad_out)
     return pointwise(self, "tanh_backward", shape, x, grad_out)
 
 
 def gelu_backward(self: Core, grad_out: Tensor, x: Tensor, *, approximate: str = "none") -> Tensor:
+    """Return the gradient of `gelu` for `x`."""
     shape = same_shape(self, "gelu_backward", None, x=x, grad_out=grad_out)
     return pointwise(self, f"{gelu_formula('gelu_backward', approximate)}_backward", shape, x, grad_out)
 
 
 def swiglu_backward(self: Core, grad_out: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the gradients of `swiglu` for `gate` and `up`."""
     shape = same_shape(self, "swiglu_backward", None, gate=gate, up=up, grad_out=grad_out)
     grad_gate = pointwise(self, "silu_backward", shape, gate, grad_out, up)
     grad_up = pointwise(self, "swiglu", shape, gate, grad_out)

@@ -10,7 +10,7 @@ from fusewright.webgpu.tensor import Tensor
 
 
 def embedding(self: Core, input: Tensor, weight: Tensor) -> Tensor:
-    """The rows of `weight` at the int32 indices `input`. An index out of range gives NaN."""
+    """Return the rows of `weight` at the int32 indices `input`. An index out of range gives NaN."""
     self.check("embedding", "input", input, dtypes=("int32",))
     self.check("embedding", "weight", weight, ("rows", "width"), in_parts=True)
     out = self.empty((*input.shape, weight.shape[1]), op="embedding")
@@ -19,7 +19,7 @@ def embedding(self: Core, input: Tensor, weight: Tensor) -> Tensor:
 
 
 def embedding_backward(self: Core, grad_out: Tensor, input: Tensor, weight: Tensor) -> Tensor:
-    """The gradient of `weight`."""
+    """Return the gradient of `embedding` for `weight`."""
     self.check("embedding_backward", "input", input, dtypes=("int32",))
     self.check("embedding_backward", "weight", weight, ("rows", "width"))
     rows, width = weight.shape
@@ -41,7 +41,10 @@ def embedding_backward(self: Core, grad_out: Tensor, input: Tensor, weight: Tens
 def look_up(
     self: Core, ids: Tensor | None, weight: Tensor, out: Tensor, first_row: int = 0, scale: float = 1.0
 ) -> None:
-    """Fill `out` with the rows of `weight` at `ids`, or else from `first_row` on, dequantised. No checks."""
+    """Fill `out` with the dequantised rows of `weight` at `ids`. Low level: nothing is checked.
+
+    Without `ids` it takes the rows from `first_row` on.
+    """
     (rows, width), chunk, num_tokens = weight.shape, weight_chunk_size([weight]), math.prod(out.shape[:-1])
     for part_start, part in weight.pieces():
         uniforms = {

@@ -49,7 +49,7 @@ def attention(
     dropout_p: float = 0.0, cu_seqlens: Tensor | None = None, causal_offset: int | None = None,
     seed: int | None = None, with_record: bool = False,
 ) -> Any:  # fmt: skip
-    """As `fusewright.attention`.
+    """Return the attention of `[batch, num_heads, seqlen, head_dim]` tensors, as `fusewright.attention` does.
 
     Args:
         causal_offset: the first query's position among the keys. By default the last ones line up.
@@ -75,7 +75,10 @@ def attention_backward(
     causal_offset: int | None = None, seed: int | None = None, out: Tensor | None = None,
     record: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """The gradients of q, k and v. Without both `out` and `record`, the forward pass runs again."""
+    """Return the gradients of `attention` for `q`, `k` and `v`.
+
+    Without both `out` and `record`, the forward pass runs again.
+    """
     op = "attention_backward"
     params = _check_attention(
         self, op, q, k, v, causal, window, mask, scale, softcap, dropout_p, cu_seqlens, causal_offset, seed
@@ -113,7 +116,7 @@ def dropout_seed(seed: int | None, dropout_p: float) -> int | None:
 
 
 def attend(self: Core, *heads: HeadsView, pattern: AttentionParams, record: Tensor | None = None) -> None:
-    """The forward pass, without checks. `heads` is q, k, v and out."""
+    """Run attention on strided views, which are q, k, v and out. Low level: nothing is checked."""
     q, k, v, out = heads
     reads, writes = {"cu_seqlens": pattern.cu_seqlens}, {"stats": record}
     _run_tiled(self, "attention", {"q": q, "k": k, "v": v}, {"out": out}, pattern, reads, writes)

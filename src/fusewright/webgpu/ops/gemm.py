@@ -82,7 +82,9 @@ def project(
     activation: str | None = None, residual: Tensor | None = None, op: str = "linear", scale: float = 1.0,
     softcap: float | None = None, factor: Factor | None = None, joined: bool = False,
 ) -> list[Tensor]:  # fmt: skip
-    """`rms_norm(x) @ weight.T + bias` for each projection, and then the `Epilogue`, without checks.
+    """Return `x @ weight.T + bias` for each projection, after any RMS norm. Low level: nothing is checked.
+
+    Each result then goes through the `Epilogue`.
 
     Args:
         activation: one of `GATE_ACTIVATIONS` makes one result of two projections, and is the whole epilogue.

@@ -26,7 +26,7 @@ Gradients = tuple[Tensor | None, ...]
 def matmul(
     self: Core, a: Tensor, b: Tensor, *, transpose_a: bool = False, transpose_b: bool = False
 ) -> Tensor:
-    """As `torch.matmul`. The flags swap an operand's last two dimensions, at no cost."""
+    """Return `a @ b`, as `torch.matmul` does. The flags swap an operand's last two dimensions, at no cost."""
     lhs, rhs, out_shape = _check_matmul(self, "matmul", a, b, transpose_a, transpose_b, in_parts=True)
     trans_a, trans_b = bool(transpose_a) and a.ndim > 1, bool(transpose_b) and b.ndim > 1
     return _bmm(self, lhs, rhs, trans_a, trans_b).reshape(out_shape)
@@ -36,6 +36,7 @@ def matmul_backward(
     self: Core, grad_out: Tensor, a: Tensor, b: Tensor, *, transpose_a: bool = False,
     transpose_b: bool = False, output_mask: Mask = None,
 ) -> Gradients:  # fmt: skip
+    """Return the gradients of `matmul` for `a` and `b`. A False in `output_mask` gives None."""
     wants_a, wants_b = check_mask("matmul_backward", output_mask, 2)
     in_parts = not (wants_b or transpose_a)
     lhs, rhs, out_shape = _check_matmul(
@@ -59,6 +60,7 @@ def qkv_projection(
     self: Core, x: Tensor, wq: Tensor, wk: Tensor, wv: Tensor, bq: Tensor | None = None,
     bk: Tensor | None = None, bv: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """Return `(x @ wq.T + bq, x @ wk.T + bk, x @ wv.T + bv)`."""
     projections = _check_qkv(self, "qkv_projection", x, (wq, wk, wv), (bq, bk, bv))
     q, k, v = project(self, x, projections, op="qkv_projection")
     return q, k, v
@@ -68,7 +70,10 @@ def qkv_projection_backward(
     self: Core, grad_out: Any, x: Tensor, wq: Tensor, wk: Tensor, wv: Tensor, bq: Tensor | None = None,
     bk: Tensor | None = None, bv: Tensor | None = None, *, output_mask: Mask = None,
 ) -> Gradients:  # fmt: skip
-    """`grad_out` has three tensors, one for each result."""
+    """Return the gradients of `qkv_projection` for `x`, the three weights and the three biases.
+
+    `grad_out` has three tensors, one for each result.
+    """
     op = "qkv_projection_backward"
     projections = _check_qkv(self, op, x, (wq, wk, wv), (bq, bk, bv))
     if not isinstance(grad_out, (tuple, list)) or len(grad_out) != 3:
@@ -79,6 +84,7 @@ def qkv_projection_backward(
 
 
 def gate_up_swiglu(self: Core, x: Tensor, w_gate: Tensor, w_up: Tensor) -> Tensor:
+    """Return `silu(x @ w_gate.T) * (x @ w_up.T)`."""
     projections = _check_gate_up(self, "gate_up_swiglu", x, w_gate, w_up)
     return project(self, x, projections, activation="swiglu", op="gate_up_swiglu")[0]
 
@@ -86,7 +92,7 @@ def gate_up_swiglu(self: Core, x: Tensor, w_gate: Tensor, w_up: Tensor) -> Tenso
 def gate_up_swiglu_backward(
     self: Core, grad_out: Tensor, x: Tensor, w_gate: Tensor, w_up: Tensor, *, output_mask: Mask = None
 ) -> Gradients:
-    """Recomputes both projections."""
+    """Return the gradients of `gate_up_swiglu` for `x`, `w_gate` and `w_up`, recomputing both projections."""
     op = "gate_up_swiglu_backward"
     projections, wanted = _check_gate_up(self, op, x, w_gate, w_up), check_mask(op, output_mask, 3)
     self.check(op, "grad_out", grad_out, (*x.shape[:-1], w_gate.shape[0]))
@@ -97,6 +103,7 @@ def gate_up_swiglu_backward(
 def linear_gelu(
     self: Core, x: Tensor, weight: Tensor, bias: Tensor | None = None, *, approximate: str = "none"
 ) -> Tensor:
+    """Return `gelu(x @ weight.T + bias)`: the erf form, or with `approximate="tanh"` the tanh form."""
     projection = _check_projection(self, "linear_gelu", x, weight, bias)
     activation = gelu_formula("linear_gelu", approximate)
     return project(self, x, [projection], activation=activation, op="linear_gelu")[0]
@@ -106,7 +113,7 @@ def linear_gelu_backward(
     self: Core, grad_out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None, *,
     approximate: str = "none", output_mask: Mask = None,
 ) -> Gradients:  # fmt: skip
-    """Recomputes the projection."""
+    """Return the gradients of `linear_gelu` for `x`, `weight` and `bias`, recomputing the projection."""
     op = "linear_gelu_backward"
     projections, wanted = [_check_projection(self, op, x, weight, bias)], check_mask(op, output_mask, 3)
     self.check(op, "grad_out", grad_out, (*x.shape[:-1], weight.shape[0]))

@@ -11,6 +11,7 @@ from fusewright.webgpu.tensor import Shape, Tensor
 
 
 def mse_loss(self: Core, input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
+    """Return the squared error of `input` against `target`: its mean, its sum, or that of each element."""
     shape = same_shape(self, "mse_loss", None, input=input, target=target)
     Checks("mse_loss").choice("reduction", reduction, REDUCTIONS)
     losses = pointwise(self, "squared_difference", shape, input, target)
@@ -20,6 +21,7 @@ def mse_loss(self: Core, input: Tensor, target: Tensor, *, reduction: str = "mea
 def mse_loss_backward(
     self: Core, grad_out: Operand, input: Tensor, target: Tensor, *, reduction: str = "mean"
 ) -> tuple[Tensor, Tensor]:
+    """Return the gradients of `mse_loss` for `input` and `target`. `grad_out` may be a number."""
     shape = same_shape(self, "mse_loss_backward", None, input=input, target=target)
     _check_grad_out(self, "mse_loss_backward", grad_out, shape, reduction)
     scale = mul(self, grad_out, 2 * _reduction_scale(input, reduction))
@@ -31,7 +33,7 @@ def cross_entropy(
     self: Core, logits: Tensor, target: Tensor, *, ignore_index: int = -100, reduction: str = "mean",
     label_smoothing: float = 0.0, softcap: float | None = None,
 ) -> Tensor:  # fmt: skip
-    """As `fusewright.cross_entropy`, with int32 labels. A label out of range gives NaN."""
+    """Return the loss of `logits[..., classes]` for int32 labels. A label out of range gives NaN."""
     op = "cross_entropy"
     uniforms = _check_cross_entropy(
         self, op, logits, target, ignore_index, reduction, label_smoothing, softcap
@@ -51,7 +53,7 @@ def cross_entropy_backward(
     self: Core, grad_out: Operand, logits: Tensor, target: Tensor, *, ignore_index: int = -100,
     reduction: str = "mean", label_smoothing: float = 0.0, softcap: float | None = None,
 ) -> Tensor:  # fmt: skip
-    """The gradient of the logits."""
+    """Return the gradient of `cross_entropy` for `logits`. `grad_out` may be a number."""
     op = "cross_entropy_backward"
     uniforms = _check_cross_entropy(
         self, op, logits, target, ignore_index, reduction, label_smoothing, softcap

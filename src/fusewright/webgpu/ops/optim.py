@@ -22,7 +22,7 @@ def sgd_update(
     self: Core, param: Tensor, grad: Tensor, lr: Operand = 1e-3, *, weight_decay: float = 0.0,
     momentum: float = 0.0, momentum_buffer: Tensor | None = None, nesterov: bool = False,
 ) -> None:  # fmt: skip
-    """One step of `torch.optim.SGD`. With `momentum` it needs a buffer, which starts as zeros."""
+    """Take a step of `torch.optim.SGD` in place. `momentum` needs a buffer, which starts as zeros."""
     check = Checks("sgd_update")
     check.number("weight_decay", weight_decay, 0)
     check.number("momentum", momentum, 0)
@@ -38,7 +38,7 @@ def adamw_update(
     lr: Operand = 1e-3, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8,
     weight_decay: float = 1e-2,
 ) -> None:  # fmt: skip
-    """One step of `torch.optim.AdamW`. The moments start as zeros, and `step` at 1."""
+    """Take a step of `torch.optim.AdamW` in place. The moments start as zeros, and `step` at 1."""
     check = Checks("adamw_update")
     check.number("eps", eps, 0)
     check.number("weight_decay", weight_decay, 0)
@@ -55,7 +55,7 @@ def adamw_update(
 
 
 def grad_norm(self: Core, grads: Tensor | Iterable[Tensor]) -> Tensor:
-    """The 2-norm of all the gradients together, as a scalar on the device."""
+    """Return the 2-norm of all the gradients together, as a scalar on the device."""
     tensors = _check_grads(self, "grad_norm", grads, FLOATS)
     squared_norms = self.empty((len(tensors),))
     for i, grad in enumerate(tensors):
@@ -66,7 +66,7 @@ def grad_norm(self: Core, grads: Tensor | Iterable[Tensor]) -> Tensor:
 def clip_grad_norm(
     self: Core, grads: Tensor | Iterable[Tensor], max_norm: float, *, zero_nonfinite: bool = False
 ) -> Tensor:
-    """As `torch.nn.utils.clip_grad_norm_`: scales them down to `max_norm`, and returns the old norm.
+    """Scale the gradients in place to a joint 2-norm of at most `max_norm`, and return their old norm.
 
     But a NaN is not spread: all stay as they are. With `zero_nonfinite`, a non-finite norm clears them.
     """
@@ -84,7 +84,7 @@ def clip_grad_norm(
 
 
 def grad_accumulate(self: Core, total: Tensor, grad: Tensor, scale: Operand = 1.0) -> None:
-    """`total += scale * grad`"""
+    """Add `scale * grad` to `total`, in place."""
     self.check("grad_accumulate", "total", total, dtypes=_FLOAT32)
     self.check("grad_accumulate", "grad", grad, total.shape)
     scale = _check_scalar(self, "grad_accumulate", "scale", scale)
@@ -92,7 +92,7 @@ def grad_accumulate(self: Core, total: Tensor, grad: Tensor, scale: Operand = 1.
 
 
 def grad_scale(self: Core, grads: Tensor | Iterable[Tensor], scale: Operand) -> None:
-    """`grad *= scale` for each. A scale of 0 clears even infinities and NaNs."""
+    """Multiply each gradient by `scale`, in place. A scale of 0 clears even infinities and NaNs."""
     tensors = _check_grads(self, "grad_scale", grads, _FLOAT32)
     scale = _check_scalar(self, "grad_scale", "scale", scale)
     for grad in _distinct(tensors):

@@ -8,7 +8,7 @@ from fusewright.webgpu.tensor import Tensor
 
 
 def dequantize_u8(self: Core, q: Tensor, scale: float = 1.0, zero_point: float = 0) -> Tensor:
-    """`(q − zero_point) · scale`"""
+    """Return `(q − zero_point) · scale`, for uint8 `q`."""
     self.check("dequantize_u8", "q", q, dtypes=("uint8",))
     for name, value in (("scale", scale), ("zero_point", zero_point)):
         Checks("dequantize_u8").number(name, value, -3e38)
@@ -18,7 +18,7 @@ def dequantize_u8(self: Core, q: Tensor, scale: float = 1.0, zero_point: float =
 def affine_dequantize(
     self: Core, q: Tensor, scale: Tensor, offset: Tensor, group_size: int | None = None
 ) -> Tensor:
-    """`q · scale + offset`, for uint8 `q[..., width]` and `scale[..., groups]`.
+    """Return `q · scale + offset`, for uint8 `q[..., width]` and `scale[..., groups]`.
 
     Give `group_size` if the last group is shorter than the others.
     """

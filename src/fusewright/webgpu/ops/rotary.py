@@ -10,7 +10,10 @@ from fusewright.webgpu.tensor import Tensor
 
 
 def rope(self: Core, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """As `fusewright.rope`. Compute `cos` and `sin` on the host: WGSL's are inaccurate at large angles."""
+    """Return `q` and `k` with the rotary position embedding applied, as `fusewright.rope` does.
+
+    Compute `cos` and `sin` on the host: WGSL's are inaccurate at large angles.
+    """
     _check_rope(self, "rope", q, k, cos, sin)
     return _rotate(self, q, cos, sin), _rotate(self, k, cos, sin)
 
@@ -18,7 +21,7 @@ def rope(self: Core, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Te
 def rope_backward(
     self: Core, grad_out: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """`grad_out` is a pair, one for each result."""
+    """Return the gradients of `rope` for `q` and `k`. `grad_out` is a pair, one for each result."""
     _check_rope(self, "rope_backward", q, k, cos, sin)
     grad_q, grad_k = check_grad_pair("rope_backward", grad_out)
     self.check("rope_backward", "grad_out[0]", grad_q, q.shape)

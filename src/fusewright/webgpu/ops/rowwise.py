@@ -22,6 +22,7 @@ class Norm(NamedTuple):
 
 
 def rms_norm(self: Core, x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
+    """Return `x / sqrt(mean(x²) + eps) * weight` over the last dimension."""
     _check_norm(self, "rms_norm", x, weight, eps)
     return apply_norm(self, x, Norm(weight, eps))
 
@@ -36,7 +37,7 @@ def apply_norm(core: Core, x: Tensor, norm: Norm) -> Tensor:
 def add_rms_norm(
     self: Core, x: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float = 1e-6
 ) -> tuple[Tensor, Tensor]:
-    """`(rms_norm(x + residual), x + residual)`"""
+    """Return `(rms_norm(x + residual), x + residual)`."""
     _check_norm(self, "add_rms_norm", x, weight, eps, residual=residual)
     out, residual_out = (self.empty(x.shape, op="add_rms_norm") for _ in range(2))
     reads, writes = {"residual": residual, "weight": weight}, {"out": out, "residual_out": residual_out}
@@ -47,6 +48,7 @@ def add_rms_norm(
 def rms_norm_backward(
     self: Core, grad_out: Tensor, x: Tensor, weight: Tensor | None = None, eps: float = 1e-6
 ) -> tuple[Tensor, Tensor | None]:
+    """Return the gradients of `rms_norm` for `x` and `weight`."""
     _check_norm(self, "rms_norm_backward", x, weight, eps, grad_out=grad_out)
     return _norm_backward(self, grad_out, None, x, weight, eps)
 
@@ -54,7 +56,10 @@ def rms_norm_backward(
 def add_rms_norm_backward(
     self: Core, grad_out: Any, x: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float = 1e-6
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """`grad_out` is a pair, one for each result. It may be the first alone."""
+    """Return the gradients of `add_rms_norm` for `x`, `residual` and `weight`.
+
+    `grad_out` is a pair, one for each result. It may be the first alone.
+    """
     op = "add_rms_norm_backward"
     grad, grad_residual = (grad_out, None) if isinstance(grad_out, Tensor) else check_grad_pair(op, grad_out)
     like_x = {"residual": residual, "grad_out": grad}
@@ -66,6 +71,7 @@ def add_rms_norm_backward(
 
 
 def softmax(self: Core, x: Tensor) -> Tensor:
+    """Return the softmax over the last dimension."""
     self.check("softmax", "x", x, least_dims=1)
     out = self.empty(x.shape, op="softmax")
     run_per_row(self, "softmax", x, {}, {"out": out}, {})
@@ -73,7 +79,7 @@ def softmax(self: Core, x: Tensor) -> Tensor:
 
 
 def softmax_backward(self: Core, grad_out: Tensor, x: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """`out` is the forward result, which is otherwise recomputed."""
+    """Return the gradient of `softmax` for `x`. Without `out`, the forward result, it recomputes that."""
     self.check("softmax_backward", "x", x, least_dims=1)
     self.check("softmax_backward", "grad_out", grad_out, x.shape)
     out = softmax(self, x) if out is None else out

@@ -12,7 +12,10 @@ CHUNK = 32  # elements per maximum in `chunk_max`
 
 
 def top_k(self: Core, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """As `fusewright.top_k`, with int32 indices. Its time grows with k²."""
+    """Return the `k` largest values of the last dimension, descending, and their int32 indices.
+
+    Its time grows with k².
+    """
     self.check("top_k", "x", x, least_dims=1)
     *leading, width = x.shape
     Checks("top_k").integer("the last dimension of x", width, 0, MAX_WIDTH)

@@ -12,12 +12,13 @@ Dims = int | Sequence[int] | None
 
 
 def sum(self: Core, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    """As `torch.sum`. The order of the additions is fixed."""
+    """Return the sum over `dim`, by default of all elements, as `torch.sum` does. It is deterministic."""
     kept_shape, out_shape = _check_sum(self, "sum", x, dim, keepdim)
     return sum_to_size(self, x, kept_shape, copy=True).reshape(out_shape)
 
 
 def sum_backward(self: Core, grad_out: Operand, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """Return the gradient of `sum` for `x`."""
     kept_shape, out_shape = _check_sum(self, "sum_backward", x, dim, keepdim)
     check_operand(self, "sum_backward", "grad_out", grad_out, out_shape)
     grad = grad_out.reshape(kept_shape) if isinstance(grad_out, Tensor) else grad_out
