@@ -121,6 +121,22 @@ def test_configs_as_others_write_them(case, settings, tmp_path, reference):
     assert_gives_their_logits(logits(folder), case)
 
 
+@pytest.mark.parametrize(
+    ("case", "changes"),
+    [
+        ("autogptq-4bit", {}),
+        ("autogptq-4bit", {"desc_act": True, "static_groups": True}),
+        ("autogptq-4bit", {"desc_act": True, "dynamic": {"+:.*": {"desc_act": False}}}),
+        ("autogptq-8bit-per-channel", {"desc_act": True}),
+    ],
+)
+def test_groups_that_are_in_order_need_no_g_idx(case, changes, tmp_path, reference):
+    config, tensors = read(case)
+    config["quantization_config"] |= changes
+    tensors = {name: tensor for name, tensor in tensors.items() if not name.endswith("g_idx")}
+    assert_gives_their_logits(logits(publish(tmp_path, config, text=tensors)), case)
+
+
 def test_under_autogptqs_default_file_name(tmp_path, reference):
     shutil.copy(DATA / (case := "autogptq-4bit") / "config.json", tmp_path)
     shutil.copy(DATA / case / "model.safetensors", tmp_path / "gptq_model-4bit-32g.safetensors")
@@ -197,6 +213,9 @@ def test_mlx_is_refused_by_name(tmp_path):
         ("autoawq-4bit", "qzeros", lambda t: t[:1], r"qzeros must have shape \[2, 16\]"),
         ("autogptq-4bit", "qweight", torch.Tensor.short, "qweight must be torch.int32, got torch.int16"),
         ("autogptq-4bit", "g_idx", lambda t: t + 1, "g_idx must hold numbers of groups, from 0 to 1"),
+        ("autogptq-act-order", "g_idx", None, "is missing .*up_proj.g_idx, .* act-order"),
+        ("compressed-act-order", "weight_g_idx", None, "is missing .*up_proj.weight_g_idx, .* act-order"),
+        ("compressed-asymmetric", "weight_zero_point", None, "is missing .*zero_point, .* asymmetric"),
         ("compressed-asymmetric", "weight_zero_point", lambda t: t[1:], "zero_point must have shape"),
         ("compressed-w8a8", "weight_scale", None, "is missing .*up_proj.weight_scale"),
         ("compressed-fp8-per-channel", "weight", lambda t: t.to(torch.float8_e5m2), "got torch.float8_e5m2"),

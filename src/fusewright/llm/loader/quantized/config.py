@@ -22,6 +22,9 @@ class QuantConfig(NamedTuple):
     blocks: tuple[tuple[int, int], ...]  # likewise, the rows and columns that share a scale
     zeros_minus_one: bool = False  # GPTQ's first format
     by_gptqmodel: bool = False
+    # Every module that has these bits must store `g_idx`, or zero points. Without, it would load as noise.
+    act_order_bits: frozenset[int] = frozenset()
+    asymmetric_bits: frozenset[int] = frozenset()
 
 
 def split_config(config: dict[str, Any]) -> tuple[dict[str, Any], QuantConfig | None]:
@@ -61,7 +64,8 @@ def _parse(settings: Any) -> QuantConfig:
     for key in ("rotation", "adapter"):  # GPTQModel's corrections, which its layers apply as they run
         if settings.get(key):
             raise _refusal(f"{method} with {key}={settings[key]!r}")
-    weights = [*_values(settings, "weights")] if method == "compressed-tensors" else settings
+    schemes = [*_values(settings, "weights")]
+    weights = schemes if method == "compressed-tensors" else settings
     # AutoRound's exports give 16 bits to the modules that they leave alone.
     bits = tuple(width for key in ("bits", "num_bits") for width in _values(weights, key) if width != 16)
     for width in bits:
@@ -72,7 +76,26 @@ def _parse(settings: Any) -> QuantConfig:
         ((1, 32),) if method == "mxfp4" else _blocks(weights),
         zeros_minus_one=method == "gptq" and "gptq_v2" not in layouts,
         by_gptqmodel="gptqmodel" in str(settings.get("meta")).lower(),
+        act_order_bits=(
+            frozenset(bits)
+            if method == "gptq" and _has_scattered_groups(settings)
+            else _bits_where(schemes, "actorder", (True, "group", "dynamic"))
+        ),
+        asymmetric_bits=_bits_where(schemes, "symmetric", (False,)),
     )
+
+
+def _has_scattered_groups(gptq: dict[str, Any]) -> bool:
+    """Static groups are fixed before the columns are reordered, and so stay consecutive."""
+    is_act_order = bool(gptq.get("desc_act")) and all(_values(gptq, "desc_act"))
+    return is_act_order and not any(_values(gptq, "static_groups"))
+
+
+def _bits_where(schemes: list[Any], key: str, values: tuple[Any, ...]) -> frozenset[int]:
+    """The bit widths at which each of compressed-tensors' schemes has one of these values."""
+    schemes = [scheme for scheme in schemes if isinstance(scheme, dict)]
+    others = {scheme.get("num_bits") for scheme in schemes if scheme.get(key) not in values}
+    return frozenset({scheme.get("num_bits") for scheme in schemes} - others)
 
 
 def _check_compressed(settings: dict[str, Any]) -> None:

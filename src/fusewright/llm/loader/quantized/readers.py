@@ -23,10 +23,13 @@ class Module:
     def get(self, key: str) -> Tensor | None:
         return self.state.get(f"{self.name}.{key}")
 
+    def missing(self, key: str, needed_by: str) -> ValueError:
+        return ValueError(f"the checkpoint is missing {self.name}.{key}, which {needed_by} needs")
+
     def take(self, key: str, *dtypes: torch.dtype, shape: tuple[int | None, ...] | None = None) -> Tensor:
         """Removes the tensor from the state. None in `shape` is any size but 0."""
         if (tensor := self.state.pop(name := f"{self.name}.{key}", None)) is None:
-            raise ValueError(f"the checkpoint is missing {name}, which that quantised module needs")
+            raise self.missing(key, "that quantised module")
         if tensor.dtype not in dtypes:
             raise ValueError(f"{name} must be {' or '.join(map(str, dtypes))}, got {tensor.dtype}")
         if shape is not None and not (
@@ -65,7 +68,7 @@ def _gptq(module: Module, config: QuantConfig) -> StoredMatrix:
 
     block = _block(module, config, shape, scales)
     zero_points = _shared(_unpack_words(zeros, bits)[:, :N].T, bits)
-    g_idx = _group_index(module, "g_idx", shape[1], block[1])
+    g_idx = _group_index(module, "g_idx", shape[1], block[1], is_required=bits in config.act_order_bits)
     return StoredMatrix(module.name, shape, bits, "int", codes, scales, block, zero_points, g_idx)
 
 
@@ -134,16 +137,20 @@ def _with_scales(
         scales = scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales
     scales = scales.reshape(-1, 1) if scales.ndim < 2 else scales
     block = _block(module, config, shape, scales)
-    zeros = _zero_points(module, scales, bits) if values == "int" else 0
+    zeros = _zero_points(module, config, scales, bits) if values == "int" else 0
     module.state.pop(f"{module.name}.weight_zero_point", None)  # a float format's are all 0
-    g_idx = _group_index(module, "weight_g_idx", shape[1], block[1])
+    g_idx = _group_index(
+        module, "weight_g_idx", shape[1], block[1], is_required=bits in config.act_order_bits
+    )
     return StoredMatrix(module.name, shape, bits, values, codes, scales, block, zeros, g_idx)
 
 
-def _zero_points(module: Module, scales: Tensor, bits: int) -> Tensor | int:
+def _zero_points(module: Module, config: QuantConfig, scales: Tensor, bits: int) -> Tensor | int:
     """compressed-tensors': none, signed bytes, or packed like its weights but down the rows."""
     middle, (rows, groups) = 2 ** (bits - 1), scales.shape
     if (stored := module.get("weight_zero_point")) is None:
+        if bits in config.asymmetric_bits:
+            raise module.missing("weight_zero_point", "an asymmetric scheme")
         return middle
     if stored.dtype == torch.int32:
         words = module.take("weight_zero_point", torch.int32, shape=(cdiv(rows * bits, 32), groups))
@@ -184,9 +191,13 @@ def _block(module: Module, config: QuantConfig, shape: tuple[int, int], scales: 
     )
 
 
-def _group_index(module: Module, key: str, columns: int, group_size: int) -> Tensor | None:
+def _group_index(
+    module: Module, key: str, columns: int, group_size: int, *, is_required: bool
+) -> Tensor | None:
     """None if the groups are in order, as they are without act-order."""
     if module.get(key) is None:
+        if is_required and group_size < columns:
+            raise module.missing(key, "act-order (desc_act or actorder)")
         return None
     index = module.take(key, torch.int32, torch.int64, shape=(columns,)).long()
     if torch.equal(index, torch.arange(columns, device=index.device) // group_size) or (index == -1).all():
