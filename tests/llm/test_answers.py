@@ -107,6 +107,15 @@ def test_every_setting_that_is_not_applied_warns(load_with):
         load_with(**settings, use_cache=True)
 
 
+def test_suppressed_tokens_are_never_generated(load_with):
+    a, b = build_tokenizer(MARKED).convert_tokens_to_ids(["a", "b"])
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        llm = load_with(suppress_tokens=[b, 10**6])  # like transformers, it ignores an id that is too large
+    assert llm.generate([a], max_new_tokens=1).token_ids != [b]
+    assert llm.generate([a], max_new_tokens=1, logit_bias={a: 1}).token_ids == [a]
+    assert llm.generate([a], max_new_tokens=1, logit_bias={b: 0}).token_ids == [b]
+
+
 def test_settings_that_change_nothing_are_quiet(load_with):
     off = {"guidance_scale": 1.0, "num_beams": 1, "min_length": 0, "suppress_tokens": [], "top_h": None}
     state = torch.get_rng_state()
@@ -126,6 +135,7 @@ def test_settings_that_change_nothing_are_quiet(load_with):
         ("do_sample", "no"),
         ("eos_token_id", "</s>"),
         ("stop_strings", 3),
+        ("suppress_tokens", 3),
     ],
 )
 def test_a_bad_value_names_its_file_at_load(load_with, name, value):

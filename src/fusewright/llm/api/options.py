@@ -21,7 +21,7 @@ DEFAULT_TOP_K = 50  # what transformers samples with when nothing says otherwise
 # What `resolve` reads from a generation config.
 CHECKPOINT_SETTINGS = frozenset(
     "do_sample temperature top_k top_p min_p repetition_penalty max_new_tokens max_length stop_strings"
-    " eos_token_id".split()
+    " eos_token_id suppress_tokens".split()
 )
 
 
@@ -133,12 +133,14 @@ def resolve(
     if not isinstance(eos_ids, (list, tuple)) or not all(isinstance(i, numbers.Integral) for i in eos_ids):
         check.fail("eos_token_id", "be an integer or a list of them", repr(eos_ids))
     stop_token_ids = _token_ids(check, "stop_token_ids", given.get("stop_token_ids", ()), vocab_size)
+    suppressed = _token_ids(check, "suppress_tokens", stored.get("suppress_tokens", ()), 2**31)
+    banned = {token: -math.inf for token in suppressed if token < vocab_size}  # transformers ignores the rest
     sampling = SamplingParams(
         *filters,
         repetition_penalty=float(penalty),
         presence_penalty=float(given.get("presence_penalty", 0)),
         frequency_penalty=float(given.get("frequency_penalty", 0)),
-        logit_bias=_logit_bias(check, given.get("logit_bias", {}), vocab_size),
+        logit_bias=banned | _logit_bias(check, given.get("logit_bias", {}), vocab_size),
         logprobs=min(int(given["logprobs"]), vocab_size) if "logprobs" in given else None,
         stop_token_ids=frozenset(stop_token_ids).union(() if given.get("ignore_eos") else eos_ids),
     )
