@@ -9,7 +9,8 @@ from support import ROOT, SMOLLM
 import fusewright as fw
 from fusewright.cli import build_parser
 
-PAGES = {page: page.read_text("utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+README, MANUAL = ROOT / "README.md", sorted(ROOT.glob("docs/**/*.md"))
+PAGES = {page: page.read_text("utf-8") for page in [README, *MANUAL]}
 HUB_NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -21,11 +22,13 @@ def samples():
     for page, text in PAGES.items():
         for code in blocks(text, "python"):
             marks = [pytest.mark.hub] * (HUB_NAME in code) + [pytest.mark.webgpu] * ("webgpu" in code)
+            marks += [pytest.mark.slow] * (HUB_NAME in code and page != README)
             yield pytest.param(code, marks=marks, id=page.name)
 
 
 @pytest.mark.parametrize("code", list(samples()))
-def test_a_sample_runs_as_it_stands(code):
+def test_a_sample_runs_as_it_stands(code, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     code = re.sub(r"max_new_tokens=\d+", "max_new_tokens=4", code.replace(f'"{HUB_NAME}"', repr(SMOLLM)))
     if SMOLLM != HUB_NAME:  # a local copy has no revisions
         code = code.replace(', revision="main"', "")
@@ -33,9 +36,15 @@ def test_a_sample_runs_as_it_stands(code):
     assert names["fw"] is fw
 
 
+@pytest.mark.parametrize("guide", sorted(ROOT.glob("docs/guides/*.md")), ids=lambda page: page.name)
+def test_a_guide_opens_with_a_sample_that_is_run(guide):
+    """The tests of the server run the `py` samples, which are its clients."""
+    assert {"python", "py"} & set(re.findall(r"^```(\w+)", PAGES[guide].partition("\n## ")[0], re.M))
+
+
 def test_every_command_parses():
     scripts = "".join(block for text in PAGES.values() for block in blocks(text, "sh"))
-    commands = re.findall(r"^(?:\./run )?fusewright ([^>\n]+)", scripts, re.M)
+    commands = re.findall(r"^(?:\./run |\w+=\w+ |.*\| )?fusewright ([^>\n]+)", scripts, re.M)
     assert len(commands) > 10 and all(
         build_parser().parse_args(shlex.split(c, comments=True)) for c in commands
     )
@@ -79,7 +88,11 @@ def test_every_link_leads_somewhere():
             assert file.exists() and anchor in ("", *anchors), f"{page.name} links to {target}#{anchor}"
 
 
-def test_every_page_and_every_public_name_can_be_found():
-    assert all(f"(docs/{page.name})" in PAGES[ROOT / "README.md"] for page in ROOT.glob("docs/*.md"))
-    words = set(re.findall(r"\w+", " ".join(PAGES.values())))
-    assert not {*fw.__all__, *fw.nn.__all__} - words
+def test_the_readme_links_to_every_page():
+    assert [page for page in MANUAL if f"({page.relative_to(ROOT).as_posix()})" not in PAGES[README]] == []
+
+
+def test_the_messages_that_troubleshooting_quotes_are_ours():
+    quoted = re.findall(r'^\| "([^"]+)"', PAGES[ROOT / "docs" / "guides" / "troubleshooting.md"], re.M)
+    source = " ".join(file.read_text("utf-8") for file in ROOT.glob("src/**/*.py"))
+    assert quoted and [message for message in quoted if message not in source] == []

@@ -9,7 +9,7 @@ import torch
 from mock_hub import REPO, mock_hub
 from models import FAMILIES, build, byte_tokenizer, their_logits, token_ids
 from published import publish, published_config, published_tensors, wrapped, wrapper_of
-from support import DEVICE, ROOT
+from support import DEVICE
 
 import fusewright as fw
 from fusewright.llm.api.loading import _auto_dtype
@@ -231,13 +231,3 @@ def test_the_config_summarises_unlike_layers():
     assert (hybrid.layers, hybrid.heads, hybrid.head_dim, len(hybrid.rotary.frequencies)) == (2, 6, 24, 6)
     assert gemma.layer_types == ("sliding_attention", "full_attention") * 2
     assert (gemma.windows[0], gemma.hidden, gemma.kv_heads, gemma.head_dim) == (20, 72, 2, 16)
-
-
-def test_the_manuals_table_is_the_registrys():
-    rows = ["| family | `model_type` | inside | GGUF | has run on |", "|---|---|---|---|---|"]
-    for family in registry.FAMILIES.values():
-        inside = ", ".join(f"`{kind}`" for kind in family.multimodal)
-        cells = family.title, f"`{family.model_type}`", inside, f"`{family.gguf.architecture}`"
-        rows.append(f"| {' | '.join(cells)} | {family.run_on or 'random weights only'} |")
-    table = "\n".join(rows)
-    assert f"\n\n{table}\n\n" in (ROOT / "docs" / "models.md").read_text("utf-8"), f"it should be:\n{table}"

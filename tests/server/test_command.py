@@ -145,8 +145,9 @@ def test_bench_measures_every_case(run, tmp_path):
     assert all(result["ours"] > 0 and result["target"] is None for result in results)
 
 
-def test_the_manuals_clients_are_answered(served, capsys):
-    [code] = re.findall(r"^```py\n(.*?)^```", (ROOT / "docs" / "serving.md").read_text("utf-8"), re.M | re.S)
+@pytest.mark.parametrize(("page", "clients"), [("README.md", 1), ("docs/guides/serving.md", 2)])
+def test_the_manuals_clients_are_answered(served, capsys, page, clients):
+    [code] = re.findall(r"^```py\n(.*?)^```", (ROOT / page).read_text("utf-8"), re.M | re.S)
     served.say("Scattering.")
     exec(
         code.replace("http://127.0.0.1:8000", served.url).replace(
@@ -154,4 +155,4 @@ def test_the_manuals_clients_are_answered(served, capsys):
         ),
         {},
     )
-    assert capsys.readouterr().out == "Scattering.Scattering.\n"
+    assert capsys.readouterr().out == "Scattering." * clients + "\n"

@@ -1,4 +1,4 @@
-"""What one request may ask for. The library bounds schemas and tools. docs/serving.md states them all."""
+"""What one request may ask for. The library bounds schemas and tools. docs/reference/server.md has all."""
 
 MAX_BODY_BYTES = 8 * 2**20
 MAX_DEPTH = 64  # of arrays and objects
