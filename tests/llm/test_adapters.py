@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+import warnings
 
 import gguf_models
 import pytest
@@ -267,6 +268,19 @@ def test_an_adapter_that_cannot_be_merged_is_refused(saved, change, settings, me
     edit(saved[3], change, **settings)
     with pytest.raises(ValueError, match=message):
         load(saved[3])
+
+
+def test_a_folder_with_a_model_and_an_adapter_gives_its_own_weights(saved):
+    """They may be the merged model or the adapter's base, and only the caller knows which."""
+    base, model, _, folder = saved
+    base.config.save_pretrained(folder)  # as some trainers do, which makes no model
+    assert_runs_as(load(folder), merged(model))
+    edit(folder, base_model_name_or_path=None)
+    base.save_pretrained(folder)
+    with pytest.warns(UserWarning, match="holds both a model and an adapter.*pass adapter="):
+        assert_runs_as(load(folder), base)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert_runs_as(load(folder, adapter=folder), merged(model))
 
 
 def test_what_cannot_take_an_adapter_is_refused(saved, tmp_path):

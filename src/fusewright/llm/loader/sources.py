@@ -5,6 +5,7 @@ unpickled.
 """
 
 import os
+import warnings
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ def open_checkpoint(source: Any, revision: str | None = None, adapter: Any = Non
     if os.path.isfile(adapter):
         Checks("load").fail("adapter", f"be the folder that holds {saved.CONFIG}", f"the file {adapter}")
     config = saved.read_config(files := Files(adapter))
-    if (base := _open(source, revision, allow_gguf=False)).has_adapter:
+    if (base := _open(source, revision, for_adapter=True)).has_adapter:
         raise ValueError(
             "load: the source has an adapter already; give its base model, or leave adapter= out"
         )
@@ -38,7 +39,7 @@ def is_model(source: Any) -> bool:
     return isinstance(source, torch.nn.Module) and hasattr(source, "config")
 
 
-def _open(source: Any, revision: str | None, *, allow_gguf: bool = True) -> Checkpoint:
+def _open(source: Any, revision: str | None, *, for_adapter: bool = False) -> Checkpoint:
     if is_model(source):
         refuse_revision(revision, "a model in memory")
         return hf.from_model(source)
@@ -46,7 +47,7 @@ def _open(source: Any, revision: str | None, *, allow_gguf: bool = True) -> Chec
         kinds = "a Hub name, a folder, a GGUF file or a transformers model"
         raise TypeError(f"load: source must be {kinds}, got {type(source).__name__}")
     if located := locate_gguf(os.fspath(source), revision):
-        if not allow_gguf:
+        if for_adapter:
             raise ValueError(
                 "load: an adapter cannot be merged into a GGUF file; load safetensors with quantize="
             )
@@ -54,7 +55,16 @@ def _open(source: Any, revision: str | None, *, allow_gguf: bool = True) -> Chec
 
         return open_gguf(*located)
     files = Files(source, revision)
-    return _with_its_base(files) if files.find(saved.CONFIG) else hf.from_files(files)
+    if files.find(saved.CONFIG):
+        if not (files.find("config.json") and files.glob("model*.safetensors")):
+            return _with_its_base(files)
+        if not for_adapter:  # nothing says whether the model has it merged already
+            warnings.warn(
+                f"{files.name} holds both a model and an adapter, and only the model is loaded; to merge the"
+                f" adapter into it, pass adapter={files.name!r}",
+                stacklevel=4,
+            )
+    return hf.from_files(files)
 
 
 def _with_its_base(files: Files) -> Checkpoint:
