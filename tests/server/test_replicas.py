@@ -95,3 +95,4 @@ def test_the_application_takes_the_arguments_of_serve_run(monkeypatch):
     assert (deployment.num_replicas, deployment.ray_actor_options["num_gpus"]) == (3, 1)
     assert (source, settings.allowed_origins) == ("m", ["http://localhost"])
     assert loading == {"device": "cuda", "max_context": 64, "speculate": "auto"}
+    assert ray_app.Arguments(model="m", speculate="mtp").speculate == "mtp"

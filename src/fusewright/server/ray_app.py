@@ -38,7 +38,7 @@ class Arguments(BaseModel):
     max_batch: int | None = None
     cache_gib: float | None = None
     prefix_caching: bool | None = None
-    speculate: Literal["auto", "lookup", "none"] = "auto"
+    speculate: Literal["auto", "lookup", "mtp", "none"] = "auto"
     draft: str | None = None
 
 
