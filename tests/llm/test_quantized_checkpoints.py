@@ -167,6 +167,13 @@ def test_quantize_applies_to_fp8_and_to_widened_weights(tmp_path, reference):
         fw.load(DATA / "autoawq-4bit", quantize="int8")
 
 
+def test_quantize_is_not_advised_where_it_would_be_refused(tmp_path):
+    config, tensors = read("autogptq-act-order")
+    tensors[f"{LAYER}.mlp.down_proj.g_idx"][0] ^= 1
+    with pytest.warns(match="widened.*unequal sizes$"):
+        fw.load(publish(tmp_path, config, text=tensors), device="cpu")
+
+
 @pytest.mark.parametrize(
     ("case", "changes", "message"),
     [

@@ -51,9 +51,11 @@ def state_dict(tensors: Mapping[str, Tensor], config: QuantConfig, expected: Con
     if irregular := [matrix for matrix in matrices.values() if matrix.group is None]:
         size = sum(2 * rows * columns for rows, columns in (matrix.shape for matrix in irregular))
         memory.require(size, torch.device("cpu"), "the widened weights")
+        can_quantize = all(matrix.group is None or matrix.values == "e4m3" for matrix in matrices.values())
+        advice = "; quantize= packs them again" if can_quantize else ""
         warnings.warn(
             f"{len(irregular)} matrices, such as {irregular[0].name}, are widened to 16 bits"
-            f" ({size / 2**20:,.1f} MiB), since {irregular[0].irregularity}; quantize= packs them again",
+            f" ({size / 2**20:,.1f} MiB), since {irregular[0].irregularity}{advice}",
             stacklevel=2,
         )
     return state | {name: matrix.to_weight() for name, matrix in matrices.items()}
