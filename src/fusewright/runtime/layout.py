@@ -68,6 +68,12 @@ def cast_grads_or_empty(
     return grads_or_empty(cast, args)
 
 
+def aligned(x: Tensor) -> Tensor:
+    """`x` or a copy that is contiguous and 16-byte aligned, as TMA and vector loads need."""
+    x = x.contiguous()
+    return x.clone() if x.data_ptr() % 16 else x
+
+
 def matrix_shape(x: Tensor) -> tuple[int, int]:
     """The rows and width of `x[..., width]`."""
     return math.prod(x.shape[:-1]), x.shape[-1]

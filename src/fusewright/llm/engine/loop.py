@@ -27,10 +27,9 @@ class Call:
     A thread waits on `events`. An event loop has a `listener` instead, and its calls never pause.
     """
 
-    def __init__(
-        self, requests: Sequence[Request], *, streaming: bool, listener: Listener | None = None
-    ) -> None:
-        self.requests, self.streaming, self.listener = requests, streaming, listener
+    def __init__(self, requests: Sequence[Request], *, streaming: bool) -> None:
+        self.requests, self.streaming = requests, streaming
+        self.listener: Listener | None = None
         self.events: queue.SimpleQueue[bool] = queue.SimpleQueue()  # False for progress, True at the end
         self.unfinished = {request for request in requests if request.finish_reason is None}
         self.scheduler: Scheduler | None = None

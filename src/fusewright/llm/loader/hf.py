@@ -15,7 +15,7 @@ from fusewright.llm.loader.adapter import in_memory, saved
 from fusewright.llm.loader.adapter.merge import merge
 from fusewright.llm.loader.checkpoint import Checkpoint, StateDict
 from fusewright.llm.loader.files import Files, read_json
-from fusewright.llm.loader.generation import with_eos_token, with_top_k_off
+from fusewright.llm.loader.generation import with_eos_token
 from fusewright.llm.loader.gguf.locate import gguf_models
 from fusewright.llm.loader.quantized.config import split_config
 from fusewright.llm.loader.tokenizer import load_tokenizer
@@ -47,7 +47,7 @@ def from_model(model: Any) -> Checkpoint:
     return Checkpoint(
         family,
         spec,
-        with_top_k_off(model.generation_config.to_dict()),
+        model.generation_config.to_dict(),
         f"the generation_config of the {type(model).__name__} in memory",
         partial(open_tensors, _text_names(family, spec)),
         lambda: None,
@@ -79,7 +79,7 @@ def from_files(files: Files) -> Checkpoint:
         return quantized.state_dict(tensors, quantization, weight_slots(spec, family.names))
 
     source = files.expect("generation_config.json")
-    generation_config = with_top_k_off(read_json(source) if source else _flattened(settings))
+    generation_config = read_json(source) if source else _flattened(settings)
     open_tokenizer = cache(partial(load_tokenizer, files, config))
     generation_config = with_eos_token(generation_config, _eos_token_id(open_tokenizer))
     return Checkpoint(

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
+from fusewright.llm.engine.reuse import common_length
 from fusewright.llm.text.stop_strings import StopStrings
 from fusewright.llm.text.tokenizer import Tokenizer
 
@@ -95,7 +96,7 @@ class _DecodeWindow:
             return len(known)
         if known.endswith(_INCOMPLETE):  # the answer completes the prompt's last character
             shorter = (self._decode(self._prompt[:-count]) for count in range(1, _CONTEXT))
-            return max(_common_length(decoded, text) for text in (known, *shorter))
+            return max(common_length(decoded, text) for text in (known, *shorter))
         # An invalid byte of the answer has spoilt the byte run that ends the prompt.
         return len(decoded) - len(self._decode(tokens[len(self._prompt) :]))
 
@@ -115,8 +116,3 @@ class _DecodeWindow:
             special = self._tokenizer.special_tokens
             return self._tokenizer.decode([t for t in tokens if t in self._kept or t not in special], False)
         return self._tokenizer.decode(tokens, self._skip_special_tokens)
-
-
-def _common_length(first: str, second: str) -> int:
-    shorter = min(len(first), len(second))
-    return next((i for i in range(shorter) if first[i] != second[i]), shorter)

@@ -15,11 +15,11 @@ from fusewright.ops.mhc_pre.backward import (
     mhc_streams_backward_kernel,
     streams_config,
 )
-from fusewright.ops.mhc_pre.projection import ProblemShape, aligned, takes_single_pass
+from fusewright.ops.mhc_pre.projection import ProblemShape, takes_single_pass
 from fusewright.ops.sinkhorn.kernels import sinkhorn_launch
 from fusewright.runtime.allocation import allocator
 from fusewright.runtime.launch import Launch
-from fusewright.runtime.layout import cdiv, clamp, grads_or_empty
+from fusewright.runtime.layout import aligned, cdiv, clamp, grads_or_empty
 from fusewright.runtime.op import Function
 from fusewright.runtime.target import target_of
 
@@ -89,6 +89,7 @@ def plan(
 def _plan_single_pass(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, iters: int, eps: float) -> Function:
     shape, num_tokens = ProblemShape.of(x), math.prod(x.shape[:-2])
     launch_coefs, new_affine_partials, reduce_affine = _plan_coefficients(x, scale, base, iters, eps)
+    # The same kernel again, since every call of one `Launch` must have None in the same places.
     launch_pre_coefs, _, _ = _plan_coefficients(x, scale, base, iters, eps)
     num_splits, launch = single_pass_backward.plan(x, num_tokens)
     new_fn_partials, reduce_fn = split_reducer(num_splits, [(fn.shape, fn.dtype)], x.device)

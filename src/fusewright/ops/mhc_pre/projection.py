@@ -44,7 +44,7 @@ class ProblemShape(NamedTuple):
 
 
 def takes_single_pass(x: Tensor, fn: Tensor) -> bool:
-    """Whether the backward kernel that reads the streams from DRAM only once applies, and pays."""
+    """Whether the backward kernel that reads the streams from DRAM only once applies, and is the faster."""
     (num_streams, hidden_size), target = x.shape[-2:], target_of(x.device)
     has_tiles = num_streams == 4 and hidden_size % 1024 == 0 and x.dtype == fn.dtype == torch.bfloat16
     if target == INTERPRETER:
@@ -52,12 +52,6 @@ def takes_single_pass(x: Tensor, fn: Tensor) -> bool:
     # A group has up to one program for each 64 columns, and must fit on the GPU.
     fits = target.name == "sm_90" and hidden_size // 64 <= target.num_sms
     return has_tiles and fits and x.nbytes >= MIN_SINGLE_PASS_BYTES
-
-
-def aligned(x: Tensor) -> Tensor:
-    """Contiguous and 16-byte aligned, as TMA needs."""
-    x = x.contiguous()
-    return x.clone() if x.data_ptr() % 16 else x
 
 
 @triton.jit

@@ -14,12 +14,12 @@ from torch import Tensor
 
 from fusewright.ops.common.exchange import poll, receive, send, with_mailbox
 from fusewright.ops.common.mma import sum_warps
-from fusewright.ops.mhc_pre.projection import ProblemShape, aligned, takes_single_pass, to_float32
+from fusewright.ops.mhc_pre.projection import ProblemShape, takes_single_pass, to_float32
 from fusewright.runtime.allocation import allocator
 from fusewright.runtime.descriptors import tma_descriptor
 from fusewright.runtime.language import Block, Constants, Pointer, Scalar, block_indices, dot
 from fusewright.runtime.launch import INTERPRETED, Launch
-from fusewright.runtime.layout import cdiv, clamp
+from fusewright.runtime.layout import aligned, cdiv, clamp
 from fusewright.runtime.target import target_of
 
 _INTERPRETED = tl.constexpr(INTERPRETED)

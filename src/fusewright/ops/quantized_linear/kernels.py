@@ -21,7 +21,7 @@ from fusewright.ops.quantized_linear.format import DENSE, Format, Layout
 from fusewright.runtime.allocation import allocator
 from fusewright.runtime.language import Constants, Pointer, Scalar, pdl_launch_dependents
 from fusewright.runtime.launch import Launch
-from fusewright.runtime.layout import cdiv, matrix_shape, without_autocast
+from fusewright.runtime.layout import aligned, cdiv, matrix_shape, without_autocast
 from fusewright.runtime.op import Function
 from fusewright.runtime.target import INTERPRETER, target_of
 
@@ -160,9 +160,7 @@ def plan(x: Tensor, data: Tensor, bias: Tensor | None, in_features: int, *format
 
     def run(x: Tensor, data: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
         bias, out = None if bias is None else bias.contiguous(), new_out()
-        x = x.contiguous()
-        x = x.clone() if x.data_ptr() % 16 else x  # the kernel reads it as 32-bit words
-        launch(x, None, None, (data.contiguous(),), (bias,), (out,), None)
+        launch(aligned(x), None, None, (data.contiguous(),), (bias,), (out,), None)
         return out
 
     return run

@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from fusewright.llm.loader.generation import with_top_k_off
 from fusewright.llm.loader.gguf.vocab import Vocab
 
 _PREFIX = "general.sampling."
@@ -35,4 +34,4 @@ def generation_config(name: str, metadata: Mapping[str, Any]) -> dict[str, Any]:
     vocab = Vocab(metadata)
     if suppressed := vocab.fields.get("suppress_tokens"):
         config["suppress_tokens"] = suppressed
-    return with_top_k_off({"eos_token_id": vocab.eog_ids, "do_sample": "temperature" in config, **config})
+    return {"eos_token_id": vocab.eog_ids, "do_sample": "temperature" in config, **config}
