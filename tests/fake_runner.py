@@ -4,7 +4,7 @@ import copy
 
 import pytest
 
-from fusewright.llm.engine.drafters import TrackRecord
+from fusewright.llm.engine.drafters import AcceptanceStats
 from fusewright.llm.engine.pages import PagePool
 from fusewright.llm.engine.request import Request, SamplingParams
 from fusewright.llm.engine.reuse import common_length
@@ -59,7 +59,7 @@ class FakeDrafter:
         self.period, self.counts = period, []
 
     def new_state(self):
-        return TrackRecord()
+        return AcceptanceStats()
 
     def acceptance(self, state, request):
         return state.acceptance(request)

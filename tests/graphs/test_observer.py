@@ -125,7 +125,7 @@ def test_modes_tell_graphs_apart_and_leave_them_valid():
         modes.append(state.modes())
     run.optimizer.param_groups[0]["lr"] = 0.5
     run.model.load_state_dict(copy.deepcopy(run.model.state_dict()))
-    assert len(set(modes)) == 4 and state.change() is None
+    assert len(set(modes)) == 4 and state.stale_reason() is None
     state.set_flags(flags)
     assert run.model[2].training and run.model[0].weight.requires_grad
 
@@ -146,6 +146,6 @@ def test_modes_tell_graphs_apart_and_leave_them_valid():
 def test_a_change_that_outdates_a_graph_is_noticed(optimizer, change, message):
     state = (run := Training(optimizer)).state()
     run.saved = run.optimizer.state_dict()
-    assert state.change() is None
+    assert state.stale_reason() is None
     change(run)
-    assert message in state.change()
+    assert message in state.stale_reason()

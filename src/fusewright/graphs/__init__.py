@@ -87,8 +87,8 @@ class _Step:
         entry = self._entries.get(key) or self._new_entry(key)
         if not entry.uses_gpu:
             return self._fn(*args, **kwargs)
-        if change := entry.state.change():
-            self._restart(change)
+        if reason := entry.state.stale_reason():
+            self._restart(reason)
             entry = self._new_entry(key)
         if graph := entry.graphs.get(modes := entry.state.modes()):
             self._restarts = 0
@@ -102,7 +102,7 @@ class _Step:
     def _without_graph(self, entry: _Entry, modes: Hashable, signature: Signature, *arguments: Any) -> Any:
         call = functools.partial(self._fn, *arguments[0], **arguments[1])
         if sum(len(other.graphs) for other in self._entries.values()) >= MAX_GRAPHS:
-            self._warn_of_variety(f"has its {MAX_GRAPHS} graphs")
+            self._warn_of_limit(f"has its {MAX_GRAPHS} graphs")
             return self._eagerly(call)
         if (calls := entry.calls[modes]) < WARMUP_CALLS:
             had_problems = bool(entry.problems)
@@ -149,22 +149,22 @@ class _Step:
     def _new_entry(self, key: Hashable) -> _Entry:
         if len(self._entries) >= MAX_SIGNATURES:
             if any(entry.uses_gpu for entry in self._entries.values()):
-                self._warn_of_variety(f"has seen {MAX_SIGNATURES} kinds of arguments")
+                self._warn_of_limit(f"has seen {MAX_SIGNATURES} kinds of arguments")
             self._entries = {key: entry for key, entry in self._entries.items() if entry.graphs}
         entry = self._entries[key] = _Entry()
         return entry
 
-    def _warn_of_variety(self, limit: str) -> None:
+    def _warn_of_limit(self, limit: str) -> None:
         if not self._has_warned:
             self._has_warned = True
             advice = "Pad to fewer shapes, and pass numbers that change as tensors"
             warnings.warn(f"capture: the step {limit}, and runs others uncaptured. {advice}.", stacklevel=5)
 
-    def _restart(self, change: str) -> None:
+    def _restart(self, reason: str) -> None:
         restarts = self._restarts + 1
         self._forget()
         if restarts >= MAX_RESTARTS:
-            raise refusal(change)
+            raise refusal(reason)
         self._restarts = restarts
 
     def _drop_graphs(self) -> None:

@@ -55,7 +55,7 @@ class Graph:
         shared.adopt_grads(state)
         with torch.inference_mode(False):  # inference tensors count no versions
             self._inputs = [_static_copy(x, shared.stream.device) for x in inputs]
-            self._rates = [_Rate(group, shared.stream.device) for group in state.followed_groups()]
+            self._lrs = [_DeviceLR(group, shared.stream.device) for group in state.groups_with_host_lr()]
         self._buffers = [x.detach() for x in self._inputs]
         self._input_grads = [x.grad for x in self._inputs]
         statics = dict(zip(map(id, inputs), self._inputs, strict=True))
@@ -66,12 +66,12 @@ class Graph:
             if generator.device.type == "cuda":
                 self._graph.register_generator_state(generator)
 
-        with _undone(state), _recording(self._graph, shared):
+        with _rolled_back(state), _recording(self._graph, shared):
             self._grads_before = [(p, shared.grads[id(p())]) for p in state.leaves if p().grad is not None]
             for leaf, buffer in self._grads_before:
                 leaf().grad = buffer
-            for rate in self._rates:
-                rate.group["lr"] = rate.tensor
+            for lr in self._lrs:
+                lr.group["lr"] = lr.tensor
             self._result = trees.map_tensors(Tensor.detach, fn(*args, **kwargs))
             self._grad_changes = _store_grads(state, shared, {id(p()) for p, _ in self._grads_before})
             self._flags = state.flags() if state.flags() != flags else None
@@ -81,7 +81,7 @@ class Graph:
                 for name, value in vars(optimizer).items()
                 if isinstance(value, Tensor) and value is not before.get(name)
             ]
-            sets_lr = any(rate.group["lr"] is not rate.tensor for rate in self._rates)
+            sets_lr = any(lr.group["lr"] is not lr.tensor for lr in self._lrs)
         if sets_lr:
             raise refusal("sets its optimizer's `lr`. Set it before calling the captured function")
 
@@ -101,8 +101,8 @@ class Graph:
             if (grad := leaf().grad) is not buffer:
                 buffer.copy_(grad.detach())
                 leaf().grad = buffer
-        for rate in self._rates:
-            rate.upload()
+        for lr in self._lrs:
+            lr.upload()
         self._graph.replay()
         self._apply_effects(inputs)
         return trees.map_tensors(Tensor.clone, self._result)
@@ -122,7 +122,7 @@ class Graph:
         torch.autograd.graph.increment_version([tensor() for tensor in self._written])
 
 
-class _Rate:
+class _DeviceLR:
     """A group's learning rate, mirrored on the device."""
 
     def __init__(self, group: dict[str, Any], device: torch.device) -> None:
@@ -151,7 +151,7 @@ def _store_grads(state: StepState, shared: Workspace, had_grad: set[int]) -> lis
 
 
 @contextlib.contextmanager
-def _undone(state: StepState) -> Iterator[None]:
+def _rolled_back(state: StepState) -> Iterator[None]:
     """Takes back what recording does on the host, so that a failure leaves no half-made step behind."""
     grads, flags, rng = [(leaf(), leaf().grad) for leaf in state.leaves], state.flags(), _host_rng(state)
     groups = [group for optimizer in state.optimizers for group in optimizer.param_groups]

@@ -63,7 +63,7 @@ class StepState:
             if tensor().is_leaf:
                 tensor().requires_grad_(bool(requires_grad))
 
-    def change(self) -> str | None:
+    def stale_reason(self) -> str | None:
         """Why the graphs are out of date, if they are."""
         if any([module() is None for module in self.modules]):
             return _REPLACED
@@ -90,9 +90,11 @@ class StepState:
             "the rest constant (for OneCycleLR and CyclicLR, pass `cycle_momentum=False`)"
         )
 
-    def followed_groups(self) -> list[dict[str, Any]]:
+    def groups_with_host_lr(self) -> list[dict[str, Any]]:
         """The parameter groups whose learning rate is on the host, and could be read from the device."""
-        return [g for optimizer in self.optimizers for g in optimizer.param_groups if _follows(optimizer, g)]
+        return [
+            g for optimizer in self.optimizers for g in optimizer.param_groups if _can_upload_lr(optimizer, g)
+        ]
 
     def _constants(self) -> tuple[list[int], list[Any], dict[int, dict[str, Any]]]:
         """What a graph has baked in: addresses, CPU scalars, and each parameter group's options."""
@@ -109,7 +111,7 @@ def _extend(references: list[Any], objects: list[Any]) -> None:
     references += [weakref.ref(value) for value in objects if id(value) not in known]
 
 
-def _follows(optimizer: Optimizer, group: dict[str, Any]) -> bool:
+def _can_upload_lr(optimizer: Optimizer, group: dict[str, Any]) -> bool:
     reads_device = group.get("capturable") or group.get("fused") or isinstance(optimizer, AdamW)
     return bool(reads_device) and "lr" in group and getattr(group["lr"], "is_cpu", True)
 
@@ -117,16 +119,16 @@ def _follows(optimizer: Optimizer, group: dict[str, Any]) -> bool:
 def _options(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, Any]:
     options = group | {"params": len(group["params"]), "param_names": None}
     options["max_grad_norm"] = getattr(optimizer, "max_grad_norm", None)
-    if _follows(optimizer, group):
+    if _can_upload_lr(optimizer, group):
         del options["lr"]
     if _IMMUTABLE.issuperset(map(type, options.values())):
         return options
-    return {name: _baked(value) for name, value in options.items()}
+    return {name: _comparable(value) for name, value in options.items()}
 
 
-def _baked(value: Any) -> Any:
+def _comparable(value: Any) -> Any:
     if isinstance(value, list):
-        return tuple(map(_baked, value))
+        return tuple(map(_comparable, value))
     if isinstance(value, Tensor):
-        return _baked(value.tolist()) if value.is_cpu else value.data_ptr()
+        return _comparable(value.tolist()) if value.is_cpu else value.data_ptr()
     return value

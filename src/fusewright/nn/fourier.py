@@ -135,10 +135,8 @@ class FourierMLP(nn.Module):
         def parameter(*shape: int) -> Any:
             return nn.Parameter(torch.empty(shape, device=device, dtype=dtype)) if all(shape) else None
 
-        self.first_weight, self.first_bias = (
-            parameter(width, 2 * frequencies or in_features),
-            parameter(width),
-        )
+        num_features = 2 * frequencies or in_features
+        self.first_weight, self.first_bias = parameter(width, num_features), parameter(width)
         self.hidden_weight, self.hidden_bias = parameter(depth - 1, width, width), parameter(depth - 1, width)
         self.last_weight, self.last_bias = parameter(out_features, width), parameter(out_features)
         self.reset_parameters()

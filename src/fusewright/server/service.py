@@ -57,29 +57,27 @@ class Service:
             self._num_open -= count
 
     async def count_tokens(self, request: GenerationRequest) -> int:
-        with self.admit(1), self._blaming_the_model(), _blaming_the_request():
+        with self.admit(1), self._engine_errors_to_http(), _request_errors_to_http():
             return len(await asyncio.to_thread(self.llm.encode, request.prompts[0], **self._options(request)))
 
     async def prepare(self, request: GenerationRequest, body_bytes: float) -> list[Choice]:
         """Tokenize, and compile any grammar. A bad request fails here, before its answer has begun."""
-        with self._blaming_the_model(), _blaming_the_request():
+        with self._engine_errors_to_http(), _request_errors_to_http():
             is_quick = body_bytes <= INLINE_BYTES and request.is_plain
             choices = self._choices(request) if is_quick else await asyncio.to_thread(self._choices, request)
         if request.scores_prompts:
-            with self._blaming_the_model():
-                ids, k = (
-                    [c.stream.prompt_token_ids for c in choices[:: request.n]],
-                    request.options["logprobs"],
-                )
-                scores = await _all([self.llm.ascore(prompt, top_logprobs=k) for prompt in ids])
+            with self._engine_errors_to_http():
+                prompts = [choice.stream.prompt_token_ids for choice in choices[:: request.n]]
+                k = request.options["logprobs"]
+                scores = await _gather([self.llm.ascore(prompt, top_logprobs=k) for prompt in prompts])
             for choice in choices:
                 choice.prompt_scores = scores[choice.index // request.n]
         return choices
 
     async def generate(self, choices: list[Choice], read: Reader, admitted: float) -> None:
         """Cancelling this frees the choices' places in the batch."""
-        with self._blaming_the_model():
-            await _all([self._generate(choice, read, admitted) for choice in choices])
+        with self._engine_errors_to_http():
+            await _gather([self._generate(choice, read, admitted) for choice in choices])
 
     async def _generate(self, choice: Choice, read: Reader, admitted: float) -> None:
         metrics, count, outcome = self.metrics, 0, "error"
@@ -116,7 +114,7 @@ class Service:
         return choices
 
     @contextlib.contextmanager
-    def _blaming_the_model(self) -> Iterator[None]:
+    def _engine_errors_to_http(self) -> Iterator[None]:
         try:
             yield
         except (APIError, TimeoutError):  # the latter if the client has stopped reading
@@ -149,7 +147,7 @@ class Service:
 
 
 @contextlib.contextmanager
-def _blaming_the_request() -> Iterator[None]:
+def _request_errors_to_http() -> Iterator[None]:
     try:
         yield
     except PromptTooLongError as error:
@@ -158,7 +156,7 @@ def _blaming_the_request() -> Iterator[None]:
         raise APIError(400, str(error)) from None
 
 
-async def _all(work: list[Awaitable[T]]) -> list[T]:
+async def _gather(work: list[Awaitable[T]]) -> list[T]:
     """`gather`, but the first error cancels the rest."""
     if len(work) == 1:  # a task would start only after every other request that has arrived is prepared
         return [await work[0]]

@@ -1,4 +1,4 @@
-"""Reverse-mode differentiation: a tape notes the engine's calls, and runs their backward methods in reverse.
+"""Reverse-mode differentiation: a tape records the engine's calls, then runs their backward methods.
 
 A tensor is always a whole buffer, so the tape follows storages, and views need no backward pass. Every write
 advances a storage's version, which is how the tape tells that a tensor was overwritten.
@@ -54,7 +54,7 @@ class Tape:
         self._values = {param.storage: _Value(param.version) for param in params.values()}
         self._leaves = dict(self._values)
         self._nodes: list[_Node] = []
-        self._is_spent = False
+        self._has_run_backward = False
         self._method: str | None = None  # the running method that has no backward pass
         self._node: _Node | None = None  # the one whose backward pass is running
         self._plan = engine.queue.current_plan()
@@ -80,7 +80,7 @@ class Tape:
             Checks("backward").fail("loss", "have one element, unless grad_out is given", list(loss.shape))
         grad_out = 1.0 if grad_out is None else grad_out
         check_operand(engine, "backward", "grad_out", grad_out, loss.shape)
-        if self._is_spent:
+        if self._has_run_backward:
             raise RuntimeError("backward: it has already run on this tape; add the losses, or open another")
         if engine.queue.current_plan() is not self._plan:
             raise RuntimeError("backward: it must be recorded in the same plan as its tape, or both in none")
@@ -88,7 +88,7 @@ class Tape:
             raise RuntimeError("backward: another tape is open, and there are no second derivatives")
         if (root := self._value_of(loss)) is None:
             raise RuntimeError("backward: the loss was not computed from the parameters inside this tape")
-        self._is_spent = True
+        self._has_run_backward = True
         self._values.clear()
         with engine.queue.observed(self):
             self._accumulate(root, pointwise(engine, "mul", loss.shape, grad_out, 1.0))
@@ -98,7 +98,7 @@ class Tape:
 
     def apply(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run a method, and record it if it depends on the parameters. Low level: the engine calls it."""
-        if (rule := RULES.get(method)) is None or self._is_spent:
+        if (rule := RULES.get(method)) is None or self._has_run_backward:
             self._method = method.__name__
             try:
                 return method(self._engine, *args, **kwargs)

@@ -97,10 +97,8 @@ class _Waker:
 
     def _wake(self, calls: list[AsyncCall]) -> None:
         self._due |= dict.fromkeys(calls)
-        urgent, now = (
-            [call for call in calls if not (call.was_woken and call.unfinished)],
-            time.perf_counter(),
-        )
+        urgent = [call for call in calls if not (call.was_woken and call.unfinished)]
+        now = time.perf_counter()
         if turns := int((now - self._last_turn) * WAKES_PER_SECOND):
             self._last_turn = now
         for call in [*urgent, *islice(self._due, turns)]:

@@ -19,6 +19,7 @@ from fusewright.llm.loader.sources import is_model
 from fusewright.llm.loader.weights import HostWeights
 from fusewright.runtime.checks import Checks
 
+_MAY_DIFFER = ("tie_word_embeddings", "has_mtp")  # fields of the spec
 _check = Checks("sync_weights")
 
 
@@ -78,10 +79,7 @@ class WeightSync:
                 " here; load the model itself with quantize="
             )
         for name, theirs in asdict(checkpoint.spec).items():
-            if (ours := self._architecture[name]) != theirs and name not in (
-                "tie_word_embeddings",
-                "has_mtp",
-            ):
+            if (ours := self._architecture[name]) != theirs and name not in _MAY_DIFFER:
                 got = f"{name} {theirs}, not {ours}" if isinstance(ours, int | float) else f"other {name}"
                 _check.fail("model", "have the architecture of the loaded one", got)
         weights = HostWeights(checkpoint.spec, checkpoint.family, checkpoint.open_tensors())

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Protocol
 
-from fusewright.llm.engine.drafters import TrackRecord
+from fusewright.llm.engine.drafters import AcceptanceStats
 from fusewright.llm.engine.request import Request
 from fusewright.llm.engine.runner import WorkItem
 from fusewright.llm.engine.speculation import DraftJob
@@ -37,10 +37,10 @@ class MTPDrafter:
         shared = model.lm_head.weight.nbytes if head.lm_head is model.lm_head else 0
         self.cost = (head.active_bytes(1) + shared) / model.active_bytes(1)
 
-    def new_state(self) -> TrackRecord:
-        return TrackRecord()
+    def new_state(self) -> AcceptanceStats:
+        return AcceptanceStats()
 
-    def acceptance(self, state: TrackRecord, request: Request) -> Iterable[float]:
+    def acceptance(self, state: AcceptanceStats, request: Request) -> Iterable[float]:
         """Only a decode step leaves a hidden state, so the first one after a prefill has no drafts."""
         return islice(
             state.acceptance(request), MAX_DEPTH if request.num_computed > request.prefill_end else 0

@@ -16,7 +16,7 @@ DECAY = 0.98  # of the evidence, with each token. So a drafter that has been dro
 
 
 @dataclass
-class TrackRecord:
+class AcceptanceStats:
     """How many of a model's recent drafts for one request were accepted."""
 
     accepted: float = 0.0
@@ -26,9 +26,9 @@ class TrackRecord:
 
     def acceptance(self, request: Request) -> Iterable[float]:
         if new := request.tokens[self.length :]:
-            accepted, fade = common_length(self.drafts, new), DECAY ** len(new)
-            self.accepted = self.accepted * fade + accepted
-            self.checked = self.checked * fade + min(accepted + 1, len(self.drafts), len(new))
+            accepted, decay = common_length(self.drafts, new), DECAY ** len(new)
+            self.accepted = self.accepted * decay + accepted
+            self.checked = self.checked * decay + min(accepted + 1, len(self.drafts), len(new))
             self.length, self.drafts = len(request.tokens), ()
         return repeat((self.accepted + PRIOR_RATE * PRIOR_WEIGHT) / (self.checked + PRIOR_WEIGHT))
 
@@ -36,7 +36,7 @@ class TrackRecord:
 @dataclass
 class _DraftState:
     pages: PageTable = field(default_factory=PageTable)
-    record: TrackRecord = field(default_factory=TrackRecord)
+    stats: AcceptanceStats = field(default_factory=AcceptanceStats)
 
 
 class ModelDrafter:
@@ -52,7 +52,7 @@ class ModelDrafter:
         return _DraftState()
 
     def acceptance(self, state: _DraftState, request: Request) -> Iterable[float]:
-        return state.record.acceptance(request)
+        return state.stats.acceptance(request)
 
     def propose(self, jobs: Sequence[DraftJob]) -> list[list[int]]:
         """It draws with the request's seed, so that it agrees with the model wherever their odds do.
@@ -70,8 +70,8 @@ class ModelDrafter:
                     if len(draft.tokens) == draft.max_computed:
                         scheduler.abort(draft)
         for (state, _, _), draft in zip(jobs, drafts, strict=True):
-            state.record.drafts = [token for token in draft.output_tokens if token < self._vocab_size]
-        return [state.record.drafts for state, _, _ in jobs]
+            state.stats.drafts = [token for token in draft.output_tokens if token < self._vocab_size]
+        return [state.stats.drafts for state, _, _ in jobs]
 
     def warmup(self, max_batch: int) -> None:
         with self._runner.activate():

@@ -33,7 +33,7 @@ class Scheduler:
         self.running: list[Request] = []  # in the order of admission
         self.in_flight: deque[tuple[Sequence[WorkItem], PendingOutput]] = deque()
         self.is_stalled = False  # the last step found no pages even for one request
-        self._suspects: set[Request] = set()  # of a failed prefill batch; each is retried alone
+        self._retry_alone: set[Request] = set()  # those of a prefill batch that failed
         self._constrained: set[Request] = set()  # the unfinished ones that have a grammar
         self._updated: list[Request] = []
         self._reuse = (
@@ -107,22 +107,24 @@ class Scheduler:
         """Continue the prompt that is under way, and admit more. Returns whether there was anything to do."""
         items: list[WorkItem] = []
         involved: list[Request] = []
-        under_way = bool(self.running) and _is_prefilling(self.running[-1])
-        if not under_way and not self._should_admit():
+        is_continuing = bool(self.running) and _is_prefilling(self.running[-1])
+        if not is_continuing and not self._should_admit():
             return False
         budget = self.runner.max_prefill_tokens
         if self.interleave and any(map(_can_decode, self.running)):
             budget = min(budget, INTERLEAVED_PREFILL_TOKENS)
-        request = self.running[-1] if under_way else self._admit(items)
+        request = self.running[-1] if is_continuing else self._admit(items)
         while request is not None:
             involved.append(request)
             # A prompt that is cut must attend through the page table, which is slower. So it begins a batch.
-            if items and (request.prefill_end - request.num_computed > budget or request in self._suspects):
+            if items and (
+                request.prefill_end - request.num_computed > budget or request in self._retry_alone
+            ):
                 break
             if (item := self._next_chunk(request, budget)) is not None:
                 items.append(item)
                 budget -= item.count
-            if _is_prefilling(request) or request in self._suspects:
+            if _is_prefilling(request) or request in self._retry_alone:
                 break
             request = self._admit(items)
         if items:
@@ -172,7 +174,7 @@ class Scheduler:
                 cache.clear()  # it lists pages that were never written
             if len(items) == 1:
                 self.abort(items[0].request, error)
-            self._suspects.update(item.request for item in items if item.request.finish_reason is None)
+            self._retry_alone.update(item.request for item in items if item.request.finish_reason is None)
             return
         for item in items:
             self._reuse.after_prefill(item)
@@ -231,7 +233,7 @@ class Scheduler:
                 continue
             if reason is not None:
                 self._finish(request, reason)
-            elif start + 1 == request.decode_end:  # it has turned long
+            elif start + 1 == request.decode_end:  # LongRoPE changes its frequencies here
                 self._preempt(request)
 
     def _release_passed_pages(self, request: Request) -> None:
@@ -257,7 +259,7 @@ class Scheduler:
             self.pool.allow_eviction(table)
         else:
             table.clear()
-        self._suspects.discard(request)
+        self._retry_alone.discard(request)
         self._constrained.discard(request)
         # Runners and results may refer to the request for a while, and must not keep its memory.
         request.pages, request.runner_state, request.prefix_cache = PageTable(), None, None

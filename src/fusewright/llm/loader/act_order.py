@@ -1,8 +1,8 @@
 """Matrices that were quantised with act-order, whose groups lie scattered over their rows.
 
-They are packed with their columns sorted by group, so their input must come in that order too. A down
-projection gets it for nothing, by the same order of gate's and up's rows. The others gather theirs in every
-step, and those that one launch multiplies must share that order.
+They are packed with their columns sorted by group, so their input must come in that order too. For a
+down projection that is free: the rows of gate and up are permuted to match. The others gather their input in
+every step, and the matrices of one launch must share one order.
 """
 
 import warnings
@@ -50,7 +50,7 @@ def keep_packed(tensors: dict[str, Any], slots: Mapping[str, Slot]) -> Orders:
 
 
 def widen_rest(tensors: dict[str, Any], reason: str) -> bool:
-    """Whether there was any."""
+    """Dequantise the act-order matrices that are not yet sorted, and return whether there were any."""
     rest = {name: t for name, t in tensors.items() if isinstance(t, LazyQuantized) and t.order is not None}
     if rest:
         cpu, size = torch.device("cpu"), sum(2 * t.shape[0] * t.shape[1] for t in rest.values())

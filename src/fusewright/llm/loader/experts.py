@@ -46,28 +46,28 @@ class _Finder:
 
     def find(self, name: str, slot: Slot) -> Any:
         """The matrices of one projection, or its biases."""
-        (count, rows, *columns), (prefix, own, kind) = slot.shape, name.rsplit(".", 2)
-        module, height, part = (
-            "down_proj" if slot.role == "experts_down" else "gate_up_proj",
-            rows,
-            slice(None),
-        )
-        stacked = f"{prefix}.{module}" + "_bias" * (kind == "bias")
-        if stacked not in self._tensors and f"{prefix}.0.{module}.{kind}" not in self._tensors:
-            module = own
-        elif slot.role != "experts_down":
-            half, height = int(slot.role == "experts_up"), 2 * rows
-            part = slice(half, None, 2) if self._interleaved else slice(half * rows, (half + 1) * rows)
+        count, rows, *columns = slot.shape  # biases have no columns
+        prefix, own_module, kind = name.rsplit(".", 2)
+        module = "down_proj" if slot.role == "experts_down" else "gate_up_proj"
+        stacked = f"{prefix}.{module}_bias" if kind == "bias" else f"{prefix}.{module}"
+        is_stacked = stacked in self._tensors
 
-        if stacked not in self._tensors:
-            parts = [self._take(f"{prefix}.{e}.{module}.{kind}", height, *columns) for e in range(count)]
-            parts = parts if height == rows else [tensor[part] for tensor in parts]
+        stored_rows, own_rows = rows, slice(None)
+        if not is_stacked and f"{prefix}.0.{module}.{kind}" not in self._tensors:
+            module = own_module
+        elif module == "gate_up_proj":  # gate and up share a matrix, and each has half of its rows
+            half, stored_rows = int(slot.role == "experts_up"), 2 * rows
+            own_rows = slice(half, None, 2) if self._interleaved else slice(half * rows, (half + 1) * rows)
+
+        if not is_stacked:
+            parts = [self._take(f"{prefix}.{e}.{module}.{kind}", stored_rows, *columns) for e in range(count)]
+            parts = parts if stored_rows == rows else [tensor[own_rows] for tensor in parts]
             return _stack(parts) if columns else torch.stack(parts)
         if self._interleaved and columns:
-            whole = self._take(stacked, count, *columns, height).mT
+            whole = self._take(stacked, count, *columns, stored_rows).mT
         else:
-            whole = self._take(stacked, count, height, *columns)
-        return LazyStack(whole[:, part], whole.dtype) if columns else whole[:, part]
+            whole = self._take(stacked, count, stored_rows, *columns)
+        return LazyStack(whole[:, own_rows], whole.dtype) if columns else whole[:, own_rows]
 
     def _take(self, name: str, *shape: int) -> Any:
         self.used.add(name)

@@ -37,10 +37,8 @@ from fusewright.runtime.layout import cdiv
 GROUP_SIZE = 64
 # Four bits cost the most in these. The gates of a gated delta layer are tiny, and their errors compound.
 _INT8_ROLES = ("embedding", "lm_head", "per_layer_embedding", "delta_a", "delta_b")
-_ROUTER_ROLES = (
-    "router",
-    "shared_router",
-)  # never quantised: they are tiny, and an error changes the experts
+# Never quantised: they are tiny, and an error changes the experts.
+_ROUTER_ROLES = ("router", "shared_router")
 _DRAFT_LM_HEAD = "mtp.lm_head.weight"
 _UNEQUAL_ORDERS = "they are experts, or share a launch with a matrix of another order"
 
@@ -69,7 +67,7 @@ class HostWeights:
                 if parts[0] not in tensors:
                     _split(tensors, f"{module.format(index)}.weight", {name: shapes[name] for name in parts})
         self._has_widened = not can_gather and act_order.widen_rest(tensors, "webgpu cannot reorder inputs")
-        self.tensors, self._orders = self._gather(tensors, self._slots)
+        self.tensors, self._orders = self._collect(tensors, self._slots)
         known = {*shapes, self._lm_head}
         if unused := [name for name in tensors if name not in known and "rotary_emb" not in name]:
             message = f"the config has no use for {len(unused)} of the weights, such as {unused[0]}"
@@ -84,7 +82,8 @@ class HostWeights:
         else:
             self.stored_dtype = self.tensors[self._embedding].dtype
 
-    def _gather(self, tensors: dict[str, Any], slots: dict[str, Slot]) -> tuple[dict[str, Any], Orders]:
+    def _collect(self, tensors: dict[str, Any], slots: dict[str, Slot]) -> tuple[dict[str, Any], Orders]:
+        """Each slot's checked tensor, and the order in which each act-order matrix takes its input."""
         orders = act_order.keep_packed(tensors, slots)
         self._has_widened |= act_order.widen_rest(tensors, _UNEQUAL_ORDERS)
         stack_experts(tensors, slots, interleaved=self._family.interleaves_experts)
@@ -110,7 +109,7 @@ class HostWeights:
         spec = replace(self.spec, has_mtp=True)
         slots = weight_slots(spec, self._family.names)
         own = {name: slot for name, slot in slots.items() if name not in self._slots}
-        found, orders = self._gather(dict(tensors), own)
+        found, orders = self._collect(dict(tensors), own)
         self.tensors |= found
         self.spec, self._slots, self._orders = spec, slots, {**self._orders, **orders}
 

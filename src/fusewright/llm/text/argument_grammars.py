@@ -44,7 +44,7 @@ class _Members(JsonArguments):
     key_format: tuple[str, str]  # the text on either side of a key
 
     def build(self) -> str:
-        self.pass_over(assertions(self.root).keys() - _OBJECT)
+        self.refuse_if_strict(assertions(self.root).keys() - _OBJECT)
         return self.members(self.root)
 
     def value(self, schema: Any) -> str:
@@ -58,10 +58,8 @@ class _Members(JsonArguments):
 
     def members(self, schema: Schema) -> str:
         lark, separator, (before, after) = self.lark, literal(self.separator), self.key_format
-        properties, others = (
-            _properties(schema),
-            schema.get("additionalProperties", "properties" not in schema),
-        )
+        properties = _properties(schema)
+        others = schema.get("additionalProperties", "properties" not in schema)
         if not properties and others is not False:
             key = lark.terminal(f"{literal(before)} {self.any_key} {literal(after)}")
             member = lark.rule(f"{key} {self.value(others)}")
@@ -112,7 +110,7 @@ class _Members(JsonArguments):
 
     def text(self, schema: Schema) -> str:
         """A string that has no escapes, as the body of a terminal."""
-        self.pass_over(schema.keys() - _STRING)
+        self.refuse_if_strict(schema.keys() - _STRING)
         low, high = schema.get("minLength", 0), schema.get("maxLength", "")
         conditions = [f"/(?s:.{{{low},{high}}})/"]
         if pattern := schema.get("pattern"):
@@ -120,7 +118,7 @@ class _Members(JsonArguments):
             conditions.append(f"({start} /{regex_to_lark(pattern, 'dw')}/ {end})")
         return " & ".join(conditions)
 
-    def pass_over(self, keywords: set[str]) -> None:
+    def refuse_if_strict(self, keywords: set[str]) -> None:
         if keywords and self.is_strict:
             raise ValueError(f"this model's syntax has no grammar for {json.dumps(sorted(keywords))} here")
 
@@ -193,7 +191,7 @@ class XmlArguments(_Members):
             return f"{either(map(self.python, others))} {end}"
         # Without quotes, what is meant as a string may be read as another type, and escape its conditions.
         if any(_values(option) is None for option in strings) and any(len(option) > 1 for option in others):
-            self.pass_over({"anyOf"})
+            self.refuse_if_strict({"anyOf"})
         return either([*map(self._string, strings), *(f"{self.python(option)} {end}" for option in others)])
 
     def _string(self, schema: Schema) -> str:

@@ -91,13 +91,8 @@ HERMES = ToolFormat(("</tool_call>",), "<tool_call>", f"\n{_OBJECT}\n", "</tool_
 TAUGHT = replace(HERMES, is_parallel=False)
 
 # gpt-oss's answer is a series of messages. The header of each has a channel, and that of a call a recipient.
-START, CHANNEL, CONSTRAIN, MESSAGE, END = (
-    "<|start|>",
-    "<|channel|>",
-    "<|constrain|>",
-    "<|message|>",
-    "<|end|>",
-)
+START, MESSAGE, END = "<|start|>", "<|message|>", "<|end|>"
+CHANNEL, CONSTRAIN = "<|channel|>", "<|constrain|>"
 HARMONY_END_TOKENS = ("<|return|>", "<|call|>")  # of the answer
 HARMONY_REASONING = ReasoningFormat(f"{CHANNEL}analysis{MESSAGE}", f"{CHANNEL}final{MESSAGE}")
 HARMONY = ToolFormat(

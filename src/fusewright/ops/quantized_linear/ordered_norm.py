@@ -18,7 +18,7 @@ from fusewright.runtime.launch import Launch
 from fusewright.runtime.layout import next_power_of_2
 
 
-def pays(M: int, K: int) -> bool:
+def is_profitable(M: int, K: int) -> bool:
     return M in (8, 16) and K > SHORT_K and K % WARP_K == 0
 
 

@@ -74,8 +74,8 @@ def config(M: int, N: int, K: int, num_weights: int, max_bits: int, target: Targ
         return light(4, 16) if is_light else Tile.of(block_m, 4, 16, 1)
     if num_tiles <= 2 * target.num_sms:
         return tile(8, 60)
-    if is_light and ordered_norm.pays(M, K) and num_tiles <= 3 * target.num_sms:  # all resident at once
-        return Tile.of(block_m, 2, 8, 1, 80, ahead=1)
+    if is_light and ordered_norm.is_profitable(M, K) and num_tiles <= 3 * target.num_sms:
+        return Tile.of(block_m, 2, 8, 1, 80, ahead=1)  # all resident at once
     return light(4, 8) if is_light else Tile.of(block_m, 4, 4, 1)
 
 

@@ -97,7 +97,7 @@ class ChatBody(ChoicesBody):
             tool_choice=self.tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,
         )
-        messages = fields.with_one_system_message([message.to_message() for message in self.messages])
+        messages = fields.join_leading_system_messages([message.to_message() for message in self.messages])
         return GenerationRequest([messages], options, self.n or 1)
 
 

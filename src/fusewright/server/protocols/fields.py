@@ -104,7 +104,7 @@ def join_text(content: str | list[Any] | None) -> str:
     return "".join(part.text for part in content) if isinstance(content, list) else content or ""
 
 
-def with_one_system_message(messages: list[JSON]) -> list[JSON]:
+def join_leading_system_messages(messages: list[JSON]) -> list[JSON]:
     """Many templates take only one at the start. A later one stays, as moving it would spoil the cache."""
     count = next(
         (i for i, m in enumerate(messages) if m["role"] not in ("system", "developer")), len(messages)

@@ -140,7 +140,7 @@ class CountBody(Body):
             tools=tools or None,
             **self.tool_choice.to_options() if self.tool_choice else {},
         )
-        return GenerationRequest([fields.with_one_system_message(messages)], options)
+        return GenerationRequest([fields.join_leading_system_messages(messages)], options)
 
     def _system(self) -> str:
         texts = [self.system] if isinstance(self.system, str) else [block.text for block in self.system or ()]

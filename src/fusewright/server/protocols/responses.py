@@ -135,7 +135,7 @@ class ResponseBody(Body):
             tool_choice=choice if choice is None or isinstance(choice, str) else choice.to_chat(),
             parallel_tool_calls=self.parallel_tool_calls,
         )
-        return GenerationRequest([fields.with_one_system_message(self._messages())], options)
+        return GenerationRequest([fields.join_leading_system_messages(self._messages())], options)
 
     def _messages(self) -> list[JSON]:
         messages: list[JSON] = [{"role": "system", "content": self.instructions}] if self.instructions else []

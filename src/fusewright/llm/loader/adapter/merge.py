@@ -35,7 +35,10 @@ def experts_of(spec: ModelSpec) -> MoESpec | None:
 
 
 def merge(base: StateDict, adapter: Adapter, spec: ModelSpec, family: Family) -> StateDict:
-    """No tensor is written to. A tied LM head comes apart from the embedding if only one of them changes."""
+    """A state dict with the adapter merged in, lazily. No tensor of `base` is written to.
+
+    A tied LM head comes apart from the embedding if only one of them changes.
+    """
     tensors, vocabulary = dict(base), vocabulary_names(family)
     if spec.tie_word_embeddings and (stored := [tensors[name] for name in vocabulary if name in tensors]):
         tensors = dict.fromkeys(vocabulary, stored[0]) | tensors
@@ -75,7 +78,7 @@ def _misfit(reason: str) -> ValueError:
 
 
 def _find(tensors: StateDict, name: str, shape: Sequence[int], *, may_grow: bool = False) -> Tensor:
-    """With `may_grow` the adapter may have another number of rows."""
+    """The weight that a change of this shape is for. With `may_grow` its number of rows may differ."""
     if name not in tensors:
         raise _misfit(f"it changes {name}, which the model does not have")
     if not isinstance(weight := tensors[name], Tensor):
@@ -115,7 +118,7 @@ def _with_rows(tensors: StateDict, name: str, indices: Sequence[int], rows: Tens
 def _per_expert(
     tensors: dict[str, Any], name: str, lora: LoRA, spec: ModelSpec, family: Family
 ) -> Iterator[tuple[str, LoRA]]:
-    """PEFT has one update for a stack of experts. Its matrices replace a stack in `tensors`."""
+    """Split PEFT's one update for a stack of experts by expert. A stack in `tensors` is split likewise."""
     prefix, _, module = name.rpartition(".")
     if (moe := experts_of(spec)) is None or len(lora.a) % moe.num_experts:
         raise _misfit(f"it is for other experts in {prefix}")

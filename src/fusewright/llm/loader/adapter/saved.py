@@ -59,9 +59,8 @@ def read(
             indices = _token_indices(config, key.removesuffix(_TOKENS))
             adapter.rows[f"{name.removesuffix(_TOKENS)}.weight"].append((indices, tensors[key]))
         else:
-            (copies if _is_copy(config, key) else originals)[WRAPPERS.sub("", _COPY.sub("", name))] = tensors[
-                key
-            ]
+            weights = copies if _is_copy(config, key) else originals
+            weights[WRAPPERS.sub("", _COPY.sub("", name))] = tensors[key]
     for (path, module), parts in modules.items():
         name, lora = _lora(config, WRAPPERS.sub("", path), WRAPPERS.sub("", module), parts, spec)
         adapter.updates[name].append(lora)
@@ -108,7 +107,7 @@ def _token_indices(config: Mapping[str, Any], path: str) -> list[int]:
 def _lora(
     config: Mapping[str, Any], path: str, module: str, parts: Mapping[str, Tensor], spec: ModelSpec
 ) -> tuple[str, LoRA]:
-    """With the name of its weight."""
+    """The name of the weight that a module's `parts` update, and that update."""
     is_embedding = any(part.startswith("embedding_") for part in parts)
     pair = ("embedding_A", "embedding_B") if is_embedding else ("A", "B")
     for part in (*pair, *["magnitude_vector"] * bool(config.get("use_dora"))):
@@ -121,10 +120,8 @@ def _lora(
         parameter, count = "down_proj" if is_down else "gate_up_proj", moe.num_experts
     if f"{path}.{parameter}".endswith(tuple(config.get("target_parameters") or ())):
         path = f"{path}.{parameter}"
-    rank, alpha = (
-        _setting(config, "r", "rank_pattern", path),
-        _setting(config, "lora_alpha", "alpha_pattern", path),
-    )
+    rank = _setting(config, "r", "rank_pattern", path)
+    alpha = _setting(config, "lora_alpha", "alpha_pattern", path)
     if len(a) != rank * count or b.shape[1:2] != (rank * count,):
         shapes = f"{list(a.shape)} and {list(b.shape)}"
         raise ValueError(f"{CONFIG} gives {path} rank {rank}, but its matrices have shapes {shapes}")

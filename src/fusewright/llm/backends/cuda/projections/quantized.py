@@ -31,7 +31,9 @@ def project(
         linears, outs = zip(*pairs, strict=True)
     sizes, formats = [out.shape[1] for out in outs], list(map(format_of, linears))
     is_x_ordered = (
-        norm is not None and kernels.method(x, formats) == "skinny_gemm" and ordered_norm.pays(*x.shape)
+        norm is not None
+        and kernels.method(x, formats) == "skinny_gemm"
+        and ordered_norm.is_profitable(*x.shape)
     )
     if norm is not None and is_x_ordered:
         ordered_norm.launcher(x, fusion, use_pdl)(x, norm.weight, normed := buffers.get("normed", x.shape[1]))
