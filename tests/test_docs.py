@@ -22,7 +22,6 @@ def samples():
     for page, text in PAGES.items():
         for code in blocks(text, "python"):
             marks = [pytest.mark.hub] * (HUB_NAME in code) + [pytest.mark.webgpu] * ("webgpu" in code)
-            marks += [pytest.mark.slow] * (HUB_NAME in code and page != README)
             yield pytest.param(code, marks=marks, id=page.name)
 
 
