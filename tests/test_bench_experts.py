@@ -2,7 +2,6 @@
 
 import json
 import sys
-from dataclasses import replace
 
 import gguf
 import numpy as np
@@ -11,7 +10,7 @@ import torch
 from gguf_models import find_tool, llama_quantize
 
 from fusewright.bench import experts, experts_check, gguf_experts, llama_cpp_baseline, vllm_baseline
-from fusewright.bench.decode import Case
+from fusewright.bench.calls import Case
 from fusewright.bench.results import Mismatch
 from fusewright.bench.shapes import initial_model
 from fusewright.llm.backends.reference.projections import TorchProjections
@@ -27,8 +26,7 @@ from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 __version__ = "fake"
 
 class LLM:
-    def __init__(self, kv_cache_memory_bytes, **options):
-        assert kv_cache_memory_bytes < 2**33
+    def __init__(self, **options):
         save = lambda weights: torch.save(dict(weights), os.environ["SAVED_WEIGHTS"])
         model = Thing(parameters=lambda: iter([torch.ones(1)]), load_weights=save)
         DummyModelLoader().load_weights(model, Thing(dtype=torch.float32))
@@ -73,12 +71,6 @@ def test_wrong_experts_are_not_timed(bench, monkeypatch, rows, part):
         next(bench.run())
 
 
-def test_a_target_is_the_stricter_of_its_two():
-    target = experts.Target(520, 1.8)
-    assert [target.value(rivals) for rivals in ({}, {"a": 100}, {"a": 400})] == [520, 520, 720]
-    assert replace(target, absolute=None).value({}) is None
-
-
 def test_vllm_gets_our_weights_and_counts_only_with_our_tokens(bench, tmp_path, monkeypatch):
     modules = {
         "__init__": FAKE_VLLM,
@@ -91,15 +83,16 @@ def test_vllm_gets_our_weights_and_counts_only_with_our_tokens(bench, tmp_path, 
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setenv("SAVED_WEIGHTS", str(tmp_path / "weights.pt"))
     monkeypatch.setenv(vllm_baseline.VARIABLE, sys.executable)
-    rival, (llm, _) = bench._vllm(experts.recipe(bench.model)), bench._load_drawn()
+    rival, llm = bench.time_vllm(), bench._load_drawn()
     torch.testing.assert_close(torch.load(tmp_path / "weights.pt"), bench.model.state_dict(), rtol=0, atol=0)
 
-    monkeypatch.setattr(bench, "_load_drawn", lambda: (llm, rival))
+    monkeypatch.setattr(bench, "_load_drawn", lambda: llm)
     with pytest.warns(UserWarning, match="vLLM is left out"):
-        assert not any(result.rivals for result in bench.run())
+        assert not any(result.rivals for result in bench.run(rival))
     call = bench.calls[experts.CHECK.label][-1]
-    rival.answers = [c.token_ids for c in llm.generate_batch(call.prompts, max_new_tokens=call.new_tokens[0])]
-    *timed, spread = bench.run()
+    done = llm.generate_batch(call.prompts, max_new_tokens=call.new_tokens[0])
+    rival.answers[experts.CHECK.label] = [completion.token_ids for completion in done]
+    *timed, spread = bench.run(rival)
     assert all(result.rivals["vLLM"] > 0 for result in timed)
     assert spread.note.endswith(f"vLLM's tokens {spread.ours:.1f}")
 
@@ -123,9 +116,7 @@ def test_a_files_matrices_all_differ_and_keep_the_variance(tmp_path, model, form
 def test_llama_cpp_runs_the_files_and_would_choose_their_types(tmp_path, model, format):
     file = tiny_file(tmp_path, model, format)
     program = find_tool("llama-tokenize").with_name(llama_cpp_baseline.PROGRAM)
-    assert (
-        llama_cpp_baseline.time_case(str(program), file, Case("", prompt=8, new=3, rows=2), "none").rate > 0
-    )
+    assert llama_cpp_baseline.time_case(str(program), file, Case("", prompt=8, new=3, rows=2), "none") > 0
     theirs = llama_quantize(file, {"MXFP4": "MXFP4_MOE"}.get(format, format))
     ours, theirs = ({t.name: t.tensor_type for t in gguf.GGUFReader(f).tensors} for f in (file, theirs))
     assert ours == theirs

@@ -12,8 +12,9 @@ from models import build, byte_tokenizer
 from support import DEVICE, DTYPES, GPU, HOPPER_KERNELS, IS_HOPPER, KERNELS, ROOT, kernels, python
 
 import fusewright as fw
+from fusewright.bench import catalog
 from fusewright.bench.results import Job, Result
-from fusewright.cli import bench, build_parser, check, main, parser, selection
+from fusewright.cli import build_parser, check, main, parser, selection
 from fusewright.cli.stdin import read_messages
 from fusewright.ops import specs
 from fusewright.ops.quantized_linear.weight import FORMATS
@@ -68,6 +69,11 @@ def test_the_parsers_choices_are_the_librarys():
         selection.DTYPES
     )
     assert build_parser().parse_args(["check", "--dtype", "fp16"]).dtype == "float16"
+
+
+def test_every_flag_has_help():
+    [commands] = (action.choices for action in build_parser()._actions if action.choices)
+    assert all(action.help for command in commands.values() for action in command._actions)
 
 
 @pytest.mark.parametrize("command", [(), ("generate",), ("bench",)])
@@ -158,13 +164,19 @@ def test_chat_keeps_history_resets_and_survives_an_error(run, folder):
         (("generate", "/no/such/folder", "Hi"), "neither a folder nor a model"),
         (("check", "nothing"), "nothing is named 'nothing'"),
         (("check", "adamw", "--shape", "3"), "adamw has no --shape"),
-        (("bench", "top_k", "--shape", "3,4"), "rows,width,k"),
+        (("bench", "top_k", "--shape", "3,4"), "rows,columns,k"),
         (("bench", "--shape", "3,4"), "exactly one NAME"),
         (("bench", "pinn", "--shape", "3"), "pinn has no --shape"),
         (("bench", "--plot", "decode"), "ends in .png, .svg, .pdf"),
         (("bench", "--plot", "/no/such/chart.png"), "no folder /no/such"),
         (("bench", "--from", "/no/such.json"), "/no/such.json"),
         (("bench", "--from", "a.json", "--json"), "takes no --json"),
+        (("bench", "--all"), "--all needs --save"),
+        (("bench", "--save", "a.jsonl"), "either --all or the names"),
+        (("bench", "--all", "--save", "a.jsonl", "--json"), "--save takes no"),
+        (("bench", "--all", "--save", "/no/such/a.jsonl"), "no folder /no/such"),
+        (("bench", "ffn", "--save", "a.jsonl"), "ops:ffn"),
+        (("bench", "--headline"), "needs --from and --plot"),
         (("bench", "decode", "--shape", "huge"), "qwen2.5-1.5b"),
     ],
 )
@@ -218,7 +230,7 @@ def test_a_wrong_kernel_fails_check_and_is_not_timed(run, monkeypatch):
     def swiglu(gate, up):
         return spec.op(gate, up) * (1 if requested_backend() == "reference" else 1.05)
 
-    for command in (check, bench):
+    for command in (check, catalog):
         monkeypatch.setattr(command, "specs", lambda: {"swiglu": dataclasses.replace(spec, op=swiglu)})
     code, out, _ = run("check", "swiglu", "--shape", "3x50")
     assert code == 1 and "MISMATCH" in out
@@ -232,7 +244,7 @@ def test_bench_continues_after_running_out_of_memory(run, monkeypatch):
         raise torch.OutOfMemoryError("out of memory")
 
     fine = Job("second", lambda: [Result("swiglu", "small", "µs", 3.0)])
-    monkeypatch.setattr(bench, "_jobs", lambda *_: [Job("first", too_large), fine])
+    monkeypatch.setattr(catalog, "jobs", lambda *_: [Job("first", too_large), fine])
     code, out, err = run("bench", "--device", "cpu", "--json")
     assert code == 1 and "first is left out: out of memory" in err
     assert [result["case"] for result in json.loads(out)["results"]] == ["small"]

@@ -71,7 +71,7 @@ def test_the_readme_shows_stored_figures(run, monkeypatch, tmp_path):
         re.findall(r">([^<]+)</text>", file.read_text("utf-8"))
         for file in (fresh, ROOT / "docs" / "results" / "chart.svg")
     )
-    assert drawn == kept and "Fusewright" in drawn
+    assert drawn == kept and all(name in " ".join(drawn) for name in ("Fusewright", "vLLM", "llama.cpp"))
     headline = PAGES[ROOT / "README.md"].partition("## Speed")[2].partition("![")[0]
     figures = re.findall(r"(?<= )\d[\d,]+\d\b", headline)
     rates = [line for line in PAGES[ROOT / "docs" / "results.md"].splitlines() if "| tokens/s |" in line]

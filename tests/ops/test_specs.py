@@ -76,23 +76,24 @@ def test_any_layout_of_any_argument(spec, data):
 
 def random_shape(spec, draw):
     """Small sizes come more often than large ones. None is 1 where a gradient would be only rounding."""
-    most = {"batch": 3, "heads": 3, "kv_heads": 3, "streams": 16, "inputs": 4, "depth": 4, "channels": 64}
-    most |= {"frequencies": 70, "width": 128, "outputs": 5} if "depth" in spec.dims else {}
-    most |= {"tokens": 20} if {"streams", "heads"} & set(spec.dims) else {}
-    most |= {"tokens": 70} if "k_dim" in spec.dims else {}
-    most |= {"rows": 40, "experts": 9} if "experts" in spec.dims else {}
-    most |= {"k_heads": 2, "v_heads": 2, "k_dim": 128, "v_dim": 128, "taps": 8}
+    most = {"batch": 3, "heads": 3, "kv_heads": 3, "streams": 16, "inputs": 4, "depth": 4, "head_dim": 64}
+    most |= {"frequencies": 70, "hidden_size": 128, "outputs": 5} if "depth" in spec.dims else {}
+    most |= {"tokens": 20, "seq_len": 20} if {"streams", "heads"} & set(spec.dims) else {}
+    most |= {"seq_len": 70} if "k_dim" in spec.dims else {}
+    most |= {"tokens": 40, "experts": 9} if "experts" in spec.dims else {}
+    most |= {"k_heads": 2, "v_heads": 2, "k_dim": 128, "v_dim": 128, "channels": 64, "kernel_size": 8}
     sizes = {dim: round(most.get(dim, 300) ** draw.random()) for dim in spec.dims}
-    for dim in {"keys", "classes", "width", "streams"} & set(sizes):
+    for dim in {"kv_len", "vocab_size", "hidden_size", "in_features", "columns", "streams"} & set(sizes):
         sizes[dim] = max(sizes[dim], 3)
     derived = {
         "heads": lambda: sizes["heads"] * sizes["kv_heads"],
         "v_heads": lambda: sizes["v_heads"] * sizes["k_heads"],
         "channels": lambda: 2 * sizes["channels"] + 2,
-        "rotated": lambda: 2 * draw.randint(1, sizes["channels"]),
-        "k": lambda: draw.randint(1, sizes["width"]),
+        "head_dim": lambda: 2 * sizes["head_dim"] + 2,
+        "rotary_dim": lambda: 2 * draw.randint(1, sizes["head_dim"]),
+        "k": lambda: draw.randint(1, sizes["columns"]),
         "bits": lambda: draw.choice([4, 8]),
-        "chosen": lambda: draw.randint(1, sizes["experts"]),
+        "top_k": lambda: draw.randint(1, sizes["experts"]),
     }
     return tuple(derived[dim]() if dim in derived else sizes[dim] for dim in spec.dims)
 
@@ -125,7 +126,12 @@ def test_repeated_calls_take_every_shortcut_and_agree(spec):
     torch.testing.assert_close(results, [want] * 3, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("spec", [s for s in SPECS.values() if s.dims[0] == "rows"], ids=lambda s: s.name)
+def is_row_wise(spec):
+    is_loss = spec.name.endswith("cross_entropy")
+    return spec.dims[0] in ("rows", "tokens", "points") and "streams" not in spec.dims and not is_loss
+
+
+@pytest.mark.parametrize("spec", list(filter(is_row_wise, SPECS.values())), ids=lambda s: s.name)
 def test_leading_dimensions_are_free(spec):
     def reshaped(change):
         args = inputs(spec, (6, *spec.cases[1][1:]))

@@ -7,7 +7,6 @@ import signal
 import socket
 
 import pytest
-from models import byte_tokenizer
 from servers import BODIES, CHAT, NAME, command
 from support import ROOT, SMOLLM
 
@@ -133,16 +132,6 @@ def test_a_real_model_answers_both_clients_and_sigterm_drains(tmp_path):
         assert choices[-1].finish_reason == "stop" and child.wait(60) == 0
     log = (tmp_path / "log").read_text()
     assert "secret-key" not in log and "France" not in log
-
-
-@pytest.mark.slow
-def test_bench_measures_every_case(run, tmp_path):
-    byte_tokenizer().save_pretrained(tmp_path)
-    status, output, errors = run("bench", "serve", "--device", "cpu", "--tokenizer", tmp_path, "--json")
-    assert status == 0, errors
-    results = json.loads(output)["results"]
-    assert [result["unit"] for result in results] == ["s", "s", "ms", "ms", *["tokens/s"] * 3]
-    assert all(result["ours"] > 0 and result["target"] is None for result in results)
 
 
 @pytest.mark.parametrize(("page", "clients"), [("README.md", 1), ("docs/guides/serving.md", 2)])

@@ -118,26 +118,18 @@ def _time(name: str, dtype: torch.dtype, device: torch.device, baselines: bool) 
                         impl: partial(with_backward, call, args, grad_outputs) for impl, call in calls.items()
                     }
                 total_flops = flops * (3.5 if backward else 1)
-                has_targets = device.type == "cuda" and fused and dtype == torch.bfloat16
                 benchmark = Benchmark(
                     NAME,
                     f"{name}, {batch}×{seq_len} tokens{', with backward' * backward}",
                     device,
                     backward,
                     timing.roofline(device, dtype).min_time(0, total_flops),
-                    _targets(path, backward) if has_targets else {},
                     f"{path if fused else 'reference path'}; {total_flops / 1e9:,.0f} GFLOP",
                 )
                 results += benchmark.run(
                     {impl: [call] * (1 if impl == "masked" else 4) for impl, call in calls.items()}
                 )
     return results
-
-
-def _targets(path: str, backward: bool) -> dict[str, float]:
-    if path == "auto":
-        return {"device": 0.97, "loop": 0.97}
-    return {"device, flash 2": 1.25 if backward else 1.5, "device, flex": 1.1, "device, masked": 4}
 
 
 def _verify(
@@ -165,4 +157,4 @@ def _memory_scaling(dtype: torch.dtype, device: torch.device) -> list[Result]:
             peaks.append(timing.memory_meter([call], device)())
     short, long = peaks
     case, note = "memory at 10× the length, with backward", f"{short / 2**20:,.0f} MiB at 4096 tokens"
-    return [Result(NAME, case, "×", long / short, target=11, note=note)]
+    return [Result(NAME, case, "×", long / short, note=note)]

@@ -3,7 +3,6 @@
 import importlib.util
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -24,7 +23,7 @@ NAME = "capture"
 
 NUM_BLOCKS, BATCH, INTERMEDIATE_SIZE = 12, (2, 256, 128), 512
 NUM_POINTS = 1024
-LORA_CASE = lora.Case("qwen2.5-1.5b", (2, 512), False, {"ms": 30.0})
+LORA_CASE = lora.Case("qwen2.5-1.5b", (2, 512), False)
 CHECKED_CALLS = WARMUP_CALLS + 3
 
 Step = Callable[[Tensor], Tensor]
@@ -97,18 +96,14 @@ def _ffn_losses(num_blocks: int, device: torch.device, baselines: bool) -> dict[
 def _time_ffn(device: torch.device, baselines: bool) -> list[Result]:
     num_blocks = NUM_BLOCKS if device.type == "cuda" else 2
     case = f"step, {num_blocks} FFN blocks, {'×'.join(map(str, BATCH))}→{INTERMEDIATE_SIZE}, float32"
-    result = _time_small(
-        case, partial(_ffn_losses, num_blocks, device, baselines), torch.randn(BATCH, device=device)
-    )
-    has_target = baselines and device.type == "cuda"
-    return [replace(result, target=result.rivals["eager"] / 5 if has_target else None)]
+    losses = partial(_ffn_losses, num_blocks, device, baselines)
+    return [_time_small(case, losses, torch.randn(BATCH, device=device))]
 
 
 def _time_pinn(device: torch.device, baselines: bool) -> list[Result]:
     num_points = NUM_POINTS if device.type == "cuda" else 64
     x = torch.linspace(0, 1, num_points, device=device)[:, None]
-    result = _time_small(f"step, PINN, {num_points} points", partial(pinn.losses, x, baselines), x)
-    return [replace(result, target=130.0 if device.type == "cuda" else None)]
+    return [_time_small(f"step, PINN, {num_points} points", partial(pinn.losses, x, baselines), x)]
 
 
 def _measure_lora(name: str, dtype: torch.dtype, device: torch.device) -> tuple[float, float]:
@@ -132,5 +127,4 @@ def _time_lora(dtype: torch.dtype, device: torch.device, baselines: bool) -> lis
     measured = {name: _measure_lora(name, dtype, device) for name in names}
     _check({name: loss for name, (loss, _) in measured.items()}, 0.02)
     times = {name: time for name, (_, time) in measured.items()}
-    target = LORA_CASE.targets["ms"] if dtype == torch.bfloat16 else None
-    return [Result(NAME, f"LoRA {LORA_CASE.label}", "ms", times.pop("ours"), times, target=target)]
+    return [Result(NAME, f"LoRA {LORA_CASE.label}", "ms", times.pop("ours"), times)]

@@ -2,40 +2,25 @@
 
 import copy
 import functools
-import json
-import os
 import statistics
-import subprocess
-import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from fusewright.bench import timing
+from fusewright.bench import processes, timing
+from fusewright.bench.calls import Case
 from fusewright.bench.results import Job, Mismatch, Result
-from fusewright.bench.shapes import SHAPES, random_model
+from fusewright.bench.shapes import SHAPES, initial_model, parse_shape, random_model
 from fusewright.llm import LLM, load
 from fusewright.llm.models.registry import family_of
 from fusewright.llm.models.spec import ModelSpec
 from fusewright.testing import Difference
 
 SAMPLING = {"temperature": 0.7, "top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1}
-
-
-@dataclass(frozen=True)
-class Case:
-    label: str
-    prompt: int = 128
-    new: int = 256  # 1 makes it a test of prefill
-    rows: int = 1
-    decode_only: bool = False  # leaves out the time to the first token
-    options: Mapping[str, Any] = field(default_factory=dict)
-    baselines: tuple[str, ...] = ("eager", "compiled")
-
 
 GREEDY = Case("greedy")
 SAMPLED = Case("sampled", options=SAMPLING)
@@ -44,7 +29,7 @@ SHORT = Case("decode only", decode_only=True)
 LONG = Case("decode only after 8,192", prompt=8192, decode_only=True)
 BATCH = Case("batch of 8", rows=8)
 PROMPT = Case("2,048-token prompt", prompt=2048, new=1)
-CASES = (GREEDY, SAMPLED, NUCLEUS, replace(SHORT, baselines=()), LONG, BATCH, PROMPT)
+PARTS = {"short": (GREEDY, SAMPLED, NUCLEUS, replace(SHORT, baselines=())), "long": (LONG, BATCH, PROMPT)}
 
 # Shapes that no tile was tuned for. A brief run is enough to show a performance cliff.
 UNTUNED = ("qwen3-0.6b", "llama-3.1-8b", "smollm2-135m")
@@ -53,34 +38,24 @@ BRIEF = (
     Case("batch of 8, decode only, 64 tokens", new=64, rows=8, decode_only=True, baselines=("eager",)),
     replace(PROMPT, baselines=("eager",)),
 )
-
-# Tokens per second. Sampling's target is a share of what greedy decoding has just measured.
-TARGETS = {
-    "qwen2.5-1.5b": {GREEDY.label: 750, LONG.label: 640, BATCH.label: 4000, PROMPT.label: 100_000},
-    "llama-3.2-1b": {SHORT.label: 1030},
-}
-SAMPLED_SHARE = 0.95
-STARTUP_SECONDS = {"empty": 6, "warm": 5}
+KERNEL_CACHES = ("empty", "warm")  # the second start finds what the first left
 
 
-def jobs(
-    shape: tuple[str, dict[str, Any]] | None, dtype: torch.dtype, device: torch.device, baselines: bool
-) -> list[Job]:
+def jobs(dtype: torch.dtype, device: torch.device, baselines: bool, shape: str | None) -> list[Job]:
     if device.type == "cpu":
-        name, settings = shape or ("smollm2-135m", SHAPES["smollm2-135m"])
+        name, settings = parse_shape(shape or "smollm2-135m")
         cases = [replace(case, label=f"{case.label}, 16 tokens", new=16) for case in (GREEDY, SAMPLED, BATCH)]
-        return Bench(name, settings, dtype, device, baselines).jobs(cases)
-    name, settings = shape or ("qwen2.5-1.5b", SHAPES["qwen2.5-1.5b"])
+        return Bench(name, settings, dtype, device, baselines).jobs(cases, "short")
+    name, settings = parse_shape(shape or "qwen2.5-1.5b")
     main = Bench(name, settings, dtype, device, baselines)
     planned = [
-        Job(f"decode {name} memory", main.memory),
-        *main.jobs(CASES),
-        Job("decode start-up", main.startup),
+        Job(f"decode {name} memory", main.memory, part="short"),
+        *[job for part, cases in PARTS.items() for job in main.jobs(cases, part)],
+        Job("decode start-up", main.startup, main.time_startup, "short"),
     ]
-    if shape is None:
-        planned += Bench("llama-3.2-1b", SHAPES["llama-3.2-1b"], dtype, device, baselines).jobs([SHORT])
-        for other in UNTUNED:
-            planned += Bench(other, SHAPES[other], dtype, device, baselines).jobs(BRIEF)
+    if not shape:
+        for other, brief in {"llama-3.2-1b": (SHORT,), **dict.fromkeys(UNTUNED, BRIEF)}.items():
+            planned += Bench(other, SHAPES[other], dtype, device, baselines).jobs(brief, "shapes")
     return planned
 
 
@@ -93,11 +68,15 @@ class Bench:
     dtype: torch.dtype
     device: torch.device
     baselines: bool
-    measured: dict[str, float] = field(default_factory=dict)
 
     @functools.cached_property
     def model(self) -> Any:
         return random_model(self.settings, self.dtype, self.device)
+
+    @property
+    def skeleton(self) -> Any:
+        """The model without weights, which needs no GPU."""
+        return initial_model(self.settings, self.dtype, "meta")
 
     def load(self) -> LLM:
         return load(self.model, device=self.device, dtype=self.dtype)
@@ -115,32 +94,20 @@ class Bench:
         return llm
 
     @property
-    def has_targets(self) -> bool:
-        """Whether the targets were set for this model and dtype."""
-        return self.name in TARGETS and self.dtype == torch.bfloat16 and self.device.type == "cuda"
-
-    @property
-    def targets(self) -> Mapping[str, float]:
-        if not self.has_targets:
-            return {}
-        greedy = self.measured.get(GREEDY.label)
-        return {**TARGETS[self.name], **({SAMPLED.label: SAMPLED_SHARE * greedy} if greedy else {})}
-
-    @property
     def roofline(self) -> timing.Roofline:
         return timing.roofline(self.device, self.dtype)
 
-    def jobs(self, cases: Sequence[Case]) -> list[Job]:
+    def jobs(self, cases: Sequence[Case], part: str = "") -> list[Job]:
         return [
-            Job(f"decode {self.name} {case.label}", functools.partial(self.speed, case)) for case in cases
+            Job(f"decode {self.name} {c.label}", functools.partial(self.speed, c), part=part) for c in cases
         ]
 
     def speed(self, case: Case) -> Iterator[Result]:
-        rate = self.measured[case.label] = throughput(self.llm, case, self.device)
-        share, target = self.min_time(case) * rate or None, self.targets.get(case.label)
+        rate = throughput(self.llm, case, self.device)
+        share = self.min_time(case) * rate or None
         baselines = self._transformers(case) if self.baselines and case.baselines else {}
         note = "" if case.new == 1 else self.launches(case.rows)
-        yield Result(self.name, case.label, "tokens/s", rate, baselines, share, target, note)
+        yield Result(self.name, case.label, "tokens/s", rate, baselines, share, note)
 
     def _transformers(self, case: Case) -> dict[str, float]:
         ids = self._prompts(case)
@@ -173,22 +140,23 @@ class Bench:
         torch.cuda.reset_peak_memory_stats(self.device)
         llm.generate(prompt, max_new_tokens=LONG.new)
         weights, cache = self._weights() * self.dtype.itemsize, self._cache_bytes(LONG.prompt + LONG.new)
-        target = (weights + 2 * cache) / 2**20 + 1024
         peak = torch.cuda.max_memory_allocated(self.device) / 2**20
         note = f"weights {weights / 2**20:,.0f}, cache {cache / 2**20:,.0f}"
-        yield Result(self.name, "peak memory after 8,192", "MiB", peak, target=target, note=note)
+        yield Result(self.name, "peak memory after 8,192", "MiB", peak, note=note)
 
-    def startup(self) -> Iterator[Result]:
-        """In fresh processes: once with an empty kernel cache, and once with what that run left."""
-        _ = self.llm  # which is checked, so that a wrong generator is not timed
-        arguments = json.dumps([self.settings, str(self.dtype).removeprefix("torch."), str(self.device)])
+    def time_startup(self) -> dict[str, float]:
+        """From `load` to the first token, in fresh processes."""
+        arguments = self.settings, self.dtype, self.device
         with tempfile.TemporaryDirectory() as cache:
-            for state, target in STARTUP_SECONDS.items():
-                command = [sys.executable, "-m", __name__, arguments]
-                env = {**os.environ, "TRITON_CACHE_DIR": cache}
-                seconds = float(subprocess.run(command, env=env, check=True, stdout=subprocess.PIPE).stdout)
-                case = f"to first token, {state} kernel cache"
-                yield Result(self.name, case, "s", seconds, target=target if self.has_targets else None)
+            return {
+                state: processes.call(_first_token, *arguments, environment={"TRITON_CACHE_DIR": cache})
+                for state in KERNEL_CACHES
+            }
+
+    def startup(self, times: Mapping[str, float]) -> Iterator[Result]:
+        _ = self.llm  # which is checked, so that a wrong generator's time is not reported
+        for state, seconds in times.items():
+            yield Result(self.name, f"to first token, {state} kernel cache", "s", seconds)
 
     def _prompts(self, case: Case) -> torch.Tensor:
         return _prompts(case, self.settings["vocab_size"]).to(self.device)
@@ -262,13 +230,7 @@ def _rate(case: Case, device: torch.device, generate: Callable[[int], int], repe
     )
 
 
-def _first_token(settings: dict[str, Any], dtype: str, device: str) -> float:
-    model = random_model(settings, getattr(torch, dtype), device)
+def _first_token(settings: dict[str, Any], dtype: torch.dtype, device: torch.device) -> float:
+    model = random_model(settings, dtype, device)
     prompt = [token % settings["vocab_size"] for token in range(GREEDY.prompt)]
-    return timing.wall_time(
-        lambda: load(model, device=device).generate(prompt, max_new_tokens=1), model.device
-    )
-
-
-if __name__ == "__main__":
-    print(_first_token(*json.loads(sys.argv[1])))
+    return timing.wall_time(lambda: load(model, device=device).generate(prompt, max_new_tokens=1), device)

@@ -1,56 +1,40 @@
-"""Mixtures of experts: unquantised beside vLLM, and from GGUF files beside llama.cpp, on the same weights.
+"""Mixtures of experts: unquantised beside vLLM, and from GGUF files beside llama.cpp, on the same weights."""
 
-A rival runs first, and has left the GPU when we load.
-"""
-
-import gc
 import random
-import tempfile
 import warnings
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from fusewright.bench import experts_check, experts_loading, gguf_experts, llama_cpp_baseline, vllm_baseline
-from fusewright.bench.calls import Call, time_batches
-from fusewright.bench.decode import Case
+from fusewright.bench import (
+    experts_check,
+    experts_loading,
+    gguf_experts,
+    gguf_files,
+    llama_cpp_baseline,
+    vllm_baseline,
+)
+from fusewright.bench.calls import CALLS, NO_RIVAL, Call, Case, Rival, call_result, time_batches
 from fusewright.bench.models import FIRST_TOKEN, ONE
 from fusewright.bench.results import Job, Result
 from fusewright.bench.shapes import MOE_SHAPES, initial_model, shape, spreading_embedding_std
+from fusewright.bench.training import free_memory
 from fusewright.bench.vllm_worker import Recipe, draw_weights
 from fusewright.llm import LLM, load
 
 NAME, UNQUANTIZED = "experts", "unquantised"
 BATCH = Case("batch of 8", rows=8)
 CHECK = Case("check", prompt=32, new=192, rows=8)  # with one more row, it is replayed in a single prefill
-CALLS = 4  # the first is a warm-up
 
-
-@dataclass(frozen=True)
-class Target:
-    absolute: float | None = None
-    over_rival: float | None = None
-
-    def value(self, rivals: Mapping[str, float]) -> float | None:
-        """Both must be met."""
-        relative = [self.over_rival * rate for rate in rivals.values()] if self.over_rival else []
-        return max(filter(None, [self.absolute, *relative]), default=None)
-
-
-Plan = dict[tuple[str, str], list[tuple[Case, Target]]]  # by model and format
-PLAN: Plan = {
-    ("qwen3-30b-a3b", UNQUANTIZED): [
-        (ONE, Target(370)),
-        (BATCH, Target(None, 1.25)),
-        (FIRST_TOKEN, Target(49)),
-    ],
-    ("qwen3-30b-a3b", "Q4_K_M"): [(ONE, Target(520, 1.8))],
-    ("gpt-oss-20b", "MXFP4"): [(ONE, Target(500, 1.5))],
-    ("qwen3.6-35b-a3b", "Q4_K_M"): [(ONE, Target(520, 1.8))],
+PLAN = {  # by model and format
+    ("qwen3-30b-a3b", UNQUANTIZED): (ONE, BATCH, FIRST_TOKEN),
+    ("qwen3-30b-a3b", "Q4_K_M"): (ONE,),
+    ("gpt-oss-20b", "MXFP4"): (ONE,),
+    ("qwen3.6-35b-a3b", "Q4_K_M"): (ONE,),
 }
 
 # What a CPU runs in their place, on a 16th as many tokens. Q4_K needs widths that are multiples of 256.
@@ -74,13 +58,8 @@ CPU_DIVISOR = 16
 
 
 def jobs(dtype: torch.dtype, device: torch.device, baselines: bool) -> list[Job]:
-    def run(model: str, format: str) -> Iterator[Result]:
-        gc.collect()  # the weights of the job before
-        torch.cuda.empty_cache()
-        return MoEBench(model, format, dtype, device, baselines).run()
-
-    timed = [Job(f"{NAME} {model} {format}", partial(run, model, format)) for model, format in PLAN]
-    loading = Job(f"{NAME} loading", partial(experts_loading.run, NAME, device))
+    timed = [MoEBench(model, format, dtype, device, baselines).job() for model, format in PLAN]
+    loading = Job(f"{NAME} loading", partial(experts_loading.run, NAME, device), part="loading")
     return [loading, *timed] if device.type == "cuda" else timed
 
 
@@ -96,14 +75,6 @@ def recipe(model: Any) -> Recipe:
 
 
 @dataclass
-class Rival:
-    name: str = ""
-    note: str = ""
-    seconds: dict[str, float] = field(default_factory=dict)  # of a call, by case
-    answers: list[list[int]] | None = None  # to the call that is checked
-
-
-@dataclass
 class MoEBench:
     name: str
     format: str
@@ -115,56 +86,56 @@ class MoEBench:
         self.on_gpu = self.device.type == "cuda"
         self.label = f"{'' if self.on_gpu else 'a tiny '}{self.name}, {self.format}"
         self.settings = (MOE_SHAPES if self.on_gpu else TINY_SHAPES)[self.name]
-        self.cases = [(self._scaled(case), target) for case, target in PLAN[self.name, self.format]]
+        self.divisor = 1 if self.on_gpu else CPU_DIVISOR
+        self.cases = [case.scaled(self.divisor) for case in PLAN[self.name, self.format]]
 
-    def run(self) -> Iterator[Result]:
-        llm, rival = self._load_drawn() if self.format == UNQUANTIZED else self._load_gguf()
+    def job(self) -> Job:
+        if self.format == UNQUANTIZED:
+            part, rival, is_installed = self.name, self.time_vllm, vllm_baseline.is_installed
+        else:
+            part, rival = f"{self.name}-{self.format.lower()}", self.time_llama_cpp
+            is_installed = llama_cpp_baseline.is_installed
+        before = rival if self.baselines and is_installed(self.device) else None
+        return Job(f"{NAME} {self.name} {self.format}", self.run, before, part)
+
+    def time_vllm(self) -> Rival:
+        return vllm_baseline.time_cases(self.model, self.calls, recipe(self.model))
+
+    def time_llama_cpp(self) -> Rival:
+        return llama_cpp_baseline.time_cases(self._write_gguf, self.cases, self.device)
+
+    def run(self, rival: Rival = NO_RIVAL) -> Iterator[Result]:
+        free_memory()  # the weights of the job before
+        llm = self._load_drawn() if self.format == UNQUANTIZED else self._load_gguf()
         checked, config = self.calls[CHECK.label][-1], self.model.config
         ours = experts_check.check(self.label, llm, checked)
         uniform = experts_check.uniform_spread(config.num_experts, config.num_experts_per_tok, CHECK.rows)
         spread = f"of {config.num_experts} a layer; a uniform router gives {uniform:.1f}"
-        if rival.answers is not None:
-            theirs = experts_check.replay(llm, checked.prompts, rival.answers)
+        if CHECK.label in rival.answers:
+            theirs = experts_check.replay(llm, checked.prompts, rival.answers[CHECK.label])
             if experts_check.has_our_weights(theirs, ours):
                 spread += f", and {rival.name}'s tokens {theirs.spread:.1f}"
             else:
                 warnings.warn(f"{rival.name} is left out: its tokens are not this model's", stacklevel=1)
-                rival = Rival()
-        for case, target in self.cases:
-            yield self._time(llm, case, target, rival)
+                rival = NO_RIVAL
+        for case in self.cases:
+            calls = self.calls[case.label]
+            seconds = time_batches(llm, calls, self.device)
+            yield call_result(NAME, f"{self.label}, {case.label}", calls[0], seconds, rival, case.label)
         yield Result(NAME, f"{self.label}, spread of a {BATCH.label}", "experts", ours.spread, note=spread)
 
-    def _time(self, llm: LLM, case: Case, target: Target, rival: Rival) -> Result:
-        def value(seconds: float) -> float:
-            return 1e3 * seconds if case.new == 1 else case.rows * case.new / seconds
-
-        ours = value(time_batches(llm, self.calls[case.label], self.device))
-        rivals = {rival.name: value(rival.seconds[case.label])} if case.label in rival.seconds else {}
-        goal = target.value(rivals) if self.on_gpu and self.dtype == torch.bfloat16 else None
-        unit = "ms" if case.new == 1 else "tokens/s"
-        return Result(NAME, f"{self.label}, {case.label}", unit, ours, rivals, None, goal, rival.note)
-
-    def _load_drawn(self) -> tuple[LLM, Rival]:
+    def _load_drawn(self) -> LLM:
         """We share the model's weights, so they exist once."""
-        weights, rival = recipe(self.model), Rival()
-        if self.baselines and self.on_gpu:
-            rival = self._vllm(weights)
-        self.model.load_state_dict(dict(draw_weights(weights, self.dtype, self.device)), assign=True)
-        return load(self.model, device=self.device, dtype=self.dtype), rival
+        weights = draw_weights(recipe(self.model), self.dtype, self.device)
+        self.model.load_state_dict(dict(weights), assign=True)
+        return load(self.model, device=self.device, dtype=self.dtype)
 
-    def _vllm(self, weights: Recipe) -> Rival:
-        timings = vllm_baseline.measure_drawn(self.name, self.model, self.calls, weights)
-        return Rival("vLLM", timings.note, timings.seconds, timings.answers.get(CHECK.label))
+    def _load_gguf(self) -> LLM:
+        with gguf_files.temporary(self._write_gguf) as file:
+            return load(file, device=self.device, dtype=self.dtype)
 
-    def _load_gguf(self) -> tuple[LLM, Rival]:
-        rival = Rival("llama.cpp")
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            gguf_experts.write_random(file := Path(folder) / "model.gguf", self.model.config, self.format)
-            for case, _ in self.cases:
-                if self.baselines and (theirs := llama_cpp_baseline.measure(file, case, self.device)):
-                    rival.seconds[case.label] = case.rows * case.new / theirs.rate
-                    rival.note = f"llama.cpp {theirs.version}"
-            return load(file, device=self.device, dtype=self.dtype), rival
+    def _write_gguf(self, file: Path) -> None:
+        gguf_experts.write_random(file, self.model.config, self.format)
 
     @cached_property
     def model(self) -> Any:
@@ -173,16 +144,6 @@ class MoEBench:
 
     @cached_property
     def calls(self) -> dict[str, list[Call]]:
-        """By case. No prompt comes twice, so none is found in a prefix cache."""
-        generator, vocabulary = random.Random(0), range(self.settings["vocab_size"])
-
-        def call(case: Case) -> Call:
-            prompts = [generator.choices(vocabulary, k=case.prompt) for _ in range(case.rows)]
-            return Call(prompts, [case.new] * case.rows)
-
-        timed = {case.label: [call(case) for _ in range(CALLS)] for case, _ in self.cases}
-        return timed | {CHECK.label: [call(self._scaled(CHECK)) for _ in range(2)]}
-
-    def _scaled(self, case: Case) -> Case:
-        divisor = 1 if self.on_gpu else CPU_DIVISOR
-        return replace(case, prompt=case.prompt // divisor, new=max(case.new // divisor, 1))
+        generator, vocab_size = random.Random(0), self.settings["vocab_size"]
+        counts = [*((case, CALLS) for case in self.cases), (CHECK.scaled(self.divisor), 2)]
+        return {case.label: [case.draw(generator, vocab_size) for _ in range(n)] for case, n in counts}

@@ -17,7 +17,7 @@ from fusewright.bench.results import Result
 from fusewright.bench.shapes import MOE_SHAPES, initial_model
 from fusewright.llm import load
 
-MODEL, GPU_GIB, HOST_GIB = "qwen3.6-35b-a3b", 24, 16
+MODEL = "qwen3.6-35b-a3b"
 
 
 def run(name: str, device: torch.device) -> Iterator[Result]:
@@ -27,12 +27,12 @@ def run(name: str, device: torch.device) -> Iterator[Result]:
         _reset_peaks(device)
         loaded = load(folder, device=device, quantize="int4").weight_bytes
     peaks = {
-        "GPU": (torch.cuda.max_memory_reserved(device), GPU_GIB, f"the weights take {loaded / 2**30:.1f}"),
-        "host": (_peak_resident_bytes(), HOST_GIB, f"the checkpoint has {size / 2**30:.1f}"),
+        "GPU": (torch.cuda.max_memory_reserved(device), f"the weights take {loaded / 2**30:.1f}"),
+        "host": (_peak_resident_bytes(), f"the checkpoint has {size / 2**30:.1f}"),
     }
-    for where, (peak, target, note) in peaks.items():
+    for where, (peak, note) in peaks.items():
         case = f"{MODEL}, loading as int4, {where} memory"
-        yield Result(name, case, "GiB", peak / 2**30, target=target, note=note)
+        yield Result(name, case, "GiB", peak / 2**30, note=note)
 
 
 def write_zeros(folder: Path, settings: dict[str, Any]) -> int:

@@ -1,6 +1,8 @@
 """Writing a transformers model as a GGUF file, with its own weights or with random quantised blocks."""
 
+import contextlib
 import re
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -54,6 +56,13 @@ def q4_k_m(name: str, config: Any, width: int | None = None) -> str:
     if (width or (config.intermediate_size if "ffn_down" in name else config.hidden_size)) % 256:
         return "Q8_0" if is_wide else "Q5_0"
     return "Q6_K" if is_wide else "Q4_K"
+
+
+@contextlib.contextmanager
+def temporary(write: Callable[[Path], None]) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        write(file := Path(folder) / "model.gguf")
+        yield file
 
 
 def write_random(path: Path, settings: dict[str, Any], mixture: str) -> None:

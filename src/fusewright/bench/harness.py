@@ -1,7 +1,7 @@
 """Measures one benchmark case for our implementation and for each baseline."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,7 +20,6 @@ class Benchmark:
     device: torch.device
     backward: bool = False
     roofline_time: float | None = None  # seconds
-    targets: Mapping[str, float] = field(default_factory=dict)  # as in a `Workload`
     note: str = ""
     not_capturable: tuple[str, ...] = ()  # baselines that cannot run in a CUDA graph, so have no device time
 
@@ -41,23 +40,11 @@ class Benchmark:
             baselines = dict(zip(names[1:], others, strict=True))
             unit, scale = ("MiB", 2**-20) if kind == "memory" else ("µs", 1e6)
             share = None if kind == "memory" or self.roofline_time is None else self.roofline_time / ours
-            target = self._target(kind, baselines)
             scaled = {name: value * scale for name, value in baselines.items()}
-            case = f"{self.case}, {kind}"
             results.append(
-                Result(
-                    self.name, case, unit, ours * scale, scaled, share, target and target * scale, self.note
-                )
+                Result(self.name, f"{self.case}, {kind}", unit, ours * scale, scaled, share, self.note)
             )
         return results
-
-    def _target(self, kind: str, baselines: dict[str, float]) -> float | None:
-        """The strictest of the targets whose baseline this run measured."""
-        known = {f"{kind}, {name}": value for name, value in baselines.items()}
-        known |= {kind: min(baselines.values())} if baselines else {}
-        known |= {f"{kind}, ceiling": self.roofline_time} if self.roofline_time else {}
-        limits = [known[key] / factor for key, factor in self.targets.items() if key in known]
-        return min(limits, default=None)
 
 
 def verify(label: str, op: Callable[..., Any], *args: Any, **options: Any) -> None:

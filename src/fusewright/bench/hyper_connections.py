@@ -22,12 +22,6 @@ from fusewright.runtime.spec import Random
 
 NAME, NUM_MODULES, SHAPE = "hyper_connections", 96, (8192, 4, 4096)
 
-_STACK_TARGETS = {"loop, eager": 8.0, "device, eager": 8.0}
-_PRE_POST_TARGETS = {
-    False: {"device, compiled": 1.7, "device, liger": 2.5},
-    True: {"device, compiled": 1.9, "device, liger": 6.0, "memory": 1.0},
-}
-
 
 def jobs(dtype: torch.dtype, device: torch.device, baselines: bool) -> list[Job]:
     all_jobs = [
@@ -86,10 +80,8 @@ def _time_stack(backward: bool, device: torch.device, baselines: bool) -> list[R
         grad_outputs = random_grad_outputs(x)
         calls = {name: partial(with_backward, call, leaves, grad_outputs) for name, call in calls.items()}
     case = f"{NUM_MODULES} StreamMix, {'×'.join(map(str, shape))}, float32{', with backward' * backward}"
-    targets, note = _STACK_TARGETS if on_gpu and fused else {}, "" if fused else "reference path"
-    return Benchmark(NAME, case, device, backward, None, targets, note).run(
-        {n: [call] for n, call in calls.items()}
-    )
+    benchmark = Benchmark(NAME, case, device, backward, note="" if fused else "reference path")
+    return benchmark.run({name: [call] for name, call in calls.items()})
 
 
 def _ours(x: Tensor, *parameters: Tensor) -> Tensor:
@@ -135,8 +127,7 @@ def _time_pre_post(
     nbytes = rows_moved * tokens * hidden_size * dtype.itemsize
     roofline_time = timing.roofline(device, dtype).min_time(nbytes, 0)
     fused = uses_kernels(NAME, device, dtype)
-    targets = _PRE_POST_TARGETS[backward] if fused and fn_dtype == torch.bfloat16 else {}
     case = f"pre and post, {'×'.join(map(str, SHAPE))}"
     case += ", float32 fn" * (fn_dtype != dtype) + ", with backward" * backward
     note = "" if fused else "reference path"
-    return Benchmark(NAME, case, device, backward, roofline_time, targets, note).run(passes)
+    return Benchmark(NAME, case, device, backward, roofline_time, note).run(passes)

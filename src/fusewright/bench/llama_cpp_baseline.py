@@ -4,41 +4,42 @@ import json
 import os
 import re
 import shutil
-import subprocess
 import warnings
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
-from fusewright.bench.calls import median
-from fusewright.bench.decode import Case
+from fusewright.bench import gguf_files, processes
+from fusewright.bench.calls import CALLS, NO_RIVAL, Case, Rival, median
 
-VARIABLE, PROGRAM = "FUSEWRIGHT_LLAMA_BATCHED_BENCH", "llama-batched-bench"
-CALLS = 4  # the first is a warm-up
-
-
-class Timing(NamedTuple):
-    version: str
-    rate: float  # tokens per second
+NAME, VARIABLE, PROGRAM = "llama.cpp", "FUSEWRIGHT_LLAMA_BATCHED_BENCH", "llama-batched-bench"
 
 
-def measure(file: Path, case: Case, device: torch.device) -> Timing | None:
-    """With the program that the variable names, or else the one on the PATH."""
-    program = os.environ.get(VARIABLE) or shutil.which(PROGRAM)
-    if program is None or device.type != "cuda":
-        return None
-    timings = []
-    try:
-        for streams in (False, True) if case.rows == 1 else (False,):
-            timings.append(time_case(program, file, case, f"CUDA{device.index}", streams))
-    except (OSError, ValueError) as error:
-        warnings.warn(f"a run of llama.cpp is left out: {error}", stacklevel=1)
-    return max(timings, key=lambda timing: timing.rate, default=None)
+def is_installed(device: torch.device) -> bool:
+    return device.type == "cuda" and bool(_program())
 
 
-def time_case(program: str, file: Path, case: Case, device: str, streams: bool = False) -> Timing:
-    """A whole call. `device` is llama.cpp's name for it, so a build that lacks it fails and is not timed.
+def _program() -> str:
+    return os.environ.get(VARIABLE) or shutil.which(PROGRAM) or ""
+
+
+def time_cases(write: Callable[[Path], None], cases: Sequence[Case], device: torch.device) -> Rival:
+    """On the GGUF file that `write` makes."""
+    seconds: dict[str, float] = {}
+    with gguf_files.temporary(write) as file:
+        for case in cases:
+            for streams in (False, True) if case.rows == 1 else (False,):
+                try:
+                    elapsed = time_case(_program(), file, case, f"CUDA{device.index}", streams)
+                    seconds[case.label] = min(elapsed, seconds.get(case.label, elapsed))
+                except OSError as error:
+                    warnings.warn(f"a run of {NAME} is left out: {error}", stacklevel=1)
+    return Rival(NAME, version(_program()), seconds) if seconds else NO_RIVAL
+
+
+def time_case(program: str, file: Path, case: Case, device: str, streams: bool = False) -> float:
+    """The seconds of a whole call. `device` is llama.cpp's name for it, so a build that lacks it fails.
 
     `streams` lets it overlap the projections of a single row, which it does not by default.
     """
@@ -53,26 +54,14 @@ def time_case(program: str, file: Path, case: Case, device: str, streams: bool =
         "-npl": ",".join([str(case.rows)] * (CALLS + 1)),  # it may exit before its logger prints the last
         "--output-format": "jsonl",
     }
-    output = _run(
-        program,
-        *[str(word) for option in options.items() for word in option],
-        GGML_CUDA_GRAPH_OPT=str(int(streams)),
-    )
+    words = [str(word) for option in options.items() for word in option]
+    output = processes.run(PROGRAM, [program, *words], {"GGML_CUDA_GRAPH_OPT": str(int(streams))})
     seconds = [json.loads(line)["t"] for line in re.findall(r'\{"n_kv_max".*\}', output)[:CALLS]]
     if len(seconds) != CALLS:
-        raise ValueError(f"{program} timed {len(seconds)} calls of {CALLS}:\n{output[-2000:]}")
-    version = re.search("version: (.*)", _run(program, "--version"))
-    return Timing(version[1] if version else "", case.rows * case.new / median(seconds))
+        raise ChildProcessError(f"{program} timed {len(seconds)} calls of {CALLS}:\n{output[-2000:]}")
+    return median(seconds)
 
 
-def _run(*command: str, **variables: str) -> str:
-    done = subprocess.run(
-        command,
-        env=os.environ | variables,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        errors="replace",
-    )
-    if done.returncode:
-        raise ValueError(f"{command[0]} failed:\n{done.stdout[-2000:]}")
-    return done.stdout
+def version(program: str) -> str:
+    found = re.search("version: (.*)", processes.run(PROGRAM, [program, "--version"]))
+    return found[1] if found else "unknown"

@@ -1,6 +1,6 @@
 """A LoRA step as PEFT sets it up: rank 16 on every projection, float32 adapters, autocast and fused AdamW."""
 
-import importlib.util
+import importlib
 import math
 import tempfile
 import warnings
@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusewright.bench import liger, timing, unsloth_baseline
+from fusewright.bench import liger, processes, timing, unsloth_baseline
 from fusewright.bench.lora_step import ALPHA, RANK, LoraStep, Measurement, adapters
 from fusewright.bench.results import Job, Mismatch, Result
 from fusewright.bench.shapes import SHAPES, TINY, random_model
-from fusewright.bench.training import compile_layers, free_memory, measure_step
+from fusewright.bench.training import compile_layers, free_memory, measure_step, step_results
 from fusewright.hf import patch
 from fusewright.ops import linear_cross_entropy
 from fusewright.runtime.backend import uses_kernels
@@ -28,7 +28,6 @@ class Case(NamedTuple):
     model: str
     batch: tuple[int, int]
     checkpointing: bool
-    targets: dict[str, float]  # by unit; "speed-up" is over the fastest baseline
 
     @property
     def label(self) -> str:
@@ -36,27 +35,35 @@ class Case(NamedTuple):
         return f"step, {self.model}, {'×'.join(map(str, self.batch))} tokens{suffix}"
 
     @property
+    def part(self) -> str:
+        return f"{self.model}-{'x'.join(map(str, self.batch))}{'-checkpointing' * self.checkpointing}"
+
+    @property
     def settings(self) -> dict[str, Any]:
         return (SHAPES | TINY)[self.model]
 
 
 CASES = (
-    Case("qwen2.5-1.5b", (4, 2048), False, {"ms": 135.0, "MiB": 16.0 * 1024}),
-    Case("qwen2.5-1.5b", (4, 2048), True, {"ms": 190.0, "MiB": 4.9 * 1024}),
-    Case("qwen2.5-1.5b", (2, 512), False, {"ms": 60.0}),
-    Case("gemma-4-e2b", (4, 2048), False, {"speed-up": 1.3}),
+    Case("qwen2.5-1.5b", (4, 2048), False),
+    Case("qwen2.5-1.5b", (4, 2048), True),
+    Case("qwen2.5-1.5b", (2, 512), False),
+    Case("gemma-4-e2b", (4, 2048), False),
 )
 _STAND_INS = {"qwen2.5-1.5b": "tiny-llama", "gemma-4-e2b": "tiny-gemma4"}  # without a GPU
 
 
 def jobs(dtype: torch.dtype, device: torch.device, baselines: bool) -> list[Job]:
-    if importlib.util.find_spec("peft") is None:
-        raise ValueError("`bench lora` needs PEFT: pip install peft")
     cases = list(CASES)
     if device.type != "cuda":
-        cases = [Case(_STAND_INS[c.model], (c.batch[0], 16), c.checkpointing, {}) for c in cases]
-    steps = [Job(f"LoRA {case.label}", partial(_time, case, dtype, device, baselines)) for case in cases]
-    return [*steps, Job("skip_ignored", partial(_time_skip_ignored, cases[0], dtype, device))]
+        cases = [Case(_STAND_INS[c.model], (c.batch[0], 16), c.checkpointing) for c in cases]
+    planned, with_unsloth = [], baselines and unsloth_baseline.is_installed(device)
+    for case in cases:
+        unsloth = partial(_measure_unsloth, case, dtype, device) if with_unsloth else None
+        planned.append(
+            Job(f"LoRA {case.label}", partial(_time, case, dtype, device, baselines), unsloth, case.part)
+        )
+    head = Job("skip_ignored", partial(_time_skip_ignored, cases[0], dtype, device), part=cases[0].part)
+    return [*planned, head]
 
 
 def model_and_batch(case: Case, dtype: torch.dtype, device: torch.device) -> tuple[Any, Tensor]:
@@ -73,8 +80,6 @@ def model_and_batch(case: Case, dtype: torch.dtype, device: torch.device) -> tup
 
 def _measure(name: str, case: Case, dtype: torch.dtype, device: torch.device) -> dict[str, Measurement]:
     """A rival's defaults go by its name, and its best other setting by "NAME tuned"."""
-    if name == "unsloth":
-        return _measure_unsloth(case, dtype, device)
     model, ids = model_and_batch(case, dtype, device)
     if case.checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -94,19 +99,33 @@ def _measure(name: str, case: Case, dtype: torch.dtype, device: torch.device) ->
 
 
 def _measure_unsloth(case: Case, dtype: torch.dtype, device: torch.device) -> dict[str, Measurement]:
-    settings = unsloth_baseline.settings(case.checkpointing)
+    """The weights are drawn on the GPU, so that too takes a process. It stops at the first that fails."""
+    measurements = {}
     with tempfile.TemporaryDirectory() as folder:
-        unsloth_baseline.save(Path(folder), *model_and_batch(case, dtype, device))
-        free_memory()
-        return {name: unsloth_baseline.measure(Path(folder), each) for name, each in settings.items()}
+        try:
+            processes.call(_save_for_unsloth, Path(folder), case, dtype, device)
+            for name, setting in unsloth_baseline.settings(case.checkpointing).items():
+                measurements[name] = unsloth_baseline.measure(Path(folder), setting)
+        except ChildProcessError as error:
+            warnings.warn(str(error), stacklevel=1)
+    return measurements
 
 
-def _time(case: Case, dtype: torch.dtype, device: torch.device, baselines: bool) -> list[Result]:
+def _save_for_unsloth(folder: Path, case: Case, dtype: torch.dtype, device: torch.device) -> None:
+    unsloth_baseline.save(folder, *model_and_batch(case, dtype, device))
+
+
+def _time(
+    case: Case,
+    dtype: torch.dtype,
+    device: torch.device,
+    baselines: bool,
+    unsloth: dict[str, Measurement] | None = None,
+) -> list[Result]:
     names = ["ours", *["eager", "compiled"] * baselines]
     names += ["liger"] * (baselines and liger.can_patch(case.settings["model_type"], device))
-    names += ["unsloth"] * (baselines and unsloth_baseline.is_installed(device))
     measurements: dict[str, Measurement] = {}
-    notes = []
+    notes = ["reference path"] * (not uses_kernels(NAME, device, dtype))
     for name in names:
         free_memory()
         try:
@@ -115,28 +134,17 @@ def _time(case: Case, dtype: torch.dtype, device: torch.device, baselines: bool)
             if name == "ours":
                 raise
             notes.append(f"{name} ran out of memory")
-        except ChildProcessError as error:
-            warnings.warn(str(error), stacklevel=1)
-            notes.append(f"{name} failed")
-    return _results(case, measurements, notes, uses_kernels(NAME, device, dtype), dtype)
-
-
-def _results(
-    case: Case, measurements: dict[str, Measurement], notes: list[str], fused: bool, dtype: torch.dtype
-) -> list[Result]:
-    ours, rivals = measurements["ours"], {name: m for name, m in measurements.items() if name != "ours"}
-    for name, rival in rivals.items():
+    if unsloth is not None:
+        measurements |= unsloth
+        notes += [
+            f"{name} failed" for name in unsloth_baseline.settings(case.checkpointing) if name not in unsloth
+        ]
+    ours = measurements.pop("ours")
+    for name, rival in measurements.items():
         ours.check(name, rival)
-    settings = [f"{name}: {rival.setting}" for name, rival in rivals.items() if rival.setting]
-    note = "; ".join([*["reference path"] * (not fused), *notes, *settings])
-    targets = dict(case.targets) if fused and dtype == torch.bfloat16 else {}
-    if "speed-up" in targets and rivals:
-        targets["ms"] = min(rival.values["ms"] for rival in rivals.values()) / targets["speed-up"]
-    results = []
-    for unit, value in ours.values.items():
-        others = {name: rival.values[unit] for name, rival in rivals.items() if unit in rival.values}
-        results.append(Result(NAME, case.label, unit, value, others, None, targets.get(unit), note))
-    return results
+    notes += [f"{name}: {rival.setting}" for name, rival in measurements.items() if rival.setting]
+    rivals = {name: rival.values for name, rival in measurements.items()}
+    return step_results(NAME, case.label, ours.values, rivals, "; ".join(notes))
 
 
 def _time_skip_ignored(case: Case, dtype: torch.dtype, device: torch.device) -> list[Result]:

@@ -46,11 +46,18 @@ def commit() -> str | None:
     root = Path(fusewright.__file__).parents[2]
     with contextlib.suppress(OSError, KeyError, subprocess.CalledProcessError, metadata.PackageNotFoundError):
         if (root / ".git").exists() and (root / "src" / "fusewright").is_dir():
-            command = ["git", "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
-            return subprocess.check_output(command, cwd=root, stderr=subprocess.DEVNULL, text=True).strip()
+            # Only the source can make it dirty, or storing one part's results would rename the next's commit.
+            changes = _git(root, "status", "--porcelain", "src")
+            return _git(root, "rev-parse", "--short=12", "HEAD") + "-dirty" * bool(changes)
         origin = json.loads(metadata.distribution("fusewright").read_text("direct_url.json") or "{}")
         return origin["vcs_info"]["commit_id"][:12]
     return None
+
+
+def _git(root: Path, *arguments: str) -> str:
+    return subprocess.check_output(
+        ["git", *arguments], cwd=root, stderr=subprocess.DEVNULL, text=True
+    ).strip()
 
 
 def _path_and_reason(device: torch.device) -> tuple[str, str]:

@@ -8,12 +8,40 @@ from torch import Tensor, nn
 
 from fusewright.bench import liger, timing
 from fusewright.bench.harness import Benchmark, fresh_compiler, random_grad_outputs, verify, with_backward
-from fusewright.bench.results import Result
+from fusewright.bench.results import Job, Result
 from fusewright.bench.timing import Call
 from fusewright.nn import FusedFFN
 from fusewright.runtime.backend import backend, requested_backend, uses_kernels
 from fusewright.runtime.layout import cdiv, clamp
-from fusewright.runtime.spec import Random, Spec, Workload
+from fusewright.runtime.spec import Random, Shape, Spec, Workload
+
+# The ops are timed, and swept, in parts of a few minutes. An op that is not listed is in "other".
+PARTS = {
+    "norms": ("add_rms_norm", "dropout_add", "qk_norm_rope", "rms_norm", "rope", "swiglu"),
+    "projections": ("gate_up_swiglu", "linear_gelu", "qkv_projection", "quantized_linear", "swiglu_mlp"),
+    "logits": ("cross_entropy", "linear_cross_entropy", "sample", "top_k"),
+    "ffn": ("ffn",),
+    "streams": ("mhc_post", "mhc_pre", "sinkhorn", "stream_mix"),
+    "fourier": ("fourier_derivatives", "fourier_features"),
+}
+
+
+def part_of(op: str) -> str:
+    return next((part for part, names in PARTS.items() if op in names), "other")
+
+
+def jobs(
+    spec: Spec, shape: Shape | None, dtype: torch.dtype, device: torch.device, baselines: bool
+) -> list[Job]:
+    """The spec's own workloads, or else `shape`."""
+    return [
+        Job(
+            spec.label(work.shape),
+            partial(time_op, spec, work, dtype, device, baselines),
+            part=part_of(spec.name),
+        )
+        for work in (spec.workloads if shape is None else [Workload(shape)])
+    ]
 
 
 class PlainFFN(nn.Module):
@@ -44,7 +72,6 @@ def time_op(
     eager_only: bool = False,
 ) -> list[Result]:
     on_gpu = device.type == "cuda"
-    has_targets = on_gpu and baselines and dtype == torch.bfloat16
     case = _describe(workload)
     dtype, options = workload.dtype or dtype, {**spec.options, **workload.options}
     fused = uses_kernels(spec.name, device, dtype)
@@ -74,11 +101,9 @@ def time_op(
         passes = {
             name: [calls[i % num_inputs] for i in range(num_calls)] for name, calls in implementations.items()
         }
-        targets = workload.targets if has_targets and fused else {}
         not_capturable = ("liger", "liger tuned") if spec.name in liger.NOT_CAPTURABLE else ()
-        return Benchmark(
-            spec.name, case, device, workload.backward, roofline_time, targets, note, not_capturable
-        ).run(passes)
+        benchmark = Benchmark(spec.name, case, device, workload.backward, roofline_time, note, not_capturable)
+        return benchmark.run(passes)
 
 
 def _implementations(

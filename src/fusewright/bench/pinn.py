@@ -19,9 +19,6 @@ from fusewright.runtime.backend import uses_kernels
 
 NAME = "pinn"
 
-_STEP_TARGETS = {"loop, eager": 25.0, "device, eager": 10.0}
-_GRADIENT_TARGETS = {"device, compiled": 2.5, "memory, compiled": 4.0}
-
 
 class Loss(NamedTuple):
     compute: Callable[[Tensor], Tensor]  # from the inputs
@@ -101,5 +98,4 @@ def _time(points: int, whole_step: bool, device: torch.device, baselines: bool) 
         else:
             passes[name] = [partial(with_backward, partial(loss, x), parameters, None)] * 4
     case = f"{points} points, {'training step' if whole_step else 'loss and gradients'}"
-    targets = (_STEP_TARGETS if whole_step else _GRADIENT_TARGETS) if on_gpu and fused else {}
-    return Benchmark(NAME, case, device, True, None, targets, "" if fused else "reference path").run(passes)
+    return Benchmark(NAME, case, device, True, note="" if fused else "reference path").run(passes)

@@ -1,7 +1,6 @@
 """The Laplacian and the Hessian of `FourierMLP(3, 3)` in float32, with the gradients of its weights."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -18,8 +17,6 @@ from fusewright.ops.fourier_features.spec import eager as plain_features
 from fusewright.runtime.backend import uses_kernels
 
 NAME = "pinn"
-
-_HESSIAN_TARGET = 4000.0  # µs on the device
 
 
 def jobs(device: torch.device, baselines: bool) -> list[Job]:
@@ -72,10 +69,4 @@ def _time(kind: str, points: int, device: torch.device, baselines: bool) -> list
         for name, loss in losses.items()
     }
     case = f"{points} points in 3-D, {kind} and gradients"
-    results = Benchmark(NAME, case, device, True, note="" if fused else "reference path").run(passes)
-    return [
-        replace(result, target=_HESSIAN_TARGET)
-        if hessian and fused and result.case.endswith("device")
-        else result
-        for result in results
-    ]
+    return Benchmark(NAME, case, device, True, note="" if fused else "reference path").run(passes)

@@ -1,7 +1,7 @@
 """Timing the generator on quantised weights, beside llama.cpp. The GGUF files hold random blocks."""
 
-import tempfile
-from collections.abc import Iterator, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from fusewright.bench import gguf_files, llama_cpp_baseline
-from fusewright.bench.decode import BATCH, BRIEF, GREEDY, PROMPT, SHORT, Case, throughput
+from fusewright.bench.calls import NO_RIVAL, Case, Rival
+from fusewright.bench.decode import BATCH, GREEDY, PROMPT, SHORT, throughput
 from fusewright.bench.results import Job, Mismatch, Result
 from fusewright.bench.shapes import SHAPES, random_model, shape
 from fusewright.llm import LLM, load
@@ -30,18 +31,11 @@ Plan = dict[str, tuple[Sequence[str], Sequence[Case]]]
 CUDA_PLAN: Plan = {
     MODEL: (FORMATS, [GREEDY, SHORT, BATCH, PROMPT]),
     "llama-3.1-8b": (["Q4_K_M", "int4"], [GREEDY, BATCH]),
-    # Like a quantised model, a small one is bound more by its launches than by its bytes.
-    "qwen3-0.6b": ([UNQUANTIZED], BRIEF[:1]),
-    "smollm2-135m": ([UNQUANTIZED], BRIEF[:1]),
 }
 WEBGPU_PLAN: Plan = {MODEL: (GGUF_FORMATS, [SHORT]), "llama-3.1-8b": ([UNQUANTIZED, "Q4_K_M"], [GREEDY])}
 CPU_PLAN: Plan = {"smollm2-135m": ([UNQUANTIZED, *FORMATS], [Case("16 + 16 tokens", 16, 16)])}
 SOFTWARE_ADAPTER_PLAN: Plan = {TINY_MODEL: (GGUF_FORMATS, [replace(SHORT, prompt=8, new=8)])}
 IN_LLAMA_CPP = (GREEDY, BATCH)
-
-TARGETS = {"Q8_0": 950, "int8": 950, "Q4_K_M": 1120, "int4": 1120}  # of MODEL, decode only
-WEBGPU_TARGETS = {"Q4_K_M": 500}
-MEMORY_OVER_FILE = 1.15
 
 
 def jobs(dtype: torch.dtype, device: Any, baselines: bool) -> list[Job]:
@@ -52,13 +46,9 @@ def jobs(dtype: torch.dtype, device: Any, baselines: bool) -> list[Job]:
             CUDA_PLAN if device.type == "cuda" else CPU_PLAN,
         )
     else:
-        bench = QuantizedBench(dtype, find_device(Checks("bench")), baselines, on_webgpu=True)
+        bench = QuantizedBench(dtype, find_device(Checks("bench")), baselines=False, on_webgpu=True)
         plan = SOFTWARE_ADAPTER_PLAN if device.adapter.is_software else WEBGPU_PLAN
-    return [
-        Job(f"{model} {format}", partial(bench.run, model, format, cases))
-        for model, (formats, cases) in plan.items()
-        for format in formats
-    ]
+    return [bench.job(model, format, cases) for model, (formats, cases) in plan.items() for format in formats]
 
 
 @dataclass
@@ -69,41 +59,52 @@ class QuantizedBench:
     on_webgpu: bool = False
     unquantized_rates: dict[tuple[str, str], float] = field(default_factory=dict)  # by model and case
 
-    def run(self, model: str, format: str, cases: Sequence[Case]) -> Iterator[Result]:
-        label = f"{model}, {format}"
-        targets = {} if model != MODEL else WEBGPU_TARGETS if self.on_webgpu else TARGETS
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            file = Path(folder) / "model.gguf" if format in GGUF_FORMATS else None
+    def job(self, model: str, format: str, cases: Sequence[Case]) -> Job:
+        llama_cpp = None
+        if self.baselines and format in GGUF_FORMATS and llama_cpp_baseline.is_installed(self.device):
+            shared = [case for case in cases if case in IN_LLAMA_CPP]
+            llama_cpp = partial(llama_cpp_baseline.time_cases, _writer(model, format), shared, self.device)
+        return Job(f"{model} {format}", partial(self.run, model, format, cases), llama_cpp, model)
+
+    def run(
+        self, model: str, format: str, cases: Sequence[Case], rival: Rival = NO_RIVAL
+    ) -> Iterator[Result]:
+        label, is_gguf = f"{model}, {format}", format in GGUF_FORMATS
+        with gguf_files.temporary(_writer(model, format)) if is_gguf else contextlib.nullcontext() as file:
             llm = self._load(model, format, file)
             for case in cases:
-                rate, rivals, note = throughput(llm, case, self.device), {}, ""
+                rate, rivals = throughput(llm, case, self.device), {}
                 if format == UNQUANTIZED:
                     self.unquantized_rates[model, case.label] = rate
                 elif unquantized := self.unquantized_rates.get((model, case.label)):
                     rivals[UNQUANTIZED] = unquantized
-                is_comparable = self.baselines and case in IN_LLAMA_CPP and not self.on_webgpu
-                if file and is_comparable and (theirs := llama_cpp_baseline.measure(file, case, self.device)):
-                    rivals["llama.cpp"], note = theirs.rate, f"llama.cpp {theirs.version}"
-                target = targets.get(format) if case == SHORT else None
-                yield Result(NAME, f"{label}, {case.label}", "tokens/s", rate, rivals, None, target, note)
-            file_mib = file.stat().st_size / 2**20 if file else 0
-        limit = MEMORY_OVER_FILE * file_mib if file and targets else None
-        note = f"the file has {file_mib:,.0f}" if file else ""
-        yield Result(NAME, f"{label}, weights", "MiB", llm.weight_bytes / 2**20, target=limit, note=note)
+                if case.label in rival.seconds:
+                    rivals[rival.name] = case.rows * case.new / rival.seconds[case.label]
+                yield Result(
+                    NAME, f"{label}, {case.label}", "tokens/s", rate, rivals, versions=rival.versions
+                )
+            note = f"the file has {file.stat().st_size / 2**20:,.0f}" if file else ""
+        yield Result(NAME, f"{label}, weights", "MiB", llm.weight_bytes / 2**20, note=note)
 
     def _load(self, model: str, format: str, file: Path | None) -> LLM:
         """On a CPU, float32 stands for the default: a 16-bit checkpoint, loaded with no `dtype`."""
         is_default = self.device.type == "cpu" and self.dtype == torch.float32
         stored, dtype = (torch.bfloat16, "auto") if is_default else (self.dtype, self.dtype)
-        settings = SMALL if model == TINY_MODEL else SHAPES[model]
-        if file is not None:
-            gguf_files.write_random(file, settings, format)
-        source = file or random_model(settings, stored, self.device)
+        source = file or random_model(_settings(model), stored, self.device)
         load_source = partial(load, source, quantize=None if file or format == UNQUANTIZED else format)
         llm = load_source(device=WEBGPU if self.on_webgpu else self.device, dtype=dtype)
         wide = self.dtype if format == UNQUANTIZED else torch.float32  # which costs packed weights no memory
         verify(f"{model}, {format}", llm, load_source(device=self.device, dtype=wide))
         return llm
+
+
+def _settings(model: str) -> dict[str, Any]:
+    return SMALL if model == TINY_MODEL else SHAPES[model]
+
+
+def _writer(model: str, format: str) -> Callable[[Path], None]:
+    """It is seeded, so llama.cpp and we get the same file."""
+    return partial(gguf_files.write_random, settings=_settings(model), mixture=format)
 
 
 def verify(label: str, llm: LLM, reference: LLM) -> None:

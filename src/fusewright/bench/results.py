@@ -1,13 +1,8 @@
-"""Benchmark results, and their JSON and table forms."""
+"""A benchmark's jobs, and the results that they give."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
-
-from rich import box
-from rich.table import Table
-
-FORMAT = 1  # of the JSON document
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
 
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\t\n"}
 
@@ -23,83 +18,45 @@ class Mismatch(Exception):
 
 @dataclass(frozen=True)
 class Result:
-    """One measurement. The field names are keys of the JSON format."""
+    """One measurement. The field names are keys of the stored formats."""
 
     name: str
     case: str
     unit: str
     ours: float
-    rivals: dict[str, float] = field(default_factory=dict)  # each baseline's value, by name
+    rivals: dict[str, float] = field(default_factory=dict)  # each rival's value, by name
     share: float | None = None  # the fraction of the measured roofline
-    target: float | None = None  # in the same unit; targets are set for an H100 in bfloat16
     note: str = ""
+    counts: dict[str, int] = field(default_factory=dict)  # of the sweep's timings, if this is their worst
+    versions: dict[str, str] = field(default_factory=dict)  # of rivals in other processes; the run keeps them
 
     @property
     def is_rate(self) -> bool:
         return self.unit.endswith("/s")
 
-    def _ratio(self, other: float) -> float:
-        """How many times better than `other` we are."""
-        return self.ours / other if self.is_rate else other / max(self.ours, 1e-12)
+    def speedup_over(self, rival: str) -> float:
+        theirs = self.rivals[rival]
+        return self.ours / theirs if self.is_rate else theirs / max(self.ours, 1e-12)
 
     @property
     def speedup(self) -> float | None:
-        """Over the best baseline."""
-        return min(map(self._ratio, self.rivals.values()), default=None)
+        """Over the best rival that ran, however weak."""
+        return min(map(self.speedup_over, self.rivals), default=None)
 
     @property
     def is_behind(self) -> bool:
         return self.speedup is not None and self.speedup < 1
 
-    @property
-    def met(self) -> bool | None:
-        return None if self.target is None else self._ratio(self.target) >= 1
-
 
 @dataclass(frozen=True)
 class Job:
-    """One step of the progress bar."""
+    """One step of the progress bar.
+
+    Whatever needs another process on the GPU belongs in `before`, whose result is given to `run`. Every
+    job's `before` ends before any `run` starts, and must not use the GPU itself: see `processes`.
+    """
 
     label: str
-    run: Callable[[], Iterable[Any]]
-
-
-def document(machine: dict[str, Any], results: Sequence[Result]) -> dict[str, Any]:
-    rows = [{**asdict(result), "speedup": result.speedup, "met": result.met} for result in results]
-    return {"format": FORMAT, "machine": machine, "results": rows}
-
-
-def table(results: Sequence[Result]) -> Table:
-    rendered, baselines = Table(box=box.SIMPLE_HEAD, pad_edge=False), baseline_names(results)
-    for heading, justify in headings(baselines).items():
-        rendered.add_column(heading, justify=justify)
-    for result in results:
-        rendered.add_row(*cells(result, baselines))
-    return rendered
-
-
-def baseline_names(results: Sequence[Result]) -> list[str]:
-    return list(dict.fromkeys(name for result in results for name in result.rivals))
-
-
-def headings(baselines: Sequence[str]) -> dict[str, Literal["left", "right"]]:
-    """The table's column headings, each with its alignment."""
-    numeric = ("ours", *baselines, "speed-up", "ceiling", "H100 target")
-    return {h: "right" if h in numeric else "left" for h in ("name", "case", "unit", *numeric, "note")}
-
-
-def cells(r: Result, baselines: Sequence[str]) -> list[str]:
-    return [
-        r.name,
-        r.case,
-        r.unit,
-        *map(format_value, (r.ours, *map(r.rivals.get, baselines))),
-        "" if r.speedup is None else f"{r.speedup:.2f}×",
-        "" if r.share is None else f"{r.share:.0%}",
-        "" if r.target is None else f"{format_value(r.target)} {'met' if r.met else 'MISSED'}",
-        r.note,
-    ]
-
-
-def format_value(value: float | None) -> str:
-    return "" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.1f}"
+    run: Callable[..., Iterable[Any]]
+    before: Callable[[], Any] | None = None
+    part: str = ""  # which of its scenario's parts it is in, if that is too long for one

@@ -1,35 +1,40 @@
-"""A server in a process of its own, and streaming clients for it."""
+"""Streaming clients for an OpenAI-compatible server on loopback."""
 
 import contextlib
 import http.client
 import json
 import re
-import subprocess
-import sys
+import socket
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from fusewright.bench.results import Mismatch
 
-_MODEL_NAME = "bench"
+HOST, MODEL_NAME = "127.0.0.1", "bench"
+TIMEOUT_SECONDS = 600
 
 
-@contextlib.contextmanager
-def running_server(arguments: Sequence[str]) -> Iterator[int]:
-    """`fusewright serve` on loopback. Yields its port once it listens."""
-    command = [sys.executable, "-m", "fusewright", "serve", *arguments, "--port", "0"]
-    command += ["--served-model-name", _MODEL_NAME]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            line = ""
-            for line in process.stderr or ():
-                if ready := re.match(r"Serving .*:(\d+)$", line):
-                    yield int(ready[1])
-                    return
-            raise Mismatch(f"the server did not start: {line}")
-        finally:
-            process.kill()
+def free_port() -> int:
+    with socket.create_server((HOST, 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def wait_until_healthy(port: int, check_alive: Callable[[], None]) -> None:
+    deadline = time.monotonic() + TIMEOUT_SECONDS
+    while time.monotonic() < deadline:
+        check_alive()
+        with contextlib.suppress(ConnectionError, Mismatch):
+            get(port, "/health")
+            return
+        time.sleep(0.02)
+    raise Mismatch(f"the server did not start in {TIMEOUT_SECONDS} s")
+
+
+def get(port: int, path: str) -> bytes:
+    with contextlib.closing(Client(port)) as client:
+        client.request("GET", path)
+        return client.response().read()
 
 
 class Streamed(NamedTuple):
@@ -39,11 +44,11 @@ class Streamed(NamedTuple):
     @property
     def text(self) -> str:
         choices = (choice for event in self.events for choice in json.loads(event)["choices"])
-        return "".join(choice["delta"].get("content", "") for choice in choices)
+        return "".join(choice["delta"].get("content") or "" for choice in choices)
 
     @property
     def usage(self) -> dict[str, Any]:
-        if "usage" not in (last := json.loads(self.events[-1])):
+        if not (last := json.loads(self.events[-1])).get("usage"):
             raise Mismatch(f"a stream ended with {last}")
         return last["usage"]
 
@@ -52,21 +57,23 @@ class Client(http.client.HTTPConnection):
     """Keeps its connection open between requests."""
 
     def __init__(self, port: int) -> None:
-        super().__init__("127.0.0.1", port)
+        super().__init__(HOST, port, TIMEOUT_SECONDS)
+
+    def response(self) -> http.client.HTTPResponse:
+        if (response := self.getresponse()).status != 200:
+            raise Mismatch(f"the server answered {response.status}: {response.read().decode()}")
+        return response
 
     def chat(self, messages: Any, max_tokens: int, options: Mapping[str, Any]) -> Streamed:
-        body = {"model": _MODEL_NAME, "messages": messages, "max_tokens": max_tokens, **options}
+        body = {"model": MODEL_NAME, "messages": messages, "max_tokens": max_tokens, **options}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         start = time.perf_counter()
         self.request(
             "POST", "/v1/chat/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
         )
-        if (response := self.getresponse()).status != 200:
-            raise Mismatch(f"the server answered {response.status}: {response.read().decode()}")
-        received = b""
-        while received.count(b"\n\n") < 2 and (
-            piece := response.read1()
-        ):  # the first event has only the role
+        response, received = self.response(), b""
+        # The first event has only the role.
+        while received.count(b"\n\n") < 2 and (piece := response.read1()):
             received += piece
         first_token_seconds = time.perf_counter() - start
         events = re.findall(rb"^data: ({.*)", received + response.read(), re.MULTILINE)

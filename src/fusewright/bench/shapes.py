@@ -8,7 +8,7 @@ import transformers
 from fusewright.llm.models.registry import FAMILIES
 from fusewright.runtime.spec import parse_sizes
 
-DIMS = ("width", "hidden", "layers", "heads", "kv_heads", "vocabulary")
+DIMS = ("hidden_size", "intermediate_size", "layers", "heads", "kv_heads", "vocab_size")
 
 _LLAMA3_ROPE = {
     "rope_type": "llama3",

@@ -5,7 +5,7 @@ Random weights would not do: they loop, which flatters lookup.
 
 import functools
 import tomllib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import resources
 from itertools import islice, product
@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fusewright.bench import timing, vllm_baseline
-from fusewright.bench.calls import Call, check_same_answer
+from fusewright.bench import processes, timing, vllm_baseline
+from fusewright.bench.calls import Call, Rival, check_same_answer
 from fusewright.bench.results import Job, Result
 from fusewright.llm import LLM, Completion, load
 
@@ -28,12 +28,15 @@ NEW_TOKENS, CPU_NEW_TOKENS = 256, 16  # at most
 DRAFTED, BATCH = "new code", "chat, batch of 64"
 OPENINGS = ("", "Hello! ", "A quick question. ", "I need some help. ", "Good evening. ", "One more thing. ")
 
-# No one setting is vLLM's best for every task, so each case takes the best of these. Matches of a single
+# vLLM starts once for each setting, so they are in two parts. `None` is plain decoding. Matches of a single
 # token give it the most tokens a step on every task.
-NGRAM_SETTINGS = [
-    {"method": method, "num_speculative_tokens": drafts, "prompt_lookup_min": 1, "prompt_lookup_max": 8}
-    for method, drafts in [("ngram", 15), ("ngram_gpu", 15), ("ngram_gpu", 3)]
-]
+_NGRAM = {"prompt_lookup_min": 1, "prompt_lookup_max": 8}
+VLLM_SETTINGS: dict[str, list[dict[str, Any] | None]] = {
+    "ngram": [None, {"method": "ngram", "num_speculative_tokens": 15, **_NGRAM}],
+    "ngram_gpu": [{"method": "ngram_gpu", "num_speculative_tokens": n, **_NGRAM} for n in (15, 3)],
+}
+
+VllmRuns = Sequence[tuple[Mapping[str, Any] | None, Rival]]  # each with its setting
 
 
 def jobs(
@@ -42,14 +45,24 @@ def jobs(
     """The default draft goes with the default model only. A CPU runs the small model, on a little text."""
     if model is None:
         model, draft = (MODEL, draft or DRAFT) if device.type == "cuda" else (DRAFT, draft)
-    bench = SpeculationBench(model, dtype, device, baselines)
-    runs = [(case, case, {"speculate": "auto"}) for case in (*PROMPTS, BATCH)]
+    bench, with_vllm = (
+        SpeculationBench(model, dtype, device),
+        baselines and vllm_baseline.is_installed(device),
+    )
+    lookup = [(case, case, {"speculate": "auto"}) for case in (*PROMPTS, BATCH)]
+    parts = {"ngram": lookup.copy()}
     if draft is not None:
-        runs.append((f"{DRAFTED}, with a draft model", DRAFTED, {"draft": draft}))
-        runs.append(
-            (f"{DRAFTED}, with a draft model and lookup", DRAFTED, {"draft": draft, "speculate": "auto"})
-        )
-    return [Job(label, functools.partial(bench.run, label, case, **options)) for label, case, options in runs]
+        parts["ngram"] += [
+            (f"{DRAFTED}, with a draft model", DRAFTED, {"draft": draft}),
+            (f"{DRAFTED}, with a draft model and lookup", DRAFTED, {"draft": draft, "speculate": "auto"}),
+        ]
+    if with_vllm:
+        parts["ngram_gpu"] = [(f"{case}, beside ngram_gpu", case, options) for _, case, options in lookup]
+    planned = []
+    for part, runs in parts.items():
+        vllm = functools.cache(functools.partial(bench.time_vllm, part)) if with_vllm else None
+        planned += [Job(run[0], functools.partial(bench.run, *run), vllm, part) for run in runs]
+    return planned
 
 
 class Answers(NamedTuple):
@@ -70,10 +83,15 @@ class SpeculationBench:
     source: str
     dtype: torch.dtype
     device: torch.device
-    baselines: bool
     _plain_answers: dict[str, Answers] = field(default_factory=dict)
 
-    def run(self, label: str, case: str, **options: Any) -> Iterator[Result]:
+    def time_vllm(self, part: str) -> VllmRuns:
+        cases = processes.call(_cases, self.source, self.dtype, self.device)  # it takes a loaded model
+        return [
+            (s, vllm_baseline.time_answers(self.source, self.dtype, cases, s)) for s in VLLM_SETTINGS[part]
+        ]
+
+    def run(self, label: str, case: str, options: Mapping[str, Any], vllm: VllmRuns = ()) -> Iterator[Result]:
         calls = self.cases[case]
         if case not in self._plain_answers:
             self._plain_answers[case] = answer(self._plain, calls, self.device)
@@ -84,7 +102,7 @@ class SpeculationBench:
             for prompt, expected, got in zip(prompts, plain.completions, ours.completions, strict=True)
         )
         steps = sum(completion.steps for completion in ours.completions)
-        rivals, vllm_note = self._vllm_rates(case)
+        rivals, vllm_note = _vllm_rates(vllm, case)
         notes = [
             f"{ours.rate / plain.rate:.2f}× plain",
             f"{ours.tokens / steps:.2f} tokens a step",
@@ -92,9 +110,9 @@ class SpeculationBench:
             vllm_note,
         ]
         name, note = self.source.rstrip("/").rpartition("/")[2], "; ".join(filter(None, notes))
-        yield Result(
-            NAME, f"{name}, {label}", "tokens/s", ours.rate, {"plain": plain.rate, **rivals}, note=note
-        )
+        versions = {key: version for _, run in vllm for key, version in run.versions.items()}
+        rivals = {"plain": plain.rate, **rivals}
+        yield Result(NAME, f"{name}, {label}", "tokens/s", ours.rate, rivals, note=note, versions=versions)
 
     @functools.cached_property
     def cases(self) -> dict[str, list[Call]]:
@@ -112,21 +130,6 @@ class SpeculationBench:
         prompts = [frontend.encode([{"role": "user", "content": text}], options) for text in texts]
         return Call(prompts, [new_tokens] * len(texts), end_tokens=sorted(options.sampling.stop_token_ids))
 
-    def _vllm_rates(self, case: str) -> tuple[dict[str, float], str]:
-        """Plain, and with the n-gram settings that are best for this case, which the note names."""
-        (_, plain), *speculative = self._vllm
-        rates, notes = ({"vLLM": plain.rates[case]}, [f"vLLM {plain.version}"]) if plain else ({}, [])
-        if measured := [(run.rates[case], settings) for settings, run in speculative if run]:
-            rates["vLLM n-gram"], best = max(measured, key=lambda pair: pair[0])
-            notes.append("{method} with {num_speculative_tokens} drafts".format_map(best))
-        return rates, ", ".join(notes)
-
-    @functools.cached_property
-    def _vllm(self) -> list[tuple[Any, vllm_baseline.Rates | None]]:
-        measure = functools.partial(vllm_baseline.measure_answers, self.source, self.dtype, self.cases)
-        is_wanted = self.baselines and self.device.type == "cuda"
-        return [(settings, measure(settings) if is_wanted else None) for settings in (None, *NGRAM_SETTINGS)]
-
     @functools.cached_property
     def _plain(self) -> LLM:
         return self._load()
@@ -135,13 +138,23 @@ class SpeculationBench:
         return load(self.source, device=self.device, dtype=self.dtype, **options)
 
 
+def _cases(source: str, dtype: torch.dtype, device: torch.device) -> dict[str, list[Call]]:
+    return SpeculationBench(source, dtype, device).cases
+
+
+def _vllm_rates(runs: VllmRuns, case: str) -> tuple[dict[str, float], str]:
+    """Plain, and with the n-gram setting that is best for this case, which the note names."""
+    rates, note = {}, ""
+    measured = [(1 / run.seconds[case], setting) for setting, run in runs if case in run.seconds]
+    for rate, setting in sorted(measured, key=lambda pair: pair[0]):
+        rates["vLLM n-gram" if setting else "vLLM"] = rate
+        note = "vLLM's {method} with {num_speculative_tokens} drafts".format_map(setting) if setting else note
+    return dict(sorted(rates.items())), note
+
+
 def answer(llm: LLM, calls: Sequence[Call], device: torch.device) -> Answers:
     """After a warm-up with the same calls, which meets every size of step. No KV cache is kept from it."""
     _generate(llm, calls)
-    return _timed(llm, calls, device)
-
-
-def _timed(llm: LLM, calls: Sequence[Call], device: torch.device) -> Answers:
     completions: list[Completion] = []
     return Answers(completions, timing.wall_time(lambda: completions.extend(_generate(llm, calls)), device))
 

@@ -4,7 +4,7 @@ import contextlib
 import gc
 import math
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -19,7 +19,6 @@ from fusewright.runtime.backend import uses_kernels
 from fusewright.runtime.spec import Random
 
 NAME, MODEL, BATCH = "training", "qwen2.5-1.5b", (4, 2048)
-TARGETS = {"ms": 158.0, "MiB": 23.0 * 1024}
 
 Step = Callable[..., Tensor]  # returns the loss and the gradient norm
 
@@ -63,10 +62,8 @@ def _time_optimizer(device: torch.device, baselines: bool) -> list[Result]:
         raise Mismatch("AdamW's step is not PyTorch's")
     fused = uses_kernels(NAME, device, torch.float32)
     roofline_time = timing.roofline(device, torch.float32).min_time(8 * 4 * count * size**2, 0)
-    case, targets = f"clip and AdamW, {count} × {size}², float32", {"loop, eager": 1.3} if fused else {}
-    benchmark = Benchmark(
-        NAME, case, device, False, roofline_time, targets, "" if fused else "reference path"
-    )
+    case, note = f"clip and AdamW, {count} × {size}², float32", "" if fused else "reference path"
+    benchmark = Benchmark(NAME, case, device, False, roofline_time, note)
     return benchmark.run({name: [step] * 4 for name, step in steps.items() if baselines or name == "ours"})
 
 
@@ -132,20 +129,23 @@ def _time_training_step(dtype: torch.dtype, device: torch.device, baselines: boo
         with _training_step(name, settings, dtype, ids) as step:
             first_step[name] = step()
             if not torch.allclose(first_step["ours"], first_step[name], rtol=0.02):
-                ours, baseline = first_step["ours"].tolist(), first_step[name].tolist()
-                raise Mismatch(f"our first loss and gradient norm are {ours}, but {name} gives {baseline}")
+                got, expected = first_step["ours"].tolist(), first_step[name].tolist()
+                raise Mismatch(f"our first loss and gradient norm are {got}, but {name} gives {expected}")
             measurements[name] = measure_step(step, device)
             if name == "liger":
                 best = liger.fastest_chunking(lambda size, step=step: step(chunk_mem_const=size), device)  # type: ignore[misc]
                 measurements["liger tuned"] = measure_step(partial(step, chunk_mem_const=best), device)
                 note = f"chunk_mem_const={best}"
         del step
-    our_values, has_targets = measurements.pop("ours"), on_gpu and fused and dtype == torch.bfloat16
-    case = f"step, {label}, {'×'.join(map(str, shape))} tokens"
-    results = []
-    for unit, value in our_values.items():
-        others = {name: other[unit] for name, other in measurements.items()}
-        results.append(
-            Result(NAME, case, unit, value, others, None, TARGETS[unit] if has_targets else None, note)
-        )
-    return results
+    case, ours = f"step, {label}, {'×'.join(map(str, shape))} tokens", measurements.pop("ours")
+    return step_results(NAME, case, ours, measurements, note)
+
+
+def step_results(
+    name: str, case: str, ours: Mapping[str, float], rivals: Mapping[str, Mapping[str, float]], note: str
+) -> list[Result]:
+    """One for each unit that `measure_step` gave."""
+    return [
+        Result(name, case, unit, value, {n: r[unit] for n, r in rivals.items() if unit in r}, note=note)
+        for unit, value in ours.items()
+    ]

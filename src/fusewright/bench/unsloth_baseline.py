@@ -1,8 +1,6 @@
 """Unsloth as a baseline, if installed. It patches transformers on import, so it gets its own process."""
 
 import importlib.util
-import os
-import subprocess
 import sys
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +10,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from fusewright.bench import processes
 from fusewright.bench.lora_step import Measurement, adapters
 
 OFFLINE = {
@@ -60,10 +59,8 @@ def measure(folder: Path, setting: Setting) -> Measurement:
     """On what `save` wrote."""
     worker, result = Path(__file__).with_name("unsloth_worker.py"), folder / "measurement.pt"
     command: list[str | Path] = [sys.executable, "-P", worker, folder, repr(setting.checkpointing), result]
-    environment = os.environ | setting.environment | {"UNSLOTH_COMPILE_LOCATION": str(folder / "compiled")}
-    done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-    if done.returncode:
-        raise ChildProcessError(f"Unsloth failed:\n{done.stdout.decode(errors='replace')[-2000:]}")
+    cache = {"UNSLOTH_COMPILE_LOCATION": str(folder / "compiled")}
+    processes.run("Unsloth", command, setting.environment | cache)
     return read(result, setting)
 
 

@@ -1,15 +1,20 @@
-"""Times vLLM's offline engine: `python vllm_worker.py`. Its interpreter needs no Fusewright.
+"""Runs vLLM: `python vllm_worker.py`. Its interpreter needs no Fusewright.
 
-calls.json, in the working directory, has the engine's arguments, each case's calls, and perhaps a recipe for
-the weights. The seconds that each call takes, and the tokens that it gives, are written to seconds.json.
+job.json, in the working directory, has either the flags of its server, or the offline engine's arguments,
+each case's calls, and perhaps a recipe for the weights. Each call's seconds and tokens go to result.json.
 """
 
+import importlib.util
 import json
 import os
+import runpy
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+JOB_FILE, RESULT_FILE = "job.json", "result.json"
 
 # By default vLLM reports usage, finds its own address by a route to a public host, and listens everywhere.
 STAY_LOCAL = {
@@ -52,11 +57,16 @@ def _rendezvous_through_a_file(folder: Path) -> None:
     uniproc_executor.get_distributed_init_method = lambda *_: (folder / "rendezvous").as_uri()
 
 
-def main(folder: Path, job: dict[str, Any]) -> None:
+def serve(flags: list[str]) -> None:
+    """What `vllm serve` runs. This file stays the main module, so the engine's process imports it too."""
+    sys.argv[1:] = flags
+    runpy.run_module("vllm.entrypoints.openai.api_server", run_name="__main__")
+
+
+def time_calls(folder: Path, job: dict[str, Any]) -> None:
     import vllm
 
-    # With a fixed KV cache, the utilisation only says how much of the GPU must be free at the start.
-    llm = vllm.LLM(skip_tokenizer_init=True, gpu_memory_utilization=0.05, **job["engine"])
+    llm = vllm.LLM(skip_tokenizer_init=True, **job["engine"])
 
     def time_call(call: dict[str, Any]) -> tuple[float, list[list[int]]]:
         prompts = [{"prompt_token_ids": prompt} for prompt in call["prompts"]]
@@ -72,15 +82,20 @@ def main(folder: Path, job: dict[str, Any]) -> None:
         return elapsed, answers
 
     timed = {label: list(map(time_call, calls)) for label, calls in job["cases"].items()}
-    (folder / "seconds.json").write_text(json.dumps({"version": vllm.__version__, "cases": timed}))
+    (folder / RESULT_FILE).write_text(json.dumps({"version": vllm.__version__, "cases": timed}))
     llm.llm_engine.engine_core.shutdown()
 
 
 if __name__ in ("__main__", "__mp_main__"):  # the second is the engine's own process
     os.environ.update(STAY_LOCAL, VLLM_WORKER_MULTIPROC_METHOD="spawn")
+    if importlib.util.find_spec("flashinfer") is None:  # vLLM would import it, even to decode greedily
+        os.environ["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
     _rendezvous_through_a_file(Path.cwd())
-    job = json.loads(Path("calls.json").read_bytes())
-    if job["weights"]:
+    job = json.loads(Path(JOB_FILE).read_bytes())
+    if job.get("weights"):
         _replace_dummy_weights(job["weights"])
 if __name__ == "__main__":
-    main(Path.cwd(), job)
+    if "server" in job:
+        serve(job["server"])
+    else:
+        time_calls(Path.cwd(), job)

@@ -13,13 +13,16 @@ DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 QUANTIZATIONS = ("int8", "int4", "fp8")
 NUMERIC_OPTIONS = {
     "max_new_tokens": (int, "the most tokens to generate"),
-    "temperature": (float, "0 is greedy"),
+    "temperature": (float, "divides the logits before sampling; 0 is greedy"),
     "top_k": (int, "sample from the likeliest K tokens; 0 or -1 is off"),
     "top_p": (float, "sample from the likeliest tokens that add up to P"),
     "min_p": (float, "leave out tokens less than P times as likely as the best"),
-    "repetition_penalty": (float, "1 is off"),
+    "repetition_penalty": (float, "above 1, makes tokens of the prompt and the answer less likely; 1 is off"),
     "presence_penalty": (float, "taken from the logit of a token that the answer has used; -2 to 2"),
-    "frequency_penalty": (float, "the same, for each time that it was used"),
+    "frequency_penalty": (
+        float,
+        "taken from a token's logit for each time that the answer has used it; -2 to 2",
+    ),
     "seed": (int, "the same seed gives the same text"),
 }
 _OTHER_FLAGS = {"max_new_tokens": ("-n", "--max-tokens")}
@@ -68,13 +71,13 @@ def _add_serve(commands: Any) -> None:
     _add_loading_arguments(parser)
     add = parser.add_argument_group("serving").add_argument
     add("--host", default="127.0.0.1", help="the address to listen on; only this machine's by default")
-    add("--port", type=int, default=8000, metavar="N", help="8000 by default; 0 takes a free one")
-    add("--api-key", metavar="KEY", help="that clients must send; FUSEWRIGHT_API_KEY by default")
+    add("--port", type=int, default=8000, metavar="N", help="the port, 8000 by default; 0 takes a free one")
+    add("--api-key", metavar="KEY", help="the key that clients must send; FUSEWRIGHT_API_KEY by default")
     add("--served-model-name", metavar="NAME", help="what clients call the model; MODEL by default")
     help_text = "let web pages of this origin, such as http://localhost:3000, call; may be repeated"
     add("--allow-origin", action="append", default=[], metavar="ORIGIN", help=help_text)
     add("--max-batch", type=int, metavar="N", help="the most requests that decode together; 256 by default")
-    add("--max-queue", type=int, metavar="N", help="the most that wait for a place; 1024 by default")
+    add("--max-queue", type=int, metavar="N", help="the most requests that wait for a place; 1024 by default")
     add("--no-prefix-caching", action="store_true", help="never reuse another request's KV cache")
     add("--replicas", type=int, metavar="N", help="run N engines, one on each GPU, with Ray Serve")
 
@@ -96,16 +99,31 @@ def _add_bench(commands: Any) -> None:
     parser.set_defaults(run=("bench", "bench"))
     _add_selection_arguments(parser)
     add, output_format = parser.add_argument, parser.add_mutually_exclusive_group()
-    output_format.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    output_format.add_argument(
+        "--json", action="store_true", help="print one JSON document in place of the table"
+    )
     help_text = "print a Markdown page in place of the table"
     output_format.add_argument("--markdown", action="store_true", help=help_text)
     help_text = "also draw a chart, as .png, .svg or .pdf; bench.png by default"
     add("--plot", type=Path, nargs="?", const=Path("bench.png"), metavar="FILE", help=help_text)
-    help_text = "show what --json once printed, and measure nothing; may be repeated"
+    help_text = "show the results that --json printed or --save kept, and measure nothing; may be repeated"
     add("--from", dest="stored", type=Path, action="append", metavar="FILE", help=help_text)
+    help_text = "with --from and --plot, draw only the main results of generation beside vLLM and llama.cpp"
+    add("--headline", action="store_true", help=help_text)
     help_text = "with --from, show only results whose `name: case` fits, with * for any text; may be repeated"
     add("--case", dest="cases", action="append", metavar="PATTERN", help=help_text)
-    add("--no-rivals", dest="baselines", action="store_false", help="time only our own code")
+    help_text = (
+        "time each part of each NAME in a fresh process, and keep the results in this JSON Lines file."
+        " Parts that it already has for this commit are skipped; FUSEWRIGHT_COMMIT names it where git cannot"
+    )
+    add("--save", type=Path, metavar="FILE", help=help_text)
+    add("--all", action="store_true", help="with --save, run the whole benchmark, on WebGPU too")
+    add("--force", action="store_true", help="with --save, skip no part that is already stored")
+    help_text = (
+        "time only our own code. Otherwise the installed rivals run too; FUSEWRIGHT_VLLM_PYTHON may name an"
+        " interpreter that has vLLM, and FUSEWRIGHT_LLAMA_BATCHED_BENCH llama.cpp's llama-batched-bench"
+    )
+    add("--no-rivals", dest="baselines", action="store_false", help=help_text)
     add("--tokenizer", metavar="SOURCE", help="for serve: a Hub name or folder, in place of Qwen2.5's")
     help_text = "for speculation: a Hub name or folder, in place of SmolLM2-1.7B-Instruct"
     add("--model", metavar="SOURCE", help=help_text)
@@ -113,15 +131,20 @@ def _add_bench(commands: Any) -> None:
 
 
 def _add_device_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:N or webgpu")
+    parser.add_argument("--device", default="auto", help="where to run: auto, cpu, cuda, cuda:N or webgpu")
 
 
 def _add_selection_arguments(parser: argparse.ArgumentParser) -> None:
     _add_device_argument(parser)
     help_text = "such as decode, attention or swiglu; all by default. An unknown name lists the choices"
     parser.add_argument("names", nargs="*", metavar="NAME", help=help_text)
-    parser.add_argument("--shape", help="your own sizes for one NAME, such as 1,1536,8960")
-    parser.add_argument("--dtype", action=_StoreDtype, choices=(*DTYPE_ALIASES.values(), *DTYPE_ALIASES))
+    help_text = (
+        "your own sizes for one NAME, such as 1,1536,8960. A wrong number of them lists their meanings"
+    )
+    parser.add_argument("--shape", help=help_text)
+    help_text = "by default check tries all three, and bench takes bfloat16 on CUDA and float32 on a CPU"
+    choices = (*DTYPE_ALIASES.values(), *DTYPE_ALIASES)
+    parser.add_argument("--dtype", action=_StoreDtype, choices=choices, help=help_text)
 
 
 def loading_options(args: argparse.Namespace) -> dict[str, Any]:

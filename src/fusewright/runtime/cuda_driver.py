@@ -29,6 +29,17 @@ def _call(name: str, *args: object) -> None:
         raise RuntimeError(f"{name} failed: {(text.value or b'unknown error').decode()}")
 
 
+def has_context(device: torch.device) -> bool:
+    """Whether this process has made its context on `device`. Asking makes none."""
+    if torch.version.hip:
+        return torch.cuda.is_initialized()
+    handle, flags, is_active = ctypes.c_int(), ctypes.c_uint(), ctypes.c_int()
+    _call("cuInit", 0)
+    _call("cuDeviceGet", ctypes.byref(handle), device.index)
+    _call("cuDevicePrimaryCtxGetState", handle, ctypes.byref(flags), ctypes.byref(is_active))
+    return bool(is_active.value)
+
+
 def acquire_stream(device: torch.device) -> torch.cuda.Stream:
     """Streams are reused and never destroyed, because PyTorch's allocator keeps memory for each."""
     if torch.version.hip:

@@ -43,20 +43,10 @@ class Workload:
     backward: bool = False
     module: bool = False  # through the op's module, and beside PyTorch's
     forced: bool = True  # whether the kernel is forced, or `auto` may mix in PyTorch's
-    # For `loop`, `device` or `memory`: how many times better than the best baseline, on an H100. A key such
-    # as "loop, eager" names the baseline, and "device, ceiling" asks for a share of the hardware's ceiling.
-    targets: Mapping[str, float] = field(default_factory=dict)
 
 
-def memory_bound(large: Shape, small: Shape) -> tuple[Workload, ...]:
-    """For an op that only moves memory: near a copy's speed when large, and cheap to call when small."""
-    return (
-        *[
-            Workload(large, backward=b, targets={"device": 0.97, "device, ceiling": 0.9})
-            for b in (False, True)
-        ],
-        *[Workload(small, backward=b, targets={"loop, liger": 1.5}) for b in (False, True)],
-    )
+def forward_and_backward(*shapes: Shape) -> tuple[Workload, ...]:
+    return tuple(Workload(shape, backward=backward) for shape in shapes for backward in (False, True))
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ def _same_shape(reference: Callable[..., Any], num_inputs: int, **fields: Any) -
     def inputs(random: Random, rows: int, width: int) -> tuple[Tensor, ...]:
         return tuple(random(rows, width, scale=3.0) for _ in range(num_inputs))
 
-    return Method(reference, ("rows", "width"), inputs, ((1, 1), (3, 77), (2, 1028), (2, 8200)), **fields)
+    return Method(reference, ("rows", "columns"), inputs, ((1, 1), (3, 77), (2, 1028), (2, 8200)), **fields)
 
 
 def _labels(random: Random, count: int, num_classes: int) -> Tensor:
@@ -105,14 +105,14 @@ def methods() -> dict[str, Method]:
         "linear_gelu": _from_spec("linear_gelu", shapes=linear_shapes, gradients=3),
         "embedding": Method(
             F.embedding,
-            ("tokens", "rows", "width"),
+            ("tokens", "rows", "columns"),
             lambda random, tokens, rows, width: (_labels(random, tokens, rows), random(rows, width)),
             ((9, 4, 7), (70, 50, 264)),
             gradients=1,
         ),
         "conv1d": Method(
             _conv1d,
-            ("batch", "channels", "length", "taps"),
+            ("batch", "channels", "length", "kernel_size"),
             lambda random, batch, c, length, taps: (random(batch, c, length), random(c, taps), random(c)),
             ((1, 1, 2, 5), (2, 5, 77, 4)),
             gradients=3,
@@ -135,14 +135,14 @@ def methods() -> dict[str, Method]:
         ),
         "dequantize_u8": Method(
             lambda q, scale, zero_point: (q.float() - zero_point) * scale,
-            ("rows", "width"),
+            ("rows", "columns"),
             lambda random, rows, width: (_bytes(random, rows, width),),
             matrix_shapes,
             {"scale": 0.125, "zero_point": 128},
         ),
         "affine_dequantize": Method(
             _affine_dequantize,
-            ("rows", "width"),
+            ("rows", "columns"),
             lambda random, rows, width: (_bytes(random, rows, width), *random(2, rows, (width + 31) // 32)),
             matrix_shapes,
             {"group_size": 32},
@@ -150,7 +150,7 @@ def methods() -> dict[str, Method]:
         "sgd_update": _same_shape(_sgd, 2, options={"lr": 0.1, "weight_decay": 0.2}, updates=(0,)),
         "adamw_update": Method(
             _adamw,
-            ("rows", "width"),
+            ("rows", "columns"),
             lambda random, *shape: (*random(3, *shape), random(*shape).square(), 3),
             matrix_shapes,
             {"lr": 0.1},

@@ -1,6 +1,5 @@
 """Timing the generator on WebGPU."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 
 from fusewright.bench.decode import BATCH, GREEDY, LONG, PROMPT, SAMPLED, SHORT, Bench
 from fusewright.bench.results import Job
-from fusewright.bench.shapes import SHAPES
+from fusewright.bench.shapes import parse_shape
 from fusewright.bench.timing import Roofline
 from fusewright.bench.webgpu.speed import bandwidth
 from fusewright.llm import LLM, load
@@ -18,7 +17,7 @@ from fusewright.webgpu import ComputeEngine
 
 LATER = replace(LONG, label="decode only after 2,048", prompt=2048)
 CASES = (SHORT, GREEDY, SAMPLED, LATER, BATCH, PROMPT)
-TARGETS = {"qwen2.5-1.5b": {SHORT.label: 400}, "qwen3.5-0.8b": {GREEDY.label: 600}}
+MODELS = ("qwen2.5-1.5b", "qwen3.5-0.8b")
 
 
 @dataclass
@@ -31,21 +30,14 @@ class WebGPUBench(Bench):
         return load(self.model, device=WEBGPU, dtype=self.dtype)
 
     @property
-    def targets(self) -> Mapping[str, float]:
-        return TARGETS.get(self.name, {}) if self.dtype.itemsize == 2 else {}
-
-    @property
     def roofline(self) -> Roofline:
         return Roofline(bandwidth(self.engine), float("inf"))
 
 
-def jobs(engine: ComputeEngine, shape: tuple[str, dict[str, Any]] | None, dtype: torch.dtype) -> list[Job]:
-    names, cases = list(TARGETS), list(CASES)
+def jobs(engine: ComputeEngine, shape: str | None, dtype: torch.dtype) -> list[Job]:
+    names, cases = list(MODELS), list(CASES)
     if engine.adapter.is_software:
         names, cases = ["smollm2-135m"], [replace(GREEDY, label="greedy, 8 tokens", prompt=8, new=8)]
-    shapes, device = (
-        [shape] if shape else [(name, SHAPES[name]) for name in names],
-        find_device(Checks("bench")),
-    )
+    shapes, device = map(parse_shape, [shape] if shape else names), find_device(Checks("bench"))
     benches = [WebGPUBench(name, settings, dtype, device, False, engine=engine) for name, settings in shapes]
     return [job for bench in benches for job in bench.jobs(cases)]

@@ -21,8 +21,6 @@ from fusewright.webgpu import ComputeEngine
 
 SAMPLE_SECONDS = 0.05  # long enough to amortise the overhead of a submission
 LARGE_SHAPE = (32_768, 4096)  # or as many of its rows as fit a binding
-TARGET_BANDWIDTH_FRACTION = 0.8  # of a large copy's bandwidth
-TARGET_DISPATCH_MICROSECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,6 @@ class Workload:
     shape: Shape
     small: Shape  # for a software adapter, and for the correctness check before timing
     flops: Callable[..., int] | None = None  # only for a compute-bound kernel
-    target: float | None = None  # TFLOP/s
 
 
 _MEMORY_BOUND = (
@@ -38,12 +35,11 @@ _MEMORY_BOUND = (
 )
 WORKLOADS = {
     **dict.fromkeys(_MEMORY_BOUND.split(), Workload(LARGE_SHAPE, (64, 4096))),
-    "matmul": Workload((1, 4096, 4096, 4096), (1, 1280, 128, 1280), lambda b, m, k, n: 2 * b * m * k * n, 35),
+    "matmul": Workload((1, 4096, 4096, 4096), (1, 1280, 128, 1280), lambda b, m, k, n: 2 * b * m * k * n),
     "attention": Workload(
         (1, 8, 8, 4096, 4096, 64),
         (1, 2, 2, 256, 256, 64),
         lambda *shape: specs()["attention"].cost(4, *shape)[1],
-        10,
     ),
 }
 
@@ -100,7 +96,6 @@ def _time_method(
         raise Mismatch(f"{name} is wrong: {comparison.worst}")
 
     shape = user_shape or (workload.small if engine.adapter.is_software else workload.shape)
-    has_target = shape == workload.shape and dtype == torch.float32
     if user_shape is None and shape == LARGE_SHAPE:  # the small inputs, repeated on the device
         shape = (_large_rows(engine), LARGE_SHAPE[1])
         args = [_repeat_rows(engine, x, shape) if isinstance(x, Tensor) else x for x in small]
@@ -111,7 +106,7 @@ def _time_method(
     case = "×".join(map(str, shape))
     if workload.flops is not None:
         tflops = workload.flops(*shape) / elapsed / 1e12
-        yield Result(name, case, "TFLOP/s", tflops, target=workload.target if has_target else None)
+        yield Result(name, case, "TFLOP/s", tflops)
         return
     results = call()
     accessed = [
@@ -120,8 +115,7 @@ def _time_method(
         *(results if isinstance(results, tuple) else [results]),
     ]
     rate, ceiling = sum(getattr(x, "nbytes", 0) for x in accessed) / elapsed, bandwidth(engine)
-    target = TARGET_BANDWIDTH_FRACTION * ceiling / 1e9 if has_target else None
-    yield Result(name, case, "GB/s", rate / 1e9, {}, rate / ceiling, target)
+    yield Result(name, case, "GB/s", rate / 1e9, share=rate / ceiling)
 
 
 def _large_rows(engine: ComputeEngine) -> int:
@@ -153,10 +147,4 @@ def _time_dispatch(engine: ComputeEngine) -> Iterator[Result]:
         "called": timing.medians(time_eager)[0],
     }
     for case, elapsed in timings.items():
-        yield Result(
-            "dispatch",
-            case,
-            "µs",
-            elapsed / count * 1e6,
-            target=TARGET_DISPATCH_MICROSECONDS if "plan" in case else None,
-        )
+        yield Result("dispatch", case, "µs", elapsed / count * 1e6)

@@ -2,7 +2,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusewright.ops.add_rms_norm import add_rms_norm
-from fusewright.runtime.spec import Random, Spec, memory_bound
+from fusewright.runtime.spec import Random, Spec, forward_and_backward
 
 
 def eager(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -16,10 +16,10 @@ def inputs(random: Random, rows: int, width: int) -> tuple[Tensor, Tensor, Tenso
 
 SPEC = Spec(
     add_rms_norm,
-    dims=("rows", "width"),
+    dims=("tokens", "hidden_size"),
     inputs=inputs,
     cases=((1, 2), (300, 80), (3, 1536), (2, 16_385), (2, 8192)),
-    workloads=memory_bound(large=(32_768, 4096), small=(512, 4096)),
+    workloads=forward_and_backward((32_768, 4096), (512, 4096)),
     cost=lambda itemsize, rows, width: (4 * itemsize * rows * width, 0),
     eager=eager,
     differentiable=True,

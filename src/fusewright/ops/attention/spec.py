@@ -32,7 +32,7 @@ def eager(q: Tensor, k: Tensor, v: Tensor, *, causal: bool) -> Tensor:
 
 SPEC = Spec(
     attention,
-    dims=("batch", "heads", "kv_heads", "queries", "keys", "channels"),
+    dims=("batch", "heads", "kv_heads", "q_len", "kv_len", "head_dim"),
     inputs=inputs,
     cases=(
         (1, 1, 1, 1, 2, 16),

@@ -7,15 +7,15 @@ LARGE = (8192, 151_936)
 
 SPEC = Spec(
     cross_entropy,
-    dims=("tokens", "classes"),
+    dims=("tokens", "vocab_size"),
     inputs=lambda random, num_tokens, num_classes: (
         random(num_tokens, num_classes, scale=3.0),
         random.labels(num_tokens, num_classes),
     ),
     cases=((1, 1), (300, 10), (7, 333), (3, 9000)),
     workloads=(
-        Workload(LARGE, targets={"device, compiled": 1.6}),
-        Workload(LARGE, backward=True, targets={"device, compiled": 1.25}),
+        Workload(LARGE),
+        Workload(LARGE, backward=True),
     ),
     cost=lambda itemsize, num_tokens, num_classes: (itemsize * num_tokens * num_classes, 0),
     eager=lambda logits, target: F.cross_entropy(logits.float(), target),

@@ -13,7 +13,7 @@ def inputs(random: Random, rows: int, width: int) -> tuple[Any, ...]:
 
 SPEC = Spec(
     dropout_add,
-    dims=("rows", "width"),
+    dims=("tokens", "hidden_size"),
     inputs=inputs,
     cases=((1, 1), (70, 77), (9, 600)),
     workloads=(Workload((8192, 4096)),),

@@ -34,24 +34,24 @@ SMALL, LARGE = (512, 128, 512), (262_144, 128, 512)
 
 SPEC = Spec(
     ffn,
-    dims=("rows", "width", "hidden"),
+    dims=("tokens", "hidden_size", "intermediate_size"),
     inputs=inputs,
     cases=((1, 1, 1), (37, 50, 70), (40, 128, 192), (20, 256, 40), (20, 257, 40), (300, 100, 130)),
     workloads=(
         *[
-            Workload(SMALL, dtype=dtype, module=module, targets={"loop": 4.0, "device": 1.0})
+            Workload(SMALL, dtype=dtype, module=module)
             for dtype in (torch.bfloat16, torch.float32)
             for module in (False, True)
         ],
         Workload(SMALL, backward=True),
         Workload(SMALL, dtype=torch.float32, backward=True),
-        Workload(LARGE, options={"activation": "gelu_tanh"}, targets={"device": 3.5}),
-        Workload(LARGE, targets={"device": 3.5}),
-        Workload(LARGE, dtype=torch.float32, targets={"device": 3.0}),
-        Workload(LARGE, backward=True, targets={"device": 1.6, "memory": 2.0}),
+        Workload(LARGE, options={"activation": "gelu_tanh"}),
+        Workload(LARGE),
+        Workload(LARGE, dtype=torch.float32),
+        Workload(LARGE, backward=True),
         Workload(LARGE, dtype=torch.float32, backward=True),
         *[
-            Workload((8192, size, 4 * size), backward=backward, forced=False, targets={"device": 0.97})
+            Workload((8192, size, 4 * size), backward=backward, forced=False)
             for size in (768, 4096)
             for backward in (False, True)
         ],

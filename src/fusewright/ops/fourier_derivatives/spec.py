@@ -66,7 +66,7 @@ def cost(
 
 SPEC = Spec(
     fourier_derivatives,
-    dims=("rows", "inputs", "frequencies", "width", "depth", "outputs"),
+    dims=("points", "inputs", "frequencies", "hidden_size", "depth", "outputs"),
     inputs=inputs,
     cases=((9, 1, 3, 12, 1, 1), (300, 1, 64, 64, 4, 2), (37, 2, 5, 20, 2, 3), (20, 4, 40, 128, 8, 1)),
     workloads=tuple(

@@ -14,12 +14,12 @@ def eager(x: Tensor, b: Tensor) -> Tensor:
 
 SPEC = Spec(
     fourier_features,
-    dims=("rows", "inputs", "frequencies"),
+    dims=("points", "inputs", "frequencies"),
     inputs=lambda random, rows, d, frequencies: (random(rows, d), random(d, frequencies, scale=30.0)),
     cases=((1, 1, 1), (9, 17, 130), (37, 3, 50), (300, 2, 64)),
     workloads=(
-        Workload((100, 1, 64), dtype=torch.float32, targets={"loop, eager": 3.0}),
-        Workload((2**20, 1, 64), dtype=torch.float32, targets={"device, compiled": 1.9}),
+        Workload((100, 1, 64), dtype=torch.float32),
+        Workload((2**20, 1, 64), dtype=torch.float32),
         Workload((2**20, 3, 64), dtype=torch.float32),
     ),
     cost=lambda itemsize, rows, d, frequencies: (itemsize * rows * (d + 2 * frequencies), 0),

@@ -20,10 +20,10 @@ def cost(itemsize: int, rows: int, hidden_size: int, intermediate_size: int) -> 
 
 SPEC = Spec(
     gate_up_swiglu,
-    dims=("rows", "width", "hidden"),
+    dims=("tokens", "hidden_size", "intermediate_size"),
     inputs=inputs,
     cases=((1, 600, 77), (2, 600, 77), (16, 600, 77), (17, 100, 77), (131, 100, 77)),
-    workloads=(Workload((1, 1536, 8960), targets={"loop": 1.5, "device": 1.0}), Workload((8, 1536, 8960))),
+    workloads=(Workload((1, 1536, 8960)), Workload((8, 1536, 8960))),
     cost=cost,
     eager=reference.gate_up_swiglu,
     differentiable=True,

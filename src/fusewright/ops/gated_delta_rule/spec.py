@@ -30,7 +30,7 @@ def cost(
 
 SPEC = Spec(
     gated_delta_rule,
-    dims=("batch", "tokens", "k_heads", "v_heads", "k_dim", "v_dim"),
+    dims=("batch", "seq_len", "k_heads", "v_heads", "k_dim", "v_dim"),
     inputs=inputs,
     cases=((1, 1, 1, 1, 3, 5), (2, 33, 2, 4, 16, 8), (1, 20, 1, 2, 24, 20), (1, 131, 1, 1, 128, 128)),
     workloads=(Workload((1, 2048, 16, 32, 128, 128)), Workload((64, 128, 16, 16, 128, 128))),

@@ -15,14 +15,10 @@ def inputs(random: Random, num_tokens: int, hidden_size: int, vocab_size: int) -
 
 SPEC = Spec(
     linear_cross_entropy,
-    dims=("tokens", "width", "classes"),
+    dims=("tokens", "hidden_size", "vocab_size"),
     inputs=inputs,
     cases=((2, 3, 2), (300, 24, 10), (7, 50, 333), (3, 16, 9000)),
-    workloads=(
-        Workload(
-            (8192, 1536, 151_936), backward=True, targets={"loop, liger": 3.0, "loop, liger tuned": 0.95}
-        ),
-    ),
+    workloads=(Workload((8192, 1536, 151_936), backward=True),),
     cost=lambda itemsize, num_tokens, hidden_size, vocab_size: (
         itemsize * hidden_size * (num_tokens + vocab_size),
         2 * num_tokens * hidden_size * vocab_size,

@@ -10,11 +10,11 @@ def cost(itemsize: int, M: int, K: int, N: int) -> tuple[int, int]:
 
 SPEC = Spec(
     linear_gelu,
-    dims=("rows", "width", "outputs"),
+    dims=("tokens", "in_features", "out_features"),
     inputs=lambda random, M, K, N: (random(M, K, scale=2.0), random.weight(N, K), random(N)),
     cases=((1, 600, 77), (16, 600, 77), (17, 100, 150), (1100, 64, 150)),
     workloads=(
-        Workload((8192, 768, 3072), targets={"device": 1.0}),
+        Workload((8192, 768, 3072)),
         Workload((8192, 768, 3072), backward=True, forced=False),
     ),
     cost=cost,

@@ -18,7 +18,7 @@ def inputs(random: Random, num_tokens: int, n: int, hidden_size: int) -> tuple[T
 
 SPEC = Spec(
     mhc_post,
-    dims=("tokens", "streams", "width"),
+    dims=("tokens", "streams", "hidden_size"),
     inputs=inputs,
     cases=((1, 1, 1), (5, 16, 24), (37, 3, 50), (3, 2, 1100), (70, 4, 128)),
     workloads=(Workload((8192, 4, 4096)),),

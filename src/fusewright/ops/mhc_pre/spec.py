@@ -34,7 +34,7 @@ def cost(itemsize: int, num_tokens: int, n: int, hidden_size: int) -> tuple[int,
 
 SPEC = Spec(
     mhc_pre,
-    dims=("tokens", "streams", "width"),
+    dims=("tokens", "streams", "hidden_size"),
     inputs=inputs,
     cases=((2, 1, 3), (5, 9, 24), (37, 3, 50), (3, 2, 600), (70, 4, 64)),
     workloads=(Workload((8192, 4, 4096)),),

@@ -39,7 +39,7 @@ def cost(itemsize: int, rows: int, width: int, hidden: int, experts: int, chosen
 
 SPEC = Spec(
     moe,
-    dims=("rows", "width", "hidden", "experts", "chosen"),
+    dims=("tokens", "hidden_size", "intermediate_size", "experts", "top_k"),
     inputs=inputs,
     cases=((1, 100, 77, 5, 2), (2, 40, 24, 7, 3), (9, 72, 40, 3, 2), (40, 24, 16, 2, 1)),
     workloads=tuple(Workload((rows, 2048, 768, 32, 4)) for rows in (1, 8)),

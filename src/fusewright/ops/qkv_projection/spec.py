@@ -22,7 +22,7 @@ def cost(itemsize: int, rows: int, hidden_size: int, q_size: int, kv_size: int) 
 
 SPEC = Spec(
     qkv_projection,
-    dims=("rows", "width", "q", "kv"),
+    dims=("tokens", "hidden_size", "q_size", "kv_size"),
     inputs=inputs,
     cases=(
         (1, 600, 70, 21),
@@ -34,7 +34,7 @@ SPEC = Spec(
         (131, 100, 150, 21),
     ),
     workloads=(
-        Workload((1, 1536, 1536, 256), targets={"loop": 1.5, "device": 1.0}),
+        Workload((1, 1536, 1536, 256)),
         Workload((8, 1536, 1536, 256)),
     ),
     cost=cost,

@@ -24,7 +24,7 @@ def eager(x: Tensor, qweight: QuantizedWeight, bias: Tensor) -> Tensor:
 
 SPEC = Spec(
     quantized_linear,
-    dims=("rows", "width", "outputs", "bits"),
+    dims=("tokens", "in_features", "out_features", "bits"),
     inputs=inputs,
     cases=((1, 600, 77, 8), (9, 77, 30, 8), (2, 77, 30, 4), (3, 600, 37, 4), (17, 600, 77, 4)),
     workloads=tuple(Workload((M, 1536, 8960, bits)) for M in (1, 8) for bits in (4, 8)),

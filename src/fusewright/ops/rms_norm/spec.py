@@ -5,7 +5,7 @@ from fusewright.runtime.spec import Spec, Workload
 
 SPEC = Spec(
     rms_norm,
-    dims=("rows", "width"),
+    dims=("tokens", "hidden_size"),
     inputs=lambda random, rows, width: (random(rows, width), random(width, mean=1.0, scale=0.3), 1e-6),
     cases=((1, 2), (300, 80), (3, 1536), (5, 8193), (2, 16_385)),
     workloads=(Workload((2048, 1536)), Workload((32_768, 4096)), Workload((32_768, 4096), backward=True)),

@@ -1,7 +1,7 @@
 from torch import Tensor
 
 from fusewright.ops.rope import reference, rope
-from fusewright.runtime.spec import Random, Spec, memory_bound
+from fusewright.runtime.spec import Random, Spec, forward_and_backward
 
 
 def inputs(
@@ -26,10 +26,10 @@ def cost(
 
 SPEC = Spec(
     rope,
-    dims=("batch", "heads", "kv_heads", "tokens", "channels", "rotated"),
+    dims=("batch", "heads", "kv_heads", "seq_len", "head_dim", "rotary_dim"),
     inputs=inputs,
     cases=((1, 1, 1, 1, 2, 2), (2, 19, 3, 5, 80, 80), (2, 4, 2, 3, 64, 24)),
-    workloads=memory_bound(large=(8, 32, 8, 4096, 128, 128), small=(1, 32, 8, 512, 128, 128)),
+    workloads=forward_and_backward((8, 32, 8, 4096, 128, 128), (1, 32, 8, 512, 128, 128)),
     cost=cost,
     eager=reference.rope,
     differentiable=True,

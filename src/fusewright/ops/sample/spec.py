@@ -15,7 +15,7 @@ def eager(logits: Tensor, *, temperature: float, top_k: int, top_p: float, min_p
 
 SPEC = Spec(
     sample,
-    dims=("rows", "vocabulary"),
+    dims=("rows", "vocab_size"),
     inputs=lambda random, rows, vocab_size: (random(rows, vocab_size, scale=2.0),),
     cases=((4, 1), (48, 100), (2, 40_001)),
     workloads=(Workload((1, 151_936)), Workload((16, 151_936))),

@@ -30,7 +30,7 @@ def cost(itemsize: int, batch: int, tokens: int, channels: int, taps: int) -> tu
 
 SPEC = Spec(
     short_conv,
-    dims=("batch", "tokens", "channels", "taps"),
+    dims=("batch", "seq_len", "channels", "kernel_size"),
     inputs=inputs,
     cases=((1, 1, 3, 1), (2, 33, 130, 4), (2, 5, 24, 3), (1, 70, 16, 8)),
     workloads=(Workload((1, 8192, 2048, 3)), Workload((1, 128, 2048, 3))),

@@ -22,13 +22,13 @@ SMALL, LARGE = (16 * 128, 8, 64), (8 * 2048, 4, 1024)
 
 SPEC = Spec(
     stream_mix,
-    dims=("tokens", "streams", "width"),
+    dims=("tokens", "streams", "hidden_size"),
     inputs=inputs,
     cases=((1, 1, 1), (5, 16, 24), (37, 3, 50), (3, 2, 1100), (200, 4, 128)),
     workloads=(
-        Workload(SMALL, dtype=torch.float32, targets={"loop, eager": 8.0, "device, eager": 6.0}),
+        Workload(SMALL, dtype=torch.float32),
         Workload(SMALL, dtype=torch.float32, backward=True),
-        Workload(LARGE, targets={"device, ceiling": 0.85}),
+        Workload(LARGE),
         Workload(LARGE, backward=True),
     ),
     cost=lambda itemsize, num_tokens, n, hidden_size: (3 * itemsize * num_tokens * n * hidden_size, 0),

@@ -16,7 +16,7 @@ def inputs(random: Random, num_tokens: int, hidden_size: int, intermediate_size:
 
 SPEC = Spec(
     swiglu_mlp,
-    dims=("rows", "width", "hidden"),
+    dims=("tokens", "hidden_size", "intermediate_size"),
     inputs=inputs,
     cases=((2, 4, 5), (37, 50, 70), (70, 40, 200), (5, 136, 72)),
     workloads=(Workload((8192, 1536, 8960), backward=True),),
