@@ -109,7 +109,15 @@ FAMILIES = {
         residual_multiplier=0.4,
         logits_scaling=1.7,
     ),
+    "olmo2": _tiny("olmo2", head_dim=12, attention_bias=True, rms_norm_eps=0.01, pad_token_id=None),
 }
+_UNIFIED = {key: value for key, value in FAMILIES["gemma4"].items() if "per_layer" not in key}
+# One for each `model_type` without experts.
+ONE_OF_EACH = {
+    name: settings
+    for name, settings in FAMILIES.items()
+    if name == settings["model_type"].removesuffix("_text")
+} | {"gemma4_unified": _UNIFIED | {"model_type": "gemma4_unified_text"}}
 _EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
 MOE_FAMILIES = {
     "qwen3_moe": _tiny("qwen3_moe", **_EXPERTS, head_dim=24, norm_topk_prob=True),
@@ -143,6 +151,7 @@ MOE_FAMILIES = {
         max_position_embeddings=131_072,
     ),
 }
+OLMO_2_1B = shape("olmo2", 2048, 8192, 16, 16, 16, 100_352, tie_word_embeddings=False)
 # One layer and one KV head: for tests of everything but the arithmetic, since the interpreter is slow.
 SMALLEST = shape(
     "llama", 32, 48, 1, 2, 1, VOCABULARY, max_position_embeddings=1024, tie_word_embeddings=False

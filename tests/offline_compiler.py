@@ -12,7 +12,7 @@ import sys
 
 import torch
 import triton
-from models import shallow
+from models import OLMO_2_1B, shallow
 from quantized_formats import FORMATS, random_weight
 from triton.backends.compiler import GPUTarget
 
@@ -195,6 +195,8 @@ def run_every_kernel(qwen):
         run_prefill(model, 1000)
         if name != "gemma-4-e2b":
             run_decode(model, 8, kind="verify_one")
+    run_decode(olmo := meta_model(OLMO_2_1B, torch.bfloat16), 1)
+    run_prefill(olmo, 100)
     for kind in ("decode", "draft"):
         run_decode(meta_model(SHAPES["qwen3.5-0.8b"], torch.bfloat16, has_mtp=True), 1, kind=kind)
     for rows in (1, 8):
@@ -268,6 +270,8 @@ def run_every_variant(limits):
             run_prefill(model, 100)
             run_decode(model, 1)
             run_decode(model, 8, kind="verify_one")
+    for format, rows in itertools.product((None, "int4"), (1, 8, 64)):
+        run_decode(meta_model(OLMO_2_1B, torch.bfloat16, format), rows)
     widest = meta_model({**SHAPES["qwen3-0.6b"], "head_dim": 256}, torch.float16)
     for model in (widest, meta_model(SHAPES["smollm2-135m"], torch.float32)):
         run_prefill(model, 100)

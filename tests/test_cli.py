@@ -14,6 +14,7 @@ from support import DEVICE, DTYPES, GPU, HOPPER_KERNELS, IS_HOPPER, KERNELS, ROO
 import fusewright as fw
 from fusewright.bench import catalog
 from fusewright.bench.results import Job, Result
+from fusewright.bench.shapes import TINY, TINY_MOE
 from fusewright.cli import build_parser, check, main, parser, selection
 from fusewright.cli.stdin import read_messages
 from fusewright.ops import specs
@@ -199,7 +200,9 @@ def test_info_says_which_path_and_why(run, monkeypatch):
 def test_check_runs_the_kernels_on_any_machine():
     done = python("-m", "fusewright", "check", "swiglu", "decode", "--dtype", "float16")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert f"9 of 9 checks match float64 {'on the triton path' if GPU else 'in Triton'}" in done.stdout
+    count = len(specs()["swiglu"].cases) + len(TINY | TINY_MOE)
+    where = "on the triton path" if GPU else "in Triton"
+    assert f"{count} of {count} checks match float64 {where}" in done.stdout
 
 
 @pytest.mark.kernels

@@ -7,7 +7,7 @@ import copy
 
 import pytest
 import torch
-from models import FAMILIES, MOE_FAMILIES, VOCABULARY, build
+from models import MOE_FAMILIES, ONE_OF_EACH, VOCABULARY, build
 from published import wrapped, wrapper_of
 from support import DEVICE, GPU, kernels
 
@@ -16,10 +16,7 @@ from fusewright.hf import families
 from fusewright.llm.models import registry
 
 RELEASED = ("llama", "mistral", "qwen2", "qwen3")  # which test_patch.py covers
-MODELS = {name: s for name, s in (FAMILIES | MOE_FAMILIES).items() if s["model_type"] not in RELEASED}
-MODELS["gemma4_unified"] = {
-    name: value for name, value in FAMILIES["gemma4"].items() if not name.endswith("per_layer_input")
-} | {"model_type": "gemma4_unified_text"}
+MODELS = {name: s for name, s in (ONE_OF_EACH | MOE_FAMILIES).items() if name not in RELEASED}
 MULTIMODAL = [name for name, settings in MODELS.items() if wrapper_of(settings)]
 HEAD = "linear_cross_entropy_kernel"
 
@@ -66,7 +63,6 @@ def exact_convolutions(monkeypatch):
 def test_the_families_are_the_generators():
     assert {*families.FAMILIES} == {*registry.FAMILIES, "deepseek_v4"}
     assert {*families.WRAPPERS} == {*registry.MULTIMODAL_TYPES}
-    assert {settings["model_type"] for settings in MODELS.values()} == {*registry.FAMILIES} - {*RELEASED}
 
 
 @pytest.mark.parametrize(
@@ -92,6 +88,17 @@ def test_loss_gradients_and_logits(name, multimodal):
     torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.parametrize("name", [name for name in MODELS if name in ONE_OF_EACH])
+def test_with_fused_lora(name):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    plain = peft.get_peft_model(build(MODELS[name]), config).train()
+    report = fw.patch(patched := copy.deepcopy(plain))
+    assert all("+ LoRA" in fusion for path, fusion in report.fused.items() if path.endswith("self_attn"))
+    assert any(path.endswith("self_attn") for path in report.fused)
+    assert_same_step(patched, plain, **batch())
+
+
 @pytest.mark.kernels
 @pytest.mark.parametrize(
     "name",
@@ -107,7 +114,7 @@ def test_the_kernels_run(name):
         assert_same_step(patched, plain, **batch(23 if GPU else 5))
 
 
-@pytest.mark.parametrize("name", ["gemma3", "gemma4", "phi3"])
+@pytest.mark.parametrize("name", ["gemma3", "gemma4", "phi3", "olmo2"])
 @pytest.mark.parametrize("autocast", [False, True])
 def test_bfloat16_is_about_as_close_to_float32_as_without_the_patch(name, autocast):
     patched, plain, _ = pair(name)

@@ -10,7 +10,7 @@ import pytest
 import torch
 from adapters import IDS, adapt, assert_differ, assert_runs_as, logits, merged, peft, train
 from mock_hub import REPO, mock_hub
-from models import FAMILIES, MOE_FAMILIES, SMALLEST, build, byte_tokenizer
+from models import FAMILIES, MOE_FAMILIES, ONE_OF_EACH, SMALLEST, build, byte_tokenizer
 from published import per_expert, publish, published_config, published_tensors, wrapped
 from safetensors.torch import load_file, save_file
 from support import DEVICE, python
@@ -131,9 +131,9 @@ def test_added_tokens_come_with_the_adapter(settings, options, tmp_path):
     assert llm.generate("a", logit_bias={260: 100}, max_new_tokens=3).token_ids == [260]
 
 
-@pytest.mark.parametrize("name", ["phi3", "qwen3_5", "gemma4", "lfm2", *MOE_FAMILIES])
+@pytest.mark.parametrize("name", ONE_OF_EACH | MOE_FAMILIES)
 def test_every_linear_layer_of_a_family_merges(name, tmp_path):
-    settings = (FAMILIES | MOE_FAMILIES)[name]
+    settings = (ONE_OF_EACH | MOE_FAMILIES)[name]
     experts = (
         {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]} if name in MOE_FAMILIES else {}
     )

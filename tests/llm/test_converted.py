@@ -19,7 +19,7 @@ import fusewright as fw
 from fusewright.bench.shapes import shape
 from fusewright.llm.loader.sources import open_checkpoint
 from fusewright.llm.loader.weights import HostWeights
-from fusewright.llm.models import gpt_oss
+from fusewright.llm.models import gpt_oss, registry
 
 pytestmark = [pytest.mark.llama_cpp, pytest.mark.filterwarnings("error::UserWarning:fusewright")]
 
@@ -156,6 +156,7 @@ MODELS = {
             logits_scaling=1.7,
         ),
     ),
+    "olmo2": ("dbrx", wide("olmo2", 2, rope_theta=5000.0, tie_word_embeddings=False)),
 }
 
 
@@ -273,6 +274,11 @@ def converted(tmp_path_factory):
     return results
 
 
+def test_every_architecture_is_converted():
+    tested = {registry.FAMILIES[settings["model_type"]].gguf.architecture for _, settings in MODELS.values()}
+    assert tested | {"qwen2", "qwen3"} == {*registry.GGUF_FAMILIES}  # test_quantized.py has those two
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_a_float32_file_is_the_original_model(name, converted):
     model, file = converted[name]
@@ -381,6 +387,7 @@ def test_projections_that_later_converters_stack(name, converted, tmp_path):
         ("lfm2", "lfm2.attention.head_count_kv", [0, 0], None),
         ("phi3", "phi3.attention.head_count_kv", 4, r"attn_qkv.weight must have shape \[768, 256\]"),
         ("granite", "granite.rope.scaling.finetuned", False, None),
+        ("olmo2", "olmo2.attention.sliding_window", 20, "olmo2.attention.sliding_window must be 0: OLMo 3"),
     ],
     ids=str,
 )

@@ -7,7 +7,7 @@ import json
 import pytest
 import torch
 from mock_hub import REPO, mock_hub
-from models import FAMILIES, build, byte_tokenizer, their_logits, token_ids
+from models import MOE_FAMILIES, ONE_OF_EACH, build, byte_tokenizer, their_logits, token_ids
 from published import publish, published_config, published_tensors, wrapped, wrapper_of
 from support import DEVICE
 
@@ -18,11 +18,6 @@ from fusewright.llm.models import registry
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:fusewright")
 
 IDS = token_ids(24)
-_UNIFIED = {key: value for key, value in FAMILIES["gemma4"].items() if "per_layer" not in key}
-NEWER = {
-    name: FAMILIES[name]
-    for name in ("qwen3_5", "gemma3", "gemma4", "lfm2", "phi3", "smollm3", "ministral3", "granite")
-} | {"gemma4_unified": _UNIFIED | {"model_type": "gemma4_unified_text"}, "mistral": FAMILIES["mistral"]}
 
 
 @pytest.fixture(autouse=True)
@@ -38,11 +33,16 @@ def assert_loads_as(source, model, **options):
 
 
 def save(folder, name, outer=None, more=None, **changes):
-    model, config = build(NEWER[name]), published_config(NEWER[name] | changes) | (outer or {})
-    return publish(folder, config, text=published_tensors(model, NEWER[name]) | (more or {})), model
+    model, config = build(ONE_OF_EACH[name]), published_config(ONE_OF_EACH[name] | changes) | (outer or {})
+    return publish(folder, config, text=published_tensors(model, ONE_OF_EACH[name]) | (more or {})), model
 
 
-@pytest.mark.parametrize("name", NEWER)
+def test_every_family_has_a_tiny_config():
+    tested = {settings["model_type"] for settings in (ONE_OF_EACH | MOE_FAMILIES).values()}
+    assert tested == {*registry.FAMILIES}, "add one to tests/models.py, under the name of its model_type"
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_from_a_folder(name, tmp_path):
     folder, model = save(tmp_path / "published", name)
     assert_loads_as(folder, model)
@@ -50,10 +50,21 @@ def test_from_a_folder(name, tmp_path):
     assert_loads_as(tmp_path / "text", model)
 
 
-@pytest.mark.parametrize("name", [name for name, settings in NEWER.items() if wrapper_of(settings)])
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_a_batch_continues_from_a_cached_prefix(name):
+    model = build(ONE_OF_EACH[name])
+    llm, prefix = fw.load(model, device=DEVICE, prefix_caching=True), token_ids(130)
+    llm.generate(prefix, max_new_tokens=1)
+    prompts = [prefix + token_ids(count, seed=count) for count in (2, 5)]
+    for prompt, done in zip(prompts, llm.generate_batch(prompts, max_new_tokens=1, logprobs=0), strict=True):
+        expected = their_logits(model, prompt)[-1].log_softmax(0)[done.token_ids]
+        assert done.cached_tokens >= 128 and done.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("name", [name for name, settings in ONE_OF_EACH.items() if wrapper_of(settings)])
 def test_a_multimodal_model_in_memory_and_as_transformers_saves_it(name, tmp_path):
     # No published Gemma 3 caps its logits, and transformers' multimodal class would not.
-    settings = NEWER[name] | ({"final_logit_softcapping": None} if name == "gemma3" else {})
+    settings = ONE_OF_EACH[name] | ({"final_logit_softcapping": None} if name == "gemma3" else {})
     whole = wrapped(text := build(settings), settings)
     text_bytes = fw.load(text, device=DEVICE).weight_bytes
     assert assert_loads_as(whole, whole).weight_bytes == text_bytes
@@ -62,7 +73,7 @@ def test_a_multimodal_model_in_memory_and_as_transformers_saves_it(name, tmp_pat
 
 
 def test_other_modalities_and_the_mtp_head_are_not_downloaded(tmp_path):
-    model, settings = build(NEWER["qwen3_5"]), NEWER["qwen3_5"]
+    model, settings = build(ONE_OF_EACH["qwen3_5"]), ONE_OF_EACH["qwen3_5"]
     text = published_tensors(model, settings)
     others = {"model.visual.weight": text.pop("model.visual.weight"), "mtp.fc.weight": torch.ones(2)}
     folder = publish(tmp_path / "model", published_config(settings), text=text, others=others)
@@ -98,7 +109,7 @@ def test_end_tokens_and_a_processors_template(outer, ends, tmp_path):
 
 @pytest.mark.parametrize("block", [None, [24, 48], [32, 20]])
 def test_fp8(block, tmp_path):
-    model, settings, more = build(NEWER["ministral3"]), NEWER["ministral3"], {}
+    model, settings, more = build(ONE_OF_EACH["ministral3"]), ONE_OF_EACH["ministral3"], {}
     is_widened = block == [32, 20]
     for name, weight in model.model.layers.named_parameters("language_model.model.layers"):
         if weight.ndim == 2:
@@ -119,7 +130,7 @@ def test_fp8(block, tmp_path):
         fw.load(publish(tmp_path, config, text=tensors))
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "gemma4", "lfm2", "phi3"])
+@pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_quantising_while_loading(name, tmp_path):
     folder, model = save(tmp_path, name)
     for key, weight in model.named_parameters():
@@ -185,12 +196,13 @@ ROPE = {"rope_type": "default", "rope_theta": 1e4}
         ("granite", {"model_type": "granitemoehybrid"}, {}, "'granitemoehybrid'"),
         ("granite", {}, {"logits_scaling": 0}, "logits_scaling must"),
         ("granite", {}, {"is_causal": False}, "is_causal"),
+        ("olmo2", {"model_type": "olmo3"}, {}, "'olmo3'"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_what_cannot_be_applied_is_refused_by_name(name, outer, changes, message, tmp_path):
     with pytest.raises((TypeError, ValueError), match=message):
-        fw.load(publish(tmp_path, published_config(NEWER[name] | changes) | outer))
+        fw.load(publish(tmp_path, published_config(ONE_OF_EACH[name] | changes) | outer))
 
 
 @pytest.mark.parametrize(
@@ -212,7 +224,7 @@ def test_what_cannot_be_applied_is_refused_by_name(name, outer, changes, message
     ids=lambda value: value if isinstance(value, str) else " ".join(value),
 )
 def test_further_settings_are_applied(name, changes):
-    model = build(copy.deepcopy(NEWER[name] | changes))
+    model = build(copy.deepcopy(ONE_OF_EACH[name] | changes))
     assert_loads_as(model, model)
 
 
@@ -226,7 +238,9 @@ def test_gemma_3_never_defaults_to_float16(has_bfloat16, chosen, monkeypatch):
 
 
 def test_the_config_summarises_unlike_layers():
-    hybrid, gemma = (fw.load(build(NEWER[name]), device=DEVICE).config for name in ("qwen3_5", "gemma4"))
+    hybrid, gemma = (
+        fw.load(build(ONE_OF_EACH[name]), device=DEVICE).config for name in ("qwen3_5", "gemma4")
+    )
     assert hybrid.layer_types == ("linear_attention", "full_attention")
     assert (hybrid.layers, hybrid.heads, hybrid.head_dim, len(hybrid.rotary.frequencies)) == (2, 6, 24, 6)
     assert gemma.layer_types == ("sliding_attention", "full_attention") * 2

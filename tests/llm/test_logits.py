@@ -5,7 +5,17 @@ import dataclasses
 
 import pytest
 import torch
-from models import FAMILIES, SMALLEST, VOCABULARY, build, shallow, small_chunks, their_logits, token_ids
+from models import (
+    FAMILIES,
+    OLMO_2_1B,
+    SMALLEST,
+    VOCABULARY,
+    build,
+    shallow,
+    small_chunks,
+    their_logits,
+    token_ids,
+)
 from support import DEVICE, DTYPES, GPU, kernels
 
 import fusewright as fw
@@ -14,18 +24,23 @@ from fusewright.bench.shapes import SHAPES, random_model, shape
 from fusewright.testing import Difference
 
 DECODE_KERNELS = ("decode_attention_kernel", "gate_up_swiglu_kernel", "linear_kernel")
+# Of the families whose layers take further kernels. These also run in 16 bits, and in every GEMM.
 OWN_KERNELS = {
-    "qwen3_5_text": ["gated_delta_step_kernel"],
-    "gemma4_text": ["embed_per_layer_kernel", "add_norm_kernel", "cap_logits_kernel"],
+    "qwen3_5": ["gated_delta_step_kernel"],
+    "gemma4": ["embed_per_layer_kernel", "add_norm_kernel", "cap_logits_kernel"],
     "lfm2": ["short_conv_step_kernel"],
+    "olmo2": ["joint_qk_norm_kernel", "add_norm_kernel"],
 }
+
+
+def own_kernels(model):
+    return OWN_KERNELS.get(model.config.model_type.removesuffix("_text"), ())
 
 
 def assert_matches(model, ids, prefill):
     llm = fw.load(model, device=DEVICE, dtype=model.dtype)
     if llm.backend == "triton":
-        own = OWN_KERNELS.get(model.config.model_type, ())
-        watch = kernels(*DECODE_KERNELS, *own, *["rope_append_kernel"] * (prefill > 0))
+        watch = kernels(*DECODE_KERNELS, *own_kernels(model), *["rope_append_kernel"] * (prefill > 0))
     else:
         watch = poisoned_outputs()  # a fresh cache is full of NaN either way
     with watch:
@@ -42,7 +57,7 @@ def test_every_family(family, path):
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
-@pytest.mark.parametrize("family", ["llama-biased", "mistral", "qwen3", "qwen3_5", "gemma4", "lfm2"])
+@pytest.mark.parametrize("family", ["llama-biased", "mistral", "qwen3", *OWN_KERNELS])
 def test_16_bit(family, dtype, path):
     # A delta head's first output is (q · k) v, which is then normalised. With seed 0, one head's q and k have
     # a cosine of 0.0007, less than bfloat16 resolves, so that token's error is luck in any implementation.
@@ -66,7 +81,8 @@ def test_either_side_of_a_short_prompt(short, monkeypatch):
 
 @pytest.mark.kernels
 @pytest.mark.parametrize(
-    "family", ["mistral", "qwen3_5", *[pytest.param(f, marks=pytest.mark.gpu) for f in ("gemma3", "lfm2")]]
+    "family",
+    ["mistral", "qwen3_5", "olmo2", *[pytest.param(f, marks=pytest.mark.gpu) for f in ("gemma3", "lfm2")]],
 )
 def test_a_prefill_graph(family):
     model = build(FAMILIES[family], torch.float16)
@@ -115,7 +131,7 @@ def assert_batch_matches(model, rows, tolerance, **options):
     """Against the reference path, through the top log-probabilities of each row's first token."""
     llm = fw.load(model, device=DEVICE, dtype=model.dtype, **options)
     prompts = [token_ids(1 + 2 * (row < 2), seed=row) for row in range(rows)]
-    with kernels("decode_attention_kernel", *OWN_KERNELS.get(model.config.model_type, ())):
+    with kernels("decode_attention_kernel", *own_kernels(model)):
         ours = llm.generate_batch(prompts, max_new_tokens=1, logprobs=3)
     with fw.backend("reference"):
         theirs = llm.generate_batch(prompts, max_new_tokens=1, logprobs=3)
@@ -124,7 +140,7 @@ def assert_batch_matches(model, rows, tolerance, **options):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("family", ["qwen3_5", "gemma4", "lfm2", "granite"])
+@pytest.mark.parametrize("family", [*OWN_KERNELS, "granite"])
 @pytest.mark.parametrize(
     ("rows", "quantize"),
     [
@@ -165,6 +181,7 @@ def test_float16_scores_do_not_overflow(path):
 
 WIDTHS = SHAPES | {
     "gemma-3-1b": shape("gemma3_text", 1152, 6912, 26, 4, 1, 262_144, sliding_window=512),
+    "olmo-2-1b": OLMO_2_1B,
     "phi-4-mini": shape(
         "phi3", 3072, 8192, 32, 24, 8, 200_064, partial_rotary_factor=0.75, pad_token_id=None
     ),
@@ -181,9 +198,9 @@ def test_real_widths(name):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("rows", "quantize"), [(1, "int4"), (8, None), (64, None), (130, "int8")])
-@pytest.mark.parametrize("name", ["qwen3.5-4b", "gemma-4-e2b"])
+@pytest.mark.parametrize("name", ["qwen3.5-4b", "gemma-4-e2b", "olmo-2-1b"])
 def test_batches_at_real_widths(name, rows, quantize):
-    model = random_model(shallow(SHAPES[name]), torch.float16, DEVICE)
+    model = random_model(shallow(WIDTHS[name]), torch.float16, DEVICE)
     assert_batch_matches(model, rows, 4e-2, quantize=quantize)
 
 
@@ -202,14 +219,14 @@ def test_rope_holds_at_position_100_000():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["qwen2.5-1.5b", "qwen3-0.6b", "qwen3.5-4b", "gemma-4-e2b"])
+@pytest.mark.parametrize("name", ["qwen2.5-1.5b", "qwen3-0.6b", "qwen3.5-4b", "gemma-4-e2b", "olmo-2-1b"])
 def test_dependent_launch_changes_no_bit(name, monkeypatch):
     from fusewright.llm.backends.cuda import decode
 
     target = decode.target_of(DEVICE)
     if not target.supports_pdl:
         pytest.skip("this GPU has no dependent launch")
-    model = random_model(shallow(SHAPES[name], 50_000), torch.bfloat16, DEVICE)
+    model = random_model(shallow(WIDTHS[name], 50_000), torch.bfloat16, DEVICE)
     prompts, results = [token_ids(20 + 90 * i, seed=i) for i in range(5)], []
     sampling = {"max_new_tokens": 300, "temperature": 1.0, "top_p": 0.9, "repetition_penalty": 1.2, "seed": 0}
     for on in (True, False):

@@ -21,6 +21,7 @@ MIXERS = {
     "qwen3_5": ("delta_verify_kernel", "commit_delta_kernel"),
     "lfm2": ("short_conv_verify_kernel", "commit_conv_kernel"),
     "mistral": (),
+    "olmo2": ("joint_qk_norm_kernel",),
 }
 
 

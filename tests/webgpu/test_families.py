@@ -7,7 +7,7 @@ import re
 import pytest
 import torch
 from answers import NEW, REWRITING, assert_as_alone, assert_longrope_switches, end_answers_after, send
-from models import FAMILIES, byte_tokenizer, their_logits, token_ids
+from models import FAMILIES, ONE_OF_EACH, byte_tokenizer, their_logits, token_ids
 from webgpu_models import assert_matches, engine_of, load, spy
 
 import fusewright as fw
@@ -18,9 +18,6 @@ from fusewright.webgpu.limits import DEFAULT_LIMITS
 pytestmark = pytest.mark.webgpu
 
 SHADERS = {"qwen3_5": "gated_delta", "lfm2": "short_conv", "gemma3": "add_branch", "gemma4": "add_branch"}
-UNIFIED = {key: value for key, value in FAMILIES["gemma4"].items() if "per_layer" not in key}
-MODELS = FAMILIES | {"gemma4_unified": UNIFIED | {"model_type": "gemma4_unified_text"}}
-ONE_OF_EACH = {settings["model_type"]: name for name, settings in reversed(MODELS.items())}
 
 
 def quick_only(quick, names):
@@ -37,9 +34,9 @@ def default_limits(monkeypatch):
     return engine
 
 
-@pytest.mark.parametrize("family", quick_only(["qwen3_5"], ONE_OF_EACH.values()))
+@pytest.mark.parametrize("family", quick_only(["qwen3_5"], ONE_OF_EACH))
 def test_every_family_past_its_window_and_original_context(family):
-    names = assert_matches(*load(MODELS[family]), token_ids(50), prefill=34)
+    names = assert_matches(*load(ONE_OF_EACH[family]), token_ids(50), prefill=34)
     assert SHADERS.get(family, "decode_attention") in names
 
 

@@ -113,6 +113,7 @@ TINY = {
     "tiny-qwen3.5": shape("qwen3_5_text", 40, 72, 2, 2, 1, 101, **_TINY_QWEN3_5),
     "tiny-gemma4": shape("gemma4_text", 40, 72, 2, 2, 1, 101, **_TINY_GEMMA4),
     "tiny-lfm2": shape("lfm2", 48, 72, 2, 2, 1, 101, **_LFM2_1B | {"full_attn_idxs": [1]}),
+    "tiny-olmo2": shape("olmo2", 40, 72, 1, 2, 1, 101),
 }
 # Every token takes every expert, so that no near tie in a router can fail a check.
 _TINY_GPT_OSS = {

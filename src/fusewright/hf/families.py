@@ -15,6 +15,7 @@ class Family(NamedTuple):
     qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
     o_proj: str = "o_proj"
     qk_norms: tuple[str, str] | None = None
+    joint_qk_norms: tuple[str, str] | None = None  # over all heads together
     window_source: Literal["config", "module"] | None = None  # which has the `sliding_window` attribute
     output_gate: bool = False  # `q_proj` holds each head's query and then its gate
     scales_queries: bool = False  # by their position
@@ -27,7 +28,8 @@ class Family(NamedTuple):
     act_fn: str | None = "act_fn"  # None if SiLU is built in
 
     layer_signature: str = "hidden_states attention_mask position_ids {cache} use_cache position_embeddings"
-    pre_norms: tuple[str, str] = ("input_layernorm", "post_attention_layernorm")  # of attention, and the MLP
+    # Of attention, and of the MLP. A layer without them has nothing to fuse with its residuals.
+    pre_norms: tuple[str, ...] = ("input_layernorm", "post_attention_layernorm")
     post_modules: tuple[str, str] | None = None  # applied to their outputs
     mlp: str = "mlp"
     scales_branches: bool = False  # by the layer's `residual_multiplier`
@@ -115,6 +117,7 @@ FAMILIES = {
     ),
     "smollm3": Family("SmolLM3", window_source="module"),
     "granite": Family("Granite", scales_branches=True),
+    "olmo2": Family("Olmo2", norm_promotes=False, joint_qk_norms=_QK_NORMS, pre_norms=()),
     "gpt_oss": Family(
         "GptOss",
         norm_promotes=False,

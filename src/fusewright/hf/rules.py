@@ -24,6 +24,7 @@ from fusewright.runtime.compat import may_be_hooked
 _CACHE_ARG_NAMES = ("past_key_values", "cache")  # transformers has renamed the argument
 # What a model's `forward` may take and not pass on to its backbone by name.
 _HEAD_ARGUMENTS = {"labels", "logits_to_keep", "use_cache", "output_router_logits", "image_sizes"}
+_NO_PRE_NORMS = "a layer with no norm before its branches adds its residuals apart from the norms"
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,7 @@ def _layer_rules(family: Family, lookup: Callable[[str], Any], settings: dict[st
             "residual + RMS norm",
             with_cache_names(family.layer_signature),
             settings,
-            _check_layer,
+            _check_layer if family.pre_norms else lambda _: _NO_PRE_NORMS,
             layer_details,
         ),
     ]

@@ -58,6 +58,8 @@ def _project_qkv(module: Any, settings: dict[str, Any], x: Tensor) -> tuple[Any,
     if len(settings["qkv"]) == 1:
         kv_width = module.num_key_value_heads * head_dim
         outputs = outputs[0].split([outputs[0].shape[-1] - 2 * kv_width, kv_width, kv_width], -1)
+    if names := settings["joint_qk_norms"]:
+        outputs = getattr(module, names[0])(outputs[0]), getattr(module, names[1])(outputs[1]), outputs[2]
     q, *kv = (torch.unflatten(part, -1, (-1, head_dim)) for part in outputs)
     if settings["output_gate"]:
         q, gate = q.unflatten(-2, (-1, 2)).unbind(-2)

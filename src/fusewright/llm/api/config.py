@@ -74,7 +74,7 @@ def summarize(spec: ModelSpec) -> ModelConfig:
         qkv_bias=attention.qkv_bias,
         out_bias=attention.out_bias,
         mlp_bias=mlp.bias,
-        qk_norm=attention.qk_norm,
+        qk_norm=attention.qk_norm or attention.joint_qk_norm,
         layer_types=tuple(_layer_type(layer.mixer) for layer in spec.layers),
         experts=moe.num_experts if moe else 0,
         experts_per_token=moe.top_k if moe else 0,

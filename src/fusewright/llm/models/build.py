@@ -130,7 +130,7 @@ class _Builder:
     def mlp(self, i: int, spec: MLPSpec, prefix: str = "", *, is_last: bool = False) -> MLP:
         size = spec.intermediate_size
         return MLP(
-            self.norm("mlp_norm", i),
+            self.pre_norm("mlp_norm", i),
             self.linear(f"{prefix}gate", i, size, self.hidden_size, spec.bias),
             self.linear(f"{prefix}up", i, size, self.hidden_size, spec.bias),
             self.output(f"{prefix}down", f"post_{prefix}mlp_norm", i, size, spec.bias, is_last),
@@ -182,30 +182,35 @@ class _Builder:
         if spec.kv_source is None:
             sizes |= dict.fromkeys("k" if spec.v_from_k else "kv", spec.kv_size)
         cache_index = i if spec.kv_source is None else spec.kv_source
+        joint_norms = None
+        if spec.joint_qk_norm:
+            joint_norms = self.norm("q_norm", i, spec.q_size), self.norm("k_norm", i, spec.kv_size)
         return Attention(
             spec,
             cache_index,
-            self.norm("attention_norm", i),
+            self.pre_norm("attention_norm", i),
             self.inputs(i, sizes, spec.qkv_bias),
             self.output("out", "post_attention_norm", i, spec.q_size, spec.out_bias),
+            head_norm=RMSNorm(None, self.spec.all_layers[i].norm_eps, self.spec.norm_offset),
             q_norm=self.tensor("q_norm", i, spec.head_dim) if spec.qk_norm else None,
             k_norm=self.tensor("k_norm", cache_index, spec.head_dim) if spec.qk_norm else None,
+            joint_norms=joint_norms,
             sinks=self.tensor("sinks", i, spec.num_heads, suffix="") if spec.sinks else None,
         )
 
     def gated_delta(self, i: int, spec: GatedDeltaSpec) -> GatedDelta:
-        heads, norm = spec.num_v_heads, self.norm("attention_norm", i)
+        heads, eps = spec.num_v_heads, self.spec.all_layers[i].norm_eps
         sizes = {"delta_qkv": spec.conv_channels, "delta_z": spec.v_size, "delta_b": heads, "delta_a": heads}
         return GatedDelta(
             spec,
             i,
-            norm,
+            self.pre_norm("attention_norm", i),
             self.inputs(i, sizes),
             self.output("delta_out", "post_attention_norm", i, spec.v_size),
             conv=self.tensor("conv", i, spec.conv_channels, 1, spec.conv_width),
             a_log=self.tensor("a_log", i, heads, suffix=""),
             dt_bias=self.tensor("dt_bias", i, heads, suffix=""),
-            out_norm=RMSNorm(self.tensor("delta_norm", i, spec.v_head_dim), norm.eps),
+            out_norm=RMSNorm(self.tensor("delta_norm", i, spec.v_head_dim), eps),
         )
 
     def short_conv(self, i: int, spec: ShortConvSpec) -> ShortConv:
@@ -213,7 +218,7 @@ class _Builder:
         return ShortConv(
             spec,
             i,
-            self.norm("attention_norm", i),
+            self.pre_norm("attention_norm", i),
             self.inputs(i, {"conv_in": 3 * channels}, spec.bias),
             self.output("conv_out", "post_attention_norm", i, channels, spec.bias),
             conv=self.tensor("conv", i, channels, 1, spec.conv_width),
@@ -236,14 +241,17 @@ class _Builder:
             order=linear.order,
         )
 
+    def pre_norm(self, role: str, i: int) -> RMSNorm | None:
+        return self.norm(role, i) if self.spec.all_layers[i].pre_norms else None
+
     def post_norm(self, role: str, i: int) -> RMSNorm | None:
         return self.norm(role, i) if self.spec.all_layers[i].post_norms else None
 
     def layer_scalar(self, i: int) -> Weight | None:
         return self.tensor("layer_scalar", i, 1, suffix="") if self.spec.all_layers[i].layer_scalar else None
 
-    def norm(self, role: str, i: int) -> RMSNorm:
-        weight = self.tensor(role, i, self.hidden_size)
+    def norm(self, role: str, i: int, size: int | None = None) -> RMSNorm:
+        weight = self.tensor(role, i, size or self.hidden_size)
         return RMSNorm(weight, self.spec.all_layers[i].norm_eps, self.spec.norm_offset)
 
     def linear(self, role: str, i: int, out_features: int, in_features: int, bias: bool = False) -> Linear:

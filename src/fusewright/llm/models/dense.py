@@ -49,6 +49,15 @@ GGUF_NAMES = {
     "final_norm": "output_norm",
     "lm_head": "output",
 }
+# Here `post_attention_layernorm` is what its name says. In Llama it is the norm before the MLP.
+HF_POST_NORMS = {
+    "post_attention_norm": "model.layers.{}.post_attention_layernorm",
+    "post_mlp_norm": "model.layers.{}.post_feedforward_layernorm",
+}
+GGUF_POST_NORMS = {
+    "post_attention_norm": "blk.{}.post_attention_norm",
+    "post_mlp_norm": "blk.{}.post_ffw_norm",
+}
 
 T = TypeVar("T")
 

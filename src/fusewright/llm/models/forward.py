@@ -16,6 +16,7 @@ from fusewright.llm.models.weights import (
     OutputLinear,
     PerLayerEmbedding,
     PerLayerMLP,
+    RMSNorm,
     ShortConv,
 )
 
@@ -23,10 +24,13 @@ Tensor: TypeAlias = Any  # PyTorch's, or the WebGPU engine's
 
 
 class Projections(Protocol):
-    """The GEMMs, each with the RMS norm before it or the residual after it."""
+    """The GEMMs, each with any RMS norm before it or the residual after it."""
 
     def norm_inputs(self, x: Tensor, mixer: Mixer) -> tuple[Tensor, ...]:
         """One result for each of `mixer.inputs`."""
+
+    def norm_qk(self, q: Tensor, k: Tensor, q_norm: RMSNorm, k_norm: RMSNorm) -> tuple[Tensor, Tensor]:
+        """Each over all its heads together."""
 
     def norm_gate_up(self, x: Tensor, mlp: MLP) -> Tensor:
         """`activation(gate) * up`."""
@@ -59,7 +63,7 @@ class Steps(Protocol):
     def embed_per_layer(self, x: Tensor, embedding: PerLayerEmbedding) -> Tensor: ...
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, attention: Attention) -> Tensor:
-        """Apply any norms and RoPE, append to the KV cache, attend over it, and apply any output gate.
+        """Apply any head norms and RoPE, append to the KV cache, attend, and apply any output gate.
 
         A layer that shares its KV is given its source's k and v, so to append them again changes nothing.
         """
@@ -88,6 +92,8 @@ def forward(model: Model, steps: Steps, inputs: Tensor = None, *, cache_only: bo
                 k, v = (rest[0], rest[-1]) if rest else shared_kv[mixer.cache_index]
                 if mixer.cache_index in shared_kv:
                     shared_kv[mixer.cache_index] = k, v
+                if mixer.joint_norms is not None:
+                    first, k = project.norm_qk(first, k, *mixer.joint_norms)
                 mixed = steps.attend(first, k, v, mixer)
             case GatedDelta():
                 z, b, a = rest

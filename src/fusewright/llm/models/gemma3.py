@@ -8,15 +8,8 @@ from fusewright.llm.models.family import Family, GGUFLayout, unshift_norm
 from fusewright.llm.models.hparams import HParams
 from fusewright.llm.models.spec import MAX_POSITIONS, AttentionSpec, LayerSpec, ModelSpec
 
-HF_NAMES = dense.HF_NAMES | {
-    "post_attention_norm": "model.layers.{}.post_attention_layernorm",
-    "mlp_norm": "model.layers.{}.pre_feedforward_layernorm",
-    "post_mlp_norm": "model.layers.{}.post_feedforward_layernorm",
-}
-GGUF_NAMES = dense.GGUF_NAMES | {
-    "post_attention_norm": "blk.{}.post_attention_norm",
-    "post_mlp_norm": "blk.{}.post_ffw_norm",
-}
+HF_NAMES = dense.HF_NAMES | dense.HF_POST_NORMS | {"mlp_norm": "model.layers.{}.pre_feedforward_layernorm"}
+GGUF_NAMES = dense.GGUF_NAMES | dense.GGUF_POST_NORMS
 LAYER_TYPES = ("sliding_attention", "full_attention")
 _LAYERS_OF_27B = 62
 

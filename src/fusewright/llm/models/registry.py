@@ -13,6 +13,7 @@ from fusewright.llm.models import (
     llama,
     ministral3,
     mistral,
+    olmo2,
     phi3,
     qwen2,
     qwen3,
@@ -25,7 +26,7 @@ from fusewright.llm.models.family import Family
 
 _MODULES = (
     *(llama, mistral, qwen2, qwen3, qwen3_5, gemma3, gemma4, gemma4_unified),
-    *(lfm2, phi3, smollm3, ministral3, granite),
+    *(lfm2, phi3, smollm3, ministral3, granite, olmo2),
     *(qwen3_moe, qwen3_5_moe, lfm2_moe, gpt_oss),
 )
 FAMILIES = {module.FAMILY.model_type: module.FAMILY for module in _MODULES}

@@ -40,7 +40,8 @@ class AttentionSpec:
     window: int = MAX_POSITIONS  # how many of the latest positions a query sees, its own included
     qkv_bias: bool = False
     out_bias: bool = False
-    qk_norm: bool = False
+    qk_norm: bool = False  # an RMS norm of each query and key head
+    joint_qk_norm: bool = False  # instead, one of all of q and one of all of k; with no gate and no shared KV
     v_norm: bool = False  # an RMS norm of each value head, with no weight
     v_from_k: bool = False  # the values come from the key projection, before its norm and RoPE
     output_gate: bool = False  # each query head is followed by a gate, whose sigmoid scales its output
@@ -147,11 +148,12 @@ class MoESpec:
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """A pre-norm residual block: the mixer, and then the MLP."""
+    """A residual block: the mixer, and then the MLP."""
 
     mixer: MixerSpec
     mlp: MLPSpec | MoESpec
     norm_eps: float
+    pre_norms: bool = True  # each branch's input is normalised, as that of experts always is
     post_norms: bool = False  # each branch is normalised before it joins the residual
     residual_multiplier: float = 1.0  # of each branch
     layer_scalar: bool = False  # a learned number multiplies the layer's output

@@ -50,19 +50,21 @@ class OutputLinear(Linear):
 class Attention:
     spec: AttentionSpec
     cache_index: int  # the layer whose KV cache it uses
-    norm: RMSNorm  # its eps and offset also hold for the norms of heads
+    norm: RMSNorm | None
     inputs: tuple[Linear, ...]  # q, and then those of k and v that the layer has
     out: OutputLinear
+    head_norm: RMSNorm  # has no weight, but the eps and offset of the norms of heads
     q_norm: Weight | None
     k_norm: Weight | None  # the source layer's, if it has one
-    sinks: Weight | None = None  # [num_heads]
+    joint_norms: tuple[RMSNorm, RMSNorm] | None  # of all of q, and of all of k
+    sinks: Weight | None  # [num_heads]
 
 
 @dataclass(frozen=True)
 class GatedDelta:
     spec: GatedDeltaSpec
     cache_index: int
-    norm: RMSNorm
+    norm: RMSNorm | None
     inputs: tuple[Linear, ...]  # q, k and v in one; the output gate z; b for β; a for the decay
     out: OutputLinear
     conv: Weight  # [channels, 1, width], the latest position last
@@ -75,7 +77,7 @@ class GatedDelta:
 class ShortConv:
     spec: ShortConvSpec
     cache_index: int
-    norm: RMSNorm
+    norm: RMSNorm | None
     inputs: tuple[Linear, ...]  # b, c and x in one
     out: OutputLinear
     conv: Weight
@@ -87,7 +89,7 @@ Mixer = Attention | GatedDelta | ShortConv
 
 @dataclass(frozen=True)
 class MLP:
-    norm: RMSNorm
+    norm: RMSNorm | None
     gate: Linear
     up: Linear
     down: OutputLinear
@@ -220,6 +222,4 @@ class MTPHead:
     embedding_norm: RMSNorm
     hidden_norm: RMSNorm
     fc: Linear
-    model: (
-        Model  # its one layer and final norm, and perhaps an LM head; `nbytes` counts nothing that is shared
-    )
+    model: Model  # its one layer and final norm, and perhaps an LM head; `nbytes` counts nothing shared

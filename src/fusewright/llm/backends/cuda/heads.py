@@ -22,7 +22,7 @@ class Heads(NamedTuple):
 
     @staticmethod
     def of(attention: Attention) -> "Heads":
-        spec, norm = attention.spec, attention.norm
+        spec, norm = attention.spec, attention.head_norm
         sizes = (spec.rope.rotary_dim, spec.head_dim * (1 + spec.output_gate))
         return Heads(
             *sizes, norm.eps, norm.offset, spec.v_norm, spec.query_growth, spec.query_growth_interval

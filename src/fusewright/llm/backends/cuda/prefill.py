@@ -99,7 +99,7 @@ class PrefillAttention:
         spec, buffers = attention.spec, self._buffers
         q_out, k_out = buffers.get("q_rotated", spec.q_size), buffers.get("k_rotated", spec.kv_size)
         # Layers that are alike share their launches, which the host would else take as long to set up.
-        if (plan := self._plans.get(key := (spec, attention.norm.eps))) is None:
+        if (plan := self._plans.get(key := (spec, attention.head_norm.eps))) is None:
             plan = self._plans[key] = self._plan(attention)
         slot = self._layer_slots[attention.cache_index]
         plan.rope_append(

@@ -23,10 +23,13 @@ class TorchProjections:
         self.model = model
 
     def norm_inputs(self, x: Tensor, mixer: Mixer) -> tuple[Tensor, ...]:
-        return _apply_linears(apply_norm(x, mixer.norm), mixer.inputs)
+        return _apply_linears(_optional_norm(x, mixer.norm), mixer.inputs)
+
+    def norm_qk(self, q: Tensor, k: Tensor, q_norm: RMSNorm, k_norm: RMSNorm) -> tuple[Tensor, Tensor]:
+        return apply_norm(q, q_norm), apply_norm(k, k_norm)
 
     def norm_gate_up(self, x: Tensor, mlp: MLP) -> Tensor:
-        gate, up = _apply_linears(apply_norm(x, mlp.norm), (mlp.gate, mlp.up))
+        gate, up = _apply_linears(_optional_norm(x, mlp.norm), (mlp.gate, mlp.up))
         return _glu(gate, up, mlp.activation)
 
     def gate_per_layer(self, x: Tensor, inputs: Tensor, mlp: PerLayerMLP) -> Tensor:

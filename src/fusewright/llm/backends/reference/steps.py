@@ -100,7 +100,7 @@ class TorchSteps:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, attention: Attention) -> Tensor:
         """It makes few calls to PyTorch, as their overhead is much of a small model's step on a CPU."""
-        spec, norm = attention.spec, attention.norm
+        spec, norm = attention.spec, attention.head_norm
         q, k, v = (x.view(x.shape[0], -1, spec.head_dim) for x in (q, k, v))
         q, gate = (q[:, ::2], q[:, 1::2]) if spec.output_gate else (q, None)
         if spec.qk_norm:

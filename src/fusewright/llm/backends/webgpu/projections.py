@@ -6,7 +6,7 @@ from fusewright.llm.backends.webgpu.model import WebGPUModel
 from fusewright.llm.models.weights import MLP, GatedDelta, Linear, Mixer, OutputLinear, PerLayerMLP, RMSNorm
 from fusewright.webgpu import Tensor
 from fusewright.webgpu.ops.gemm import GATE_ACTIVATIONS, Factor, Projection
-from fusewright.webgpu.ops.rowwise import Norm, run_per_row
+from fusewright.webgpu.ops.rowwise import Norm, apply_norm, run_per_row
 
 GATED_UNITS = {activation: unit for unit, activation in GATE_ACTIVATIONS.items()}
 
@@ -20,6 +20,10 @@ class WebGPUProjections:
     def norm_inputs(self, x: Tensor, mixer: Mixer) -> tuple[Tensor, ...]:
         """A gated delta layer gets one tensor four times, with all its inputs: a shader has few bindings."""
         return tuple(self._project(x, mixer.norm, *mixer.inputs, joined=isinstance(mixer, GatedDelta)))
+
+    def norm_qk(self, q: Tensor, k: Tensor, q_norm: RMSNorm, k_norm: RMSNorm) -> tuple[Tensor, Tensor]:
+        engine = self.model.engine
+        return apply_norm(engine, q, _norm(q_norm)), apply_norm(engine, k, _norm(k_norm))
 
     def norm_gate_up(self, x: Tensor, mlp: MLP) -> Tensor:
         return self._project(x, mlp.norm, mlp.gate, mlp.up, activation=GATED_UNITS[mlp.activation])[0]
@@ -57,5 +61,9 @@ class WebGPUProjections:
 
     def _project(self, x: Tensor, norm: RMSNorm | None, *linears: Linear, **options: Any) -> list[Tensor]:
         projections = [Projection(linear.weight, linear.bias) for linear in linears]
-        fused_norm = None if norm is None else Norm(norm.weight, norm.eps, norm.offset)
+        fused_norm = None if norm is None else _norm(norm)
         return self.model.engine.project(x, projections, norm=fused_norm, op="generate", **options)
+
+
+def _norm(norm: RMSNorm) -> Norm:
+    return Norm(norm.weight, norm.eps, norm.offset)

@@ -73,8 +73,8 @@ class _Steps(ABC):
         scalars = {
             "num_heads": spec.num_heads,
             "num_kv_heads": spec.num_kv_heads,
-            "eps": float(attention.norm.eps),
-            "weight_offset": float(attention.norm.offset),
+            "eps": float(attention.head_norm.eps),
+            "weight_offset": float(attention.head_norm.offset),
             "growth": float(spec.query_growth),
             "growth_interval": spec.query_growth_interval,
         }

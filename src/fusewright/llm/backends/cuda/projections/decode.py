@@ -6,7 +6,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fusewright.llm.backends.cuda import batched_gemm, elementwise, quantized_prefetch, skinny_gemm
+from fusewright.llm.backends.cuda import (
+    batched_gemm,
+    elementwise,
+    joint_qk_norm,
+    quantized_prefetch,
+    skinny_gemm,
+)
 from fusewright.llm.backends.cuda.buffers import Buffers
 from fusewright.llm.backends.cuda.experts import ExpertsPlanner
 from fusewright.llm.backends.cuda.gather import gather
@@ -76,6 +82,11 @@ class DecodeProjections:
 
     def norm_inputs(self, x: Tensor, mixer: Mixer) -> tuple[Tensor, ...]:
         self.linears(x, mixer.norm, mixer.inputs, outs := self._buffers.inputs(mixer))
+        return outs
+
+    def norm_qk(self, q: Tensor, k: Tensor, q_norm: RMSNorm, k_norm: RMSNorm) -> tuple[Tensor, Tensor]:
+        outs = self._buffers.get("q_normed", q.shape[1]), self._buffers.get("k_normed", k.shape[1])
+        joint_qk_norm.launcher(q, k, q_norm, self.use_pdl)(q, k, q_norm.weight, k_norm.weight, *outs)
         return outs
 
     def norm_gate_up(self, x: Tensor, mlp: MLP) -> Tensor:

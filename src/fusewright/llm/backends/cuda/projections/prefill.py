@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from fusewright.llm.backends.cuda import joint_qk_norm
 from fusewright.llm.backends.cuda.buffers import Buffers
 from fusewright.llm.backends.cuda.experts import ExpertsPlanner
 from fusewright.llm.backends.cuda.projections import dense
@@ -12,9 +13,7 @@ from fusewright.llm.backends.cuda.projections.dense import fusion_of
 from fusewright.llm.backends.cuda.residual import PendingAdd
 from fusewright.llm.backends.reference.projections import TorchProjections
 from fusewright.llm.models.weights import MLP, Mixer, Model, MoE, OutputLinear, RMSNorm
-from fusewright.ops.common.projection import (
-    Tile,
-)
+from fusewright.ops.common.projection import Tile
 from fusewright.ops.gate_up_swiglu import kernels as gate_up
 from fusewright.ops.qkv_projection import kernels as qkv
 from fusewright.ops.rms_norm import kernels as rms_norm
@@ -63,6 +62,13 @@ class ShortPrefillProjections(PrefillProjections):
         launch(x, None, weights, biases, outs)
         return outs
 
+    def norm_qk(self, q: Tensor, k: Tensor, q_norm: RMSNorm, k_norm: RMSNorm) -> tuple[Tensor, Tensor]:
+        outs = self._buffers.get("q_normed", q.shape[1]), self._buffers.get("k_normed", k.shape[1])
+        key = ("qk_norm", q.shape, k.shape, q_norm.eps)
+        launch = self._cached(key, lambda: joint_qk_norm.launcher(q, k, q_norm, use_pdl=False))
+        launch(q, k, q_norm.weight, k_norm.weight, *outs)
+        return outs
+
     def norm_gate_up(self, x: Tensor, mlp: MLP) -> Tensor:
         x, gate, up = self._norm(x, mlp.norm), mlp.gate, mlp.up
         out, fusion = self._buffers.get("activated", gate.weight.shape[0]), fusion_of(None, mlp.activation)
@@ -86,7 +92,9 @@ class ShortPrefillProjections(PrefillProjections):
         add(*pending.arguments(residual, None, None))
         return residual
 
-    def _norm(self, x: Tensor, norm: RMSNorm) -> Tensor:
+    def _norm(self, x: Tensor, norm: RMSNorm | None) -> Tensor:
+        if norm is None:
+            return x
         out = self._buffers.get("normed", self.model.spec.hidden_size)
         launch = self._cached(("norm", norm.eps), lambda: rms_norm.launcher(x, norm.eps, offset=norm.offset))
         launch(x, norm.weight, out, None, None, None)
