@@ -233,6 +233,14 @@ def test_second_derivatives():
     assert_close(*found)
 
 
+def test_create_graph_counts_the_gradient_of_a_layer_that_runs_twice_once():
+    found, x = [], torch.randn(5, 32, device=DEVICE)
+    for mlp in map(mlp_of, pair()):
+        leaves = [p for p in mlp.parameters() if p.requires_grad]
+        found.append(dict(enumerate(torch.autograd.grad(mlp(mlp(x)).sum(), leaves, create_graph=True))))
+    assert_close(*found)
+
+
 def test_batched_gradients():
     found, upstream = [], torch.randn(2, 5, 32, device=DEVICE)
     for model in pair(BIASED):

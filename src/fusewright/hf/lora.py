@@ -1,6 +1,7 @@
 """Fused LoRA: one autograd node for the layers that share an input, and one for a whole gated MLP."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -49,16 +50,21 @@ def _parameters(layers: Sequence[Projection]) -> list[Any]:
     return [tensor for layer in layers for tensor in layer[1:4]]
 
 
-def _reference_backward(ctx: Any, x: Tensor, grads: Sequence[Tensor], forward: Callable[[], Any]) -> Any:
-    """For `create_graph` and batched gradients: differentiate `forward`, which recomputes the outputs."""
-    create_graph = torch.is_grad_enabled()
+def _reference_backward(
+    ctx: Any, grads: Sequence[Tensor], forward: Callable[..., Any], x: Tensor
+) -> tuple[Tensor | None, ...]:
+    """For `create_graph` and batched gradients: differentiate `forward(x, layers)`, a recomputation."""
+    create_graph, inputs = torch.is_grad_enabled(), [x, *_parameters(ctx.layers)]
     with torch.enable_grad():
-        outs = forward()
-    inputs = list(compress([None, x, *_parameters(ctx.layers)], ctx.needs_input_grad))
-    used = [out.requires_grad for out in outs]
-    outs, grads = list(compress(outs, used)), list(compress(grads, used))
-    found = iter(torch.autograd.grad(outs, inputs, grads, create_graph=create_graph))  # type: ignore[arg-type]
-    return tuple(next(found) if need else None for need in ctx.needs_input_grad)
+        # Views, or a parameter that `x` also depends on would get that part of its gradient twice.
+        inputs = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+        views = iter(inputs[1:])
+        layers = [layer._replace(bias=next(views), a=next(views), b=next(views)) for layer in ctx.layers]
+        outs = forward(inputs[0], layers)
+    used, needs = [out.requires_grad for out in outs], ctx.needs_input_grad
+    outs, grads, inputs = [*compress(outs, used)], [*compress(grads, used)], [*compress(inputs, needs[1:])]
+    found = iter(torch.autograd.grad(outs, inputs, grads, create_graph=create_graph))
+    return tuple(next(found) if need else None for need in needs)
 
 
 class LoraLinears(torch.autograd.Function):
@@ -76,7 +82,7 @@ class LoraLinears(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> Any:
         (x, *saved), needs = ctx.saved_tensors, ctx.needs_input_grad
         if torch.is_grad_enabled() or are_batched(grads):
-            return _reference_backward(ctx, x, grads, lambda: ctx.group.references(x, saved))
+            return _reference_backward(ctx, grads, partial(ctx.group.references, saved=saved), x)
         backward = Backward(ctx.group, [as_rows(grad) for grad in grads], saved)
         grad_x = backward.input_gradient().view_as(x) if needs[1] else None
         return None, grad_x, *backward.parameter_gradients(as_rows(x), needs[2:])
@@ -111,11 +117,11 @@ class LoraMLP(torch.autograd.Function):
             return (None,) * len(needs)
         if torch.is_grad_enabled() or are_batched([grad]):
 
-            def forward() -> list[Tensor]:
-                gate, up = inputs.references(x, saved)
-                return down.references(swiglu_reference(gate, up, ctx.activation), down_saved)
+            def forward(x: Tensor, layers: Sequence[Projection]) -> list[Tensor]:
+                gate, up = inputs.references(x, layers[:2], saved)
+                return down.references(swiglu_reference(gate, up, ctx.activation), layers[2:], down_saved)
 
-            return _reference_backward(ctx, x, [grad], forward)
+            return _reference_backward(ctx, [grad], forward, x)
 
         backward, down_needs = Backward(down, [as_rows(grad)], down_saved), needs[8:]
         options = down_needs[1], ctx.activation  # only the gradient of `a` needs the activation

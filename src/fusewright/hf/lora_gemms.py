@@ -74,10 +74,10 @@ class Group:
             is_written = layer.a is not None or layer.bias is not None
             as_rows(out).addmm_(rows, _cast(layer.weight, rows).t(), beta=int(is_written))
 
-    def references(self, x: Tensor, saved: Sequence[Any]) -> list[Tensor]:
-        """The outputs again, as autograd can differentiate them."""
+    def references(self, x: Tensor, layers: Sequence[Projection], saved: Sequence[Any]) -> list[Tensor]:
+        """The outputs again, as autograd can differentiate them. `layers` stand in for the group's own."""
         masks = dict(zip(self.indices, saved[1:], strict=False))
-        return [reference(x, layer, masks.get(i)) for i, layer in enumerate(self.layers)]
+        return [reference(x, layer, masks.get(i)) for i, layer in enumerate(layers)]
 
 
 def _products_of(x: Tensor, layers: Sequence[Projection]) -> Any:
