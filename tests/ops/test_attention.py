@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support import DEVICE, DTYPES, GPU, assert_right, kernels
 
 import fusewright as fw
-from fusewright.ops.attention import _gradients, _op, reference
+from fusewright.ops.attention import attention_with_lse, gradients, reference
 from fusewright.ops.attention.spec import inputs
 from fusewright.runtime.spec import Random
 from fusewright.runtime.target import Target
@@ -102,7 +102,7 @@ def tiles(request, monkeypatch):
         monkeypatch.setattr(
             kernels, "config", lambda d, size, _, **more: config.config(d, size, other, **more)
         )
-        for op in (_op, _gradients):
+        for op in (attention_with_lse, gradients):
             monkeypatch.setattr(op, "_plans", {})
             monkeypatch.setattr(op, "_fast_path", op._slow_path)
 
@@ -260,7 +260,8 @@ def test_autocast_and_layout(path):
 @pytest.mark.parametrize("values", [(1, 9), (0, 8), (0, 6, 3, 9), (0, 10**6), (0,)], ids=str)
 def test_bad_cu_seqlens_give_nan_where_they_cannot_be_checked(values, path):
     q, k, v = qkv(9)
-    assert _op(q, k, v, None, cumulative(*values), None, True, None, 1.0, None, 0.0, "")[0].isnan().all()
+    out = attention_with_lse(q, k, v, None, cumulative(*values), None, True, None, 1.0, None, 0.0, "")[0]
+    assert out.isnan().all()
     with pytest.raises(ValueError, match="attention: cu_seqlens must go from 0 to 9 and never fall, got"):
         fw.attention(q.cpu(), k.cpu(), v.cpu(), cu_seqlens=cumulative(*values).cpu())
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fusewright as fw
-from fusewright.ops.attention import _op, cpu
+from fusewright.ops.attention import attention_with_lse, cpu
 from fusewright.ops.attention.spec import inputs
 from fusewright.runtime.spec import Random
 
@@ -119,7 +119,8 @@ def test_keys_far_outside_the_window_or_sequence_are_never_read():
 def test_nan_propagates():
     q, k, v = (x.detach() for x in qkv(9, 9))
     cu_seqlens = torch.tensor([0, 6, 3, 9])
-    assert _op(q, k, v, None, cu_seqlens, None, True, None, 1.0, None, 0.0, "")[0].isnan().all()
+    out = attention_with_lse(q, k, v, None, cu_seqlens, None, True, None, 1.0, None, 0.0, "")[0]
+    assert out.isnan().all()
     q[0, 1, 4, 0] = torch.nan
     for window in (None, 3):
         assert fw.attention(q, k, v, window=window).isnan().any(-1).nonzero().tolist() == [[0, 1, 4]]

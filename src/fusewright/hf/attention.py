@@ -52,6 +52,17 @@ def is_encoded(mask: Any) -> bool:
     return isinstance(mask, Tensor) and mask.dtype in (PADDING_DTYPE, CU_SEQLENS_DTYPE)
 
 
+def is_packed(mask: Tensor) -> bool:
+    return mask.dtype == CU_SEQLENS_DTYPE
+
+
+def decode(mask: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    """An encoded mask as the `mask` and the `cu_seqlens` of `fusewright.attention`."""
+    if is_packed(mask):
+        return None, mask.flatten()
+    return (mask != 0 if mask.numel() else None), None
+
+
 def make_mask(**mask_args: Any) -> Tensor | None:
     batch, q_len = mask_args["batch_size"], mask_args["q_length"]
     kv_len, kv_offset = mask_args["kv_length"], mask_args["kv_offset"]
@@ -93,7 +104,7 @@ def attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: A
     mask, window = attention_mask, options.get("sliding_window")
     if not is_encoded(mask):
         return sdpa_attention_forward(module, q, k, v, mask, **options)
-    drops_packed_queries = mask.dtype == CU_SEQLENS_DTYPE and q.shape[2] != k.shape[2]  # as Gemma 4 may
+    drops_packed_queries = is_packed(mask) and q.shape[2] != k.shape[2]  # as Gemma 4 may
     is_wide = q.shape[3] > MAX_HEAD_DIM
     if (
         is_wide
@@ -113,10 +124,11 @@ def attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: A
         "scale": options.get("scaling"),
         "dropout_p": options.get("dropout", 0.0),
     }
-    if mask.dtype == PADDING_DTYPE:
-        return attention(q, k, v, mask=mask != 0 if mask.numel() else None, **common).transpose(1, 2), None
+    padding, cu_seqlens = decode(mask)
+    if cu_seqlens is None:
+        return attention(q, k, v, mask=padding, **common).transpose(1, 2), None
     packed_q, packed_k, packed_v = (x.transpose(0, 1).flatten(1, 2)[None] for x in (q, k, v))
-    out = attention(packed_q, packed_k, packed_v, cu_seqlens=mask.flatten(), **common)
+    out = attention(packed_q, packed_k, packed_v, cu_seqlens=cu_seqlens, **common)
     return out[0].transpose(0, 1).unflatten(0, (q.shape[0], q.shape[2])), None
 
 

@@ -8,7 +8,7 @@ its own. Everything is multiplied in the dtype of `x`. Nothing here is recorded 
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusewright.hf.lora_products import Adapter, Metadata, TorchProducts
+from fusewright.runtime.allocation import allocator
 from fusewright.runtime.backend import requested_backend, uses_kernels
 
 MAX_KERNEL_RANK = 64  # at which the kernels are level with cuBLAS on an H100
@@ -44,28 +45,36 @@ class Group:
     An autograd node keeps it in place of saving the frozen weights, which offloading would copy.
     """
 
-    def __init__(self, x: Tensor, layers: Sequence[Projection]) -> None:
-        self.layers, self.leading = layers, x.shape[:-1]
-        self.indices = [i for i, layer in enumerate(layers) if layer.a is not None]
-        self.adapted = [layers[i] for i in self.indices]
-        self.products = _products_of(x, self.adapted) if self.adapted else None
+    def __init__(self, shape: Sequence[int], like: Tensor, layers: Sequence[Projection]) -> None:
+        """The input has `shape`, and the dtype and device of `like`."""
+        described = [
+            (weight.shape[0], _describe(a), _describe(b), _describe(bias), scale, dropout)
+            for weight, bias, a, b, scale, dropout in layers
+        ]
+        plan = _plan(requested_backend(), shape, like.dtype, like.device, *described)
+        self.layers, (self.new_outs, self.indices, self.products) = layers, plan
+
+    def forward(self, rows: Tensor) -> tuple[list[Tensor], list[Any]]:
+        """The outputs, and what to save."""
+        outs, saved = self.start(rows)
+        self.finish(outs, rows)
+        return outs, saved
 
     def start(self, rows: Tensor) -> tuple[list[Tensor], list[Any]]:
         """The outputs without their base products, and what to save: `low`, each mask, `a` and `b`."""
-        outs = [rows.new_empty((*self.leading, layer.weight.shape[0])) for layer in self.layers]
+        outs = [new() for new in self.new_outs]
         for out, layer in zip(outs, self.layers, strict=True):
             if layer.a is None and layer.bias is not None:
                 out.copy_(layer.bias)
         if not self.products:
             return outs, [None]
-        # As in PEFT, each adapter has a mask of its own.
-        dropped = [
-            torch.native_dropout(rows, p.dropout, True) if p.dropout else (rows, None) for p in self.adapted
-        ]
-        xs, masks = zip(*dropped, strict=True)
-        _, biases, all_a, all_b, _, _ = zip(*self.adapted, strict=True)
+        _, biases, all_a, all_b, _, dropouts = zip(*self.adapted(self.layers), strict=True)
+        xs, masks = (rows,) * len(all_a), (None,) * len(all_a)
+        if any(dropouts):  # as in PEFT, each adapter has a mask of its own
+            dropped = [torch.native_dropout(rows, p, True) if p else (rows, None) for p in dropouts]
+            xs, masks = zip(*dropped, strict=True)
         low = self.products.shrink(xs, all_a)
-        self.products.expand(low, all_b, biases, tuple([outs[i] for i in self.indices]))
+        self.products.expand(low, all_b, biases, self.adapted(outs))
         return outs, [low, *masks, *all_a, *all_b]
 
     def finish(self, outs: Sequence[Tensor], rows: Tensor) -> None:
@@ -74,16 +83,14 @@ class Group:
             is_written = layer.a is not None or layer.bias is not None
             as_rows(out).addmm_(rows, _cast(layer.weight, rows).t(), beta=int(is_written))
 
+    def adapted(self, items: Sequence[Any]) -> tuple[Any, ...]:
+        """Of one item for each layer, those of the layers that have an adapter."""
+        return tuple(items if len(items) == len(self.indices) else [items[i] for i in self.indices])
+
     def references(self, x: Tensor, layers: Sequence[Projection], saved: Sequence[Any]) -> list[Tensor]:
         """The outputs again, as autograd can differentiate them. `layers` stand in for the group's own."""
         masks = dict(zip(self.indices, saved[1:], strict=False))
         return [reference(x, layer, masks.get(i)) for i, layer in enumerate(layers)]
-
-
-def _products_of(x: Tensor, layers: Sequence[Projection]) -> Any:
-    """A `TorchProducts` or a `TritonProducts` for these adapted layers."""
-    adapters = [(_describe(p.a), _describe(p.b), _describe(p.bias), p.scale, p.dropout) for p in layers]
-    return _plan(requested_backend(), x.shape, x.dtype, x.device, *adapters)
 
 
 def _describe(x: Tensor | None) -> tuple[Any, ...] | None:
@@ -91,11 +98,25 @@ def _describe(x: Tensor | None) -> tuple[Any, ...] | None:
 
 
 @functools.lru_cache(4096)
-def _plan(backend: str, shape: torch.Size, dtype: torch.dtype, device: torch.device, *described: Any) -> Any:
-    adapters = [
-        Adapter(Metadata(*a), Metadata(*b), bias and Metadata(*bias), scale, dropout)
-        for a, b, bias, scale, dropout in described
-    ]
+def _plan(
+    backend: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device, *described: Any
+) -> tuple[list[Callable[[], Tensor]], list[int], Any]:
+    """An allocator for each output, the indices of the layers that have an adapter, and their products."""
+    new_outs = [allocator((*shape[:-1], width), dtype, device) for width, *_ in described]
+    adapters = {
+        i: Adapter(Metadata(*a), Metadata(*b), bias and Metadata(*bias), scale, dropout)
+        for i, (_, a, b, bias, scale, dropout) in enumerate(described)
+        if a is not None
+    }
+    if not adapters:
+        return new_outs, [], None
+    return new_outs, [*adapters], _products(torch.Size(shape), dtype, device, [*adapters.values()])
+
+
+def _products(
+    shape: torch.Size, dtype: torch.dtype, device: torch.device, adapters: Sequence[Adapter]
+) -> Any:
+    """A `TorchProducts` or a `TritonProducts`."""
 
     def fits(a: Metadata, b: Metadata, bias: Metadata | None, *_: float) -> bool:
         """A mismatch is left for PyTorch to report."""
@@ -112,7 +133,9 @@ def _plan(backend: str, shape: torch.Size, dtype: torch.dtype, device: torch.dev
 
 def as_rows(x: Tensor) -> Tensor:
     """`x[..., width]` as a contiguous matrix."""
-    return x.contiguous().flatten(0, -2) if x.ndim > 1 else x[None].contiguous()
+    if x.ndim == 2:
+        return x.contiguous()
+    return x.contiguous().flatten(0, -2) if x.ndim > 2 else x[None].contiguous()
 
 
 def _cast(weight: Tensor, like: Tensor) -> Tensor:
@@ -124,10 +147,10 @@ class Backward:
 
     def __init__(self, group: Group, grads: Sequence[Tensor], saved: Sequence[Any]) -> None:
         """`grads` are contiguous matrices."""
-        self.group, self.grads, n = group, grads, len(group.adapted)
+        self.group, self.grads, n = group, grads, len(group.indices)
         self.low, self.masks, self.all_a = saved[0], tuple(saved[1 : n + 1]), tuple(saved[n + 1 : 2 * n + 1])
         if group.products:
-            self.adapted_grads = tuple([grads[i] for i in group.indices])
+            self.adapted_grads = group.adapted(grads)
             self.grad_low = group.products.low_gradient(self.adapted_grads, tuple(saved[2 * n + 1 :]))
 
     def input_gradient(self) -> Tensor:

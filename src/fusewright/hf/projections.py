@@ -21,7 +21,7 @@ from fusewright.runtime.compat import is_transformed
 
 def project(layers: Sequence[Any], x: Tensor) -> tuple[Tensor, ...]:
     """Each layer's output. With at least 2 × hidden_size tokens, it pays to run them as one GEMM."""
-    if projections := _with_lora(layers, x):
+    if projections := with_lora(layers, x):
         return lora_linears(x, projections)
     if len(layers) == 1 or x.numel() < 2 * x.shape[-1] ** 2 or not _can_concatenate(layers):
         return tuple(layer(x) for layer in layers)
@@ -34,7 +34,7 @@ def project(layers: Sequence[Any], x: Tensor) -> tuple[Tensor, ...]:
 def gated_mlp(gate: Any, up: Any, down: Any, x: Tensor, activation: str) -> Tensor:
     if _recomputes_activation((gate, up, down)):
         return swiglu_mlp(x, gate.weight, up.weight, down.weight, activation=activation)
-    if projections := _with_lora((gate, up, down), x):
+    if projections := with_lora((gate, up, down), x):
         return lora_mlp(x, projections, activation)
     return down(swiglu(gate(x), up(x), activation=activation))
 
@@ -49,7 +49,7 @@ def describe(layers: Sequence[Any], is_mlp: bool) -> tuple[str, str | None]:
     return "", "a projection has a bias, an adapter or a hook, so the activation is saved and not recomputed"
 
 
-def _with_lora(layers: Sequence[Any], x: Tensor) -> list[Projection] | None:
+def with_lora(layers: Sequence[Any], x: Tensor) -> list[Projection] | None:
     """None unless some have LoRA, and all can be fused. Tracers and the reference backend get PEFT's code."""
     if torch.compiler.is_compiling() or not any(map(lora_layers.is_lora, layers)):
         return None

@@ -9,10 +9,16 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from fusewright.hf import attention
 from fusewright.hf.binding import can_bypass, named_arguments, settings_of
+from fusewright.hf.lora_attention import Options, Positions, lora_attention
 from fusewright.hf.norms import eps_of, scale_of
-from fusewright.hf.projections import project
+from fusewright.hf.projections import project, with_lora
 from fusewright.ops import rope
+from fusewright.ops.attention.checks import MAX_HEAD_DIM
 from fusewright.ops.qk_norm_rope import qk_norm_rope
+from fusewright.runtime.compat import submodules
+
+# The fields of a `Family` that add a step which `lora_attention` lacks.
+_EXTRA_STEPS = ("joint_qk_norms", "output_gate", "scales_queries", "shares_kv", "sinks", "half_width_rope")
 
 
 def self_attention(module: Any, *args: Any, **kwargs: Any) -> Any:
@@ -23,9 +29,12 @@ def self_attention(module: Any, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
     x, mask = kwargs.pop("hidden_states"), kwargs.pop("attention_mask", None)
     shared_kv = kwargs.pop("shared_kv_states") if settings["shares_kv"] else None
+    cos, sin = kwargs.pop("position_embeddings")
+    if cache is None and (out := _as_one_node(module, settings, x, cos, sin, mask)) is not None:
+        return out, None
 
     q, k, v, gate = _project_qkv(module, settings, x)
-    q, k = _norm_and_rope(module, settings, q, k, *kwargs.pop("position_embeddings"))
+    q, k = _norm_and_rope(module, settings, q, k, cos, sin)
     if settings["scales_queries"]:
         q = q * _query_scale(module.config.rope_parameters, kwargs["position_ids"]).to(q.dtype)
     if k is None:
@@ -52,6 +61,28 @@ def qkv_layers(module: Any, settings: dict[str, Any]) -> list[Any]:
     return [layer for layer in layers if layer is not None]
 
 
+def _as_one_node(
+    module: Any, settings: dict[str, Any], x: Tensor, cos: Tensor, sin: Tensor, mask: Any
+) -> Tensor | None:
+    """The output of `lora_attention`, or None unless that would do exactly the work of the separate ops."""
+    # If `x` needs no gradient, as in the first layer, the separate ops may skip part of the backward pass.
+    if torch.compiler.is_compiling() or not x.requires_grad or not attention.is_encoded(mask):
+        return None
+    if len(settings["qkv"]) != 3 or any(map(settings.get, _EXTRA_STEPS)) or not _uses_rope(module):
+        return None
+    if module.head_dim > MAX_HEAD_DIM or _dropout(module) or (attention.is_packed(mask) and len(x) > 1):
+        return None
+    children = submodules(module)
+    output = with_lora([children[settings["o_proj"]]], x)
+    inputs = output and with_lora([children[name] for name in settings["qkv"]], x)
+    norms = [children[name] for name in settings["qk_norms"] or ()]
+    if not output or not inputs or (norms and not _can_fuse(norms)):
+        return None
+    positions, eps = Positions(cos, sin, *attention.decode(mask)), eps_of(norms[0]) if norms else 0.0
+    options = Options(module.head_dim, module.scaling, _window(module, settings), eps)
+    return lora_attention(x, inputs + output, [*map(scale_of, norms)], positions, options)
+
+
 def _project_qkv(module: Any, settings: dict[str, Any], x: Tensor) -> tuple[Any, ...]:
     """q, k, v and the output gate, each `[B, T, H, D]` or None."""
     outputs, head_dim, gate = project(qkv_layers(module, settings), x), module.head_dim, None
@@ -73,16 +104,24 @@ def _norm_and_rope(
     if settings["half_width_rope"]:
         cos, sin = cos.repeat(1, 1, 2), sin.repeat(1, 1, 2)
     norms = [getattr(module, name) for name in (settings["qk_norms"] or ())[: 1 if k is None else 2]]
-    fuses_norms = all(can_bypass(norm) for norm in norms) and len({eps_of(norm) for norm in norms}) == 1
+    fuses_norms = _can_fuse(norms)
     if norms and not fuses_norms:
         q, k = norms[0](q), None if k is None else norms[1](k)
     # The kernels take both, so without keys one query head stands in for them.
     pair = q.transpose(1, 2), (q[:, :, :1].detach() if k is None else k).transpose(1, 2)
     if fuses_norms:
         pair = qk_norm_rope(*pair, scale_of(norms[0]), scale_of(norms[-1]), cos, sin, eps_of(norms[0]))
-    elif module.__dict__.get("use_rope", True):
+    elif _uses_rope(module):
         pair = rope(*pair, cos, sin)
     return pair[0], None if k is None else pair[1]
+
+
+def _can_fuse(norms: list[Any]) -> bool:
+    return all(can_bypass(norm) for norm in norms) and len({eps_of(norm) for norm in norms}) == 1
+
+
+def _uses_rope(module: Any) -> bool:
+    return module.__dict__.get("use_rope", True)
 
 
 def _query_scale(rope_parameters: dict[str, Any], position_ids: Tensor) -> Tensor:
@@ -94,8 +133,7 @@ def _attend(
     module: Any, settings: dict[str, Any], q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]
 ) -> tuple[Tensor, Any]:
     if settings["window_source"]:
-        holder = module if settings["window_source"] == "module" else module.config
-        options["sliding_window"] = holder.sliding_window
+        options["sliding_window"] = _window(module, settings)
     if settings["sinks"]:
         options["s_aux"] = module.sinks
     # By the mask, since the config no longer names our attention when checkpointing runs a layer again.
@@ -104,5 +142,14 @@ def _attend(
     else:
         eager = sys.modules[settings["source"]].eager_attention_forward
         attention_fn = ALL_ATTENTION_FUNCTIONS.get_interface(module.config._attn_implementation, eager)
-    dropout = module.__dict__.get("attention_dropout", 0.0) if module.training else 0.0
-    return attention_fn(module, q, k, v, mask, dropout=dropout, scaling=module.scaling, **options)
+    return attention_fn(module, q, k, v, mask, dropout=_dropout(module), scaling=module.scaling, **options)
+
+
+def _window(module: Any, settings: dict[str, Any]) -> int | None:
+    if not settings["window_source"]:
+        return None
+    return (module if settings["window_source"] == "module" else module.config).sliding_window
+
+
+def _dropout(module: Any) -> float:
+    return module.__dict__.get("attention_dropout", 0.0) if module.training else 0.0

@@ -57,7 +57,7 @@ def attention(
     if cu_seqlens is not None and isinstance(cu_seqlens, Tensor) and cu_seqlens.is_cpu and not is_compiling():
         check(*_normalize_args(*args))
         check_cu_seqlens(cu_seqlens, q.shape[2])
-    return _op(*args)[0]
+    return attention_with_lse(*args)[0]
 
 
 def _normalize_args(
@@ -75,7 +75,7 @@ def _normalize_args(
 def _backward(needs: Sequence[bool], grads: Sequence[Tensor], *saved: Any) -> tuple[Tensor | None, ...]:
     *args, out, lse = saved
     needs_dmask = needs[3]
-    return mask_grads(_gradients(grads[0], out, lse, needs_dmask, *args), needs)
+    return mask_grads(gradients(grads[0], out, lse, needs_dmask, *args), needs)
 
 
 def _forward_meta(q: Tensor, *_: Any) -> tuple[Tensor, ...]:
@@ -96,7 +96,8 @@ _ARGUMENTS = (
 )
 # The second output is `lse`, `[2, batch, num_heads, seqlen_q]`: each row's logsumexp as two terms, row_max
 # and log_sum = log Σ exp(scores − row_max). Under a mask of -1e9, adding them would round log_sum away.
-_op = Op(
+# A call that autograd records may leave it out.
+attention_with_lse = Op(
     f"attention({_ARGUMENTS}) -> (Tensor, Tensor)",
     normalize_args=_normalize_args,
     check=check,
@@ -106,7 +107,7 @@ _op = Op(
     meta_impl=_forward_meta,
     cpu_impl=cpu.plan,
 )
-_gradients = Op(
+gradients = Op(
     f"attention_gradients(Tensor dout, Tensor out, Tensor lse, bool needs_dmask, {_ARGUMENTS})"
     " -> (Tensor, Tensor, Tensor, Tensor)",
     reference=reference.gradients,

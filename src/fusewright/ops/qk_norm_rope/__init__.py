@@ -33,7 +33,7 @@ def _check(
 
 
 def _backward(needs: Sequence[bool], grads: Sequence[Tensor], *args: Any) -> tuple[Tensor | None, ...]:
-    return mask_grads(_gradients(*grads, *args), needs)
+    return mask_grads(gradients(*grads, *args), needs)
 
 
 _ARGUMENTS = "Tensor q, Tensor k, Tensor q_weight, Tensor k_weight, Tensor cos, Tensor sin, float eps"
@@ -43,7 +43,7 @@ _op = Op(
     reference=reference.qk_norm_rope,
     backward=_backward,
 )
-_gradients = Op(
+gradients = Op(
     f"qk_norm_rope_gradients(Tensor grad_q, Tensor grad_k, {_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)",
     reference=reference.gradients,
     plan="qk_norm_rope.kernels:plan_backward",

@@ -52,7 +52,7 @@ def check_args(checks: Checks, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -
 def _backward(
     needs: Sequence[bool], grads: Sequence[Tensor], q: None, k: None, cos: Tensor, sin: Tensor
 ) -> tuple[Tensor | None, ...]:
-    return mask_grads(_gradients(*grads, cos, sin), needs)
+    return mask_grads(gradients(*grads, cos, sin), needs)
 
 
 _op = Op(
@@ -62,7 +62,7 @@ _op = Op(
     backward=_backward,
     unsaved_args=(0, 1),
 )
-_gradients = Op(
+gradients = Op(
     "rope_gradients(Tensor grad_q, Tensor grad_k, Tensor cos, Tensor sin) -> (Tensor, Tensor)",
     reference=reference.gradients,
     plan="rope.kernels:plan_backward",
