@@ -127,3 +127,17 @@ def test_the_head_with_a_temperature_caps_scales_and_an_entropy_bonus(family):
         fw.unpatch(patched)
         results(patched)
     assert names.count(HEAD) == 1
+
+
+@pytest.mark.skipif(trl.__version__.startswith("1.20."), reason="it scores every row")
+def test_a_head_of_which_only_some_rows_count_is_left_to_trl():
+    from trl.trainer.utils import add_fused_lm_head
+
+    fw.patch(patched := copy.deepcopy(plain := build(SMALLEST | {"unpadded_vocab_size": 100})))
+    ids = torch.randint(100, (1, 6), device=DEVICE)
+    for model in (patched, plain):
+        add_fused_lm_head(model.requires_grad_(False), outputs=("log_probs",))
+    with kernels() as names:
+        got, want = (model(ids, labels=ids, fused_lm_head=True).log_probs for model in (patched, plain))
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+    assert HEAD not in names

@@ -26,6 +26,7 @@ _SIGNATURE = (
     "ctx hidden weight bias targets temperature chunk_size final_logit_softcapping logit_scale outputs"
     " support_ids score_ids"
 )
+_SIGNATURES = (_SIGNATURE, _SIGNATURE + " vocab_size")  # of TRL 1.20 and 1.21
 
 _models: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -38,7 +39,7 @@ def adopt(model: nn.Module) -> None:
     with contextlib.suppress(ImportError):  # then its trainers can't run either
         utils = importlib.import_module(_MODULE)
         forward = getattr(function := getattr(utils, _FUNCTION, None), "forward", None)
-        if forward is not None and " ".join(inspect.signature(forward).parameters) == _SIGNATURE:
+        if forward is not None and " ".join(inspect.signature(forward).parameters) in _SIGNATURES:
             setattr(utils, _FUNCTION, HeadDispatcher(function))
 
 
@@ -63,9 +64,9 @@ class HeadDispatcher:
 
     def apply(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, temperature: float,
-        chunk_size: int, softcap: float | None, logit_scale: float, outputs: tuple[str, ...], *id_sets: Any,
+        chunk_size: int, softcap: float | None, logit_scale: float, outputs: tuple[str, ...], *extras: Any,
     ) -> tuple[Tensor | None, ...]:  # fmt: skip
-        plain = bias is None and all(ids is None for ids in id_sets) and "log_sum_sq_probs" not in outputs
+        plain = bias is None and all(extra is None for extra in extras) and "log_sum_sq_probs" not in outputs
         if plain and _is_frozen_head(weight) and not torch.compiler.is_compiling():
             x, w = autocast_like_linear(hidden, weight)
             if x.dtype == w.dtype and uses_kernels("linear_cross_entropy", x.device, x.dtype):
@@ -84,7 +85,7 @@ class HeadDispatcher:
                 )
                 return log_probs, entropy, None, mean_logits, is_top1, None
         options = (temperature, chunk_size, softcap, logit_scale, outputs)
-        return self.function.apply(hidden, weight, bias, targets, *options, *id_sets)
+        return self.function.apply(hidden, weight, bias, targets, *options, *extras)
 
 
 def _is_frozen_head(weight: Tensor) -> bool:
