@@ -190,6 +190,29 @@ def test_a_hook_is_never_bypassed(name):
     assert_matches(*models, **batch(48 if name == "v_proj" else 6))
 
 
+@pytest.mark.parametrize("replaces_module", [False, True])
+def test_an_activation_that_is_changed_after_patching_is_called(replaces_module):
+    mlps, x = [model.model.layers[0].mlp for model in pair()], torch.randn(3, 32, device=DEVICE)
+    for mlp in mlps:
+        if replaces_module:
+            del mlp.act_fn
+            mlp.act_fn = torch.tanh
+        else:
+            mlp.act_fn.forward = torch.tanh
+    torch.testing.assert_close(mlps[0](x), mlps[1](x))
+
+
+@pytest.mark.parametrize(
+    ("family", "path", "keyword"),
+    [("gemma3", "model.norm", "x"), ("phi3", "model.layers.0.mlp", "hidden_states")],
+)
+def test_a_norm_or_an_mlp_takes_its_input_by_name(family, path, keyword):
+    inputs = {keyword: torch.randn(3, 48, device=DEVICE)}
+    with kernels():
+        got, want = (model.get_submodule(path)(**inputs) for model in pair(FAMILIES[family]))
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)
+
+
 @pytest.mark.parametrize("patch_first", [False, True])
 @pytest.mark.parametrize("targets", [["q_proj", "v_proj"], ["gate_proj", "lm_head"]], ids=str)
 def test_lora_before_or_after(patch_first, targets):

@@ -57,6 +57,17 @@ def can_bypass(module: nn.Module) -> bool:
     return _SETTINGS in module.__dict__ and _has_our_forward(module) and not may_be_hooked(module)
 
 
+def is_intercepted(module: nn.Module) -> bool:
+    """Whether a hook or a wrapper may run when the module is called."""
+    return may_be_hooked(module) or ("forward" in module.__dict__ and _is_wrapped(module))
+
+
+def only_argument(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Of a `forward` that takes one, by position or by a name that differs between families."""
+    (argument,) = *args, *kwargs.values()
+    return argument
+
+
 def named_arguments(
     settings: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> dict[str, Any]:

@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from fusewright.hf.binding import can_bypass, settings_of
+from fusewright.hf.binding import can_bypass, is_intercepted, only_argument, settings_of
 from fusewright.hf.norms import eps_of, scale_of
 from fusewright.hf.projections import gated_mlp, project
 from fusewright.ops import add_rms_norm, mhc_post, mhc_pre, swiglu
 from fusewright.ops.rms_norm import rms_norm_and_input, upcast_if_mixed
-from fusewright.runtime.compat import may_be_hooked
 
 ACTIVATIONS = {"SiLU": "silu", "SiLUActivation": "silu", "GELUTanh": "gelu_tanh"}  # by class name
 
@@ -25,8 +24,8 @@ ACTIVATIONS = {"SiLU": "silu", "SiLUActivation": "silu", "GELUTanh": "gelu_tanh"
 _FORWARD_CHECKPOINTS = "__call__" not in vars(GradientCheckpointingLayer)
 
 
-def mlp(module: Any, x: Tensor) -> Any:
-    settings = settings_of(module)
+def mlp(module: Any, *args: Any, **kwargs: Any) -> Any:
+    x, settings = only_argument(args, kwargs), settings_of(module)
     if (activation := _fusable_activation(module, settings["act_fn"])) is None:
         return NotImplemented
     *inputs, down = (getattr(module, name) for name in settings["mlp_projections"])
@@ -40,7 +39,8 @@ def _fusable_activation(module: Any, name: str | None) -> str | None:
     if name is None:
         return "silu"
     act_fn = getattr(module, name)
-    return None if may_be_hooked(act_fn) else ACTIVATIONS.get(type(act_fn).__name__)
+    activation = ACTIVATIONS.get(type(act_fn).__name__)
+    return None if activation is None or is_intercepted(act_fn) else activation
 
 
 def decoder_layer(module: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -84,7 +84,7 @@ def _per_layer_branch(module: Any, x: Tensor, embedding: Any) -> Tensor:
 
 
 def hyper_connection(module: Any, hidden_streams: Tensor) -> Any:
-    if may_be_hooked(module.input_norm):
+    if is_intercepted(module.input_norm):
         return NotImplemented
     post, comb, collapsed, _streams = _mhc_pre(module, hidden_streams)
     return post, comb, collapsed
@@ -94,7 +94,7 @@ def hyper_connected_layer(
     module: Any, hidden_states: Tensor, input_ids: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
     connections = module.attn_hc, module.ffn_hc
-    if args or not all(can_bypass(hc) and not may_be_hooked(hc.input_norm) for hc in connections):
+    if args or not all(can_bypass(hc) and not is_intercepted(hc.input_norm) for hc in connections):
         return NotImplemented
     return _checkpointed(_hyper_connected_layer, module, (hidden_states,), {**kwargs, "input_ids": input_ids})
 

@@ -6,9 +6,10 @@ from typing import Any
 
 from torch import nn
 
+from fusewright.hf.binding import is_intercepted
 from fusewright.hf.lora_gemms import Projection
 from fusewright.nn.plain import dense_parameters
-from fusewright.runtime.compat import may_be_hooked, submodules
+from fusewright.runtime.compat import submodules
 
 
 def is_lora(layer: Any) -> bool:
@@ -22,7 +23,7 @@ def read(layer: Any) -> Projection | str:
     peft = sys.modules.get("peft.tuners.lora.layer")
     if peft is None or type(layer) is not peft.Linear:
         return f"a layer is a {type(layer).__module__}.{type(layer).__name__}"
-    if _is_intercepted(layer):
+    if is_intercepted(layer):
         return "a layer is hooked or wrapped"
     if isinstance(base := _read_base(children["base_layer"]), str):
         return base
@@ -48,7 +49,7 @@ def _read_adapter(layer: Any, children: Mapping[str, Any], base: Projection, nam
     a = dense_parameters(submodules(children["lora_A"])[name])
     b = dense_parameters(submodules(children["lora_B"])[name])
     dropout = submodules(children["lora_dropout"])[name]
-    if a is None or b is None or a[1] is not None or _is_intercepted(dropout):
+    if a is None or b is None or a[1] is not None or is_intercepted(dropout):
         return "the adapter is sharded, hooked or wrapped"
     p = dropout.__dict__.get("p", 0.0)
     if type(dropout) not in (nn.Identity, nn.Dropout) or p == 1:
@@ -57,7 +58,3 @@ def _read_adapter(layer: Any, children: Mapping[str, Any], base: Projection, nam
     if b[1] is not None:
         bias = scale * b[1] if bias is None else bias + scale * b[1]
     return Projection(base.weight, bias, a[0], b[0], scale, p if dropout.training else 0.0)
-
-
-def _is_intercepted(module: nn.Module) -> bool:
-    return "forward" in module.__dict__ or may_be_hooked(module)

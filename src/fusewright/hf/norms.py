@@ -5,15 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusewright.hf.binding import settings_of
+from fusewright.hf.binding import only_argument, settings_of
 from fusewright.ops import rms_norm
 from fusewright.ops.rms_norm import upcast_if_mixed
 from fusewright.runtime.layout import upcast
 
 
-def norm(module: Any, hidden_states: Tensor) -> Tensor:
-    weight = upcast_if_mixed(scale_of(module), hidden_states)
-    out = rms_norm(hidden_states, weight, eps_of(module))
+def norm(module: Any, *args: Any, **kwargs: Any) -> Tensor:
+    x = only_argument(args, kwargs)
+    out = rms_norm(x, upcast_if_mixed(scale_of(module), x), eps_of(module))
     if not settings_of(module)["norm_promotes"] or module.weight.dtype == out.dtype:
         return out
     return out.to(torch.promote_types(module.weight.dtype, out.dtype))
