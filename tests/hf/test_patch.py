@@ -190,6 +190,13 @@ def test_a_hook_is_never_bypassed(name):
     assert_matches(*models, **batch(48 if name == "v_proj" else 6))
 
 
+def test_the_report_names_a_hooked_activation():
+    model = pair()[0]
+    model.model.layers[0].mlp.act_fn.register_forward_hook(lambda *_: None)
+    skipped = fw.patch(model).skipped
+    assert "activation is hooked" in skipped["model.layers.0.mlp"] and "model.layers.1.mlp" not in skipped
+
+
 @pytest.mark.parametrize("replaces_module", [False, True])
 def test_an_activation_that_is_changed_after_patching_is_called(replaces_module):
     mlps, x = [model.model.layers[0].mlp for model in pair()], torch.randn(3, 32, device=DEVICE)

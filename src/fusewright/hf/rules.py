@@ -14,7 +14,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import is_flash_linear_attention_available
 
 from fusewright.hf import layers, loss, norms, projections, trl_head
-from fusewright.hf.binding import Forward, forward_arg_names
+from fusewright.hf.binding import Forward, forward_arg_names, is_intercepted
 from fusewright.hf.families import FAMILIES, WRAPPERS, Family
 from fusewright.hf.self_attention import qkv_layers, self_attention
 from fusewright.nn.plain import is_dense_linear
@@ -93,6 +93,8 @@ def _layer_rules(family: Family, lookup: Callable[[str], Any], settings: dict[st
     def mlp_details(mlp: Any) -> tuple[str, str | None]:
         linears = [getattr(mlp, name) for name in family.mlp_projections]
         suffix, reason = projections.describe(linears, len(linears) == 3)
+        if family.act_fn is not None and is_intercepted(getattr(mlp, family.act_fn)):
+            suffix, reason = "", "its activation is hooked or wrapped, so the MLP runs unfused"
         return ("SwiGLU" if layers.ACTIVATIONS[activation_class(mlp)] == "silu" else "GeGLU") + suffix, reason
 
     def layer_details(layer: Any) -> tuple[str, str | None]:
