@@ -169,6 +169,16 @@ def test_a_background_process_reports_its_end_or_is_stopped_with_its_output_drai
         check_alive()
 
 
+def test_a_wrong_answer_comes_with_the_output_of_a_server_that_will_not_stop(monkeypatch, tmp_path):
+    monkeypatch.setattr(processes, "STOP_SECONDS", 0.01)
+    script = "trap '' TERM; echo no xgrammar; : > ready; exec sleep 600"
+    with pytest.raises(ChildProcessError, match=r"it failed \(500\):\nno xgrammar"):
+        with processes.background("it", ["sh", "-c", script], {}, cwd=tmp_path) as check_alive:
+            while not (tmp_path / "ready").exists():
+                check_alive()
+            raise Mismatch("500")
+
+
 def test_vllm_gets_the_same_calls_in_a_process_of_its_own(fake_vllm, tmp_path):
     model = shapes.random_model(shapes.TINY["tiny-qwen3.5"], torch.float32, "cpu")
     calls = [Call([[1, 2], [3]], [4, 5]), Call([[1]], [2], logprobs=5)]
@@ -203,7 +213,9 @@ def test_serve_times_both_servers_and_keeps_what_vllm_finished(fake_vllm, run, t
     byte_tokenizer().save_pretrained(tmp_path)
     monkeypatch.setattr(vllm_baseline, "is_installed", lambda device: True)
     status, output, errors = run("bench", "serve", "--device", "cpu", "--tokenizer", tmp_path, "--json")
-    assert status == 0 and "left out after 6 cases: the server answered 400: no xgrammar" in errors, errors
+    assert status == 0 and "after 6 cases: vLLM failed (the server answered 400: no xgrammar)" in errors, (
+        errors
+    )
     results, versions = json.loads(output)["results"], json.loads(output)["machine"]["versions"]
     assert [result["unit"] for result in results] == ["s", "s", "ms", "ms", *["tokens/s"] * 3]
     assert [list(result["rivals"]) for result in results] == [["vLLM"]] * 6 + [[]] and versions[

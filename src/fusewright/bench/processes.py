@@ -14,13 +14,17 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
+from http.client import HTTPException
 from pathlib import Path
 from typing import Any, TypeVar
+
+from fusewright.bench.results import Mismatch
 
 T = TypeVar("T")
 Command = Sequence[str | Path]
 
 STOP_SECONDS = 60
+SHOWN_CHARACTERS = 8000  # vLLM prints its engine's traceback, which has the cause, before its own
 _gpu_is_ours = ContextVar("gpu_is_ours", default=False)
 
 
@@ -57,7 +61,10 @@ def run(name: str, command: Command, environment: Mapping[str, str] | None = Non
 def background(
     name: str, command: Command, environment: Mapping[str, str], **options: Any
 ) -> Iterator[Callable[[], None]]:
-    """Yields a function that raises if the program has ended. After the block, it and its children have."""
+    """Yields a function that raises if the program has ended. After the block, it and its children have.
+
+    A wrong answer or a broken connection in the block is raised with the end of the program's output.
+    """
     with ThreadPoolExecutor(1) as pool, _start(command, environment, **_CAPTURE, **options) as process:
         assert process.stdout is not None
         output = pool.submit(process.stdout.read)  # ends when the last child has closed the pipe
@@ -66,7 +73,11 @@ def background(
             if process.poll() is not None:
                 raise _failure(name, output.result())
 
-        yield check_alive
+        try:
+            yield check_alive
+        except (Mismatch, ConnectionError, TimeoutError, HTTPException) as error:
+            _stop(process)
+            raise _failure(name, output.result(), f" ({error})") from error
 
 
 _CAPTURE: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "errors": "replace"}
@@ -84,15 +95,20 @@ def _start(
         try:
             yield process
         finally:
-            process.terminate()  # and not yet `kill`, so that it can stop its own children
-            try:
-                process.wait(STOP_SECONDS)
-            finally:
-                process.kill()
+            _stop(process)
 
 
-def _failure(name: str, output: str) -> ChildProcessError:
-    return ChildProcessError(f"{name} failed:\n{output[-2000:]}")
+def _stop(process: subprocess.Popen[str]) -> None:
+    process.terminate()  # and not yet `kill`, so that it can stop its own children
+    try:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(STOP_SECONDS)
+    finally:
+        process.kill()
+
+
+def _failure(name: str, output: str, cause: str = "") -> ChildProcessError:
+    return ChildProcessError(f"{name} failed{cause}:\n{output[-SHOWN_CHARACTERS:]}")
 
 
 def _answer(file: Path) -> None:

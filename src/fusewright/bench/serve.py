@@ -1,7 +1,6 @@
 """`fusewright serve` with streaming clients, beside vLLM's server and our library on the same weights."""
 
 import functools
-import http.client
 import json
 import sys
 import tempfile
@@ -63,7 +62,7 @@ class ServeBench:
                     for port, timing in self._time(vllm_baseline.server, folder):
                         served.versions = served.versions or {"vllm": _version(port)}
                         served.vllm[timing.case] = timing.value
-                except (Mismatch, OSError, http.client.HTTPException) as error:
+                except OSError as error:
                     warnings.warn(
                         f"vLLM's server is left out after {len(served.vllm)} cases: {error}", stacklevel=1
                     )
