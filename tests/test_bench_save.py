@@ -75,7 +75,7 @@ def test_renewing_a_part_rewrites_only_its_lines(script, save, file):
     ("outcome", "cause"),
     [
         (Mismatch("off by 3"), "a case is wrong"),
-        (ValueError("no PEFT"), "it could not run"),
+        (ValueError("no PEFT"), "a case is wrong or could not run"),
         ({}, "eager did not run"),
     ],
 )
@@ -89,6 +89,14 @@ def test_a_part_that_fails_keeps_its_rows_and_is_named_at_the_end(script, save, 
     assert values(file) == {"a:1": 4, "a:2": 2, "b": 6}
     aside = file.with_name("results.failed.jsonl")
     assert values(aside) == {"a:2": 5} if outcome == {} else not aside.exists()
+
+
+def test_a_crash_keeps_the_cases_before_it_out_of_the_file_but_not_lost(script, save, file, monkeypatch):
+    script.outcomes = {"late": RuntimeError("a bug")}
+    monkeypatch.setattr(catalog, "part_jobs", lambda *given: script.jobs(*given) + script.jobs("late", 0, 0))
+    code, _, err = save("b")
+    assert code == 1 and "Traceback" in err and "RuntimeError: a bug" in err and not file.exists()
+    assert values(file.with_name("results.failed.jsonl")) == {"b": 1}
 
 
 def test_a_part_is_not_even_run_without_the_rival_that_its_rows_have(script, save, file):

@@ -1,6 +1,7 @@
 """`bench --save`: the benchmark in parts, each in a fresh process, kept in one file as they end."""
 
 import time
+import traceback
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ import torch
 import fusewright
 from fusewright.bench import catalog, machine, processes, stored, sweep
 from fusewright.bench.report import terminal
+from fusewright.bench.results import Job
 from fusewright.bench.stored import Run
 from fusewright.cli.bench_session import Session, holds_context
 from fusewright.cli.errors import USER_ERRORS, report
@@ -107,7 +109,7 @@ def measure_part(part: str, device: torch.device | None, options: catalog.Option
             warnings.showwarning = lambda message, *_, **__: report(message, "warning")
             target = device or ComputeEngine()
             session = Session(target, options.dtype_name(target))
-            session.measure(catalog.part_jobs(part, target, options))
+            _measure(session, catalog.part_jobs(part, target, options))
             run = replace(session.run(), results=sweep.summarize(session.results), part=part)
     except USER_ERRORS as error:
         report(error)
@@ -116,6 +118,15 @@ def measure_part(part: str, device: torch.device | None, options: catalog.Option
         raise SystemExit(130) from None
     terminal.show(run)
     return run, session.has_failed
+
+
+def _measure(session: Session, jobs: list[Job]) -> None:
+    """An error ends the part, but the cases before it are not lost."""
+    try:
+        session.measure(jobs)
+    except Exception as error:
+        session.has_failed = True
+        report(error if isinstance(error, USER_ERRORS) else traceback.format_exc())
 
 
 def _absent_rivals(device: torch.device) -> set[str]:
