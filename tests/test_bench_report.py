@@ -53,6 +53,12 @@ def test_a_win_counts_only_over_the_strong_rival_and_a_loss_always(name, unit, r
     assert (judged.rival, str(judged)) == (rival, shown)
 
 
+def test_a_captured_lora_step_needs_unsloth_too():
+    rivals = {"compiled captured": 12}
+    shown = [str(verdict(Result("capture", case, "ms", 10, rivals))) for case in ("LoRA step", "step, PINN")]
+    assert shown == ["no strong rival", "1.20×"]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_stored_run_becomes_a_page_and_a_chart_with_its_losses(run, tmp_path, encoding):
     pytest.importorskip("matplotlib")

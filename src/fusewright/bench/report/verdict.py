@@ -39,6 +39,6 @@ def verdict(result: Result) -> Verdict:
 def _has_strong_rival(result: Result) -> bool:
     if result.unit == "tokens/s" or result.name in _GENERATION:
         return any(name in _ENGINES for name in result.rivals)
-    if result.name == "lora":
+    if result.name == "lora" or result.case.startswith("LoRA"):
         return "unsloth" in result.rivals
     return result.name not in _WEAK_FIELD
