@@ -1,7 +1,9 @@
 """`fusewright bench`: its files, its page and its chart."""
 
 import json
+import os
 import re
+import shutil
 import sys
 
 import pytest
@@ -25,6 +27,23 @@ def test_a_run_records_its_commit_and_round_trips(run, tmp_path, monkeypatch):
     assert (tmp_path / "chart.PNG").read_bytes().startswith(b"\x89PNG")
     assert "| abc123 |" in run("bench", "--from", file, "--markdown")[1]
     assert json.loads(out)["results"][0]["case"] in run("bench", "--from", file)[1]
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+def test_only_a_change_to_the_source_is_a_new_commit(tmp_path, monkeypatch):
+    (source := tmp_path / "src" / "fusewright" / "__init__.py").parent.mkdir(parents=True)
+    monkeypatch.setattr(machine.fusewright, "__file__", str(source))
+    for name in ("FUSEWRIGHT_COMMIT", *(name for name in os.environ if name.startswith("GIT_"))):
+        monkeypatch.delenv(name, raising=False)
+    machine._git(tmp_path, "init")
+    seen = []
+    for number, file in enumerate([source, tmp_path / "results.jsonl", source]):
+        file.write_text(str(number))
+        machine._git(tmp_path, "add", ".")
+        machine._git(tmp_path, "-c", "user.name=a", "-c", "user.email=a@example.com", "commit", "-m", "a")
+        seen.append(machine.commit())
+    source.write_text("edited")
+    assert seen[0] == seen[1] != seen[2] and machine.commit() == f"{seen[2]}-dirty"
 
 
 def test_json_has_every_field_that_the_release_wrote_and_a_line_for_each_result():

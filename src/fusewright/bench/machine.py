@@ -40,15 +40,15 @@ def describe(device: torch.device | ComputeEngine) -> dict[str, Any]:
 
 
 def commit() -> str | None:
-    """`FUSEWRIGHT_COMMIT`, or else the commit of the checkout or of the git URL that pip installed from."""
+    """`FUSEWRIGHT_COMMIT`, or else the checkout's last commit to `src`, or the one that pip installed."""
     if given := os.environ.get("FUSEWRIGHT_COMMIT"):
         return given
     root = Path(fusewright.__file__).parents[2]
     with contextlib.suppress(OSError, KeyError, subprocess.CalledProcessError, metadata.PackageNotFoundError):
         if (root / ".git").exists() and (root / "src" / "fusewright").is_dir():
-            # Only the source can make it dirty, or storing one part's results would rename the next's commit.
+            # Only the source counts, or storing or committing one part's results would outdate them.
             changes = _git(root, "status", "--porcelain", "src")
-            return _git(root, "rev-parse", "--short=12", "HEAD") + "-dirty" * bool(changes)
+            return _git(root, "rev-list", "-1", "HEAD", "--", "src")[:12] + "-dirty" * bool(changes)
         origin = json.loads(metadata.distribution("fusewright").read_text("direct_url.json") or "{}")
         return origin["vcs_info"]["commit_id"][:12]
     return None
