@@ -118,7 +118,8 @@ class Page:
             {"case": _title(row), **{name: str(count) for name, count in r.counts.items()}}
             | {"unit": r.unit, "Fusewright": format_value(r.ours), **rivals}
             | {rival_name(r, name): format_value(value) for name, value in r.rivals.items()}
-            | {"speed-up": _marked(verdict(r)), "ceiling": _percent(r.share), "note": r.note}
+            | {"speed-up": _marked(verdict(r)) if r.rivals else ""}
+            | {"ceiling": _percent(r.share), "note": r.note}
             | self._source(row)
             for row in rows
             for r in [row.result]
