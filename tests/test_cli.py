@@ -13,6 +13,7 @@ from support import DEVICE, DTYPES, GPU, HOPPER_KERNELS, IS_HOPPER, KERNELS, ROO
 
 import fusewright as fw
 from fusewright.bench import catalog
+from fusewright.bench.check import EXTRA_CHECKS
 from fusewright.bench.results import Job, Result
 from fusewright.bench.shapes import TINY, TINY_MOE
 from fusewright.cli import build_parser, check, main, parser, selection
@@ -206,7 +207,10 @@ def test_check_runs_the_kernels_on_any_machine():
 
 
 @pytest.mark.kernels
-def test_check_launches_every_kernel(run):
+@pytest.mark.slow
+def test_check_launches_every_kernel(run, pytestconfig):
+    if GPU and not pytestconfig.getoption("exhaustive"):
+        pytest.skip("one worker would compile hundreds of kernels in turn")
     with kernels(*KERNELS - (set() if IS_HOPPER else HOPPER_KERNELS)):
         for arguments in (
             ("--dtype", "float16"),
@@ -215,6 +219,14 @@ def test_check_launches_every_kernel(run):
         ):
             code, out, _ = run("check", *arguments)
             assert code == 0, out
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [name for name in EXTRA_CHECKS if IS_HOPPER or name != "mhc_pre"])
+def test_the_checks_beyond_the_specs_pass_on_a_gpu(name):
+    with kernels():
+        results = list(EXTRA_CHECKS[name](DTYPES[-1], DEVICE))
+    assert results and [str(result.comparison) for result in results if not result.comparison] == []
 
 
 @pytest.mark.kernels

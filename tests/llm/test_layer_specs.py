@@ -53,7 +53,7 @@ def by_the_formula(model, ids):
         ("reference", DEVICE, "float32", 5e-5),
         pytest.param("triton", DEVICE, "float32", 5e-5, marks=pytest.mark.kernels),
         pytest.param("triton", DEVICE, "float16", 2e-2, marks=pytest.mark.kernels),
-        pytest.param("auto", "webgpu", "float32", 5e-5, marks=pytest.mark.webgpu),
+        pytest.param("auto", "webgpu", "float32", 5e-5, marks=[pytest.mark.webgpu, pytest.mark.slow]),
     ],
     ids=str,
 )

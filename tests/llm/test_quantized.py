@@ -26,7 +26,7 @@ from fusewright.testing import Difference
 PATHS = [
     "reference",
     pytest.param("triton", marks=pytest.mark.kernels),
-    pytest.param("webgpu", marks=pytest.mark.webgpu),
+    pytest.param("webgpu", marks=[pytest.mark.webgpu, pytest.mark.slow]),
 ]
 TEXT = "Hello,  wörld 12345!\n\n\tIt's 🙂 x=3.14 <|im_end|> 日本語 I'M  "
 

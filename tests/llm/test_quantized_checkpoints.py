@@ -62,7 +62,10 @@ def test_the_weights_are_the_makers_own_and_stay_packed(case, reference):
 )
 @pytest.mark.parametrize(
     "backend",
-    [pytest.param("triton", marks=pytest.mark.kernels), pytest.param("webgpu", marks=pytest.mark.webgpu)],
+    [
+        pytest.param("triton", marks=pytest.mark.kernels),
+        pytest.param("webgpu", marks=[pytest.mark.webgpu, pytest.mark.slow]),
+    ],
 )
 def test_the_kernels_run_them(case, backend):
     with kernels("quantized_linear_kernel") if backend == "triton" else fw.backend("auto"):

@@ -7,7 +7,7 @@ from support import GPU
 
 from fusewright.ops.quantized_linear import weight
 
-MARKS = {"reference": (), "triton": pytest.mark.kernels, "webgpu": pytest.mark.webgpu}
+MARKS = {"reference": (), "triton": pytest.mark.kernels, "webgpu": [pytest.mark.webgpu, pytest.mark.slow]}
 
 
 @pytest.mark.parametrize("backend", [pytest.param(name, marks=MARKS[name]) for name in recordings.BACKENDS])

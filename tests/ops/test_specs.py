@@ -202,7 +202,8 @@ def test_a_first_argument_that_is_no_float_tensor_is_named(spec, wrong):
 
 @every_op
 def test_registration_passes_opcheck(spec, monkeypatch):
-    op, calls = importlib.import_module(f"fusewright.ops.{spec.name}")._op, []
+    module, calls = importlib.import_module(f"fusewright.ops.{spec.name}"), []
+    op = module.attention_with_lse if spec.name == "attention" else module._op
     lookup = op._lookup
     monkeypatch.setattr(op, "_fast_path", op._slow_path)
     monkeypatch.setattr(op, "_lookup", lambda args: (calls.append(op.normalize_args(*args)), lookup(args))[1])
@@ -211,6 +212,7 @@ def test_registration_passes_opcheck(spec, monkeypatch):
         assert set(torch.library.opcheck(op.registered, calls[0]).values()) == {"SUCCESS"}
 
 
+@pytest.mark.slow
 @every_op
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_compiles_as_one_graph(spec, dynamic):

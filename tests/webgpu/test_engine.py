@@ -295,6 +295,7 @@ def test_triton_can_be_imported_after_an_engine_was_made():
     assert (done := python("-c", script)).returncode == 0 and done.stdout == "0.0\n", done.stderr
 
 
+@pytest.mark.slow
 def test_the_training_example_matches_pytorch(engine):
     sys.path.append(str(ROOT / "examples"))
     from train_webgpu import Config, train
