@@ -15,6 +15,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ.pop("FUSEWRIGHT_BACKEND", None)
 os.environ.setdefault("GALLIVM_PERF", "nopt")  # halves the time that lavapipe takes to compile
+os.environ.setdefault("LP_NATIVE_VECTOR_WIDTH", "128")  # quicker again, for the largest shaders
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

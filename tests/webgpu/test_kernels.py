@@ -65,7 +65,7 @@ def test_every_backward_and_shader_is_covered(engine):
 
 
 def test_another_subgroup_size(engine):
-    """lavapipe's subgroups have 8 lanes by default, and here 4. These are the kernels that use them."""
+    """lavapipe's subgroups have 4 lanes in the other tests, and here 8. These are the kernels that use them."""
     if "llvmpipe" not in engine.adapter.name:
         pytest.skip("only lavapipe can change its subgroup size")
     names = ("rms_norm", "softmax", "cross_entropy", "top_k", "gate_up_swiglu", "decode")
@@ -76,9 +76,9 @@ def test_another_subgroup_size(engine):
         *names,
         "--device=webgpu",
         "--dtype=float32",
-        LP_NATIVE_VECTOR_WIDTH="128",
+        LP_NATIVE_VECTOR_WIDTH="256",
     )
-    assert done.returncode == 0 and re.search(r"(\d+) of \1 checks .* 128 bits", done.stdout), (
+    assert done.returncode == 0 and re.search(r"(\d+) of \1 checks .* 256 bits", done.stdout), (
         done.stdout + done.stderr
     )
 
