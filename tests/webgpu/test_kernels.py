@@ -65,7 +65,7 @@ def test_every_backward_and_shader_is_covered(engine):
 
 
 def test_another_subgroup_size(engine):
-    """lavapipe's subgroups have 4 lanes in the other tests, and here 8. These are the kernels that use them."""
+    """lavapipe's subgroups have 4 lanes elsewhere, and here 8. These are the kernels that use them."""
     if "llvmpipe" not in engine.adapter.name:
         pytest.skip("only lavapipe can change its subgroup size")
     names = ("rms_norm", "softmax", "cross_entropy", "top_k", "gate_up_swiglu", "decode")
