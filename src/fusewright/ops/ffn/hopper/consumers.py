@@ -15,7 +15,15 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from fusewright.ops.common.activations import activate_biased
 from fusewright.ops.dropout_add.kernels import apply_dropout
-from fusewright.ops.ffn.hopper.ring import Buffer, Descriptor, acquire, new_barriers, release
+from fusewright.ops.ffn.hopper.ring import (
+    Buffer,
+    Descriptor,
+    acquire,
+    new_barriers,
+    release,
+    tma_load,
+    tma_store,
+)
 from fusewright.ops.ffn.operands import as_operand, split_left
 from fusewright.ops.ffn.tiles import drop_activations
 from fusewright.ops.ffn.weights import vector_pointers
@@ -69,7 +77,7 @@ def consume(
         else:
             x_tile.store(acc.to(x.dtype))
             fence_async_shared()
-            tma.async_copy_shared_to_global(out, [tile * TILE_M, 0], x_tile)
+            tma_store(out, [tile * TILE_M, 0], x_tile)
         turn += 1
     _sit_out(w1_ring, w2_ring, step, M, SHAPE, CFG)
     tma.store_wait(0)
@@ -158,7 +166,7 @@ def _as_left(tile: Block, RESULT_LAYOUT: gl.constexpr) -> Block:
 @gluon.jit
 def _fetch(x: Descriptor, tile: Scalar, num_tiles: Scalar, buffer: Buffer, barrier: Buffer) -> None:
     mbarrier.expect(barrier, x.block_type.nbytes, pred=tile < num_tiles)
-    tma.async_copy_global_to_shared(x, [tile * TILE_M, 0], barrier, buffer, pred=tile < num_tiles)
+    tma_load(x, [tile * TILE_M, 0], barrier, buffer, pred=tile < num_tiles)
 
 
 @gluon.jit

@@ -14,6 +14,9 @@ from fusewright.runtime.language import Scalar
 
 Descriptor: TypeAlias = tma.tensor_descriptor
 Buffer: TypeAlias = gl.shared_memory_descriptor
+# Triton 3.6 has only the long names, and 3.9 only the short ones.
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 
 
 @gluon.jit
@@ -45,7 +48,7 @@ def fill(ring: gl.tuple, step: Scalar, source: Descriptor, row: Scalar, col: Sca
     mbarrier.expect(full.index(stage), TERMS * source.block_type.nbytes)
     for term in gl.static_range(TERMS):
         tile = tiles.index(stage * TERMS + term)
-        tma.async_copy_global_to_shared(source, [row, col + term * tiles.shape[2]], full.index(stage), tile)
+        tma_load(source, [row, col + term * tiles.shape[2]], full.index(stage), tile)
 
 
 @gluon.jit
