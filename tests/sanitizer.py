@@ -39,9 +39,10 @@ def watch(patch):
         current.check_order()
         current = None  # or it would keep the tensors alive
 
-    def watched_load(self, pointers, mask, other, cache_modifier, eviction_policy, is_volatile):
+    def watched_load(self, pointers, mask, other, *hints, **named_hints):
+        is_volatile = hints[-1] if hints else named_hints["is_volatile"]  # the others vary with the version
         current.note(pointers, mask.data, None if is_volatile else current.reads)
-        return load(self, pointers, mask, other, cache_modifier, eviction_policy, is_volatile)
+        return load(self, pointers, mask, other, *hints, **named_hints)
 
     def watched_store(self, pointers, values, mask, *hints):
         current.note(pointers, mask.data, current.writes)
