@@ -49,6 +49,7 @@ def fused_nodes(out):
             seen.add(node)
             waiting += [child for child, _ in node.next_functions]
     names = [type(node).__name__ for node in seen]
+    names += ["LoraLinearsBackward"] * 2 * names.count("LoraAttentionBackward")  # it has QKV and the output
     return {name: names.count(name) for name in FUSED if name in names}
 
 
