@@ -72,10 +72,11 @@ def test_the_readme_shows_stored_figures(run, monkeypatch, tmp_path):
         for file in (fresh, ROOT / "docs" / "results" / "chart.svg")
     )
     assert drawn == kept and all(name in " ".join(drawn) for name in ("Fusewright", "vLLM", "llama.cpp"))
-    headline = PAGES[ROOT / "README.md"].partition("## Speed")[2].partition("![")[0]
-    figures = re.findall(r"(?<= )\d[\d,]+\d\b", headline)
-    rates = [line for line in PAGES[ROOT / "docs" / "results.md"].splitlines() if "| tokens/s |" in line]
-    assert figures and all(any(f"| {figure} |" in line for line in rates) for figure in figures)
+    speed = PAGES[ROOT / "README.md"].partition("## Speed")[2].partition("##")[0]
+    for unit, text in zip(("tokens/s", "ms"), speed.split("!["), strict=True):
+        figures = re.findall(r"(?<= )\d[\d,.]+\d\b", text)
+        rows = [line for line in PAGES[ROOT / "docs" / "results.md"].splitlines() if f"| {unit} |" in line]
+        assert figures and all(any(f"| {figure} |" in row for row in rows) for figure in figures)
 
 
 def test_every_link_leads_somewhere():
