@@ -37,7 +37,7 @@ HEADLINES = {
         f"lora: {_STEP} (ms)*": "Qwen2.5-1.5B, LoRA step of 8,192 tokens",
         "lora: step, gemma-4-e2b, * (ms)*": "Gemma 4 E2B, LoRA step of 8,192 tokens",
         "lora: step, qwen2.5-1.5b, 2×512 tokens (ms)*": "Qwen2.5-1.5B, LoRA step of 1,024 tokens",
-        "capture: LoRA step, qwen2.5-1.5b, 2×512 tokens *": "the same through fw.capture",
+        "capture: LoRA step, qwen2.5-1.5b, 2×512 tokens *": "Qwen2.5-1.5B, captured LoRA, 1,024 tokens",
         f"{_LOSS}, device *": "linear_cross_entropy of 8,192 tokens",
         f"{_LOSS}, memory *": "its memory",
     },
