@@ -25,7 +25,9 @@ def test_bench_reports_baselines_as_a_table_and_as_json(run, monkeypatch):
         min(result["rivals"]["eager"], result["rivals"]["compiled"]) / result["ours"]
     )
     assert result["share"] > 0 and document["machine"]["bandwidth"] > 0
-    assert "speed-up" in run("bench", "top_k", "--shape", "2,64,3")[1]
+    assert document["machine"]["op_overhead"] > 0
+    table = run("bench", "top_k", "--shape", "2,64,3")[1]
+    assert "speed-up" in table and re.search(r"Host overhead: [\d.]+ µs", table)
 
 
 @pytest.mark.parametrize("name", catalog.SCENARIOS)

@@ -5,12 +5,14 @@ import os
 import re
 import shutil
 import sys
+from dataclasses import replace
 
 import pytest
 from support import ROOT
 
 from fusewright.bench import machine, stored, sweep
 from fusewright.bench.report import labels, summary
+from fusewright.bench.report.page import markdown
 from fusewright.bench.report.verdict import verdict
 from fusewright.bench.results import Result
 
@@ -116,6 +118,15 @@ def test_a_page_tells_runs_apart_and_names_those_with_a_second_context(run, tmp_
     ]
 
 
+@pytest.mark.parametrize(
+    ("seconds", "shown"), [([7.6e-6, None, 4.1e-6, 5e-6], "4.1 to 7.6"), ([4.11e-6, 4.12e-6], "4.1")]
+)
+def test_a_page_gives_the_range_of_the_hosts_that_a_run_had(seconds, shown):
+    [old] = stored.read(STORED)
+    parts = [replace(old, machine=old.machine | {"op_overhead": s}) if s else old for s in seconds]
+    assert markdown(parts).endswith(f" | {shown} |") and "host overhead" not in markdown([old])
+
+
 def test_the_summary_holds_speculation_against_vllms_best_setting_in_any_part():
     case, facts = "SmolLM2-1.7B-Instruct, code edits", stored.read(PUBLISHED)[0].machine
     results = [
@@ -160,6 +171,7 @@ def test_the_published_file_fills_the_summary_and_has_no_bare_shape():
         (STORED, '"unit"', '"units"', "it lacks 'unit'"),
         (STORED, '"eager": ', '"eager": "soon", "late": ', "unsupported operand"),
         (STORED, '"unit": ', '"unit": null, "was": ', "must be text"),
+        (STORED, '"bandwidth"', '"op_overhead": "low", "bandwidth"', "can't multiply"),
         (STORED, "}", "", "Expecting"),
         (PUBLISHED, '"unit": ', "", "line 2: Expecting"),
         (PUBLISHED, '"unit"', '"units"', "line 2: "),

@@ -43,6 +43,11 @@ class Run:
         return f"copy {self.machine['bandwidth'] / 1e9:,.0f} GB/s{matmul}"
 
     @property
+    def overhead_microseconds(self) -> float | None:
+        """None on WebGPU, and in older files."""
+        return self.machine["op_overhead"] * 1e6 if "op_overhead" in self.machine else None
+
+    @property
     def versions(self) -> dict[str, str]:
         return {name: str(v) for name, v in self.machine["versions"].items() if v != "not installed"}
 
@@ -123,7 +128,7 @@ def _validate(run: Run) -> None:
     """So that a missing or non-numeric field fails here, and not halfway through the output."""
     if not all(isinstance(text, str) for r in run.results for text in (r.name, r.case, r.unit, r.note)):
         raise TypeError("each result's name, case, unit and note must be text")
-    _ = run.title, run.hardware, run.on_webgpu, run.ceilings, run.versions
+    _ = run.title, run.hardware, run.on_webgpu, run.ceilings, run.overhead_microseconds, run.versions
     _ = [(r.ours + (r.share or 0), r.speedup, sum(r.counts.values())) for r in run.results]
 
 

@@ -120,6 +120,14 @@ def roofline(device: torch.device, dtype: torch.dtype) -> Roofline:
     return Roofline(2 * size / copy_time, 2 * n**3 / gemm_time)
 
 
+@functools.cache
+def op_overhead(device: torch.device) -> float:
+    """The time of a trivial PyTorch op in a loop. It tells a slow host from a quick one."""
+    x = torch.ones(8, device=device)
+    (seconds,) = medians(loop_timer([functools.partial(torch.add, x, x)] * 1000, device))
+    return seconds
+
+
 def _run_all(calls: Sequence[Call]) -> None:
     for call in calls:
         call()

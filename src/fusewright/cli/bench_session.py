@@ -55,7 +55,8 @@ class Session:
         if isinstance(self.device, ComputeEngine):
             ceilings = {"bandwidth": speed.bandwidth(self.device)}
         else:
-            ceilings = vars(timing.roofline(self.device, DTYPES[self.dtype]))
+            roofline = timing.roofline(self.device, DTYPES[self.dtype])
+            ceilings = {**vars(roofline), "op_overhead": timing.op_overhead(self.device)}
         facts = {**machine.describe(self.device), "commit": machine.commit(), "dtype": self.dtype, **ceilings}
         for result in self.results:
             facts["versions"] |= result.versions

@@ -147,6 +147,7 @@ class Page:
             "commit": run.commit,
             "versions": ", ".join(versions),
             "ceilings": run.ceilings,
+            "host overhead, µs an op": _span([part.overhead_microseconds for part in parts]),
             "note": "; ".join(notes),
         }
 
@@ -204,6 +205,11 @@ def _versus(result: Result) -> str:
 
 def _marked(judged: Verdict) -> str:
     return f"**{judged}**" if judged.is_loss else str(judged)
+
+
+def _span(values: Sequence[float | None]) -> str:
+    known = sorted(value for value in values if value is not None)
+    return " to ".join(dict.fromkeys(map(format_value, known[:1] + known[-1:])))
 
 
 def _percent(share: float | None) -> str:

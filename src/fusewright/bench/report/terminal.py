@@ -20,4 +20,6 @@ def show(run: Run) -> None:
         share = "" if r.share is None else f"{r.share:.0%}"
         table.add_row(r.name, r.case, r.unit, *values, str(verdict(r)), share, r.note)
     print(f"{run.title}\nCeilings: {run.ceilings}")
+    if run.overhead_microseconds is not None:
+        print(f"Host overhead: {run.overhead_microseconds:.1f} µs an op")
     Console(width=None if sys.stdout.isatty() else 200, markup=False).print(table)
